@@ -1,0 +1,41 @@
+"""Find the batch sizes at which a PyTorch model fails, repair it, and prove the repair."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import rules, testing
+    from .api import as_pass, check, compile, transform
+    from .backend import backend_report
+    from .batches import Epoch
+    from .errors import UsageError
+    from .report.model import Finding
+    from .report.report import Report
+    from .sizes import SizeSet
+
+__version__ = "0.1.0"
+__all__ = [
+    "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "check", "compile", "rules",
+    "testing", "transform",
+]  # fmt: skip
+
+# Loaded on first use, so that `fxguard --help` does not wait for torch.
+_HOMES = {
+    **dict.fromkeys(("as_pass", "check", "compile", "transform"), "api"),
+    "backend_report": "backend", "Epoch": "batches", "UsageError": "errors", "Finding": "report.model",
+    "Report": "report.report", "SizeSet": "sizes",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("rules", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

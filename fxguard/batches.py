@@ -1,0 +1,108 @@
+"""The sizes to check: as the user asks for them, and as each replica sees them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .errors import UsageError, UsageTypeError
+from .sizes import LARGEST, Array, SizeSet
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over a data set. Pass it as `batch` to check just the sizes that the pass produces.
+
+    With `ranks` above 1 a `DistributedSampler` pads the data set and shares it out, and `batch_size` is per rank.
+    """
+
+    dataset_size: int
+    batch_size: int
+    drop_last: bool = False
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("dataset_size", "batch_size", "ranks"):
+            positive(getattr(self, name), name)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The size of the usual step, then that of the last step if it differs."""
+        whole, rest = divmod(-(-self.dataset_size // self.ranks), self.batch_size)
+        return (self.batch_size,) * bool(whole) + (rest,) * bool(rest and not self.drop_last)
+
+
+@dataclass(frozen=True)
+class Batches:
+    requested: SizeSet
+    replicas: int = 1
+    epoch: Epoch | None = None
+
+    @cached_property
+    def _chunks(self) -> tuple[Array, Array, Array]:
+        """Each requested size, with the first and last chunk that DataParallel cuts it into."""
+        sizes = self.requested.array()
+        full = -(-sizes // self.replicas)
+        return sizes, full, (sizes - 1) % full + 1
+
+    @cached_property
+    def local(self) -> SizeSet:
+        return self.requested if self.replicas == 1 else SizeSet(self._chunks[1]) | SizeSet(self._chunks[2])
+
+    def containing(self, local: SizeSet) -> SizeSet:
+        """The requested sizes that give some replica one of these sizes."""
+        if self.replicas == 1 or not local:
+            return local & self.requested
+        sizes, full, last = self._chunks
+        member = np.zeros(max(local.last, self.local.last) + 1, bool)
+        member[local.array()] = True
+        return SizeSet(sizes[member[full] | member[last]])
+
+
+def positive(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+        raise UsageTypeError(f"{name} must be a whole number, got {value!r}")
+    if operator.index(value) < 1:
+        raise UsageError(f"{name} must be positive, got {value}: pass 1 or more")
+    return operator.index(value)
+
+
+def parse(batch: Any) -> tuple[SizeSet, Epoch | None]:
+    if hasattr(batch, "batch_sampler") and hasattr(batch, "dataset"):
+        batch = _from_loader(batch)
+    epoch = batch if isinstance(batch, Epoch) else None
+    if isinstance(batch, (str, bytes)) or not (epoch or isinstance(batch, Iterable) or hasattr(batch, "__index__")):
+        raise UsageTypeError(f"batch must be a number, a range, an iterable of sizes or a DataLoader, got {batch!r}")
+    if epoch:
+        sizes = SizeSet(epoch.steps)
+    elif isinstance(batch, (range, SizeSet)):
+        sizes = SizeSet(batch)
+    elif not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
+        sizes = SizeSet(range(1, positive(batch, "batch") + 1))
+    else:
+        sizes = SizeSet(map(_size, batch))
+    if not sizes:
+        raise UsageError(f"batch={batch!r} is empty: pass at least one size, such as batch=256 or batch=range(1, 65)")
+    return sizes, epoch
+
+
+def _size(value: Any) -> int:
+    size = positive(value, "each size in batch")
+    return size if size <= LARGEST else SizeSet([size]).first  # refuses at once, even in an endless iterable
+
+
+def _from_loader(loader: Any) -> Epoch | list[int]:
+    if not isinstance(loader.dataset, Sized):
+        raise UsageError("the loader's data set has no length, so its last batch is unknown: pass batch=its batch size")
+    if loader.batch_sampler is None:
+        raise UsageError("the loader does not batch its samples: pass the sizes of its items as batch")
+    sampler = loader.batch_sampler
+    if type(sampler).__name__ != "BatchSampler":
+        return [len(indices) for indices in sampler]
+    count = len(sampler.sampler) if isinstance(sampler.sampler, Sized) else len(loader.dataset)
+    return Epoch(count, sampler.batch_size, sampler.drop_last)

@@ -1,0 +1,178 @@
+"""Sweep, apply the rules, repair, and sweep again: one failure hides the next."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from .emit.clone import clone
+from .emit.patch import RepairedMethod, install
+from .errors import PatchError, UsageError
+from .job import Job
+from .repair import Repair, Site
+from .rule import Fault, Rule, UnknownFailure
+from .sizes import SizeSet, union
+from .sweep.runner import Runner
+from .sweep.study import Study
+from .sweep.survey import Clock
+from .sweep.sweep import Rejected, sweep
+from .trace.record import Failure
+
+Key = tuple[Site, type[Repair]]
+
+
+@dataclass(eq=False)
+class Found:
+    """A fault, with the rule that found it and the mode it was found in."""
+
+    rule: Rule
+    fault: Fault
+    training: bool
+    sizes: SizeSet  # as requested, before any split over replicas
+    obstacle: str = ""  # why its repair was not made
+
+    @property
+    def key(self) -> Key | None:
+        return (self.fault.site, type(self.fault.repair)) if self.fault.repair else None
+
+
+@dataclass
+class Round:
+    studies: list[Study]
+    found: list[Found]
+
+    @property
+    def failing(self) -> SizeSet:
+        return union(f.sizes for f in self.found if not f.fault.warning)
+
+
+@dataclass
+class Diagnosis:
+    job: Job
+    rounds: list[Round] = field(default_factory=list)  # the first is of the original, the last has every repair
+    plan: dict[Key, Repair] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def found(self) -> list[Found]:
+        return [found for round_ in self.rounds for found in round_.found]
+
+    @property
+    def repairs(self) -> list[tuple[Site, Repair]]:
+        return [(site, repair) for (site, _), repair in self.plan.items()]
+
+
+def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagnosis:
+    """If `thorough`, each round proves all sizes again, rather than only those that failed."""
+    diagnosis = Diagnosis(job)
+    runners = {training: Runner(job.subject(training)) for training in job.modes}
+    existing = _existing(job)
+    for round_number in itertools.count():
+        studies = list(_sweep_modes(job, runners, diagnosis.notes, first=not round_number))
+        found = [f for study in studies for f in _apply(job.rules, study, studies)]
+        # A warning describes code that is still there when its repair is in place.
+        found = [f for f in found if not (f.fault.warning and (f.key in diagnosis.plan or f.key in existing))]
+        diagnosis.rounds.append(Round(studies, found))
+        new: dict[Key, Repair] = {}
+        for f in found:
+            if f.key and f.fault.repair and f.key not in diagnosis.plan and f.key not in existing:
+                f.obstacle = "it failed the parity check" if f.key in withdrawn else _obstacle(job, f.fault)
+                if not f.obstacle:
+                    new.setdefault(f.key, f.fault.repair)
+        hides_more = any(study.failures for study in studies) or any(
+            f.fault.run and f.fault.run.case.force for f in found
+        )
+        if not new or not (thorough or hides_more):
+            return diagnosis
+        diagnosis.plan.update(new)
+        for runner in runners.values():
+            stale = [f.fault.run for f in found if f.fault.run and f.key in new]
+            if thorough or any(not repair.exact for repair in new.values()):
+                stale += runner.symbolic
+            if any(not repair.exact for repair in new.values()):
+                stale += runner.evidence()
+            runner.repair([(site, repair) for (site, _), repair in new.items()], stale)
+    raise AssertionError
+
+
+def _sweep_modes(job: Job, runners: dict[bool, Runner], notes: list[str], first: bool) -> Iterator[Study]:
+    left = job.time_limit
+    for position, (training, runner) in enumerate(list(runners.items())):
+        share = left if position == len(runners) - 1 else left * (2 / 3 if training else 1 / 3)
+        try:
+            study = sweep(runner, job.batches, job.target, share, required=first and training == job.modes[0])
+        except Rejected as rejection:
+            if not first:  # a repair has broken the example; parity will withdraw it
+                study = _broken(job, runner, rejection.failure)
+            elif training == job.modes[0]:
+                raise UsageError(_rejection(job, rejection.failure)) from None
+            else:
+                mode = "training" if training else "eval"
+                notes.append(
+                    f"Not checked in {mode} mode, which cannot run on this example: {rejection.failure.message}"
+                )
+                del runners[training]
+                continue
+        left -= share - max(study.clock.left, 0)
+        yield study
+
+
+def _broken(job: Job, runner: Runner, failure: Failure) -> Study:
+    return Study(
+        runner, job.batches, job.target, Clock(0), 0, [failure.run], [replace(failure, sizes=job.batches.local)]
+    )
+
+
+def _rejection(job: Job, failure: Failure) -> str:
+    example, training = job.example, failure.run.training
+    advice = "Pass an example that the model accepts"
+    if example.size == 1:
+        advice += " (two or more samples, if it is one sample that fails)"
+    if example.left_out:
+        advice += f"; note that the inputs have no common batch axis ({example.left_out}), and see batch_dim"
+    return (
+        f"the model rejects the example at its own batch size, {example.size}, in {'training' if training else 'eval'} "
+        f"mode: {failure.message} (at {failure.location}). {advice}, "
+        f'or mode="{"eval" if training else "train"}" if it is meant for that mode.'
+    )
+
+
+def _apply(rules: Sequence[Rule], study: Study, studies: Sequence[Study]) -> Iterator[Found]:
+    study.modes = studies
+    claims = [(rule, fault) for rule in rules for fault in rule.find(study) if fault.sizes]
+    # Where several rules account for a failure, the one that can repair it speaks, or else the first.
+    claims.sort(key=lambda claim: claim[1].repair is None)
+    claims += [(UnknownFailure(), fault) for fault in UnknownFailure().find(study)]
+    speaker: dict[Failure, Rule] = {}
+    for rule, fault in claims:
+        if fault.explains and not fault.warning:
+            if all(speaker.setdefault(failure, rule) is not rule for failure in list(fault.explains)):
+                continue
+            fault.sizes |= union(failure.sizes for failure in fault.explains)
+        sizes = fault.sizes if fault.whole_batch else study.batches.containing(fault.sizes)
+        if sizes:
+            yield Found(rule, fault, study.training, sizes)
+
+
+def _existing(job: Job) -> set[Key]:
+    """The repairs that the model already has."""
+    return {
+        (Site(path, method.name, steps), type(repair))
+        for path, module in clone(job.model).named_modules()
+        for method in vars(module).values()
+        if isinstance(method, RepairedMethod)
+        for steps, repair in method.edits
+    }
+
+
+def _obstacle(job: Job, fault: Fault) -> str:
+    if not fault.site.repairable:
+        return "the call is not made by a method of the model, or by a function that one calls"
+    assert fault.repair is not None
+    module = job.model.get_submodule(fault.site.module)
+    try:
+        install(clone(module), [(replace(fault.site, module=""), fault.repair)])
+    except PatchError as error:
+        return str(error)
+    return ""

@@ -1,0 +1,233 @@
+"""Name the calls in a code object, and make copies of it in which chosen calls are redirected.
+
+This works on bytecode because source text can be missing (a REPL) or newer than the code that runs. A copy keeps
+the original's globals and line numbers, and reaches each hook through a closure cell, which Dynamo can trace.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dis
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
+
+_VERSION = sys.version_info[:2]
+_CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
+_DIVISIONS = (BinaryOp.TRUE_DIVIDE, BinaryOp.INPLACE_TRUE_DIVIDE)
+CELL_PREFIX = "_fxguard_hook_"
+
+
+@dataclass(frozen=True, order=True)
+class CallName:
+    """The `index`-th of `total` calls to `name` in a function, counting those in its lambdas and comprehensions.
+
+    Unlike an offset, this means the same in every Python version and survives edits elsewhere in the file.
+    """
+
+    name: str
+    index: int
+    total: int
+    attribute: bool = False  # written `receiver.name(...)`
+
+
+@dataclass
+class _Call:
+    body: Bytecode
+    instr: Instr
+    load: Instr | None  # the instruction that leaves the callee on the stack
+    name: str
+    attribute: bool
+
+
+class _Parsed:
+    """A code object with those nested in it, and their calls in source order."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.bodies = {id(c): Bytecode.from_code(c) for c in nested_code(code)}
+        self.calls = {key: list(_find_calls(body)) for key, body in self.bodies.items()}
+        ordered = sorted((call for calls in self.calls.values() for call in calls), key=_position)
+        totals, seen = Counter(call.name for call in ordered), Counter[str]()
+        self.names: dict[int, CallName] = {}
+        for call in ordered:
+            self.names[id(call)] = CallName(call.name, seen[call.name], totals[call.name], call.attribute)
+            seen[call.name] += 1
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def _position(call: _Call) -> tuple[int, int]:
+    location = (call.load or call.instr).location
+    return (location.lineno or 0, location.end_col_offset or 0) if location else (0, 0)
+
+
+def _is_call(opname: str, arg: Any) -> bool:
+    """Division counts as a call, so that 0 / 0 can be repaired."""
+    return opname in _CALLS or opname.endswith("_TRUE_DIVIDE") or (opname == "BINARY_OP" and arg in _DIVISIONS)
+
+
+def _find_calls(body: Bytecode) -> Iterator[_Call]:
+    depth, at_label = 0, dict[Label, int]()
+    pushed: dict[int, Instr] = {}  # the latest instruction to leave a value at each depth
+    joined: set[int] = set()  # instructions whose value is one arm of a conditional expression
+    previous = None
+    for item in body:
+        if isinstance(item, TryBegin) and isinstance(item.target, Label) and isinstance(item.stack_depth, int):
+            at_label[item.target] = item.stack_depth + 1 + item.push_lasti
+        elif isinstance(item, Label):
+            depth = at_label.get(item, depth)
+            joined.add(id(previous))
+        elif isinstance(item, Instr):
+            if isinstance(item.arg, Label):
+                at_label.setdefault(item.arg, depth + item.stack_effect(jump=True))
+            depth += item.stack_effect(jump=False)
+            if item.name in _CALLS:
+                load = pushed.get(depth + (_VERSION >= (3, 11) or item.name == "CALL_METHOD"))
+                usable = load is not None and id(load) not in joined
+                attribute = load is not None and load.name in ("LOAD_ATTR", "LOAD_METHOD")
+                yield _Call(body, item, load if usable else None, _loaded_name(load), attribute)
+            elif _is_call(item.name, item.arg):
+                in_place = item.name.startswith("INPLACE") or item.arg == BinaryOp.INPLACE_TRUE_DIVIDE
+                yield _Call(body, item, item, "/=" if in_place else "/", False)
+            if item.name == "PUSH_NULL" and _VERSION >= (3, 13) and previous is not None:
+                pushed[depth] = previous
+            elif item.name.startswith(("LOAD_", "CALL", "BINARY_", "STORE_FAST_LOAD")):
+                pushed[depth] = item
+            previous = item
+
+
+def _loaded_name(load: Instr | None) -> str:
+    arg: Any = load.arg if load is not None else None
+    arg = arg[-1] if isinstance(arg, tuple) and arg else arg
+    return arg if isinstance(arg, str) else arg.name if hasattr(arg, "name") and not isinstance(arg, int) else "()"
+
+
+# Keyed by id, since code objects compare by content. Each entry keeps its code alive.
+_tables: dict[int, tuple[CodeType, dict[int, list[CallName | None]]]] = {}
+_originals: dict[int, CodeType] = {}
+
+
+def original_code(code: CodeType) -> CodeType:
+    """The code that `code` is a redirected copy of, or `code` itself."""
+    return _originals.get(id(code), code)
+
+
+def call_at(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
+    """The call that a frame of `code`, which is `outer` or nested in it, is making at `offset`."""
+    if id(outer) not in _tables:
+        parsed = _Parsed(outer)
+        table = {key: [parsed.names[id(c)] if c.load else None for c in calls] for key, calls in parsed.calls.items()}
+        _tables[id(outer)] = outer, table
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    at = bisect.bisect_right([i.offset for i in instructions], offset) - 1
+    at += instructions[at].opname == "PRECALL"
+    if not _is_call(instructions[at].opname, instructions[at].arg):
+        return None
+    return _tables[id(outer)][1][id(code)][sum(_is_call(i.opname, i.arg) for i in instructions[:at])]
+
+
+@functools.cache
+def redirect(code: CodeType, _identity: int, names: tuple[CallName, ...]) -> CodeType:
+    """A copy of `code` with one more free variable for each name. Pass `id(code)` as `_identity`.
+
+    `f(x)` becomes `hook(f)(x)`, `obj.f(x)` becomes `hook(obj)(x)`, and `a / b` becomes `hook(a, b)`.
+    Raises LookupError if the code has no such call.
+    """
+    parsed = _Parsed(code)
+    calls = {parsed.names[id(call)]: call for group in parsed.calls.values() for call in group if call.load}
+    cells = [f"{CELL_PREFIX}{i}" for i in range(len(names))]
+    for name, cell in zip(names, cells, strict=True):
+        _insert_hook(calls[name], cell)
+    known = {id(call.instr): name for name, call in calls.items()}
+    table: dict[int, list[CallName | None]] = {}
+
+    def assemble(source: CodeType) -> CodeType:
+        body = parsed.bodies[id(source)]
+        for instr in [i for i in body if isinstance(i, Instr) and isinstance(i.arg, CodeType)]:
+            inner: Any = instr.arg
+            _pass_cells(body, instr, cells, had_closure=bool(inner.co_freevars))
+            instr.arg = assemble(inner)
+        _add_free_variables(body, cells)
+        result = body.to_code()
+        table[id(result)] = [known.get(id(i)) for i in body if isinstance(i, Instr) and _is_call(i.name, i.arg)]
+        _originals[id(result)] = source
+        return result
+
+    copy = assemble(code)
+    _tables[id(copy)] = copy, table
+    return copy
+
+
+def _index(body: Bytecode, instr: Instr) -> int:
+    return next(i for i in range(len(body)) if body[i] is instr)
+
+
+def _insert_hook(call: _Call, cell: str) -> None:
+    load, body = call.load, call.body
+    assert load is not None
+
+    def op(name: str, *arg: Any) -> Instr:
+        return Instr(name, *arg, location=load.location)
+
+    def invoke(operands: int) -> list[Instr]:
+        """Call the hook on the top of the stack. From 3.11 the first operand rides in the slot for `self`."""
+        hook = op("LOAD_DEREF", FreeVar(cell))
+        if _VERSION < (3, 11):
+            return [hook, op("ROT_N", operands + 1), op("CALL_FUNCTION", operands)]
+        swaps = [op("SWAP", n) for n in range(operands + 1, 1, -1)]
+        return [hook, *swaps, *([op("PRECALL", operands - 1)] if _VERSION == (3, 11) else []), op("CALL", operands - 1)]
+
+    at = _index(body, load)
+    if call.name in ("/", "/="):
+        *setup, last = invoke(2)
+        load.set(last.name, last.arg)
+        body[at:at] = setup
+        return
+    arg: Any = load.arg
+    flagged = load.name in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_SUPER_ATTR") and isinstance(arg, tuple) and arg[0]
+    kept = [] if call.attribute else [op(load.name, (False, *arg[1:])) if flagged else load]
+    null: list[Instr] = []
+    if _VERSION < (3, 11):
+        if call.instr.name == "CALL_METHOD":
+            call.instr.set("CALL_FUNCTION", call.instr.arg)
+    elif flagged or load.name == "LOAD_METHOD":  # the load filled both of the callee's slots
+        null = [op("PUSH_NULL")] if _VERSION >= (3, 13) else [op("PUSH_NULL"), op("SWAP", 2)]
+    body[at : at + 1] = [*kept, *invoke(1), *null]
+
+
+def _pass_cells(body: Bytecode, load_code: Instr, cells: list[str], had_closure: bool) -> None:
+    """Hand the hooks on to a nested function where it is made."""
+    at, location = _index(body, load_code), load_code.location
+    opname = "LOAD_FAST" if _VERSION >= (3, 13) else "LOAD_CLOSURE"
+    loads = [Instr(opname, FreeVar(cell), location=location) for cell in cells]
+    if had_closure:
+        build: Any = body[at - 1]
+        build.arg += len(cells)
+        body[at - 1 : at - 1] = loads
+        return
+    make: Any = body[at + 1 + (_VERSION < (3, 11))]
+    if _VERSION >= (3, 13):
+        body.insert(at + 2, Instr("SET_FUNCTION_ATTRIBUTE", 8, location=location))
+    else:
+        make.arg |= 8
+    body[at:at] = [*loads, Instr("BUILD_TUPLE", len(cells), location=location)]
+
+
+def _add_free_variables(body: Bytecode, cells: list[str]) -> None:
+    if _VERSION >= (3, 11):
+        if body.freevars:
+            del body[0]
+        body.insert(0, Instr("COPY_FREE_VARS", len(body.freevars) + len(cells), lineno=None))
+    body.freevars = [*body.freevars, *cells]
+    body.update_flags()

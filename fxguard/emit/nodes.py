@@ -1,0 +1,68 @@
+"""What the nodes of an emitted graph call at run time."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .. import private
+from ..repair import Function, Repair
+from .patch import Edit, Hook, original_class
+
+SELF = "_fxguard_self"  # a graph has no other way to name its own module
+FORWARD = "_fxguard_forward"  # where a module with a graph keeps an instance-level Python forward
+
+
+def node_name(repair: Repair) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(repair).__name__).lower().strip("_")
+
+
+class RepairedCall:
+    """The target of a rewritten node. The node's first argument is the module."""
+
+    def __init__(self, callee: Function, edits: Sequence[Edit]) -> None:
+        self.callee, self.edits = callee, edits
+        self.__name__ = node_name(edits[0][1])
+        self.__module__ = type(edits[0][1]).__module__
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return Hook(module, None, self.edits).run(self.callee, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{self.__module__}.{self.__name__}"
+
+
+def python_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The one node of a module whose forward must stay Python."""
+    own = getattr(module, FORWARD)
+    return original_class(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+
+def unpack(values: Iterable[Any], count: int) -> tuple[Any, ...]:
+    """`a, b = values`, with Python's check of the length."""
+    items = tuple(itertools.islice(values, count + 1))
+    if len(items) != count:
+        raise ValueError(f"{'too many' if len(items) > count else 'not enough'} values to unpack (expected {count})")
+    return items
+
+
+@dataclass
+class Layout:
+    """What a graph assumes of its module. If a user later changes that, the Python forward runs instead."""
+
+    children: dict[str, list[str]] = field(default_factory=dict)  # of each container that the forward walks
+    missing: dict[str, bool] = field(default_factory=dict)  # whether each attribute it tests is None
+
+    def holds(self, module: nn.Module) -> bool:
+        for name, missing in self.missing.items():
+            if (getattr(module, name) is None) != missing:
+                return False
+        for path, names in self.children.items():
+            if list(private.child_slots(module.get_submodule(path) if path else module)) != names:
+                return False
+        return True

@@ -1,0 +1,24 @@
+"""The errors that fxguard raises itself."""
+
+from __future__ import annotations
+
+
+class UsageError(ValueError):
+    """An argument cannot be used. The message names the cause and what to pass instead."""
+
+
+class UsageTypeError(UsageError, TypeError):
+    """An argument has the wrong type."""
+
+
+class PatchError(RuntimeError):
+    """A repair no longer matches the code that it was made for."""
+
+
+def describe(error: BaseException) -> str:
+    """The error's type and the first line of its text."""
+    lines = str(error).strip().splitlines()
+    text = lines[0] if lines else ""
+    if len(text) > 400:
+        text = text[:397] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

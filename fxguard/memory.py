@@ -1,0 +1,122 @@
+"""Estimate the largest batch that fits in a given amount of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import private, tree
+from .errors import UsageError
+from .report.model import MemoryEstimate
+from .sizes import LARGEST
+from .trace import sandbox
+from .trace.fake import fake_inputs
+from .trace.subject import Subject
+
+#: Copies of the trainable weights that each optimizer keeps, and that it needs for a moment during its step.
+OPTIMIZERS = {
+    "sgd": (0, 0),
+    "sgd-momentum": (1, 0),
+    "adagrad": (1, 2),
+    "rmsprop": (1, 1),
+    "adam": (2, 1),
+    "adamw": (2, 1),
+}
+_BLOCK = 512  # CUDA's caching allocator rounds up to this
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: int
+    optimizer: str | None
+
+    @staticmethod
+    def parse(memory: Any, optimizer: Any) -> Budget | None:
+        if optimizer is not None and str(optimizer).lower() not in OPTIMIZERS:
+            raise UsageError(f"unknown optimizer {optimizer!r}: pass one of {', '.join(OPTIMIZERS)}")
+        if memory is None:
+            if optimizer is not None:
+                raise UsageError('optimizer only affects the memory estimate: pass memory too, such as memory="12GiB"')
+            return None
+        match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?)b?|b)\s*", str(memory), re.IGNORECASE)
+        limit = memory if type(memory) is int else 0
+        if match:
+            limit = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+        if limit <= 0:
+            raise UsageError(f'memory must be a positive number of bytes or a size such as "12GiB", got {memory!r}')
+        return Budget(limit, optimizer and str(optimizer).lower())
+
+
+class _Meter(private.TorchDispatchMode):
+    """Counts the bytes of every storage that is alive, on real or fake tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: dict[int, int] = {}
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.count(result)
+        return result
+
+    def count(self, node: Any) -> None:
+        for tensor in tree.tensors(node):
+            if tensor.layout == torch.strided and (key := private.storage_id(tensor)) not in self.alive:
+                storage = tensor.untyped_storage()
+                self.alive[key] = -(-storage.nbytes() // _BLOCK) * _BLOCK
+                self.now += self.alive[key]
+                weakref.finalize(storage, self.release, key)
+        self.peak = max(self.peak, self.now)
+
+    def release(self, key: int) -> None:
+        self.now -= self.alive.pop(key)
+
+
+def peak_bytes(subject: Subject, size: int, optimizer: str | None, fake: bool = True) -> int:
+    """The most memory that tensors take during a forward, or in training mode during a whole step."""
+    fakes = private.Fakes() if fake else None
+    substitute = fakes and (lambda t: fakes.like(t, subject.device).requires_grad_(t.requires_grad))
+    inputs = fake_inputs(subject, fakes, size) if fakes else sandbox.inputs_on(subject.device, subject.example.at(size))
+    meter = _Meter()
+    with subject.copy(substitute) as model, fakes.active() if fakes else contextlib.nullcontext():
+        meter.count([list(model.parameters()), list(model.buffers()), inputs])
+        with meter, torch.set_grad_enabled(subject.training):
+            output = model(*inputs[0], **inputs[1])
+            losses = [t.float().mean() for t in tree.tensors(output) if t.requires_grad]
+            if losses:
+                torch.stack(losses).sum().backward()
+        kept, passing = OPTIMIZERS[optimizer or "sgd"] if subject.training else (0, 0)
+        weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+        return max(meter.peak, meter.now + passing * weights) + kept * weights
+
+
+def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate:
+    """Measure at two small sizes, then correct the line through them at the size it points to."""
+    first = max(subject.example.size, 2) if not can_fake else 2
+    try:
+        peaks = {n: peak_bytes(subject, n, budget.optimizer, can_fake) for n in (first, 2 * first)}
+    except Exception:
+        if not can_fake or subject.is_meta:
+            raise
+        return estimate(subject, budget, can_fake=False)  # it reads its data, so measure it for real
+    size = peak = 0
+    for _ in range(8):
+        # The peak moves between stages of the step as the batch grows, so use the points nearest to the limit.
+        a, b = sorted(peaks, key=lambda n: abs(peaks[n] - budget.limit))[:2]
+        slope = max((peaks[b] - peaks[a]) / (b - a), 1.0)
+        size = int(min(max(a + (budget.limit - peaks[a]) // slope, 0), LARGEST))
+        peak = int(peaks[a] + slope * (max(size, 1) - a))
+        if not can_fake or max(size, 1) in peaks:
+            break
+        try:
+            peaks[max(size, 1)] = peak_bytes(subject, max(size, 1), budget.optimizer)
+        except Exception:  # the model fails at that size for another reason
+            break
+    workload = f"a training step with {budget.optimizer or 'sgd'}" if subject.training else "a forward"
+    return MemoryEstimate(budget.limit, workload, size, peak)

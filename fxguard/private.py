@@ -1,0 +1,203 @@
+"""Every use of torch's private API, so that a new torch release has one file to be checked against."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+AdaptiveOutput = nn.modules.adaptive._ASMoutput
+_local = threading.local()
+_lock = threading.RLock()
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running this code, as it does when a checkpoint is recomputed."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's children by name, with repeats and empty slots."""
+    return module._modules
+
+
+def weights(module: nn.Module) -> Iterator[torch.Tensor]:
+    """The parameters, also of a DataParallel replica, which holds them as plain attributes."""
+    yield from module.parameters()
+    for inner in module.modules():
+        yield from getattr(inner, "_former_parameters", {}).values()
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A detached copy that shares memory with `tensor` until either is written to."""
+    plain = tensor.detach()
+    if type(plain) is torch.Tensor and plain.layout == torch.strided and plain.device.type in ("cpu", "cuda"):
+        with contextlib.suppress(RuntimeError):  # memory that torch does not own, such as numpy's or a mapped file's
+            return torch._lazy_clone(plain)
+    return plain.clone()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_foreign_operator(function: Any) -> bool:
+    """Whether this is an operator that another library registered with torch."""
+    packet = getattr(function, "_overloadpacket", function)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return packet._qualified_op_name.split("::")[0] not in ("aten", "prims", "profiler")
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside the result of `torch.compile`, or `model` itself."""
+    return model._modules.get("_orig_mod") or model if type(model).__name__ == "OptimizedModule" else model
+
+
+@contextlib.contextmanager
+def watching_functions(watcher: Callable[..., Any]) -> Iterator[None]:
+    """Route this thread's calls of any `autograd.Function.forward` to `watcher(cls, forward, context, args, kwargs)`.
+
+    `apply` is C code and libraries bind it to an alias at import, so it cannot be patched. But it looks `forward` up
+    on the class at each call, and a property on the metaclass sees that. `context` is `(ctx,)` or empty.
+    """
+    meta: Any = torch.autograd.function.FunctionMeta
+
+    def lookup(cls: Any) -> Any:
+        forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+        forward = forward.__get__(None, cls) if hasattr(forward, "__get__") else forward
+        current = getattr(_local, "watcher", None)
+        if current is None:
+            return forward
+        split = int(not torch.autograd.function._is_setup_context_defined(cls.setup_context))
+        return functools.wraps(forward)(lambda *args, **kw: current(cls, forward, args[:split], args[split:], kw))
+
+    with _lock:
+        outermost, previous = "forward" not in vars(meta), getattr(_local, "watcher", None)
+        try:
+            _local.watcher = watcher
+            if outermost:
+                meta.forward = property(lookup)
+            yield
+        finally:
+            _local.watcher = previous
+            if outermost:
+                del meta.forward
+
+
+def backward_context(frame: FrameType) -> tuple[Any, type] | None:
+    """The `ctx` and class of the Function whose backward this frame is about to call."""
+    context = frame.f_locals.get("self")
+    is_backward = isinstance(context, torch.autograd.function.BackwardCFunction)
+    return (context, context._forward_cls) if is_backward else None  # type: ignore[union-attr]
+
+
+class Fakes:
+    """Tensors that have a shape and no data. Their sizes may depend on one symbol, the batch size."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._env = ShapeEnv(duck_shape=False, should_record_events=False)
+        self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._class = FakeTensor
+
+    def batch(self, hint: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = ConstantSource("batch")
+        symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        size: Any = self._env.create_symintnode(symbol, hint=hint, source=source)
+        return size
+
+    def guards(self) -> list[Any]:
+        """The conditions on the batch size that the run has relied on, as sympy expressions."""
+        asserted = [a.expr for group in self._env.deferred_runtime_asserts.values() for a in group]
+        return [guard.expr for guard in self._env.guards] + asserted
+
+    def empty(self, shape: Sequence[Any], dtype: torch.dtype, device: Any, strides: Any = None) -> torch.Tensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            if strides is None:
+                meta = torch.empty(shape, dtype=dtype, device="meta")
+            else:
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return self._class(self._mode, meta, torch.device(device))
+
+    def alias(self, fake: torch.Tensor) -> torch.Tensor:
+        """Another tensor with the same shape, strides and type, made without any symbolic arithmetic."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return self._class(self._mode, _as_meta(fake), fake.fake_device)  # type: ignore[attr-defined]
+
+    def like(self, tensor: torch.Tensor, device: Any) -> torch.Tensor:
+        fake = self.empty(tensor.shape, tensor.dtype, device, tensor.stride())
+        if isinstance(tensor, nn.Parameter):
+            fake._is_param = True  # type: ignore[attr-defined]
+        return fake
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        from torch._dispatch.python import enable_python_dispatcher
+
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each failure, which we expect and report
+        silenced, log.disabled = log.disabled, True
+        outer, _local.fake = faking(), True
+        try:
+            # Without the Python dispatcher, ops such as bilinear upsampling pin the batch size.
+            with self._mode, enable_python_dispatcher():
+                yield
+        finally:
+            log.disabled, _local.fake = silenced, outer
+
+
+def _as_meta(fake: Any) -> torch.Tensor:
+    from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+
+    with in_kernel_invocation_manager(fake.fake_mode):
+        return torch.Tensor._make_subclass(torch.Tensor, fake)
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """Whether this is a fake tensor whose value torch is not tracking as a constant."""
+    return getattr(tensor, "constant", tensor) is None and tensor.layout == torch.strided
+
+
+def faking() -> bool:
+    """Whether fxguard is running this thread's model on fake tensors."""
+    return getattr(_local, "fake", False)
+
+
+def is_fake_limitation(error: BaseException) -> bool:
+    """Whether the error says that fake tensors cannot do something, rather than that the model is wrong."""
+    from torch._subclasses import fake_tensor as f
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    kinds = (f.DataDependentOutputException, f.DynamicOutputShapeException, f.UnsupportedOperatorException)
+    own = (*kinds, f.UnsupportedFakeTensorException, GuardOnDataDependentSymNode)
+    return isinstance(error, own) or any(word in str(error) for word in ("FakeTensor", "SymInt", "symbolic sizes"))
+
+
+def expression(size: torch.SymInt) -> tuple[Any, int | None]:
+    """A symbolic size as a sympy expression, and its value in this run."""
+    return size.node._expr, size.node.hint
+
+
+def compile_forward(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    return torch.fx.graph_module._forward_from_src(source, namespace)
+
+
+def graph_module_state() -> dict[str, Any]:
+    """The attributes that a GraphModule has and a plain module lacks."""
+    plain = vars(nn.Module())
+    return {k: v for k, v in vars(torch.fx.GraphModule(nn.Module(), torch.fx.Graph())).items() if k not in plain}

@@ -1,0 +1,76 @@
+"""What a repair is, and where in a model it goes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .emit.calls import CallName
+
+Function = Callable[..., Any]
+
+
+class Repair:
+    """A wrapper around one call in a model's code.
+
+    It runs in place of `call(*args, **kwargs)`, inside `module`. It must test the real shapes each time, and pass
+    the call through unchanged where the original works. A saved model pickles it, so keep its import path and
+    attributes stable.
+    """
+
+    #: Completes the sentence "repaired: ...".
+    summary = "rewritten"
+    #: What `reference` computes, for the parity table.
+    compared_with = "reference"
+    #: False if results may differ from the original's even where the original works. Say how in `summary`.
+    exact = True
+
+    def __call__(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def reference(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The right result, by a route that shares no code with `__call__`. It may be slow."""
+        raise NotImplementedError(f"{type(self).__name__} has no reference to be checked against")
+
+    def rehearsal(self) -> Repair | None:
+        """A variant that acts on the example itself, for a repair whose own occasion may be out of parity's reach."""
+        return None
+
+    def during_parity(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for both sides of a comparison with the reference, such as one that turns dropout off."""
+        return contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call made by one function. `call` is None for anything else, such as an index or a `raise`."""
+
+    home: str  # the Python module that defines the function
+    function: str
+    call: CallName | None
+    line: int = 0  # set only where there is no call to name
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a model: a method of one module, and the calls that lead from there through helper functions.
+
+    With no steps, it is the method as a whole.
+    """
+
+    module: str
+    method: str | None = "forward"
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def repairable(self) -> bool:
+        return self.method is not None and all(step.call is not None for step in self.steps)
+
+    @property
+    def caller(self) -> Site:
+        """The call of the function that holds this site."""
+        return Site(self.module, self.method, self.steps[:-1])

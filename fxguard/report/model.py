@@ -1,0 +1,122 @@
+"""The data in a report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..sizes import SizeSet
+from .location import Location
+
+
+class Undecided(SizeSet):
+    """Sizes that were not run, proven from shapes or inferred."""
+
+    reason = ""
+
+    @staticmethod
+    def of(sizes: SizeSet, reason: str) -> Undecided:
+        result = Undecided(sizes)
+        result.reason = reason if sizes else ""
+        return result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Undecided.of, (SizeSet(self), self.reason)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of failure. Sites that share a cause, a line and sizes are one finding."""
+
+    code: str
+    rule: str
+    message: str
+    module: str
+    location: Location
+    sizes: SizeSet
+    fixed: bool = False
+    evidence: str = "reproduced"  # or "predicted" from shapes, or "inferred" from probes
+    severity: str = "error"  # or "warning"
+    modes: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()  # every module with this fault; `module` is the first
+    module_type: str = ""
+    detail: str = ""
+    error: str = ""  # what the original does there
+    surfaces: Location | None = None  # where it shows, if that is another line
+    repair: str = ""  # what the repair does, if there is one
+    not_repaired: str = ""  # why that repair was not made
+    suggestion: str = ""
+    source: tuple[tuple[int, str], ...] = ()  # numbered lines around `location`
+    code_before: str = ""
+    code_after: str = ""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The largest relative root-mean-square error among some tensors, and how large it may be."""
+
+    error: float
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The patched model against a reference, at one size that a replica sees and in one mode."""
+
+    size: int
+    mode: str
+    device: str
+    against: str
+    outputs: Difference | None = None  # None where there was nothing to compare
+    gradients: Difference | None = None
+    buffers: Difference | None = None
+    note: str = ""
+
+    @property
+    def skipped(self) -> bool:
+        return self.outputs is None
+
+    @property
+    def ok(self) -> bool:
+        return all(part.ok for part in (self.outputs, self.gradients, self.buffers) if part)
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    limit: int  # bytes
+    workload: str
+    largest_batch: int  # per replica; 0 if not even one sample fits
+    peak: int  # bytes at that batch, or at batch 1 if nothing fits
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """The data of a `Report`. docs/api.md describes each field."""
+
+    model: str
+    checked: SizeSet
+    failing: SizeSet
+    remaining: SizeSet
+    undecided: Undecided = field(default_factory=Undecided)
+    findings: tuple[Finding, ...] = ()
+    parity: tuple[Parity, ...] = ()
+    ran: SizeSet = field(default_factory=SizeSet)
+    inferred: SizeSet = field(default_factory=SizeSet)
+    transformed: bool = False
+    modes: tuple[str, ...] = ()
+    replicas: int = 1
+    device: str = "cpu"
+    target: str = "cpu"
+    memory: MemoryEstimate | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def parity_holds(self) -> bool:
+        return all(entry.ok for entry in self.parity)
+
+    @property
+    def ok(self) -> bool:
+        return not self.remaining and not self.undecided and self.parity_holds

@@ -1,0 +1,60 @@
+"""The report, with its formats."""
+
+from __future__ import annotations
+
+import html as html_text
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import UsageError
+from ..files import atomic
+from . import html, markdown, sarif, storage, text
+from .model import Results
+from .suffixes import SUFFIXES
+
+_RENDERERS = {
+    "text": lambda report: text.render(report) + "\n",
+    "markdown": markdown.render,
+    "json": storage.dumps,
+    "sarif": sarif.render,
+    "html": html.render,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Results):
+    """What `check` or `transform` found. docs/api.md describes each field."""
+
+    def render(self, format: str = "text") -> str:
+        """The report as "text", "markdown", "json", "sarif" or "html"."""
+        if format not in _RENDERERS:
+            raise UsageError(f"unknown format {format!r}: pass one of {', '.join(_RENDERERS)}")
+        return _RENDERERS[format](self)
+
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Write the report atomically, by default in the format that the file's suffix names."""
+        format = format or SUFFIXES.get(Path(path).suffix.lower())
+        if format is None:
+            raise UsageError(
+                f"cannot tell a format from {str(path)!r}: pass format, or end it in {', '.join(SUFFIXES)}"
+            )
+        content = self.render(format).encode("utf-8", "backslashreplace")
+        with atomic(path) as stream:
+            stream.write(content)
+
+    def to_json(self) -> str:
+        return storage.dumps(self)
+
+    @classmethod
+    def from_json(cls, document: str | bytes) -> Report:
+        return storage.loads(cls, document)
+
+    def __repr__(self) -> str:
+        return text.render(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's leave each other alone."""
+        height = min(420 + 230 * len(self.findings) + 36 * len(self.parity), 900)
+        page = html_text.escape(html.render(self))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:{height}px;border:0" title="fxguard report"></iframe>'

@@ -1,0 +1,69 @@
+"""The report as JSON, and back. `report.schema.json` describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from typing import Any, TypeVar
+
+from .. import __version__
+from ..errors import UsageError, describe
+from ..sizes import SizeSet
+from .model import Results, Undecided
+
+FORMAT_VERSION = 1
+R = TypeVar("R", bound=Results)
+
+
+def dumps(report: Results) -> str:
+    data = {"format_version": FORMAT_VERSION, "fxguard_version": __version__, "ok": report.ok, **_encode(report)}
+    return json.dumps(data, indent=2, allow_nan=False) + "\n"
+
+
+def loads(cls: type[R], text: str | bytes) -> R:
+    try:
+        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if data["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
+        return _decode(cls, data)
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"this is not an fxguard JSON report: {describe(error)}") from error
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, SizeSet):
+        return {
+            "text": str(value),
+            **value.to_json(),
+            **({"reason": value.reason} if isinstance(value, Undecided) else {}),
+        }
+    if dataclasses.is_dataclass(value):
+        return {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple):
+        return list(map(_encode, value))
+    return "inf" if value == math.inf else value
+
+
+def _decode(kind: Any, data: Any) -> Any:
+    if data is None and isinstance(kind, types.UnionType):
+        return None
+    kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+    if typing.get_origin(kind) is tuple:
+        kinds = typing.get_args(kind)
+        return tuple(_decode(kinds[0] if kinds[-1] is ... else kinds[i], item) for i, item in enumerate(data))
+    if kind is Undecided:
+        return Undecided.of(SizeSet.from_json(data), data["reason"])
+    if kind is SizeSet:
+        return SizeSet.from_json(data)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return kind(
+            **{name: _decode(hint, data[name]) for name, hint in typing.get_type_hints(kind).items() if name in data}
+        )
+    if kind is not float and not isinstance(data, kind):
+        raise TypeError(f"expected {kind.__name__}, got {data!r}")
+    return kind(data)

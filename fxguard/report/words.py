@@ -1,0 +1,106 @@
+"""The sentences and tables that every format shares."""
+
+from __future__ import annotations
+
+from ..sizes import SizeSet
+from .model import Difference, Finding, Results
+
+PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
+
+
+def at(sizes: SizeSet, checked: SizeSet) -> str:
+    if len(sizes) > 1 and sizes == checked:
+        return "at every size checked"
+    text = str(sizes)
+    return f"at {text}" if text.startswith("any") else f"at batch {text}"
+
+
+def headline(finding: Finding, report: Results) -> str:
+    return f"{finding.message} {at(finding.sizes, report.checked)}"
+
+
+def place(finding: Finding, report: Results) -> str:
+    others = len(finding.modules) - 1
+    parts = [f"{finding.module or report.model} ({finding.module_type})" if finding.module else report.model]
+    parts[0] += f" and {others} more" * (others > 0)
+    parts += [finding.detail, " and ".join("training" if mode == "train" else mode for mode in finding.modes)]
+    return ", ".join(filter(None, parts))
+
+
+def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
+    """The labelled lines under a finding."""
+    lines = [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
+    if len(finding.modules) > 1:
+        lines.append(("also in", ", ".join(finding.modules[1:7]) + ", …" * (len(finding.modules) > 7)))
+    evidence = {"predicted": "predicted from shapes", "inferred": "inferred from probes"}
+    lines.append(("evidence", evidence.get(finding.evidence, "")))
+    if finding.fixed:
+        lines.append(("repaired", finding.repair or "by another repair"))
+    elif finding.not_repaired:
+        lines.append(("not repaired", finding.not_repaired))
+    elif finding.repair and not report.transformed:
+        lines.append(("can be repaired", finding.repair))
+    lines.append(("suggestion", "" if finding.fixed else finding.suggestion))
+    return [(label, text) for label, text in lines if text]
+
+
+def scope(report: Results) -> str:
+    parts = [f"batch {report.checked}", " and ".join(report.modes), f"on {report.device}"]
+    parts += [f"{report.replicas} replicas"] * (report.replicas > 1)
+    parts += [f"limits of {report.target}"] * (not report.device.startswith(report.target))
+    return ", ".join(filter(None, parts))
+
+
+def summary(report: Results) -> list[tuple[str, str]]:
+    rows = [("failing", str(report.failing))]
+    if report.transformed:
+        rows = [("failing before", str(report.failing)), ("failing after", str(report.remaining))]
+    if report.undecided:
+        rows.append(("undecided", f"{report.undecided}: {report.undecided.reason}"))
+    if report.inferred:
+        rows += [("inferred", str(report.inferred)), ("really run", str(report.ran))]
+    if memory := report.memory:
+        fits = f"up to batch {memory.largest_batch} fits" if memory.largest_batch else "not even batch 1 fits"
+        text = f"{fits} in {_bytes(memory.limit)} for {memory.workload}, with a peak of {_bytes(memory.peak)}"
+        rows.append(("memory estimate", text))
+    return rows
+
+
+def verdict(report: Results) -> str:
+    if report.remaining:
+        return f"{'Still fails' if report.transformed else 'Fails'} {at(report.remaining, report.checked)}."
+    if not report.parity_holds:
+        return "Parity is broken: do not use the patched model."
+    if report.undecided:
+        return f"Undecided {at(report.undecided, report.checked)}."
+    return "Repaired: safe at every size checked." if report.failing else "Safe at every size checked."
+
+
+def parity_rows(report: Results) -> list[tuple[str, ...]]:
+    return [
+        (
+            str(entry.size), entry.mode, entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
+            *map(_difference, (entry.outputs, entry.gradients, entry.buffers)),
+            "skip" if entry.skipped else "ok" if entry.ok else "FAIL",
+        )
+        for entry in report.parity
+    ]  # fmt: skip
+
+
+def _difference(part: Difference | None) -> str:
+    if part is None:
+        return "-"
+    return (
+        "exact"
+        if not part.error
+        else f"{part.error:.0e}/{part.tolerance:.0e}".replace("e-0", "e-").replace("0e+00", "0")
+    )
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 2**30:.3g} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelt out, so that it cannot steer a terminal or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

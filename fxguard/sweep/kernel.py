@@ -1,0 +1,322 @@
+"""Kernels: autograd Functions and other libraries' operators. They never see fake tensors, and are probed alone."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import private, tree
+from ..errors import describe
+from ..inputs import Inputs, take
+from ..sizes import LARGEST, SizeSet
+from ..trace.record import Call, Value
+from ..trace.sandbox import cotangent
+from ..trace.stack import extension_name, is_users, profiled
+from .survey import Clock, Effort, Label, Pattern, survey
+
+WRONG_VALUES = "wrong values"
+# Code that uses none of these names cannot tell one row count from another.
+_SIZE_WORDS = frozenset({
+    "shape", "size", "len", "numel", "nelement", "split", "chunk", "unfold", "view", "reshape", "unflatten", "narrow",
+    "tensor_split", "unbind", "numpy", "tolist", "data_ptr", "ops", "range", "enumerate", "zip",
+})  # fmt: skip
+_PLAIN = (bool, int, float, str, type(None))
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One way in which a model calls a kernel, and how to call it at any number of rows."""
+
+    function: Any
+    sample: Inputs  # real arguments from a run
+    rows: int
+    axes: dict[tree.Path, int]  # the row axis of each batched argument, by its path in `(args, kwargs)`
+    counts: tuple[tree.Path, ...]  # arguments that are the number of rows
+    training: bool
+    result: Any = None  # with `Value`s for tensors; None if its shapes do not follow the rows
+    result_axes: dict[tree.Path, int] = field(default_factory=dict)
+    pattern: Pattern = field(default_factory=Pattern)
+    errors: dict[int, str] = field(default_factory=dict)  # what happened at each row count that failed
+    surveyed: int = 0
+
+    @staticmethod
+    def between(function: Any, first: Inputs, second: Inputs, training: bool) -> Kernel | None:
+        """Tell batched arguments from others by comparing two calls. None if the rows cannot be varied safely."""
+        a, b = dict(tree.leaves(first)), dict(tree.leaves(second))
+        if a.keys() != b.keys():
+            return None
+        axes, counts, pairs = {}, [], set()
+        for path, x in a.items():
+            y = b[path]
+            if isinstance(x, torch.Tensor):
+                if not isinstance(y, torch.Tensor) or x.dim() != y.dim():
+                    return None
+                for axis in (d for d in range(x.dim()) if x.shape[d] != y.shape[d]):
+                    if path in axes or (_numbers_rows(x, axis) and _numbers_rows(y, axis)):
+                        return None
+                    axes[path] = axis
+                    pairs.add((x.shape[axis], y.shape[axis]))
+            elif type(x) is int and x != y:
+                counts.append(path)
+                pairs.add((x, y))
+            elif isinstance(x, (*_PLAIN, torch.Size)) and x != y:
+                return None
+        if len(pairs) > 1 or (counts and not axes):
+            return None
+        m, n = pairs.pop() if pairs else (0, 0)
+        return Kernel(
+            function, first if m >= min(n, 2) else second, m if m >= min(n, 2) else n, axes, tuple(counts), training
+        )
+
+    def learn_shapes(self, results: Sequence[Any], rows: list[int | None]) -> None:
+        """Work out which axes of the result follow the rows, from the results at several row counts."""
+        for path, value in tree.leaves(results[0]):
+            others = [dict(tree.leaves(result)).get(path) for result in results]
+            if not isinstance(value, Value):
+                if any(other != value for other in others):
+                    return
+            elif any(not isinstance(other, Value) or other.rank != value.rank for other in others):
+                return
+            else:
+                for axis in range(value.rank):
+                    lengths = [other.shape[axis] for other in others if other]
+                    if len(set(lengths)) > 1:
+                        if lengths != rows or path in self.result_axes:
+                            return
+                        self.result_axes[path] = axis
+        self.result = results[0]
+
+    def rows_in(self, call: Call) -> int | None:
+        """The call's row count (0 if this kernel has no rows), or None if it is some other kind of call."""
+        mine, theirs = self._leaves, dict(tree.leaves((call.args, call.kwargs)))
+        if call.function != self.function or mine.keys() != theirs.keys():
+            return None
+        rows = 0
+        for path, x in mine.items():
+            y = theirs[path]
+            if isinstance(x, torch.Tensor):
+                axis = self.axes.get(path)
+                if not isinstance(y, Value) or y.rank != x.dim() or y.dtype != x.dtype:
+                    return None
+                if any(m != n for d, (m, n) in enumerate(zip(x.shape, y.shape, strict=True)) if d != axis):
+                    return None
+                rows = rows if axis is None else y.shape[axis]
+            elif isinstance(x, _PLAIN) and path not in self.counts and x != y:
+                return None
+        return rows
+
+    @cached_property
+    def _leaves(self) -> dict[tree.Path, Any]:
+        return dict(tree.leaves(self.sample))
+
+    def arguments(self, index: Sequence[int] | torch.Tensor) -> Inputs:
+        """Fresh arguments whose rows are the sample's rows at `index`."""
+        rows = torch.as_tensor(index, dtype=torch.long)
+
+        def build(path: tree.Path, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return len(rows) if path in self.counts else leaf
+            data = take(leaf.detach(), self.axes[path], rows) if path in self.axes else leaf.detach().clone()
+            return data.requires_grad_(self.training and leaf.requires_grad)
+
+        return tree.map_leaves(build, self.sample)
+
+    def __call__(self, arguments: Inputs) -> Any:
+        # A kernel may overwrite its input, which autograd forbids for a leaf.
+        args, kwargs = tree.map_tensors(lambda t: t.clone() if t.requires_grad else t, arguments)
+        with torch.set_grad_enabled(self.training):
+            return getattr(self.function, "apply", self.function)(*args, **kwargs)
+
+    def evaluate(self, index: torch.Tensor, only: int | None = None) -> dict[tree.Path, torch.Tensor]:
+        """Results and gradients at these rows. Copies of a row get equal cotangents; with `only`, others get none."""
+        arguments = self.arguments(index)
+        outputs = {("result", *p): t for p, t in tree.leaves(self(arguments)) if isinstance(t, torch.Tensor)}
+        live, weights = [], []
+        for path, output in outputs.items():
+            if output.requires_grad:
+                axis = self.result_axes.get(path[1:])
+                weight = cotangent(output)
+                if axis is not None and output.shape[axis] == len(index):
+                    table = cotangent(output.new_empty([*output.shape[:axis], 3, *output.shape[axis + 1 :]]))
+                    if only is not None:
+                        table.index_fill_(
+                            axis, torch.tensor([i for i in range(3) if i != only], device=table.device), 0
+                        )
+                    weight = take(table, axis, index % 3)
+                live.append(output)
+                weights.append(weight)
+        if live:
+            torch.autograd.backward(live, weights)
+        gradients = {p: t.grad for p, t in tree.leaves(arguments) if isinstance(t, torch.Tensor) and t.grad is not None}
+        return {path: t.detach() for path, t in {**outputs, **gradients}.items()}
+
+    def _cycle(self, rows: int) -> torch.Tensor:
+        return torch.arange(rows) % min(self.rows, 3)
+
+    @cached_property
+    def _basis(self) -> list[dict[tree.Path, torch.Tensor]]:
+        return [self.evaluate(self._cycle(self.rows), only=i) for i in range(min(self.rows, 3))]
+
+    def _follows_rows(self, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
+        """Whether each row gave what it gives in the sample, and shared gradients are the sum over rows."""
+        present, wanted = self._cycle(self.rows).bincount(), index.bincount(minlength=len(self._basis))
+        for path, first in self._basis[0].items():
+            axis = self.result_axes.get(path[1:]) if path[0] == "result" else self.axes.get(path)
+            if path[0] == "result":
+                expected = first if axis is None else take(first, axis, index)
+            elif axis is not None:
+                expected = take(torch.stack([part[path] for part in self._basis]).sum(0), axis, index)
+            else:
+                terms = torch.stack([p[path] * (wanted[i] / present[i]).item() for i, p in enumerate(self._basis)])
+                if not _close(got.get(path), terms.sum(0), terms.abs().sum(0)):
+                    return False
+                continue
+            if not _close(got.get(path), expected, expected):
+                return False
+        return True
+
+    @cached_property
+    def independent(self) -> bool:
+        """Whether a row's result depends on that row alone: not on its neighbours, its position or their number."""
+        tensors = [path for path, leaf in tree.leaves(self.result) if isinstance(leaf, Value)]
+        if self.rows < 2 or not tensors or set(tensors) != set(self.result_axes):
+            return False
+
+        def holds(index: torch.Tensor) -> bool:
+            try:
+                return self._follows_rows(index, self.evaluate(index))
+            except Exception:
+                return False
+
+        arguments = self.arguments(self._cycle(self.rows))
+        before = tree.map_tensors(lambda t: t.detach().clone(), arguments)
+        try:
+            self(arguments)
+        except Exception:
+            return False
+        shared = [
+            (a, b)
+            for (p, a), (_, b) in zip(tree.leaves(arguments), tree.leaves(before), strict=True)
+            if p not in self.axes
+        ]
+        if any(isinstance(a, torch.Tensor) and not torch.equal(a, b) for a, b in shared):
+            return False  # it keeps state, which two calls would update twice
+        cycle = self._cycle(self.rows)
+        same_count = [cycle.flip(0), torch.zeros_like(cycle), torch.ones_like(cycle)]
+        return all(map(holds, same_count)) and any(holds(self._cycle(n)) for n in (1, 2 * self.rows))
+
+    @cached_property
+    def nature(self) -> str:
+        """ "compiled", "python", or "oblivious" for Python that never looks at a size."""
+        found = {"compiled"} if private.is_foreign_operator(self.function) else set()
+
+        def observe(frame: FrameType, event: str, function: Any) -> None:
+            if event == "c_call" and extension_name(frame, function):
+                found.add("compiled")
+            elif event == "call" and is_users(frame):
+                names = set(frame.f_code.co_names)
+                found.update(["compiled"] if names & {"ops", "data_ptr", "numpy"} else [])
+                found.update(["python"] if names & _SIZE_WORDS else [])
+            elif event == "call" and frame.f_globals.get("__name__") == "torch._ops":
+                found.add("compiled")
+
+        try:
+            with profiled(observe):
+                self.evaluate(self._cycle(self.rows))
+        except Exception:
+            return "compiled"
+        return "compiled" if "compiled" in found else "python" if found else "oblivious"
+
+    def probe(self, rows: int) -> tuple[Label, float]:
+        start, label = time.perf_counter(), None
+        try:
+            if rows > self.largest_real:
+                self._probe_without_data(rows)
+            else:
+                index = self._cycle(rows)
+                got = self.evaluate(index)
+                if self.independent and not self._follows_rows(index, got):
+                    label, self.errors[rows] = WRONG_VALUES, f"silently gives wrong values for {rows} rows"
+        except Exception as error:
+            if not (rows > self.largest_real and private.is_fake_limitation(error)):
+                label, self.errors[rows] = "raises", describe(error)
+        return label, time.perf_counter() - start
+
+    def fails_forward(self, rows: int) -> bool:
+        try:
+            self(self.arguments(self._cycle(rows)))
+        except Exception:
+            return True
+        return False
+
+    def _probe_without_data(self, rows: int) -> None:
+        fakes = private.Fakes()
+
+        def build(path: tree.Path, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return rows if path in self.counts else leaf
+            shape = [rows if d == self.axes.get(path) else n for d, n in enumerate(leaf.shape)]
+            return fakes.empty(shape, leaf.dtype, leaf.device).requires_grad_(self.training and leaf.requires_grad)
+
+        arguments = tree.map_leaves(build, self.sample)
+        with fakes.active():
+            live = [t for t in tree.tensors(self(arguments)) if t.requires_grad]
+            if live:
+                torch.autograd.backward(live, [torch.ones_like(t) for t in live])
+
+    @cached_property
+    def _hints(self) -> list[int]:
+        """A step is often one of the arguments."""
+        return [v for p, v in self._leaves.items() if type(v) is int and 2 <= v <= 1024 and p not in self.counts]
+
+    @cached_property
+    def largest_real(self) -> int:
+        per_row = sum(self._leaves[path].nbytes for path in self.axes) // self.rows + 1
+        needed = min(3 * max([64, *self._hints]) + 1, 2**30 // per_row)
+        return max(needed, min(2**27 // per_row, LARGEST if self.nature == "compiled" else 1025), self.rows)
+
+    def survey(self, largest: int, clock: Clock) -> None:
+        """Make `pattern` speak for every row count up to `largest`."""
+        if not self.axes or largest <= self.surveyed:
+            return
+        if self.nature == "oblivious":
+            self.pattern, self.surveyed = Pattern({1: None}, confirmed=True, open_ended=True), 2**63
+            return
+        known = self.pattern.probes
+        probe: Callable[[int], tuple[Label, float]] = lambda n: (known[n], 0.0) if n in known else self.probe(n)  # noqa: E731
+        limit = self.largest_real if self.nature == "compiled" else LARGEST
+        effort = Effort(
+            limit, enough=max([64, *(h for h in self._hints if h <= 512)]) + 1, per_probe=0.25, exhaustive=1.5
+        )
+        self.surveyed = largest
+        self.pattern = survey(SizeSet(range(1, min(largest, LARGEST) + 1)), probe, clock, effort, self._hints)
+        failing = [n for n, label in self.pattern.probes.items() if label and n > 1]
+        if failing:  # a step and a limit look alike until the next multiples
+            self.survey(3 * min(failing), clock)
+
+
+def _numbers_rows(tensor: torch.Tensor, axis: int) -> bool:
+    """Whether the tensor holds row numbers, as regions of interest do. Repeating it could index out of bounds."""
+    if axis or tensor.dim() > 2 or not tensor.numel() or tensor.dtype == torch.bool or tensor.is_complex():
+        return False
+    column = tensor.detach().reshape(len(tensor), -1)[:, 0].double()
+    counts = column.unique(return_counts=True)[1]
+    return bool((column == column.round()).all() and column.min() == 0 and column.max() == len(counts) - 1
+                and (column.diff() >= 0).all())  # fmt: skip
+
+
+def _close(got: torch.Tensor | None, expected: torch.Tensor, scale: torch.Tensor) -> bool:
+    if got is None or got.shape != expected.shape:
+        return False
+    if not got.is_floating_point() or not got.numel():
+        return torch.equal(got, expected)
+    tolerance = (
+        max(5e-3 if got.is_cuda else 5e-4, 8 * torch.finfo(got.dtype).eps) * scale.nan_to_num(0, 0, 0).abs().max()
+    )
+    return bool((((got - expected).abs() <= tolerance) | (got == expected) | (got.isnan() & expected.isnan())).all())

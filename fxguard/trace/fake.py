@@ -1,0 +1,254 @@
+"""Run a model on fake tensors, so that one run stands for every size that takes the same path."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .. import private, tree
+from ..errors import describe
+from ..inputs import Inputs
+from ..sizes import SizeSet
+from . import sandbox
+from .formula import Dim, satisfying
+from .record import Call, Case, Run, Value
+from .recorder import NeedsData, Recorder
+from .subject import Subject
+
+#: Gives a kernel's result on fake arguments without calling it.
+Boundary = Callable[[Call, private.Fakes, tuple[Any, ...], dict[str, Any]], Any]
+
+# Their result's shape follows the first axis of their first argument. Left to torch, a convolution would also split
+# the sizes at 16, where it picks another kernel.
+_ROW_WISE = frozenset({
+    F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, F.batch_norm,
+    F.group_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate, F.linear, F.layer_norm,
+    F.relu, F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.dropout,
+})  # fmt: skip
+_INDEXING = frozenset({"embedding", "__getitem__", "index_select", "gather", "one_hot", "cross_entropy", "scatter"})
+_LOGICAL = frozenset({"any", "all", "equal", "allclose"})
+_PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+
+def run_symbolic(
+    subject: Subject, hint: int, sizes: SizeSet, real: Sequence[Run], boundary: Boundary, guarded: bool
+) -> Run:
+    """Run with a symbolic batch that is `hint` wherever the code must choose.
+
+    The result stands for those of `sizes` at which it would have chosen alike. Raises NeedsData if the model cannot
+    run without data. `guarded` also watches for compiled code on a path that no real run has taken.
+    """
+    fakes = private.Fakes()
+    run = _run(subject, fakes, fakes.batch(hint), hint, real, boundary, guarded)
+    try:
+        run.sizes = satisfying([g for g in fakes.guards() if _on_batch_alone(g)], sizes)
+    except NotImplementedError as error:
+        raise NeedsData(str(error)) from error
+    if run.failure:
+        run.failure.sizes = run.sizes
+    return run
+
+
+def run_concrete(subject: Subject, size: int, real: Sequence[Run], boundary: Boundary | None) -> Run:
+    """Run at one size without allocating it. With no `boundary`, kernels that are plain Python run on the fakes."""
+    return _run(subject, private.Fakes(), size, size, real, boundary, guarded=True)
+
+
+def _on_batch_alone(guard: Any) -> bool:
+    return all(symbol.name.startswith("s") for symbol in guard.free_symbols)
+
+
+def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
+    example = subject.example
+    if not example.can_be_symbolic:
+        return tree.map_tensors(lambda t: fakes.like(t, subject.device), example.at(batch))
+
+    def convert(path: tree.Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
+        order = sorted(range(leaf.dim()), key=lambda d: -leaf.stride(d)) if leaf.dim() == 4 else range(leaf.dim())
+        order = order if list(order) == [0, 2, 3, 1] and not leaf.is_contiguous() else range(leaf.dim())
+        return fakes.empty(shape, leaf.dtype, subject.device, _strides(shape, order))
+
+    return tree.map_leaves(convert, example.inputs)
+
+
+def _strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def _run(
+    subject: Subject,
+    fakes: private.Fakes,
+    batch: Any,
+    size: int,
+    real: Sequence[Run],
+    boundary: Boundary | None,
+    guarded: bool,
+) -> Run:
+    subject.announce(size)
+    start = time.perf_counter()
+    run = Run(Case(size), subject.training, real=False, sizes=SizeSet([size]))
+    inputs = fake_inputs(subject, fakes, batch)
+
+    def substitute(tensor: torch.Tensor) -> torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            raise NeedsData("it holds lazy, sparse or quantised tensors")
+        return fakes.like(tensor, subject.device)
+
+    with subject.copy(substitute) as model, torch.set_grad_enabled(subject.training):
+        recorder = Recorder(run, model, subject.origin, _Invoker(fakes, real, boundary))
+        recorder.watch_extensions = guarded
+        sandbox.seed(subject.device)
+        try:
+            with fakes.active(), symbolic_len([n for r in real for n in r.namespaces]):
+                recorder.forward(model, inputs)
+        except Exception as error:
+            if private.is_fake_limitation(error):
+                raise NeedsData(describe(error)) from error
+            run.failure = recorder.failure(error, backward=False)
+        except NeedsData as error:
+            error.run = run
+            raise
+    run.seconds = time.perf_counter() - start
+    return run
+
+
+@contextlib.contextmanager
+def symbolic_len(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """The built-in `len` must return an int, which would pin the batch. Shadow it in the model's Python modules."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() and private.faking() else len(value)
+
+    shadowed = []
+    try:
+        for namespace in namespaces:
+            if "len" not in namespace:
+                shadowed.append(namespace)
+                namespace["len"] = length
+        yield
+    finally:
+        for namespace in shadowed:
+            namespace.pop("len", None)
+
+
+class _Invoker:
+    """Makes the calls of a fake run, and skips those whose result is already known."""
+
+    def __init__(self, fakes: private.Fakes, real: Sequence[Run], boundary: Boundary | None) -> None:
+        self.fakes, self.real, self.boundary = fakes, [run for run in real if run.real], boundary
+        self.known: dict[Any, Any] = {}
+        self.counting: set[Call] = set()  # calls whose values count up to the batch size
+
+    def __call__(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if call.is_kernel:
+            if self.boundary is not None:
+                return self.boundary(call, self.fakes, args, kwargs)
+            if private.is_foreign_operator(call.function):
+                raise NeedsData(f"it calls compiled code ({call.name})")
+            return run(*args, **kwargs)
+        if call.selects or call.name in ("data_ptr", "numpy", "__array__"):
+            raise NeedsData(f"it reads its data ({call.name} at {call.location})")
+        self.follow_counts(call)
+        if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
+            return answer
+        key = _signature((args, tuple(kwargs.items())))
+        if (
+            key is None
+            or not call.inputs
+            or (call.name.endswith("_") and not call.name.endswith("__") and call.name != "add_")
+        ):
+            return run(*args, **kwargs)
+        key = call.function, key
+        if key not in self.known:
+            result = self.row_wise(call, run, args, kwargs) if call.function in _ROW_WISE else None
+            result = run(*args, **kwargs) if result is None else result
+            if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.requires_grad:
+                return result
+            self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
+            return result
+        return args[0] if self.known[key] is None else self.fakes.alias(self.known[key])
+
+    def row_wise(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Work the result out for two rows, without symbols, and put the real first axis back."""
+        x = call.argument(0, "")
+        if (
+            not isinstance(x, Value)
+            or x.rank < 2
+            or kwargs.get("inplace")
+            or any(v.shape != _fixed(v) for v in call.inputs[1:])
+        ):
+            return None
+        rows, *rest = x.shape
+        if (
+            not (isinstance(rows, Dim) and (rows.formula.is_Symbol or _is_multiple(rows.formula)))
+            or x.shape[1:] != _fixed(x)[1:]
+        ):
+            return None
+        strides = args[0].stride()
+        if any(isinstance(leaf, Dim) for _, leaf in tree.leaves((call.args, call.kwargs))) or not all(
+            type(s) is int for s in strides
+        ):
+            return None
+        spatial = len(call.inputs[1].shape) if call.name.startswith("conv") else 0
+        if x.rank < spatial or (call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank):
+            return None  # the first axis is not a batch to this call
+        if "pool" in call.name and x.rank < 3:
+            return None
+        small = run(self.fakes.empty((2, *rest), x.dtype, args[0].device, strides), *args[1:], **kwargs)
+        if not isinstance(small, torch.Tensor) or small.requires_grad:
+            return None
+        return self.fakes.empty((args[0].shape[0], *small.shape[1:]), small.dtype, small.device, small.stride())
+
+    def follow_counts(self, call: Call) -> None:
+        """Fakes have no values, so they cannot tell when `table[arange(B)]` runs off the table's end."""
+        if call.name in ("arange", "tensor", "full", "randperm") and any(isinstance(a, Dim) for a in call.args[:2]):
+            self.counting.add(call)
+        elif counted := [v for v in call.inputs if v.source in self.counting]:
+            table = next((v for v in call.inputs if v not in counted), counted[0])
+            if call.name in _INDEXING and not any(isinstance(n, Dim) for n in table.shape) and table not in counted:
+                raise NeedsData(f"it indexes a fixed table by row number ({call.location})")
+            if not any(v.dtype.is_floating_point for v in call.inputs):
+                self.counting.add(call)
+
+    def replay(self, call: Call) -> bool | None:
+        """The answer that every real run gave to a question such as `x.isnan().any()`, which no size can change."""
+        source = call if call.name in _LOGICAL else call.inputs[0].source
+        if source is None or source.name not in _LOGICAL or any(v.source in self.counting for v in source.inputs):
+            return None
+        answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real if not run.raised}
+        return answers.pop() if len(answers) == 1 else None
+
+
+def _fixed(value: Value) -> tuple[int | None, ...]:
+    return tuple(None if isinstance(n, Dim) else n for n in value.shape)
+
+
+def _is_multiple(formula: Any) -> bool:
+    return bool(formula.is_Mul and all(part.is_Symbol or (part.is_Integer and part > 0) for part in formula.args))
+
+
+def _signature(node: Any) -> Any:
+    """All that a call's result can depend on, hashable; None if that is unknown."""
+    if isinstance(node, torch.Tensor):
+        if not private.is_plain_fake(node):
+            return None
+        return tuple(map(_signature, (*node.shape, *node.stride()))), node.dtype, node.device, node.requires_grad
+    if isinstance(node, torch.SymInt):
+        return private.expression(node)[0]
+    if isinstance(node, _PLAIN):
+        return type(node), node
+    if isinstance(node, (tuple, list, slice)):
+        parts = tuple(map(_signature, (node.start, node.stop, node.step) if isinstance(node, slice) else node))
+        return None if None in parts else (type(node), parts)
+    return None

@@ -1,0 +1,104 @@
+"""Lengths as formulas in the batch size, evaluated over many sizes at once."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import sympy
+
+from ..sizes import Array, SizeSet
+
+BATCH = sympy.Symbol("B", integer=True, positive=True)
+
+
+class Dim(int):
+    """A length at one batch size, with the formula that gives it at the others."""
+
+    formula: Any
+
+    def __new__(cls, value: int, formula: Any) -> Dim:
+        result = super().__new__(cls, value)
+        result.formula = formula
+        return result
+
+    @property
+    def is_linear(self) -> bool:
+        return is_polynomial(self.formula)
+
+
+def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *values: functools.reduce(function, values)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    return np.power(np.asarray(base, float), exponent)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Add": _fold(operator.add), "Mul": _fold(operator.mul), "Max": _fold(np.maximum), "Min": _fold(np.minimum),
+    "And": _fold(np.logical_and), "Or": _fold(np.logical_or), "Not": np.logical_not, "Abs": abs,
+    "Equality": operator.eq, "Unequality": operator.ne, "GreaterThan": operator.ge, "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt, "StrictLessThan": operator.lt, "Where": np.where, "ITE": np.where,
+    "OpaqueUnaryFn_sqrt": np.sqrt, "OpaqueUnaryFn_log2": np.log2, "CeilDiv": lambda a, b: -(-a // b),
+    "ModularIndexing": lambda a, b, c: a // b % c, "TruncToInt": np.trunc, "TruncToFloat": np.trunc,
+    "RoundToInt": np.round,
+    **dict.fromkeys(("Mod", "PythonMod"), np.mod),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), np.true_divide),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), _power),
+    **dict.fromkeys(("floor", "FloorToInt"), np.floor),
+    **dict.fromkeys(("ceiling", "CeilToInt"), np.ceil),
+    **dict.fromkeys(("ToFloat", "Identity"), lambda a: a),
+}  # fmt: skip
+
+
+def evaluate(formula: Any, sizes: Array) -> Any:
+    """The formula at each size. Raises NotImplementedError for an operation that has no array form."""
+    if formula.is_Symbol:
+        return sizes
+    if formula in (sympy.true, sympy.false):
+        return bool(formula)
+    if formula.is_Number:
+        return int(formula) if formula.is_Integer else float(formula)
+    operation = _OPERATIONS.get(type(formula).__name__)
+    if operation is None:
+        raise NotImplementedError(f"cannot evaluate {formula}")
+    with np.errstate(all="ignore"):
+        return operation(*(evaluate(part, sizes) for part in formula.args))
+
+
+def is_polynomial(formula: Any) -> bool:
+    if formula.is_Atom:
+        return True
+    return bool(formula.is_Add or formula.is_Mul or formula.is_Pow) and all(map(is_polynomial, formula.args))
+
+
+def satisfying(guards: Sequence[Any], sizes: SizeSet) -> SizeSet:
+    for guard in dict.fromkeys(guards):
+        if sizes and not _holds_throughout(guard, sizes):
+            values = sizes.array()
+            sizes = SizeSet(values[np.broadcast_to(evaluate(guard, values), values.shape)])
+    return sizes
+
+
+def _holds_throughout(guard: Any, sizes: SizeSet) -> bool:
+    """A shortcut for the usual guard, which compares two linear terms: only the two ends need a look."""
+    if not guard.is_Relational or not is_polynomial(guard.lhs) or not is_polynomial(guard.rhs) or guard.has(sympy.Pow):
+        return False
+    ends = np.array([sizes.first, sizes.last])
+    signs = np.sign(evaluate(guard.lhs, ends) - evaluate(guard.rhs, ends) + 0 * ends)
+    return bool(signs[0] == signs[1] and np.all(evaluate(guard, ends)))
+
+
+def fit(points: Sequence[tuple[int, int]]) -> Any | None:
+    """The line through (size, length) points, or None if there is none."""
+    (x0, y0), (x1, y1) = points[0], points[-1]
+    slope = Fraction(y1 - y0, x1 - x0) if x1 != x0 else Fraction(0)
+    if slope.denominator != 1 or any(y != y0 + slope * (x - x0) for x, y in points):
+        return None
+    return int(slope) * BATCH + int(y0 - slope * x0)

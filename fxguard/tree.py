@@ -1,0 +1,75 @@
+"""Walk nested inputs and outputs: tuples, lists, mappings, named tuples and dataclasses.
+
+torch's pytree treats dataclasses and dict subclasses as leaves unless they are registered, and models return both.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+Path = tuple[Any, ...]
+
+
+class Leaf:
+    """Marks a dataclass that is not to be walked into."""
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None for a leaf."""
+    if isinstance(node, (torch.Tensor, Leaf, torch.Size, str, int, float)):
+        return None
+    if isinstance(node, (tuple, list)):
+        return list(enumerate(node))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return None
+
+
+def rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of the same type as `node` that holds `items`."""
+    if isinstance(node, (tuple, list)):
+        values = [value for _, value in items]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if type(node) is dict:
+        return dict(items)
+    result: Any = copy.copy(node)
+    for key, value in items:
+        if isinstance(node, Mapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    items = children(node)
+    if items is None:
+        yield path, node
+    for key, item in items or ():
+        yield from leaves(item, (*path, key))
+
+
+def tensors(node: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
+
+
+def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    items = children(node)
+    if items is None:
+        return function(path, node)
+    return rebuild(node, [(key, map_leaves(function, item, (*path, key))) for key, item in items])
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
+    return map_leaves(lambda _, leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, node)
+
+
+def spell(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)

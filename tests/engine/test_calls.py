@@ -1,0 +1,134 @@
+"""Call redirection. Needs no torch, so that it can run on every supported Python."""
+
+import contextlib
+import math
+import sys
+import types
+
+import pytest
+
+from fxguard.emit.calls import call_at, nested_code, redirect
+
+frames = []
+
+
+def spy(*args, **kwargs):
+    frame = sys._getframe(1)
+    frames.append((frame.f_code, frame.f_lasti))
+    return sum(args) + sum(kwargs.values())
+
+
+class Base:
+    spy = staticmethod(spy)
+
+    def __truediv__(self, other):
+        frame = sys._getframe(1)
+        frames.append((frame.f_code, frame.f_lasti))
+        return other
+
+
+holder = Base()
+module = sys.modules[__name__]
+
+
+class Child(Base):
+    def by_super(self, x):
+        return super().spy(x)
+
+
+def by_global(x):
+    return spy(x, abs(x) if x else 0)
+
+
+def by_method(x):
+    return holder.spy(x or 1, k=math.floor(x))
+
+
+def by_star(x):
+    return module.spy(*[x, x], **{"k": 1})  # noqa: PIE804
+
+
+def by_local(x, fn=spy):
+    y = x
+    return y + fn()
+
+
+def by_subscript(x):
+    return [spy][0](x)
+
+
+def in_comprehension(x):
+    return sum([spy(i) for i in range(1)]) + x  # noqa: C419
+
+
+def in_generator(x):
+    return sum(spy(i, x) for i in range(1))
+
+
+def in_lambda(x):
+    return (lambda y=2: spy(y))() + x
+
+
+def in_handler(x):
+    with contextlib.nullcontext():
+        try:
+            raise KeyError
+        except KeyError:
+            for _ in range(1):
+                x = holder.spy(x, *[v for v in (1, 2)])  # noqa: C416
+    return x
+
+
+def by_division(x):
+    return 1 + holder / x
+
+
+def closure():
+    fn = spy
+    return lambda x: fn(x)
+
+
+FUNCTIONS = [
+    by_global, by_method, by_star, by_local, by_subscript, in_comprehension, in_generator, in_lambda, in_handler,
+    by_division, closure(), Child().by_super,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: f.__name__)
+def test_the_running_call_is_found_and_redirected(function):
+    frames.clear()
+    expected = function(3)
+    plain = getattr(function, "__func__", function)
+    name = call_at(plain.__code__, *frames[0])
+    inner = []
+
+    def hook(target, *other):
+        def redirected(*args, **kwargs):
+            frame = sys._getframe(1 + len(other))
+            inner.append((frame.f_code, frame.f_lasti))
+            return (getattr(target, name.name) if name.attribute else target)(*args, **kwargs) + 100
+
+        if other:
+            target = target.__truediv__
+            return redirected(*other)
+        return redirected
+
+    code = redirect(plain.__code__, id(plain.__code__), (name,))
+    cells = (*(plain.__closure__ or ()), types.CellType(hook))
+    copy = types.FunctionType(code, plain.__globals__, None, plain.__defaults__, cells)
+    assert copy(*([function.__self__] if plain is not function else []), 3) == expected + 100
+    assert call_at(code, *inner[0]) == name
+    assert function(3) == expected
+
+
+def test_only_the_named_one_of_two_calls_on_a_line_is_redirected():
+    def twice(x):
+        return spy(x), spy(x)
+
+    frames.clear()
+    twice(1)
+    name = call_at(twice.__code__, *frames[1])
+    code = redirect(twice.__code__, id(twice.__code__), (name,))
+    copy = types.FunctionType(code, globals(), None, None, (types.CellType(lambda f: lambda x: "hooked"),))
+    assert copy(1) == (1, "hooked")
+    assert [c.co_firstlineno for c in nested_code(code)] == [twice.__code__.co_firstlineno]
