@@ -1,0 +1,23 @@
+"""A call's arguments as one mapping, so that a repair can name them by position or by keyword."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Key = int | str
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
+    given: dict[Key, Any] = dict(enumerate(args))
+    given.update(kwargs)
+    return given
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def call_with(call: Any, given: Mapping[Any, Any]) -> Any:
+    args = [value for key, value in given.items() if isinstance(key, int)]
+    return call(*args, **{key: value for key, value in given.items() if isinstance(key, str)})

@@ -1,0 +1,135 @@
+"""Force a selection to no rows or to one, to find faults that the example's own rows cannot show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxguard.rules import Call, Case, Run, Study, Value
+
+_RESHAPES = frozenset({
+    "unsqueeze", "squeeze", "expand", "expand_as", "view", "view_as", "reshape", "flatten", "contiguous", "to",
+    "repeat", "bool", "detach", "clone",
+})  # fmt: skip
+_SUMMARIES = frozenset(
+    {"max", "min", "amax", "amin", "mean", "median", "quantile", "kthvalue", "topk", "unique", "sort"}
+)
+_MOST_CASES = 64
+
+
+@dataclass(frozen=True)
+class _Force:
+    key: Any
+    hits: int
+    mask: Tensor = field(compare=False)
+
+    def __call__(self) -> TorchFunctionMode:
+        forced = torch.zeros_like(self.mask, memory_format=torch.contiguous_format)
+        if self.hits:
+            forced.view(-1)[int((self.mask != 0).flatten().byte().argmax())] = 1
+        pairs = [(self.mask, forced)] + ([(~self.mask, ~forced)] if self.mask.dtype == torch.bool else [])
+        return _Substitute(pairs)
+
+
+class _Substitute(TorchFunctionMode):
+    """Replaces masks by value, so that a guard which computes the same mask again sees the forced one too."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.pairs = pairs
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        writes = (
+            name == "__setitem__"
+            or name.startswith("__i")
+            and name != "__invert__"
+            or name[-2:-1] != "_"
+            and name.endswith("_")
+        )
+        return func(
+            *args[:writes], *map(self.swap, args[writes:]), **{k: self.swap(v) for k, v in (kwargs or {}).items()}
+        )
+
+    def swap(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self.swap, value))
+        for old, new in self.pairs if isinstance(value, Tensor) else ():
+            if (value.dtype, value.shape, value.device) == (old.dtype, old.shape, old.device) and torch.equal(
+                value, old
+            ):
+                return new.clone()
+        return value
+
+
+def forced_runs(study: Study, hits: int) -> Iterator[Run]:
+    """The example, run with each of its selections in turn forced to `hits` rows."""
+    example, clock = study.example, study.spare_time()
+    clock.left = min(clock.left, study.seconds / 8)
+    if example.failure or any(failure.run.case.rows for failure in study.failures):
+        return  # the next round will get to it, once what fails by itself is repaired
+    tried: list[Tensor] = []
+    for call in sorted((c for c in example.reads if c.selects), key=lambda call: call.occurrence):
+        mask = _mask(call)
+        data = mask.data if mask else None
+        if mask is None or data is None or not data.numel() or int(data.count_nonzero()) == hits:
+            continue
+        if any(_same(data, other) for other in tried) or _is_guarded_elsewhere(call, mask):
+            continue
+        tried.append(data)
+        run = study.run(Case(example.size, force=_Force(call.key, hits, data)))
+        clock.left -= run.seconds
+        yield run
+        if clock.left <= 0 or len(tried) == _MOST_CASES:
+            return
+
+
+def _same(a: Tensor | None, b: Tensor) -> bool:
+    return a is not None and a.shape == b.shape and a.dtype == b.dtype and torch.equal(a, b)
+
+
+def _mask(call: Call) -> Value | None:
+    """The call's mask, before any reshaping."""
+    mask = next((value for value in reversed(call.inputs) if value.data is not None), None)
+    while (
+        mask
+        and (source := mask.source)
+        and (source.name in _RESHAPES or (source.name == "__getitem__" and not source.selects))
+    ):
+        if source.inputs[0].data is None or 0 < source.inputs[0].data.numel() > mask.data.numel():  # type: ignore[union-attr]
+            break
+        mask = source.inputs[0]
+    return mask
+
+
+def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
+    """Whether the code may know how many rows there are without asking the mask, which forcing would then contradict."""
+    assert mask.data is not None
+    origins, frontier = set(), [mask]
+    while frontier:
+        value = frontier.pop()
+        if value.dtype == torch.bool and value.source:
+            frontier += value.source.inputs
+        else:
+            origins.add(value)
+    for origin in origins:  # as in x[x == x.max()], or a loop over labels.unique()
+        earlier = [origin.source, *origin.source.ancestors()] if origin.source else []
+        if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in earlier):
+            return True
+    reads = call.run.reads
+    for read in reads[: reads.index(call)]:
+        if (read.selects and read.name not in ("unique", "bincount")) or _is_assertion(read):
+            continue
+        used = [value for c in (read, *read.ancestors()) for value in c.inputs]
+        if origins.intersection(used) and not any(_same(value.data, mask.data) for value in used):
+            return True
+    return False
+
+
+def _is_assertion(call: Call) -> bool:
+    return call.location.text().lstrip().startswith("assert") or call.location.text(1).lstrip().startswith("raise")

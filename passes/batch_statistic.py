@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fxguard.rules import Call, Fault, Rule, Study
+
+
+class BatchStatistic(Rule):
+    """`std` or `var` is taken over a single value, and is silently NaN.
+
+    The sample variance divides by n - 1. Standardising advantages or features over a batch of one gives NaN, and
+    nothing is raised.
+
+    Not repaired: skipping the standardisation and taking a zero deviation are both defensible, and they differ.
+    """
+
+    code = "FXG302"
+    name = "batch-statistic"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for failure in study.failures:
+            if failure.kind == "values":
+                continue
+            # A NaN may also surface as an error, in a distribution's own checks.
+            suspects = [call for call in failure.ancestors() if _is_over_one_value(call)]
+            if suspects and (
+                failure.kind == "non-finite" or "nan" in failure.message.lower() or "invalid" in failure.message
+            ):
+                call = suspects[0]
+                yield Fault.at(
+                    call,
+                    failure.sizes,
+                    f"{call.name}() is taken over a single value",
+                    suggestion="skip it for one row, or pass correction=0 and add an epsilon before dividing",
+                    explains=[failure],
+                )
+
+
+def _is_over_one_value(call: Call) -> bool:
+    if call.name in ("cov", "corrcoef"):
+        return call.inputs[0].shape[-1:] in ((), (1,))
+    is_statistic = call.name in ("std", "var", "std_mean", "var_mean") and bool(call.outputs)
+    return is_statistic and math.prod(call.inputs[0].shape) == math.prod(call.outputs[0].shape)

@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from fxguard import tree
+from fxguard.rules import Call, Fault, Rule, Study, Value
+
+from ._shapes import ELEMENTWISE
+
+_TABLES = frozenset({
+    "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "cdist", "einsum", "outer", "linear", "addmm", "addmm_",
+    "baddbmm", "cosine_similarity",
+})  # fmt: skip
+_NEW_AXIS = frozenset({"unsqueeze", "unsqueeze_", "view", "reshape"})
+
+
+class Broadcast(Rule):
+    """Broadcasting lines the batch axis up with another axis, by accident.
+
+    `(B, 1)` against `(B,)` gives `(B, B)`: right at batch 1 and silently wrong above it. A `(B, T, T)` mask against
+    `(B, H, T, T)` scores meets the head axis: it raises, unless the batch equals the head count, where it is silently
+    wrong.
+
+    A deliberate pairwise table is not reported: one written with an explicit new axis, as in `a[:, None] - b`, or one
+    that meets another `(B, B)` tensor from a matmul or `cdist`.
+
+    Not repaired, since either operand may be the one with the wrong shape.
+    """
+
+    code = "FXG305"
+    name = "broadcast"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        verdicts: dict[Any, tuple[int, int, str] | None] = {}
+        for call in study.calls(*ELEMENTWISE, "scaled_dot_product_attention"):
+            if call.key not in verdicts:
+                verdicts[call.key] = _misalignment(study, call)
+            verdict = verdicts[call.key]
+            if verdict and verdict[0] < len(call.inputs) and verdict[1] < call.inputs[verdict[0]].rank:
+                rows, failure = call.inputs[verdict[0]].shape[verdict[1]], call.run.failure
+                sizes = call.where(lambda at, rows=rows: at(rows) > 1)  # type: ignore[misc]
+                caused = failure is not None and rows > 1 and call in failure.ancestors()
+                yield Fault.at(
+                    call,
+                    sizes,
+                    verdict[2],
+                    detail=" against ".join(value.spell(call.run.size) for value in call.inputs[-2:]),
+                    suggestion="give both the same rank, with squeeze(-1) on one or unsqueeze(1) on the other",
+                    explains=[failure] if failure and caused else [],
+                )
+
+
+def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:
+    """The operand and axis that line up with the wrong axis of an operand of higher rank, and what comes of it."""
+    pairs = itertools.permutations(call.inputs, 2)
+    for high, low in [(call.inputs[0], call.inputs[-1])] if "attention" in call.name else pairs:
+        if not high.rank > low.rank > 0 or True not in (low_varies := study.varying(call, low)):
+            continue
+        axis, high_varies = low_varies.index(True), study.varying(call, high)
+        met = axis + high.rank - low.rank
+        if high_varies[met] or not any(high_varies[d] and high.shape[d] == low.shape[axis] for d in range(met)):
+            continue
+        if high.shape[met] > 1:
+            return (
+                call.inputs.index(low),
+                axis,
+                f"The batch axis is broadcast against an axis of length {high.shape[met]}",
+            )
+        if call.name.endswith("_loss") or not (_has_new_axis(high) or _meets_a_table(study, call)):
+            return call.inputs.index(low), axis, "Broadcasting pairs every sample with every other"
+    return None
+
+
+def _has_new_axis(value: Value) -> bool:
+    """Whether the author added an axis to this tensor, with only shape-keeping steps since."""
+    source = value.source
+    if source is None or not source.inputs:
+        return False
+    if source.name == "__getitem__" and any(item is None for _, item in tree.leaves(source.args[1])):
+        return True
+    if source.name in _NEW_AXIS and source.inputs[0].rank < value.rank:
+        return True
+    keeps_shape = source.name in ELEMENTWISE or len(source.inputs) == 1
+    return keeps_shape and any(
+        _has_new_axis(v) for v in source.inputs if v.rank == value.rank and v.shape == value.shape
+    )
+
+
+def _meets_a_table(study: Study, call: Call) -> bool:
+    for start in (call, *study.twins(call)):
+        later = start.descendants()
+        own = {start, *later}
+        for user in later:
+            if user.name in ("addmm", "addmm_", "baddbmm") and user.inputs[0].source in own:
+                return True
+            for value in user.inputs:
+                source = value.source
+                is_other_table = source and source not in own and sum(study.varying(user, value)) > 1
+                if source and is_other_table and any(c.name in _TABLES for c in (source, *source.ancestors())):
+                    return True
+        if not start.run.raised:
+            break
+    return False

@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxguard.rules import Fault, Repair, Rule, Study
+
+
+class CrossAlong(Repair):
+    summary = "crosses along the axis that it uses at other sizes"
+    compared_with = "the formula by components"
+
+    def __init__(self, skipped: tuple[int, ...]) -> None:
+        self.skipped = skipped  # the axes that follow the batch
+
+    def __call__(self, module: Any, call: Any, /, input: Tensor, other: Tensor, dim: Any = None, **kwargs: Any) -> Any:
+        axes = [d for d, n in enumerate(input.shape) if d not in self.skipped and n == 3]
+        return call(input, other, dim=axes[0] if dim is None and axes else dim, **kwargs)
+
+    def reference(self, module: Any, call: Any, /, input: Tensor, other: Tensor, dim: Any = None, **kwargs: Any) -> Any:
+        axis = input.shape.index(3, max(self.skipped) + 1) if dim is None else dim
+        (a, b, c), (x, y, z) = input.unbind(axis), other.unbind(axis)
+        return torch.stack([b * z - c * y, c * x - a * z, a * y - b * x], axis)
+
+
+class Cross(Rule):
+    """`torch.cross` with no `dim` crosses along the batch when the batch is 3.
+
+    It takes the first axis of length 3. At that one size the result is finite, well shaped and wrong.
+
+    The repair passes the axis that the call uses at other sizes.
+    """
+
+    code = "FXG204"
+    name = "cross"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for call in study.calls("cross"):
+            if call.argument(2, "dim") is not None:
+                continue
+            x, varying = call.inputs[0], study.varying(call, call.inputs[0])
+            meant = next((d for d, n in enumerate(x.shape) if n == 3 and not varying[d]), 0)
+            if earlier := tuple(d for d in range(meant) if varying[d]):
+                lengths = [x.shape[d] for d in earlier]
+                sizes = call.where(
+                    lambda at, ns=lengths: np.any(np.broadcast_arrays(*(at(n) == 3 for n in ns)), axis=0)
+                )  # type: ignore[misc]
+                by_data = any(c.selects for c in call.ancestors())  # other data may select three rows
+                yield Fault.at(
+                    call,
+                    study.sizes if by_data else sizes,
+                    "cross() with no dim crosses along the rows, since there are three,",
+                    repair=CrossAlong(earlier),
+                    suggestion=f"pass dim={meant}",
+                    warning=by_data and 3 not in lengths,
+                )

@@ -1,0 +1,139 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fxguard.rules import Call, Failure, Fault, Repair, Rule, Site, Study, Value
+from fxguard.sizes import union
+
+from ._forcing import forced_runs
+from .empty_ops import (
+    EmptyExtreme,
+    EmptyLoss,
+    EmptyMean,
+    EmptyRatio,
+    EmptyView,
+    NoRows,
+    implied_length,
+    requested_shape,
+)
+
+_EXTREMES = frozenset({"max", "min", "amax", "amin", "argmax", "argmin", "aminmax"})
+_DIVISIONS = frozenset({"/", "/=", "div", "div_", "divide", "true_divide"})
+
+
+class EmptySelection(Rule):
+    """A selection with no rows meets an op that needs some.
+
+    A mask may select nothing: no proposals, an expert with no tokens, a softmax cluster with no targets. Then
+    `view(n, -1)` and `max()` raise, and a mean is silently NaN. This depends on the data, so it counts at every size
+    if some choice of the example's rows shows it. If it shows only when a mask is forced, it is a warning, and is
+    still repaired. Code that guards against it is not reported.
+
+    The repairs: a view gets the shape that it has with rows; a kernel with no rows in gives no rows out, and zero
+    gradients; an empty mean adds zero to a loss. An empty `max` has no right value, and is repaired only where that
+    value reaches no output. A mean that serves as a feature is only reported.
+    """
+
+    code = "FXG202"
+    name = "empty-selection"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        by_site: dict[Site, list[Failure]] = {}
+        for failure in (*study.failures, *(run.failure for run in forced_runs(study, hits=0) if run.failure)):
+            by_site.setdefault(failure.site, []).append(failure)
+        for failures in by_site.values():
+            first = next(filter(_is_about_no_rows, failures), None)
+            if first is not None:
+                natural = [failure for failure in failures if not failure.run.case.force]
+                yield Fault.at(
+                    first,
+                    union(failure.sizes for failure in natural) or study.sizes,
+                    f"An empty selection reaches {_callee(first).replace('/=', '/').replace('/', 'a division')}",
+                    repair=_repair(study, first),
+                    suggestion="skip this when the selection has no rows",
+                    explains=natural or failures,
+                    warning=not natural,
+                )
+
+
+def _callee(failure: Failure) -> str:
+    written = failure.site.steps[-1].call if failure.site.steps else None
+    if written and written.name in _DIVISIONS:
+        return written.name
+    return failure.call.name if failure.call else "this line"
+
+
+def _is_about_no_rows(failure: Failure) -> bool:
+    by_data = bool(failure.run.case.rows or failure.run.case.force)
+    emptied = any(c.selects and any(v.is_empty for v in c.outputs) for c in failure.ancestors())
+    if any(value.is_empty for value in failure.operands) and failure.call:
+        return by_data or emptied
+    if _callee(failure) in _DIVISIONS:
+        total = failure.call.argument(0, "input") if failure.call else None
+        is_sum = not isinstance(total, Value) or (total.shape in ((), (1,)) and total.source is not None)
+        return is_sum and (emptied or by_data) and (failure.kind == "non-finite" or "ZeroDivision" in failure.message)
+    return by_data and failure.kind == "non-finite" and _callee(failure) in ("cross_entropy", "nll_loss")
+
+
+def _repair(study: Study, failure: Failure) -> Repair | None:
+    call, name = failure.call, _callee(failure)
+    repair: Repair
+    if name in _DIVISIONS:
+        repair = EmptyRatio()
+    elif call is None:
+        return None
+    elif name in ("view", "reshape"):
+        return _view(study, call)
+    elif name in ("mean", "nanmean"):
+        scalar = call.outputs and call.outputs[0].shape in ((), (1,))
+        summed = (
+            call.outputs
+            and all(user.name in ("sum", "mean") for user in call.outputs[0].users)
+            and call.outputs[0].users
+        )
+        return EmptyMean() if scalar or summed else None
+    elif name.endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite":
+        repair = EmptyLoss()
+    elif name in _EXTREMES and len(call.inputs) == 1:
+        return EmptyExtreme() if _has_no_effect(study, failure) else None
+    elif _keeps_rows(study, call):
+        repair = NoRows()
+    else:
+        return None
+    if not failure.site.repairable:
+        return repair
+    after = study.trial(failure.run.case, [(failure.site, repair)]).failure
+    return None if after and after.site == failure.site else repair
+
+
+def _with_rows(study: Study, call: Call) -> list[Call]:
+    """The calls at the same site that had rows."""
+    same = (c for run in study.runs[:8] for c in run.calls if c.site == call.site and c.name == call.name)
+    return [c for c in same if c.outputs and not any(value.is_empty for value in c.inputs)]
+
+
+def _view(study: Study, call: Call) -> Repair | None:
+    wanted = requested_shape(call.args[1:], call.kwargs)
+    if -1 not in wanted or 0 not in wanted:
+        return None
+    lengths = {
+        c.outputs[0].shape[wanted.index(-1)] for c in _with_rows(study, call) if c.outputs[0].rank == len(wanted)
+    }
+    implied = implied_length(call.inputs[0].shape, wanted)
+    return EmptyView() if implied in lengths or not lengths else EmptyView(lengths.pop()) if len(lengths) == 1 else None
+
+
+def _keeps_rows(study: Study, call: Call) -> bool:
+    empty = [i for i, value in enumerate(call.inputs) if value.shape[:1] == (0,)]
+    others = [c for c in _with_rows(study, call) if len(c.inputs) == len(call.inputs)] if empty else []
+    return bool(others) and all(v.shape[:1] == c.inputs[empty[0]].shape[:1] for c in others for v in c.outputs)
+
+
+def _has_no_effect(study: Study, failure: Failure) -> bool:
+    """Whether the model's output is the same for two different values of the empty reduction."""
+    if not failure.site.repairable:
+        return False
+    low, high = (study.trial(failure.run.case, [(failure.site, EmptyExtreme(fill))]) for fill in (0.0, 7.0))
+    if low.raised or high.raised:  # another fault follows; parity will compare two values once that is repaired
+        return low.raised and high.raised and low.failure is not None and low.failure.site != failure.site
+    return low.same_output(high)

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fxguard.rules import Call, Failure, Fault, Rule, Study, Value
+from fxguard.sizes import SizeSet, union
+
+from ._shapes import is_literal, splits_rows
+from .empty_ops import requested_shape
+
+
+class FixedBatch(Rule):
+    """A batch size is written into the model.
+
+    It may be in a `view`, an RNN's initial state, a buffer or a mask. At other sizes the model raises, or silently
+    mixes samples or returns the wrong number of rows.
+
+    Not repaired, since only the author knows what the constant should follow. Take it from the input, as in
+    `x.size(0)`, or set `drop_last=True`.
+    """
+
+    code = "FXG301"
+    name = "fixed-batch"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        size = study.example.size
+        for call in study.example.calls:
+            if call.name in ("view", "reshape") and _names_the_batch(study, call):
+                twins = [twin for run in study.runs if (twin := run.by_key.get(call.key))]
+                failures = [f for f in study.failures if any(c.key == call.key for c in f.ancestors())]
+                if failures or (size > 1 and _output_ignores_the_batch(study, call)):
+                    sizes = union(twin.run.sizes for twin in twins) - [size]
+                    fault = Fault.at(
+                        call, sizes, f"{call.name}() has batch size {size} written into it", explains=failures
+                    )
+                    fault.suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
+                    yield fault
+        for failure in study.failures:
+            if failure.kind == "raises" and (constant := _constant_operand(study, failure)):
+                origin = _origin(constant)
+                what = (
+                    constant.name if isinstance(origin, Value) and origin is constant else getattr(origin, "name", "")
+                )
+                what = f"The tensor from {what}()" if isinstance(origin, Call) else what[:1].upper() + what[1:]
+                yield Fault.at(
+                    origin if isinstance(origin, Call) else failure,
+                    failure.sizes | _silently_broadcast(study, failure),
+                    f"{what} is sized for batch {size}",
+                    detail=f"shape {tuple(map(int, constant.shape))}",
+                    suggestion="build it in forward, from the input's size",
+                    explains=[failure],
+                )
+
+
+def _names_the_batch(study: Study, call: Call) -> bool:
+    wanted, x = requested_shape(call.args[1:], call.kwargs), call.inputs[0]
+    if not any(isinstance(n, int) and n > 0 and n % study.example.size == 0 for n in wanted) or not is_literal(
+        study, call
+    ):
+        return False
+    varying = study.varying(call, x)
+    lengths = [n for n, varies in zip(x.shape, varying, strict=True) if varies]
+    named = any(n == length or (n == study.example.size and length % n == 0) for n in wanted for length in lengths)
+    return named and not splits_rows(study, call) and (-1 not in wanted or not _passes_rows_on(study, call))
+
+
+def _passes_rows_on(study: Study, call: Call) -> bool:
+    """As in view(-1, 8), where -1 is the batch and 8 only happens to equal it."""
+    wanted, x = requested_shape(call.args[1:], call.kwargs), call.inputs[0]
+    return wanted.index(-1) <= study.varying(call, x).index(True)
+
+
+def _output_ignores_the_batch(study: Study, call: Call) -> bool:
+    reached = {value for later in (call, *call.descendants()) for value in later.outputs}
+    for path, value in study.example.outputs():
+        if value in reached and value.shape[:1] == (study.example.size,):
+            others = [
+                dict(run.outputs()).get(path) for run in study.runs if not run.raised and run.size != study.example.size
+            ]
+            if any(other and other.shape[:1] == value.shape[:1] for other in others):
+                return True
+    return False
+
+
+def _constant_operand(study: Study, failure: Failure) -> Value | None:
+    """An operand that no input reaches, with a length that is a multiple of the one size that works."""
+    size = study.example.size
+    if any(not run.failure and run.size not in (1, size) and run.size > 0 for run in study.runs):
+        return None
+    for value in failure.operands:
+        source = value.source
+        roots = [v for c in (source, *source.ancestors()) for v in c.inputs if not v.source] if source else [value]
+        if any(root.name.startswith("input") for root in roots) or (source and any(study.varying(source, value))):
+            continue
+        is_weight = any(root.name.startswith("parameter") for root in roots)
+        if not (is_weight and failure.call and failure.call.name in ("linear", "matmul", "embedding", "conv2d")):
+            if any(n == size if is_weight or size == 1 else n and n % size == 0 for n in value.shape[:2]):
+                return value
+    return None
+
+
+def _origin(value: Value) -> Call | Value:
+    """The call that made the tensor from nothing, or the buffer that it comes from."""
+    while value.source and value.source.inputs and not value.source.name.startswith("new_"):
+        value = value.source.inputs[0]
+    return value.source or value
+
+
+def _silently_broadcast(study: Study, failure: Failure) -> SizeSet:
+    """One row does not raise against a constant of many rows: it becomes that many."""
+    if failure.call is None:
+        return SizeSet()
+    twins = [twin for twin in study.twins(failure.call) if twin.outputs and twin.run.size == 1 != study.example.size]
+    return union(twin.run.sizes for twin in twins)

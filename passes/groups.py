@@ -1,0 +1,151 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fxguard import tree
+from fxguard.rules import Call, Failure, Fault, Rule, Run, Study, Value
+from fxguard.sizes import SizeSet, union
+
+from ._shapes import ELEMENTWISE, splits_rows
+
+_CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
+_SUGGESTION = "use a multiple with drop_last=True, or handle the remainder"
+
+
+@dataclass
+class _Cut:
+    """A tensor whose batch axis is cut into pieces."""
+
+    whole: Value
+    axis: int
+    calls: list[Call]
+
+    @property
+    def pieces(self) -> list[Value]:
+        return [piece for call in self.calls for piece in call.outputs if piece.rank == self.whole.rank]
+
+    @property
+    def is_uneven(self) -> bool:
+        lengths = [piece.shape[self.axis] for piece in self.pieces]
+        return len(set(lengths)) > 1 or 0 in lengths
+
+
+class Groups(Rule):
+    """The batch is cut into groups or halves, and must be a multiple of their number or size.
+
+    Minibatch standard deviation and `chunk(2)` over two views are the usual cases. With a remainder the model raises,
+    silently loses the last rows, or pairs one row with several.
+
+    Not repaired: a smaller group, one large group and padding all give different results.
+    """
+
+    code = "FXG303"
+    name = "groups"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        cuts = {run: list(_cuts(study, run)) for run in study.runs}
+        for failure in study.failures:
+            if call := _cause(study, failure, cuts[failure.run]):
+                yield _fault(call, failure.sizes, explains=[failure])
+        for run in study.runs:
+            yield from (_fault(call, run.sizes) for call in _mispaired(study, cuts[run]))
+        yield from _lost_rows([cut for run in study.runs for cut in cuts[run]])
+
+
+def _fault(call: Call, sizes: SizeSet, **fields: Any) -> Fault:
+    return Fault.at(
+        call, sizes, "The batch does not divide into the groups it is cut into", suggestion=_SUGGESTION, **fields
+    )
+
+
+def _axis(call: Call) -> int | None:
+    """The axis along which a call cuts its input."""
+    if not call.inputs or call.inputs[0] is not call.argument(0, "tensor") or not call.inputs[0].rank:
+        return None
+    if call.name in _CUTTERS:
+        dim = call.argument(_CUTTERS[call.name], "dim", 0)
+        return dim % call.inputs[0].rank if isinstance(dim, int) else None
+    if call.name == "narrow" and isinstance(dim := call.argument(1, "dim"), int):
+        return dim % call.inputs[0].rank
+    index = [item for _, item in tree.leaves(call.args[1])] if call.name == "__getitem__" else []
+    for axis, item in enumerate(index):
+        if item != slice(None):
+            return axis if isinstance(item, slice) else None
+    return None
+
+
+def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
+    found: dict[tuple[Value, int], list[Call]] = {}
+    for call in run.calls:
+        if call.name in (*_CUTTERS, "narrow", "__getitem__") and (axis := _axis(call)) is not None:
+            found.setdefault((call.inputs[0], axis), []).append(call)
+    for (whole, axis), calls in found.items():
+        if whole.shape[axis] % run.size == 0 and study.varying(calls[0], whole)[axis]:
+            twins = [(t.inputs[0].shape, t.run.size) for t in study.twins(calls[0]) if t.inputs[0].rank == whole.rank]
+            if all(shape[axis] * run.size == whole.shape[axis] * size for shape, size in twins):
+                yield _Cut(whole, axis, calls)
+
+
+def _cause(study: Study, failure: Failure, cuts: list[_Cut]) -> Call | None:
+    if failure.call and failure.kind == "raises" and splits_rows(study, failure.call):
+        return failure.call
+    before = set(failure.ancestors()) if cuts else set()
+    for cut in cuts:
+        if not failure.call and cut.calls[-1].location == failure.location and "unpack" in failure.message:
+            return cut.calls[-1]
+        if cut.is_uneven and before.intersection(cut.calls) and _is_even_elsewhere(study, cut):
+            return cut.calls[0]
+    return None
+
+
+def _is_even_elsewhere(study: Study, cut: _Cut) -> bool:
+    for run in study.runs:
+        twins = [twin for call in cut.calls if (twin := run.by_key.get(call.key))]
+        if twins and not run.failure and not _Cut(twins[0].inputs[0], cut.axis, twins).is_uneven:
+            return True
+    return False
+
+
+def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
+    """Halves of two rows and one broadcast against each other, where halves of three and two would raise."""
+    for cut in cuts:
+        if cut.is_uneven and any(piece.shape[cut.axis] == 1 for piece in cut.pieces):
+            for call in {later for first in cut.calls for later in first.descendants()}:
+                if call.name in ELEMENTWISE and call.outputs and len(call.inputs) == 2:
+                    a, b = call.inputs
+                    alike = any(
+                        t.inputs[0].shape == t.inputs[1].shape != a.shape for t in study.twins(call) if t.outputs
+                    )
+                    both_vary = any(study.varying(call, a)) and any(study.varying(call, b))
+                    if (
+                        a.shape != b.shape
+                        and a.rank == b.rank
+                        and alike
+                        and both_vary
+                        and _is_even_elsewhere(study, cut)
+                    ):
+                        yield cut.calls[0]
+
+
+def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
+    """Pieces that take every row at some sizes, and leave rows unused at smaller ones."""
+    by_key: dict[Any, list[tuple[_Cut, SizeSet, bool]]] = {}
+    for cut in cuts:
+        run = cut.calls[0].run
+        if set(cut.whole.users) != set(cut.calls) or run.raised:
+            continue
+        returned = {value for _, value in run.outputs()}
+        used = [piece.shape[cut.axis] for piece in cut.pieces if piece.users or piece in returned]
+        rows = cut.whole.shape[cut.axis]
+        lossy = run.where(lambda at, used=used, rows=rows: sum(map(at, used)) < at(rows))  # type: ignore[misc]
+        by_key.setdefault(cut.calls[0].key, []).append((cut, lossy, sum(used) == rows))
+    for group in by_key.values():
+        lossy = union(sizes for _, sizes, _ in group)
+        whole = union((c.calls[0].run.sizes - sizes) | ([c.calls[0].run.size] * exact) for c, sizes, exact in group)
+        if lossy and whole.last > max(lossy.first, 1) and any(exact for _, _, exact in group):
+            call = next(cut for cut, sizes, _ in group if sizes).calls[0]
+            failures = [c.calls[0].run.failure for c, sizes, _ in group if sizes and c.calls[0].run.failure]
+            message = "Rows that do not fill a group are silently dropped"
+            yield Fault.at(call, lossy, message, suggestion=_SUGGESTION, explains=failures)

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from fxguard.rules import Fault, Repair, Rule, Study
+
+from ._arguments import by_key
+from ._kernels import outcomes, suspects
+from ._rows import Rows
+
+
+class SplitKernel(Repair):
+    summary = "runs in pieces under the limit"
+    compared_with = "row by row"
+
+    def __init__(self, rows: Rows, limit: int) -> None:
+        self.rows, self.limit = rows, limit
+
+    def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = by_key(args, kwargs)
+        return (
+            self.rows.under(self.limit, call, given) if self.rows.count(given) > self.limit else call(*args, **kwargs)
+        )
+
+    def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.rows.one_by_one(call, by_key(args, kwargs))
+
+    def rehearsal(self) -> Repair | None:
+        return SplitKernel(self.rows, 1) if self.limit > 4096 else None
+
+
+class KernelLimit(Rule):
+    """A kernel of the model's own refuses more than some number of rows.
+
+    Video and windowed models fold other axes into the batch, and a kernel's launch grid then runs out. fxguard finds
+    the limit by probing the kernel alone.
+
+    The repair calls the kernel in pieces under the limit. It is made only where a test shows the rows to be
+    independent.
+    """
+
+    code = "FXG402"
+    name = "kernel-limit"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for suspect in suspects(study):
+            failed = outcomes(suspect.kernel)
+            limit = min((rows for rows in failed if failed[rows]), default=0) - 1
+            if limit > 1 and limit in failed and all(bad == (rows > limit) for rows, bad in failed.items()):
+                rows = Rows.of(suspect.kernel)
+                fault = Fault.at(
+                    suspect.failures[0],
+                    suspect.sizes,
+                    f"{suspect.kernel.function.__name__} takes at most {limit:,} rows",
+                    repair=SplitKernel(rows, limit) if rows else None,
+                    suggestion="use a smaller batch, or split the call",
+                    explains=suspect.failures,
+                    evidence=suspect.evidence,
+                )
+                fault.site = suspect.site
+                yield fault

@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fxguard.rules import Fault, Repair, Rewrite, Rule, Study
+
+from . import _cudnn, _limits
+from .safe_norm import bind, traced_batch_norm
+
+_OVERFLOWS = ("batch-norm-rows", "batch-norm-elements")
+
+
+class WideBatchNorm(Repair):
+    summary = "keeps whole-batch statistics, computes large fp16 batches in fp32, and carries on if cuDNN refuses"
+    compared_with = "fp64 formula"
+
+    def __init__(self, rows: float, elements: float) -> None:
+        self.rows, self.elements = rows, elements
+
+    def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, mean, var, weight, bias, training, momentum, eps = bound = bind(*args, **kwargs)
+        if not (
+            training
+            and x.dtype == torch.float16
+            and x.dim() > 2
+            and (x.shape[0] > self.rows or x.numel() > self.elements)
+        ):
+            return _cudnn.batch_norm(call, *bound)
+        wide = [None if t is None else t.float() for t in (mean, var, weight, bias)]
+        y = _cudnn.batch_norm(call, x.float(), wide[0], wide[1], wide[2], wide[3], True, momentum, eps)
+        if mean is not None and mean.dtype != torch.float32:
+            mean.copy_(wide[0])
+            var.copy_(wide[1])
+        return y.to(x.dtype)
+
+    def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, mean, var, weight, bias, training, momentum, eps = bind(*args, **kwargs)
+        values = x.double().movedim(1, -1).flatten(0, -2)
+        if not training or len(values) < 2:
+            return call(*args, **kwargs)
+        centre, spread = values.mean(0), values.var(0, correction=0)
+        if mean is not None:
+            mean.lerp_(centre.detach().to(mean), momentum)
+            var.lerp_(values.detach().var(0).to(var), momentum)
+        y = (x.double().movedim(1, -1) - centre) / (spread + eps).sqrt()
+        y = y if weight is None else y * weight
+        return (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype).contiguous()
+
+    def rehearsal(self) -> Repair | None:
+        return WideBatchNorm(1, 1)
+
+
+@dataclass(frozen=True)
+class LargeBatchNorm(Rule):
+    """BatchNorm meets a limit of cuDNN.
+
+    Past 880,801 rows or 2^31 elements torch leaves cuDNN, and fp16 gradients then overflow silently. Users of older
+    versions also report `CUDNN_STATUS_INTERNAL_ERROR` on point clouds of shape (points, channels, neighbours); that is
+    a warning, unless a run reproduces it.
+
+    The statistics span the batch, so the repair never splits it. It computes such fp16 batches in fp32. When cuDNN
+    refuses a forward, it carries on without cuDNN, updates the buffers once and warns once.
+
+    The setting `limits` is as for FXG401.
+    """
+
+    code = "FXG403"
+    name = "large-batch-norm"
+    limits: Any = None
+
+    def __post_init__(self) -> None:
+        self._table  # noqa: B018 (a bad setting is refused at once)
+
+    @cached_property
+    def _table(self) -> dict[str, _limits.Limit]:
+        return _limits.table(self.limits)
+
+    def _repair(self) -> Repair:
+        return WideBatchNorm(*(self._table[name].most if name in self._table else math.inf for name in _OVERFLOWS))
+
+    def _applicable(self, x: Any, training: bool) -> Iterator[tuple[_limits.Limit, tuple[Any, ...]]]:
+        """Each limit on this input, with the lengths whose product it applies to."""
+        names = [*_OVERFLOWS] * (x.dtype == torch.float16 and len(x.shape) > 2) + ["batch-norm-cudnn"] * (
+            len(x.shape) == 3
+        )
+        for limit in filter(None, map(self._table.get, names if training else ())):
+            yield limit, tuple(x.shape[:1] if limit.of == "rows" else x.shape)
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for failure in study.failures:
+            if failure.call and failure.call.function is F.batch_norm and _cudnn.is_refusal(failure.message):
+                yield Fault.at(
+                    failure, failure.sizes, "cuDNN refuses this BatchNorm", repair=self._repair(), explains=[failure]
+                )
+        for call in study.calls("batch_norm") if study.target == "cuda" else ():
+            if call.function is F.batch_norm:
+                x, _, _, _, _, training, _, _ = bind(*call.args, **call.kwargs)
+                for limit, factors in self._applicable(x, training and study.training):
+                    yield Fault.at(
+                        call,
+                        call.where(lambda at, ns=factors, most=limit.most: math.prod(map(at, ns), start=1.0) > most),  # type: ignore[misc]
+                        limit.message,
+                        repair=self._repair(),
+                        suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",
+                        warning=limit.warning,
+                        evidence="predicted",
+                    )
+
+    def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
+        if target == "cuda" and node.target in (F.batch_norm, traced_batch_norm):
+            x, _, _, _, _, training, _, _ = bind(*args, **kwargs)
+            for limit, factors in self._applicable(x, training):
+                if not limit.warning and math.prod(factors) > limit.most:
+                    return Rewrite(self._repair(), limit.message)
+        return None

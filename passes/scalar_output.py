@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxguard import private, tree
+from fxguard.rules import Fault, Repair, Rule, Site, Study, Value
+
+
+class ScalarsTo1d(Repair):
+    summary = "returns each scalar as a 1-d tensor, at every size, with one dtype on all replicas"
+    compared_with = "scalars wrapped one by one"
+    exact = False
+
+    def __init__(self, kinds: dict[tree.Path, str]) -> None:
+        self.kinds = kinds  # "float", "int" or "bool" for each output that was seen as a scalar
+
+    def __call__(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        tensors = [*tree.tensors((args, kwargs)), *itertools.islice(private.weights(module), 1)]
+        device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
+        real = torch.float64 if any(t.dtype == torch.float64 for t in tensors[-1:]) else torch.float32
+        types = {"float": real, "int": torch.int64, "bool": torch.bool}
+
+        def convert(path: tree.Path, leaf: Any) -> Any:
+            if isinstance(leaf, (bool, int, float)):
+                kind = self.kinds.get(path, "bool" if isinstance(leaf, bool) else "float")
+                return torch.full((1,), leaf, dtype=types["float" if isinstance(leaf, float) else kind], device=device)
+            if not isinstance(leaf, Tensor) or not (leaf.dim() == 0 or (path in self.kinds and leaf.shape == (1,))):
+                return leaf
+            is_real = leaf.is_floating_point() or self.kinds.get(path) == "float"
+            return leaf.reshape(1).to(device, real if is_real else leaf.dtype)
+
+        return tree.map_leaves(convert, output)
+
+    def reference(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        like = next(module.parameters(), None)
+        like = tree.tensors((args, kwargs))[-1] if like is None else like
+        real = torch.promote_types(like.dtype if like.is_floating_point() else torch.float32, torch.float32)
+
+        def wrap(path: tree.Path, leaf: Any) -> Any:
+            if path not in self.kinds or leaf is None or getattr(leaf, "shape", ()) not in ((), (1,)):
+                return leaf
+            value = torch.atleast_1d(torch.as_tensor(leaf, dtype=real if self.kinds[path] == "float" else None))
+            return value.to(like.device)
+
+        return tree.map_leaves(wrap, output)
+
+
+class ScalarOutput(Rule):
+    """A model on replicas returns a scalar, which DataParallel cannot gather.
+
+    A Python number raises in the gather. A 0-d tensor raises as soon as another replica returns something else, such
+    as `0` where it had no positive sample, and otherwise warns. This applies only with `replicas` above 1.
+
+    The repair returns each such output as a 1-d tensor on the replica's device, anywhere in tuples, lists, dicts and
+    named tuples. Real numbers are fp32, or fp64 in an fp64 model, so that all replicas agree. The gathered result has
+    one entry per replica; its mean is not the global mean when the chunks are unequal.
+    """
+
+    code = "FXG103"
+    name = "scalar-output"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        if study.batches.replicas == 1:
+            return
+        seen: dict[tree.Path, list[Any]] = {}
+        for run in (run for mode in study.modes for run in mode.runs if not run.failure):
+            for path, leaf in tree.leaves(run.output):
+                seen.setdefault(path, []).append(leaf)
+        repair = ScalarsTo1d({path: _kind(leaves) for path, leaves in seen.items() if any(map(_is_scalar, leaves))})
+        for run in study.runs:
+            paths = [path for path, leaf in tree.leaves(run.output) if _is_scalar(leaf)]
+            if paths and not run.failure:
+                yield Fault(
+                    Site(""),
+                    study.location(),
+                    study.reach(run),
+                    "Replicas return scalars that DataParallel cannot gather",
+                    run,
+                    repair,
+                    suggestion="return each as a 1-d tensor, such as loss.reshape(1)",
+                    detail=", ".join(tree.spell("output", path) for path in paths[:6]),
+                )
+
+
+def _is_scalar(leaf: Any) -> bool:
+    return isinstance(leaf, (bool, int, float, torch.SymFloat)) or (isinstance(leaf, Value) and leaf.rank == 0)
+
+
+def _kind(leaves: list[Any]) -> str:
+    """An integer 0 proves nothing: it is how a missing loss is usually written."""
+    dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, Value)}
+    if any(isinstance(leaf, float) for leaf in leaves) or any(dtype.is_floating_point for dtype in dtypes):
+        return "float"
+    if dtypes == {torch.bool} or (not dtypes and all(isinstance(leaf, bool) for leaf in leaves)):
+        return "bool"
+    return "int" if dtypes or any(leaves) else "float"

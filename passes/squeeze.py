@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from fxguard.rules import Call, Fault, Repair, Rule, Run, Site, Study
+
+from ._forcing import forced_runs
+
+
+class KeepAxes(Repair):
+    summary = "squeezes the axes that it squeezes at other sizes"
+    compared_with = "an explicit reshape"
+
+    def __init__(self, kept: tuple[int, ...], rank: int) -> None:
+        self.kept, self.rank = kept, rank
+
+    def __call__(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
+        if input.dim() != self.rank:
+            return call(input, *dims, **kwargs)
+        return call(input, tuple(d for d in _asked(self.rank, dims, kwargs) if d not in self.kept))
+
+    def reference(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
+        if input.dim() != self.rank:
+            return call(input, *dims, **kwargs)
+        # Let the original call choose among axes of which ours are not of length one.
+        wide = input.new_empty([1009 + d if d in self.kept else n for d, n in enumerate(input.shape)], device="meta")
+        back = {1009 + d: input.shape[d] for d in self.kept}
+        return input.reshape([back.get(n, n) if n not in input.shape else n for n in call(wide, *dims, **kwargs).shape])
+
+
+def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    asked = (*dims, *kwargs.values())
+    asked = asked[0] if len(asked) == 1 and isinstance(asked[0], (tuple, list)) else asked
+    return [d % rank for d in asked] if asked else list(range(rank))
+
+
+class Squeeze(Rule):
+    """A squeeze drops the batch axis when the batch is one.
+
+    `x.squeeze()` removes every axis of length one. At batch 1, or on a replica that gets one row, that includes the
+    batch axis: a later line raises, or the model silently returns another shape or other values. A squeeze that makes
+    no difference to the result is not reported.
+
+    The repair squeezes the axes that the call squeezes at other sizes.
+    """
+
+    code = "FXG201"
+    name = "squeeze"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        message, suggestion = (
+            "squeeze() also drops the axis of the rows",
+            "name the axes, as in squeeze(-1) or flatten(1)",
+        )
+        return harmful_squeezes(study, lambda call: not squeezes_index(call), message, suggestion)
+
+
+def squeezes_index(call: Call) -> bool:
+    source = call.inputs[0].source
+    return source is not None and source.name in ("nonzero", "argwhere")
+
+
+def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str, suggestion: str) -> Iterator[Fault]:
+    if not any(map(wanted, study.calls("squeeze", "squeeze_"))):
+        return
+    verdicts: dict[Any, bool] = {}
+    for run in (*study.runs, *forced_runs(study, hits=1)):
+        lines: dict[Any, dict[Site, tuple[Call, KeepAxes]]] = {}
+        for call in run.calls:
+            if (
+                call.name in ("squeeze", "squeeze_")
+                and call.site.repairable
+                and wanted(call)
+                and (kept := _lost_axes(study, call))
+            ):
+                lines.setdefault(call.location, {})[call.site] = call, KeepAxes(kept, call.inputs[0].rank)
+
+        def harms(sites: dict[Site, tuple[Call, KeepAxes]], run: Run = run) -> bool:
+            key = (*sites, run.failure and (run.failure.kind, run.failure.location))
+            if key not in verdicts:
+                verdicts[key] = _repair_changes(study, run, [(site, repair) for site, (_, repair) in sites.items()])
+            return verdicts[key]
+
+        harmful = [sites for sites in lines.values() if harms(sites)]
+        together = {site: entry for sites in lines.values() for site, entry in sites.items()}
+        if not harmful and len(lines) > 1 and harms(together):
+            harmful = [together]
+        for call, repair in (entry for sites in harmful for entry in sites.values()):
+            forced = run.case.force is not None
+            yield Fault.at(
+                call,
+                study.sizes if forced else study.reach(run),
+                message,
+                repair=repair,
+                suggestion=suggestion,
+                explains=[run.failure] if run.failure else [],
+                warning=forced,
+            )
+
+
+def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
+    """The axes whose length varies, if the call has dropped one of them."""
+    x = call.inputs[0]
+    if not call.outputs or call.outputs[0].rank == x.rank:
+        return ()
+    varying = study.varying(call, x)
+    kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.source and x.source.selects))
+    asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
+    return kept if any(x.shape[d] == 1 and d in asked for d in kept) else ()
+
+
+def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -> bool:
+    witness = study.witness(run)
+    if witness is None:
+        return run.failure is not None
+    trial = study.trial(witness.case, plan)
+    before, after = witness.failure, trial.failure
+    if before is None:
+        # A model written for one sample squeezes its batch on purpose, and works at no other size.
+        others_work = any(not other.failure and other.size != run.size for other in study.runs) or bool(run.case.force)
+        return after is None and others_work and not trial.same_output(witness)
+    if after is None or not trial.raised:
+        return after is None or (after.kind, after.message) != (before.kind, before.message)
+    return witness.raised and len(trial.calls) >= len(witness.calls) and after.message != before.message
