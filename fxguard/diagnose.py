@@ -143,11 +143,12 @@ def _apply(rules: Sequence[Rule], study: Study, studies: Sequence[Study]) -> Ite
     claims = [(rule, fault) for rule in rules for fault in rule.find(study) if fault.sizes]
     # Where several rules account for a failure, the one that can repair it speaks, or else the first.
     claims.sort(key=lambda claim: claim[1].repair is None)
-    claims += [(UnknownFailure(), fault) for fault in UnknownFailure().find(study)]
+    fallback = UnknownFailure()
+    claims += [(fallback, fault) for fault in fallback.find(study)]
     speaker: dict[Failure, Rule] = {}
     for rule, fault in claims:
         if fault.explains and not fault.warning:
-            if all(speaker.setdefault(failure, rule) is not rule for failure in list(fault.explains)):
+            if rule not in [speaker.setdefault(failure, rule) for failure in fault.explains]:
                 continue
             fault.sizes |= union(failure.sizes for failure in fault.explains)
         sizes = fault.sizes if fault.whole_batch else study.batches.containing(fault.sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import nn
@@ -61,44 +61,62 @@ class Job:
         return Subject(self.model, self.example, training, self.device, self.origin)
 
 
-def prepare(model: Any, example: Any, options: Options, origin: Location | None = None) -> Job:
+def prepare(model: Any, example: Any, options: Options) -> Job:
     """Call this inside `sandbox.isolated`: it may run the model."""
     if not isinstance(model, nn.Module):
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
-    if unknown := set(options) - set(Options.__annotations__):
-        raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
+    checked = validate(options)
     inner, prefix, wrapper_replicas = unwrap(private.uncompiled(model))
-    replicas = options.get("replicas")
-    replicas = wrapper_replicas if replicas is None else batches.positive(replicas, "replicas")
-    requested, epoch = (None, None) if options.get("batch") is None else batches.parse(options["batch"])
-    mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
-    modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[mode]
-    device = _device(options.get("device"))
-    target = _one_of("target", options.get("target") or ("cuda" if device.type == "cuda" else "cpu"), ("cpu", "cuda"))
-    time_limit = options.get("time_limit", 60)
-    if isinstance(time_limit, bool) or not isinstance(time_limit, (int, float)) or not time_limit >= 0:
-        raise UsageError(f"time_limit must be a number of seconds, zero or more, got {time_limit!r}")
-    rules = registry.choose(
-        options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
-    )
-    budget = Budget.parse(options.get("memory"), options.get("optimizer"))
-
+    requested, device = checked.requested, checked.device
+    modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[checked.mode]
     batch_dim = options.get("batch_dim")
     if batch_dim is None and isinstance(model, nn.DataParallel) and model.dim:
         batch_dim = model.dim
     likely = (2, 4, 8, 1, *((requested.first, requested.last) if requested and requested.last <= 1024 else ()))
     readings = inputs.readings(example, options.get("example_kwargs"), batch_dim, tuple(dict.fromkeys(likely)))
-    subject = Subject(inner, readings[0], modes[0], device, origin or stack.caller())
+    subject = Subject(inner, readings[0], modes[0], device, stack.caller())
     if not subject.is_meta and any(t.is_meta for t in tensors(subject.example.inputs)):
         raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
     subject = replace(subject, model=_materialised(subject))
     chosen = _choose_reading(subject, readings)
     requested = requested or SizeSet(range(1, max(256, chosen.size) + 1))
+    sizes = Batches(requested, checked.replicas or wrapper_replicas, checked.epoch)
     return Job(
-        subject.model, prefix, chosen, Batches(requested, replicas, epoch), modes, device, target, rules,
-        min(float(time_limit), 1e9), budget, subject.origin,
+        subject.model, prefix, chosen, sizes, modes, device, checked.target, checked.rules, checked.time_limit,
+        checked.budget, subject.origin,
     )  # fmt: skip
+
+
+class _Checked(NamedTuple):
+    requested: SizeSet | None
+    epoch: batches.Epoch | None
+    replicas: int | None
+    mode: str
+    device: torch.device
+    target: str
+    time_limit: float
+    rules: list[Rule]
+    budget: Budget | None
+
+
+def validate(options: Mapping[str, Any]) -> _Checked:
+    """Check the options that do not depend on the model."""
+    if unknown := set(options) - set(Options.__annotations__):
+        raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
+    requested, epoch = (None, None) if options.get("batch") is None else batches.parse(options["batch"])
+    replicas = None if options.get("replicas") is None else batches.positive(options["replicas"], "replicas")
+    mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
+    device = _device(options.get("device"))
+    target = _one_of("target", options.get("target") or device.type, ("cpu", "cuda"))
+    seconds = options.get("time_limit", 60)
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= 0:
+        raise UsageError(f"time_limit must be a number of seconds, zero or more, got {seconds!r}")
+    rules = registry.choose(
+        options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
+    )
+    budget = Budget.parse(options.get("memory"), options.get("optimizer"))
+    return _Checked(requested, epoch, replicas, mode, device, target, min(seconds, 1e9), rules, budget)
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:

@@ -201,3 +201,73 @@ def graph_module_state() -> dict[str, Any]:
     """The attributes that a GraphModule has and a plain module lacks."""
     plain = vars(nn.Module())
     return {k: v for k, v in vars(torch.fx.GraphModule(nn.Module(), torch.fx.Graph())).items() if k not in plain}
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Make real, ordinary tensors, even while a graph is being compiled or in inference mode."""
+    with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
+        yield
+
+
+def extra_input(graph: torch.fx.Graph, name: str) -> torch.fx.Node:
+    """A placeholder for a graph of Dynamo's, which stands for nothing in the user's code."""
+    node = graph.placeholder(name)
+    node._dynamo_source = None  # type: ignore[attr-defined]
+    return node
+
+
+def compile_with(
+    backend: Any, module: torch.fx.GraphModule, inputs: list[Any], mode: Any, options: dict[str, Any]
+) -> Any:
+    """Hand a graph to another backend, with `mode` and `options` meaning what they do in `torch.compile`."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
+    return torch._TorchCompileWrapper(backend, mode, options, None)(module, inputs)
+
+
+def intercept_in_dynamo(functions: Sequence[Any], backend: Any, choose: Callable[[Any], dict[Any, Any]]) -> None:
+    """While Dynamo traces for `backend`, have it emit `choose(options)[function]` in place of each of `functions`."""
+    try:
+        from torch._dynamo.utils import proxy_args_kwargs
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+        from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+        handlers = TorchInGraphFunctionVariable._get_handlers()
+        if handlers is not TorchInGraphFunctionVariable._get_handlers():
+            raise TypeError("its table of handlers is not kept")
+    except (ImportError, AttributeError, TypeError) as error:
+        raise RuntimeError(
+            f"the fxguard backend does not know the Dynamo of torch {torch.__version__} ({error}): use "
+            "fxguard.compile(model, example), which does not depend on it"
+        ) from error
+
+    def handler_for(function: Any, previous: Any) -> Callable[..., Any]:
+        def handle(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+            options = _options_for(backend, tx.output.compiler_fn)
+            stand_in = None if options is None else choose(options).get(function)
+            if stand_in is None:
+                return previous(variable, tx, *args, **kwargs) if previous else None
+            return wrap_fx_proxy(
+                tx, tx.output.create_proxy("call_function", stand_in, *proxy_args_kwargs(args, kwargs))
+            )
+
+        return handle
+
+    for function in functions:
+        handlers[function] = handler_for(function, handlers.get(function))
+
+
+def _options_for(backend: Any, compiler: Any) -> dict[str, Any] | None:
+    """The options of `backend`, if `compiler` is it under Dynamo's layers of wrappers."""
+    options: dict[str, Any] = {}
+    for _ in range(10):
+        if compiler is backend:
+            return options
+        owner = getattr(compiler, "__self__", compiler)  # DDPOptimizer hands over a bound method
+        options = getattr(owner, "__dict__", {}).get("kwargs", {}).get("options", options)
+        inner = (
+            getattr(owner, name, None) for name in ("_torchdynamo_orig_backend", "backend_compile_fn", "compiler_fn")
+        )
+        compiler = next(filter(None, inner), None)
+    return None

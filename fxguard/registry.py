@@ -1,4 +1,4 @@
-"""Find the rules: ours, those of other packages, and those passed in. The one place that loads `fxguard.passes`."""
+"""Find the rules: ours, those of other packages, and those passed in."""
 
 from __future__ import annotations
 
@@ -16,11 +16,16 @@ from .rule import Rule, UnknownFailure
 Names = str | Iterable[str] | None
 
 
+def bundled(name: str) -> Any:
+    """A module of `fxguard.passes` or `fxguard.models_zoo`. The engine knows them by name alone, and only here."""
+    return importlib.import_module(f"fxguard.{name}")
+
+
 def installed() -> list[Rule]:
-    package = importlib.import_module("fxguard.passes")
+    package = bundled("passes")
     found: list[Rule] = [UnknownFailure()]
     for info in pkgutil.iter_modules(package.__path__):
-        module = importlib.import_module(f"{package.__name__}.{info.name}")
+        module = bundled(f"passes.{info.name}")
         found += [c() for c in vars(module).values() if _is_rule_class(c) and c.__module__ == module.__name__]
     for entry in entry_points(group="fxguard.rules"):
         try:

@@ -107,13 +107,13 @@ class SizeSet(Set[int]):
     def __str__(self) -> str:
         if not self:
             return "none"
-        members, holes = self._compact()
-        if len(holes) == 1 and len(holes[0]) > 1 and holes[0].start % holes[0].step == 0:
-            step, first = holes[0].step, self.first
-            if holes[0].start - step < first and holes[0][-1] + step > self.last:
-                start = f"above {first - 1}" if first > 1 else "any size"
-                return f"{start} unless a multiple of {step}"
-        return _spell(members) + (f" except {_spell(holes)}" if holes else "")
+        holes = SizeSet(range(self.first, self.last + 1)) - self
+        step = holes.above(holes.first).first - holes.first if len(holes) > 1 else self.first - 1
+        multiples = range(-(-self.first // max(step, 1)) * step, self.last + 1, max(step, 1))
+        if holes and step > 2 and len(self) > 6 and self.first > 1 and holes == SizeSet(multiples):
+            return f"above {self.first - 1} unless a multiple of {step}"
+        members, gaps = self._compact()
+        return _spell(members) + (f" except {_spell(gaps)}" if gaps else "")
 
     def to_json(self) -> dict[str, Any]:
         """Inclusive `[first, last, step]` triples: the set is `ranges` less `except`."""

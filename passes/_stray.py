@@ -30,10 +30,12 @@ def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
     """
     if gradient == "pass":
         return x
+    if gradient == "stop":
+        return x.detach() + (x - x.detach()) * 0
     if not private.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
         age.add_(1)
     if not x.requires_grad:
         return x
-    passes = (age > MEMORY) & (gradient == "auto")
+    passes = age > MEMORY
     constant = x.detach()
     return constant + (x - constant) * (passes if passes.device.type == "cpu" else passes.to(x.device))

@@ -53,7 +53,7 @@ class Cross(Rule):
                 yield Fault.at(
                     call,
                     study.sizes if by_data else sizes,
-                    "cross() with no dim crosses along the rows, since there are three,",
+                    "cross() with no dim crosses along the rows",
                     repair=CrossAlong(earlier),
                     suggestion=f"pass dim={meant}",
                     warning=by_data and 3 not in lengths,

@@ -52,7 +52,7 @@ class KernelLimit(Rule):
                 fault = Fault.at(
                     suspect.failures[0],
                     suspect.sizes,
-                    f"{suspect.kernel.function.__name__} takes at most {limit:,} rows",
+                    f"{suspect.kernel.name} takes at most {limit:,} rows",
                     repair=SplitKernel(rows, limit) if rows else None,
                     suggestion="use a smaller batch, or split the call",
                     explains=suspect.failures,

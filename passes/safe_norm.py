@@ -35,13 +35,17 @@ class SafeBatchNorm(Repair):
     def _bind(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
 
-    def __call__(self, module: Any, call: Any, /, *args: Any, state: Tensor | None = None, **kwargs: Any) -> Any:
+    def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
         x, mean, var, weight, bias, training, momentum, eps = bound = self._bind(args, kwargs)
-        age = self.age if state is None else state
+        # The compile backend keeps the state for us, or passes False where it cannot.
+        age, gradient = (
+            self.age if state is None else state,
+            "pass" if state is False and self.gradient == "auto" else self.gradient,
+        )
         if training and torch.compiler.is_exporting() and math.prod(x.shape[2:]) == 1:
             return _without_branches(*bound[:5], momentum, eps, module.num_batches_tracked if self.counts else None)
         if not training or not is_single(x.shape):
-            if training and self.gradient == "auto" and not torch.compiler.is_exporting():
+            if training and gradient == "auto" and not torch.compiler.is_exporting():
                 _stray.note_real_batch(age)
             return call(*args, **kwargs) if self.low_level else _cudnn.batch_norm(call, *bound)
         if mean is None:  # the value is its own mean
@@ -50,9 +54,7 @@ class SafeBatchNorm(Repair):
         if self.counts:
             module.num_batches_tracked.sub_(1)
         # Copies, since a real batch may update the statistics before this call's backward reads them.
-        return F.batch_norm(
-            _stray.gate(x, age, self.gradient), mean.clone(), var.clone(), weight, bias, False, 0.0, eps
-        )
+        return F.batch_norm(_stray.gate(x, age, gradient), mean.clone(), var.clone(), weight, bias, False, 0.0, eps)
 
     def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, mean, var, weight, bias, training, _, eps = self._bind(args, kwargs)

@@ -112,7 +112,7 @@ def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool) -> Fau
     suggestion = (
         _SUGGESTION if rows else "its rows depend on each other, so choose sizes that are a multiple of the step"
     )
-    return Fault.at(place, sizes, _message(kernel.function.__name__, step), repair=repair, suggestion=suggestion)
+    return Fault.at(place, sizes, _message(kernel.name, step), repair=repair, suggestion=suggestion)
 
 
 def _step(kernel: Kernel) -> tuple[int, bool] | None:

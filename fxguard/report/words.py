@@ -12,7 +12,7 @@ def at(sizes: SizeSet, checked: SizeSet) -> str:
     if len(sizes) > 1 and sizes == checked:
         return "at every size checked"
     text = str(sizes)
-    return f"at {text}" if text.startswith("any") else f"at batch {text}"
+    return f"at sizes {text}" if text.startswith("above") else f"at batch {text}"
 
 
 def headline(finding: Finding, report: Results) -> str:

@@ -18,6 +18,7 @@ from ..sizes import LARGEST, SizeSet
 from ..trace.record import Call, Value
 from ..trace.sandbox import cotangent
 from ..trace.stack import extension_name, is_users, profiled
+from ..trace.subject import progress
 from .survey import Clock, Effort, Label, Pattern, survey
 
 WRONG_VALUES = "wrong values"
@@ -73,6 +74,10 @@ class Kernel:
         return Kernel(
             function, first if m >= min(n, 2) else second, m if m >= min(n, 2) else n, axes, tuple(counts), training
         )
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
 
     def learn_shapes(self, results: Sequence[Any], rows: list[int | None]) -> None:
         """Work out which axes of the result follow the rows, from the results at several row counts."""
@@ -234,6 +239,7 @@ class Kernel:
         return "compiled" if "compiled" in found else "python" if found else "oblivious"
 
     def probe(self, rows: int) -> tuple[Label, float]:
+        progress.debug("%s alone, %d rows", self.name, rows)
         start, label = time.perf_counter(), None
         try:
             if rows > self.largest_real:

@@ -201,8 +201,11 @@ class _Sweep:
             for other in self.runs:
                 if other.size in run.valid_for and not other.case.rows and not self.agrees(run, other):
                     raise _Disagreement
-        decided = self.decided()
-        self.runs.update({standing_for(run, run.sizes - decided): None for run in classes})
+        # A real run that raised in a kernel has not seen the kernels after it.
+        seen = union(
+            run.sizes for run in self.runs if not (run.failure and run.failure.call and run.failure.call.is_kernel)
+        )
+        self.runs.update({standing_for(run, (run.valid_for & self.sizes) - seen): None for run in classes})
         return True
 
     def agrees(self, symbolic: Run, real: Run) -> bool:

@@ -22,6 +22,7 @@ from ..report.location import Location
 
 Frame = tuple[FrameType, int, int]  # with the offset and line it is at, which a traceback holds apart from it
 
+_blamed: list[Location | None] = []
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TRUSTED = frozenset({"torch", "numpy", "optree", "gmpy2", *sys.stdlib_module_names})
@@ -66,8 +67,20 @@ def extension_name(frame: FrameType, function: Any) -> str | None:
     return f"{home}.{function.__name__}"
 
 
+@contextlib.contextmanager
+def blaming(location: Location | None) -> Iterator[None]:
+    """Give `caller` its answer, where no line of the user's is on the stack."""
+    _blamed.append(location)
+    try:
+        yield
+    finally:
+        _blamed.pop()
+
+
 def caller() -> Location | None:
     """The user's line that called into fxguard."""
+    if _blamed:
+        return _blamed[-1]
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
         frame = frame.f_back

@@ -24,7 +24,7 @@ from .record import Case, Failure, Run
 from .recorder import Recorder
 from .stack import definition
 
-#: Gets a record, with `size` and `training` attributes, as each run starts.
+#: Gets a debug record as each run starts. One for the whole model has a `size` attribute.
 progress = logging.getLogger("fxguard.progress")
 
 
@@ -58,7 +58,7 @@ class Subject:
 
     def announce(self, size: int) -> None:
         mode = "training" if self.training else "eval"
-        progress.debug("batch %d, %s", size, mode, extra={"size": size, "training": self.training})
+        progress.debug("batch %d, %s", size, mode, extra={"size": size})
 
     def run(self, case: Case, *, thorough: bool = False, watch_values: bool = False) -> Run:
         """Run for real. A thorough run also looks for compiled code, and keeps kernels' arguments and masks."""

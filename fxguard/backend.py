@@ -1,0 +1,153 @@
+"""The `torch.compile` backend: repair each graph, then hand it on."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from . import private, registry, tree
+from .emit.nodes import node_name
+from .errors import UsageError
+from .report.location import Location
+from .report.model import Finding
+from .report.report import Report
+from .rule import Rewrite, Rule
+from .sizes import LARGEST, SizeSet, union
+
+_OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
+_lock = threading.Lock()
+_findings: dict[tuple[Any, ...], Finding] = {}
+_compiled: set[int] = set()
+_states: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+
+
+def backend(
+    graph_module: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`options` may name the next `backend`, a `target`, and rules as for `check`. The rest go to that backend."""
+    options = dict(options or {})
+    own = {key: options.pop(key) for key in _OWN_OPTIONS if key in options}
+    rules = _rules(own)
+    on_gpu = any(t.is_cuda for t in tree.tensors(list(inputs)))
+    target = own.get("target") or ("cuda" if on_gpu else "cpu")
+    if target not in ("cpu", "cuda"):
+        raise UsageError(f"target must be 'cpu' or 'cuda', got {target!r}")
+    size = _batch_size(graph_module)
+    wanted = [
+        need
+        for g in graph_module.modules()
+        if isinstance(g, fx.GraphModule)
+        for need in _repair(g, rules, target, size, g is graph_module)
+    ]
+    with _lock:
+        _compiled.add(size)
+
+    def states(args: Sequence[Any]) -> list[torch.Tensor]:
+        found = []
+        for position, new_state in wanted:
+            if (state := _states.get(args[position])) is None:
+                with private.outside_tracing():
+                    state = _states[args[position]] = new_state()
+            found.append(state)
+        return found
+
+    with private.outside_tracing():
+        fresh = [new_state() for _, new_state in wanted]
+    compiled = private.compile_with(own.get("backend", "inductor"), graph_module, [*inputs, *fresh], mode, options)
+    return (lambda *args: compiled(*args, *states(args))) if wanted else compiled
+
+
+def backend_report(clear: bool = False) -> Report:
+    """What the backend has found and repaired in this process. Its sizes are those that graphs were compiled at."""
+    with _lock:
+        findings, sizes = tuple(_findings.values()), SizeSet(_compiled)
+        if clear:
+            _findings.clear()
+            _compiled.clear()
+    note = "The backend sees only the sizes that it compiles, and runs no parity check. fxguard.compile does both."
+    failing = union(finding.sizes for finding in findings if finding.severity == "error")
+    return Report("torch.compile", sizes, failing, SizeSet(), findings=findings, transformed=True, notes=(note,))
+
+
+def _rules(options: Mapping[str, Any]) -> list[Rule]:
+    return registry.choose(
+        options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
+    )
+
+
+def _batch_size(graph_module: fx.GraphModule) -> int:
+    """The first axis of the graph's first input that is not a weight or a buffer."""
+    for node in graph_module.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.Tensor) and value.dim() and not re.search("_parameters_|_buffers_", node.name):
+            rows = value.shape[0]
+            return min(max(private.expression(rows)[1] or 1 if isinstance(rows, torch.SymInt) else rows, 1), LARGEST)
+    return 1
+
+
+def _repair(
+    graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, is_root: bool
+) -> list[tuple[int, Any]]:
+    """Rewrite the graph. Returns, for each input that it adds, the position of its key and how to make it."""
+    graph, wanted = graph_module.graph, []
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    state_inputs: dict[fx.Node, fx.Node] = {}
+    for node in [n for n in graph.nodes if n.op == "call_function"]:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("example_value"))
+        rewrites = [(rule, r) for rule in rules if (r := rule.rewrite(node, args, dict(kwargs), target))]
+        for rule, rewrite in reversed(rewrites):
+            node.target = _wrapped(rewrite, node.target)
+            key = rewrite.state_key
+            if is_root and key is not None and key in placeholders:
+                if key not in state_inputs:
+                    with graph.inserting_after([*placeholders, *state_inputs.values()][-1]):
+                        state_inputs[key] = private.extra_input(graph, f"fxguard_state_{len(wanted)}")
+                    wanted.append((placeholders.index(key), rewrite.new_state))
+                node.kwargs = {**node.kwargs, "state": state_inputs[key]}
+            elif key is not None:  # a subgraph, such as a checkpoint's, cannot be given an input
+                node.kwargs = {**node.kwargs, "state": False}
+            if rewrite.message:
+                _record(rule, rewrite, node, size)
+    graph_module.recompile()
+    return wanted
+
+
+def _wrapped(rewrite: Rewrite, function: Any) -> Callable[..., Any]:
+    def repaired(*args: Any, **kwargs: Any) -> Any:
+        return rewrite.repair(None, function, *args, **kwargs)  # type: ignore[arg-type]
+
+    repaired.__name__ = node_name(rewrite.repair)
+    return repaired
+
+
+def _record(rule: Rule, rewrite: Rewrite, node: fx.Node, size: int) -> None:
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "") or [("<unknown>", "0")]
+    file, line = ([f for f in frames if not f[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames)[-1]
+    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    module = ".".join(re.findall(r"\w+", re.sub(r"^L\['\w+'\]|\._modules|getattr|L\['\w+'\]", "", path)))
+    key = rule.code, module, file, line
+    with _lock:
+        sizes = SizeSet([size]) | (_findings[key].sizes if key in _findings else ())
+        _findings[key] = Finding(
+            rule.code, rule.name, rewrite.message, module, Location(file, int(line)), sizes, fixed=True,
+            evidence="predicted", severity="warning" if rewrite.warning else "error", modules=(module,),
+            module_type=getattr(kind, "__name__", ""), repair=rewrite.repair.summary,
+        )  # fmt: skip
+
+
+def _stand_ins(options: Mapping[str, Any]) -> dict[Any, Any]:
+    return {function: stand_in for rule in _rules(options) for function, stand_in in rule.stand_ins.items()}
+
+
+# Dynamo would raise on these functions before it ever called us. It loads this module when the backend is named.
+private.intercept_in_dynamo(list(_stand_ins({})), backend, _stand_ins)

@@ -1,0 +1,116 @@
+"""Read sizes, shapes and values as people type them. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+
+_DTYPES = {
+    **{name: name for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")},
+    "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32",
+    "f32": "float32", "double": "float64", "fp64": "float64", "f64": "float64", "int": "int64", "long": "int64",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    text: str
+    name: str | None
+    shape: tuple[int | None, ...]  # None is the batch axis
+    dtype: str = "float32"
+    below: int = 2  # integer values are drawn from 0 up to this
+    marked: bool = False  # the text said where the batch is, or that there is none
+
+    def __str__(self) -> str:
+        axes = ", ".join("B" if n is None else str(n) for n in self.shape)
+        return f"{self.name + '=' if self.name else ''}({axes}) {self.dtype}"
+
+
+def sizes(text: str) -> int | list[range]:
+    """A lone number, or the ranges that the text lists."""
+    parts = [part.strip() for part in re.split(r"[,;]|(?<=\d)\s+(?=\d)", text.strip().strip("[]()"))]
+    found = []
+    for part in filter(None, parts):
+        match = re.fullmatch(r"(\d+(?:_\d+)*)(?:\s*(?:-|–|\.{2,3}|…|to)\s*(\d+(?:_\d+)*))?", part, re.ASCII)
+        if not match:
+            raise UsageError(f"cannot read {text!r} as batch sizes: write 256, 1-256, 1..256 or 1,2,117")
+        if len(parts) > 1 and any(re.fullmatch(r"0\d\d", n or "") for n in match.groups()):
+            raise UsageError(f"{text!r} is ambiguous, since a comma separates sizes: write thousands as 1000 or 1_000")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if not 0 < first <= last:
+            raise UsageError(f"{part!r} holds no batch size: sizes start at 1, and a range runs upward, as in 1-256")
+        if len(parts) == 1 and not match[2]:
+            return first
+        found.append(range(first, last + 1))
+    if not found:
+        raise UsageError("no batch sizes were given: write 256, 1-256, 1..256 or 1,2,117")
+    return found
+
+
+def inputs(texts: list[str], batch_dim: int | None) -> list[InputSpec]:
+    # Between inputs: a semicolon, the start of a name, or a gap after a complete shape.
+    gap = r";|[,\s]\s*(?=[A-Za-z_]\w*\s*=)|(?<=[)\]])\s*,?\s*(?=[(\[])"
+    pieces = [piece.strip() for text in texts for piece in re.split(gap, text)]
+    pieces = [
+        p for piece in pieces for p in (piece.split() if re.fullmatch(r"\S*\w[x:]\w\S*(\s+\w\S*)+", piece) else [piece])
+    ]
+    found = [_input(piece.rstrip(","), batch_dim) for piece in pieces if piece or len(pieces) == 1]
+    names = [spec.name for spec in found if spec.name]
+    if len(set(names)) < len(names):
+        raise UsageError(f"the input {max(names, key=names.count)!r} is given twice")
+    return found
+
+
+def _input(text: str, batch_dim: int | None) -> InputSpec:
+    name, _, rest = text.rpartition("=")
+    shape_text, *suffixes = (part.strip() for part in rest.split(":"))
+    tokens = [token for token in re.split(r"[x×X*,\s]+", shape_text.removeprefix("torch.Size").strip("()[] ")) if token]
+    shape: list[int | None] = [
+        None if token.lower() in ("b", "n", "batch", "-1", "none", "?") else _length(token, text) for token in tokens
+    ]
+    if not shape or shape.count(None) > 1 or (name and not name.strip().isidentifier()):
+        raise UsageError(f"cannot read {text!r} as an input: write 3x224x224, Bx3x224x224 or input_ids=128:int64")
+    dtype, below, fixed = "float32", 2, False
+    for suffix in (s.lower().removeprefix("torch.") for s in suffixes):
+        if suffix == "fixed":
+            fixed = True
+        elif suffix.isdecimal() and int(suffix):
+            below = int(suffix)
+        elif suffix in _DTYPES:
+            dtype = _DTYPES[suffix]
+        else:
+            raise UsageError(
+                f"unknown dtype {suffix!r} in {text!r}: write one of {', '.join(sorted(set(_DTYPES.values())))}"
+            )
+    marked = fixed or None in shape
+    if not marked:
+        if not 0 <= (batch_dim or 0) <= len(shape):
+            raise UsageError(
+                f"--batch-dim {batch_dim} is not an axis of {text!r}: mark the batch with B, as in 128xBx64"
+            )
+        shape.insert(batch_dim or 0, None)
+    elif fixed and None in shape:
+        raise UsageError(f"{text!r} has a batch axis and is also marked fixed: keep one of the two")
+    elif not fixed and batch_dim not in (None, shape.index(None)):
+        raise UsageError(f"{text!r} has its batch on axis {shape.index(None)}, but --batch-dim says {batch_dim}")
+    return InputSpec(text, name.strip() or None, tuple(shape), dtype, below, marked)
+
+
+def _length(token: str, text: str) -> int:
+    if not token.isdecimal() or not int(token):
+        raise UsageError(f"cannot read {token!r} in {text!r} as a length: write positive numbers, as in 3x224x224")
+    return int(token)
+
+
+def assignment(text: str) -> tuple[str | None, Any]:
+    """`key=value`, or a bare value. A value is a Python literal, `true`, `false` or `none`, or else plain text."""
+    match = re.fullmatch(r"\s*([\w.-]+)\s*=(.*)", text, re.DOTALL)
+    key, value = (match[1], match[2].strip()) if match else (None, text)
+    try:
+        return key, ast.literal_eval(value.capitalize() if value.lower() in ("true", "false", "none") else value)
+    except (ValueError, SyntaxError):
+        return key, value

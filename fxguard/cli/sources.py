@@ -1,0 +1,189 @@
+"""From a model's name to the model, and to an example where one can be inferred."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import registry
+from ..errors import UsageError, describe
+from ..report.location import Location
+from ..trace.stack import definition, is_users
+from . import libraries
+from .notation import InputSpec
+from .request import Request
+
+
+@dataclass
+class Loaded:
+    model: nn.Module
+    example: Any = None
+    options: dict[str, Any] = field(default_factory=dict)
+    origin: Location | None = None
+
+
+def load(request: Request) -> Loaded:
+    source, _, name = request.model.partition(":")
+    args = [value for key, value in request.arguments if key is None]
+    kwargs = {key: value for key, value in request.arguments if key is not None}
+    torch.manual_seed(0)
+    try:
+        with torch.device("meta") if request.meta else contextlib.nullcontext():
+            if source == "zoo":
+                if request.arguments:
+                    raise UsageError("zoo models take no --arg")
+                entry = registry.bundled("models_zoo").load(name)
+                loaded = Loaded(entry.model, entry.example, entry.options)
+            elif source in libraries.SOURCES and not _is_plain_attribute(source, name):
+                loaded = Loaded(*libraries.SOURCES[source](name, args, kwargs))
+            else:
+                loaded = _from_code(request.model, args, kwargs)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"building {request.model} failed: {_with_place(error)}") from error
+    if request.weights:
+        _load_weights(loaded.model, request.weights)
+    if request.inputs:
+        loaded.example = _example(loaded.model, request.inputs)
+    if loaded.example is None:
+        raise UsageError(f"the inputs of {request.model} are not known: pass --input, such as --input 3x224x224")
+    if request.example_size and callable(loaded.example):
+        loaded.example = loaded.example(request.example_size)
+        if request.inputs:
+            loaded.options["batch_dim"] = [s.shape.index(None) if None in s.shape else None for s in request.inputs]
+    return loaded
+
+
+def _is_plain_attribute(source: str, name: str) -> bool:
+    return Path(f"{source}.py").is_file() and name.isidentifier()  # the user's own hf.py, say
+
+
+def attribute(reference: str) -> Any:
+    """The object that `package.module:name` or `path/to/file.py:name` names."""
+    where, _, name = reference.rpartition(":")
+    try:
+        value: Any = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_module(where)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"importing {where} failed: {_with_place(error)}") from error
+    for part in name.split("."):
+        if not hasattr(value, part):
+            known = [n for n, v in getattr(value, "__dict__", {}).items() if callable(v) and not n.startswith("_")]
+            raise UsageError(f"{where} has no attribute {name!r}; it has {', '.join(known[:12]) or 'nothing callable'}")
+        value = getattr(value, part)
+    return value
+
+
+def _import_module(name: str) -> Any:
+    if "" not in sys.path:
+        sys.path.insert(0, "")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"there is no module {name!r}: run from its folder, or write path/to/file.py:name") from error
+
+
+def _import_file(path: Path) -> Any:
+    """Import it under the name that its own project would, so that relative imports and saved models work."""
+    if not path.is_file():
+        raise UsageError(f"there is no file {str(path)!r}")
+    root, parts = path.resolve().parent, [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    sys.path[:0] = [str(root), str(path.resolve().parent), ""]
+    name = ".".join(parts)
+    if parts[0] not in sys.modules and all(part.isidentifier() for part in parts):
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"{path.stem.replace('.', '_')}_model", path.resolve())
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _from_code(reference: str, args: list[Any], kwargs: dict[str, Any]) -> Loaded:
+    value, origin = attribute(reference), None
+    if isinstance(value, nn.Module):
+        if args or kwargs:
+            raise UsageError(f"{reference} is already a model, so it takes no --arg")
+    elif callable(value):
+        with contextlib.suppress(ValueError):  # no signature to go by
+            try:
+                inspect.signature(value).bind(*args, **kwargs)
+            except TypeError as error:
+                raise UsageError(f"cannot call {reference}: {error}; pass its arguments as --arg name=value") from error
+        origin = definition(value.__init__ if inspect.isclass(value) else value)
+        value = value(*args, **kwargs)
+    model, example = value if isinstance(value, (tuple, list)) and len(value) == 2 else (value, None)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{reference} gives a {type(model).__name__}, not an nn.Module or a (model, example) pair")
+    file = getattr(sys.modules.get(reference.rpartition(":")[0]), "__file__", None) or reference.rpartition(":")[0]
+    return Loaded(model, example, origin=origin or Location(str(Path(file).resolve()), 1))
+
+
+def _with_place(error: BaseException) -> str:
+    places = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
+    return describe(error) + (f" (at {places[-1]})" if places and not isinstance(error, SyntaxError) else "")
+
+
+def _load_weights(model: nn.Module, path: str) -> None:
+    try:
+        if path.endswith(".safetensors"):
+            state = libraries.require("safetensors.torch").load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"cannot read {path!r} safely as a state dict ({type(error).__name__}): fxguard runs no code from a "
+            "checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
+        ) from error
+    wanted = model.state_dict().keys()
+    for key in ("state_dict", "model_state_dict", "model"):
+        state = state[key] if isinstance(state, Mapping) and isinstance(state.get(key), Mapping) else state
+    if not isinstance(state, Mapping):
+        raise UsageError(f"{path!r} holds a {type(state).__name__}, not a state dict")
+    for prefix in ("_orig_mod.", "module.", "model."):
+        if state.keys() != wanted and all(str(key).startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        detail = " ".join(" ".join(str(error).splitlines()[1:]).split())
+        raise UsageError(f"the weights in {path!r} do not match the model: {detail[:500]}") from error
+
+
+def _example(model: nn.Module, specs: list[InputSpec]) -> Callable[[int], Any]:
+    names = [spec.name for spec in specs]
+    if any(names):  # name the rest too, by the forward's own parameters
+        free = (name for name in inspect.signature(model.forward).parameters if name not in names)
+        names = [name or next(free, "") for name in names]
+
+    def example(size: int) -> Any:
+        values = [_tensor(spec, size) for spec in specs]
+        return dict(zip(names, values, strict=True)) if any(names) else tuple(values)
+
+    return example
+
+
+def _tensor(spec: InputSpec, size: int) -> torch.Tensor:
+    shape, dtype = [size if n is None else n for n in spec.shape], getattr(torch, spec.dtype)
+    if "mask" in (spec.name or ""):
+        return torch.ones(shape, dtype=dtype)
+    return torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.randint(spec.below, shape).to(dtype)
