@@ -20,6 +20,7 @@ from .report.model import Finding
 from .report.report import Report
 from .rule import Rewrite, Rule
 from .sizes import LARGEST, SizeSet, union
+from .trace.stack import caller
 
 _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
 _lock = threading.Lock()
@@ -42,7 +43,7 @@ def backend(
     target = own.get("target") or ("cuda" if on_gpu else "cpu")
     if target not in ("cpu", "cuda"):
         raise UsageError(f"target must be 'cpu' or 'cuda', got {target!r}")
-    size = _batch_size(graph_module)
+    size, graph_module = _batch_size(graph_module), private.editable_copy(graph_module)
     wanted = [
         need
         for g in graph_module.modules()
@@ -131,15 +132,20 @@ def _wrapped(rewrite: Rewrite, function: Any) -> Callable[..., Any]:
 
 
 def _record(rule: Rule, rewrite: Rewrite, node: fx.Node, size: int) -> None:
-    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "") or [("<unknown>", "0")]
-    file, line = ([f for f in frames if not f[0].startswith(os.path.dirname(torch.__file__) + os.sep)] or frames)[-1]
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [
+        Location(file, int(line))
+        for file, line in frames
+        if not file.startswith(os.path.dirname(torch.__file__) + os.sep)
+    ]
+    location = own[-1] if own else caller() or Location("<unknown>", 0)
     path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
     module = ".".join(re.findall(r"\w+", re.sub(r"^L\['\w+'\]|\._modules|getattr|L\['\w+'\]", "", path)))
-    key = rule.code, module, file, line
+    key = rule.code, module, location
     with _lock:
         sizes = SizeSet([size]) | (_findings[key].sizes if key in _findings else ())
         _findings[key] = Finding(
-            rule.code, rule.name, rewrite.message, module, Location(file, int(line)), sizes, fixed=True,
+            rule.code, rule.name, rewrite.message, module, location, sizes, fixed=True,
             evidence="predicted", severity="warning" if rewrite.warning else "error", modules=(module,),
             module_type=getattr(kind, "__name__", ""), repair=rewrite.repair.summary,
         )  # fmt: skip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import logging
 import threading
@@ -24,6 +25,11 @@ _lock = threading.RLock()
 def in_backward() -> bool:
     """Whether autograd's engine is running this code, as it does when a checkpoint is recomputed."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which the Dynamo of torch 2.10 takes to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
 
 
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -208,6 +214,16 @@ def outside_tracing() -> Iterator[None]:
     """Make real, ordinary tensors, even while a graph is being compiled or in inference mode."""
     with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
         yield
+
+
+def editable_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Dynamo reads its graph's inputs again after the backend returns, so a backend must not add to them."""
+    result = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for old, new in zip(module.graph.nodes, result.graph.nodes, strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    vars(result).update({key: value for key, value in vars(module).items() if key not in vars(result) or key == "meta"})
+    return result
 
 
 def extra_input(graph: torch.fx.Graph, name: str) -> torch.fx.Node:

@@ -88,8 +88,7 @@ def _constant_operand(study: Study, failure: Failure) -> Value | None:
     if any(not run.failure and run.size not in (1, size) and run.size > 0 for run in study.runs):
         return None
     for value in failure.operands:
-        source = value.source
-        roots = [v for c in (source, *source.ancestors()) for v in c.inputs if not v.source] if source else [value]
+        source, roots = value.source, _roots(value)
         if any(root.name.startswith("input") for root in roots) or (source and any(study.varying(source, value))):
             continue
         is_weight = any(root.name.startswith("parameter") for root in roots)
@@ -97,6 +96,17 @@ def _constant_operand(study: Study, failure: Failure) -> Value | None:
             if any(n == size if is_weight or size == 1 else n and n % size == 0 for n in value.shape[:2]):
                 return value
     return None
+
+
+def _roots(value: Value) -> set[Value]:
+    """The inputs, weights and buffers that a tensor is made from. `x.new_zeros(...)` takes only a type from `x`."""
+    seen, frontier = {value}, [value]
+    while frontier:
+        source = frontier.pop().source
+        if source and not source.name.startswith("new_"):
+            frontier += set(source.inputs) - seen
+            seen.update(source.inputs)
+    return {root for root in seen if root.source is None}
 
 
 def _origin(value: Value) -> Call | Value:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from fxguard.private import exporting, in_backward
 from fxguard.rules import Repair
 
 from . import _cudnn, _stray
@@ -21,12 +23,16 @@ def is_single(shape: Any) -> Any:
 class SafeBatchNorm(Repair):
     summary = "uses its running statistics at that size; other sizes are bit-identical"
     compared_with = "fp64 formula"
+    zeroed_at = -1  # the version of `age` when a real batch last reset it
     history = ""  # for the reference alone: R for each real batch, s for each single value
 
     def __init__(self, gradient: str = "auto", counts: bool = False, low_level: bool = False) -> None:
         self.gradient, self.age = gradient, _stray.new_age()
         self.counts = counts  # the module has just added one to `num_batches_tracked`
         self.low_level = low_level  # the call is `torch.batch_norm`, whose arguments come in another order
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "zeroed_at"}
 
     def acts_on(self, *args: Any, **kwargs: Any) -> bool:
         x, _, _, _, _, training, _, _ = self._bind(args, kwargs)
@@ -36,16 +42,22 @@ class SafeBatchNorm(Repair):
         return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
 
     def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
+        if len(args) == 8 and state is None and not is_compiling() and args[0].shape[0] > 1:
+            # A stock layer with a real batch. This path is kept short, since every step of a run pays for it.
+            if self.age._version != self.zeroed_at and args[5] and not in_backward():
+                self.zeroed_at = self.age.zero_()._version
+            try:
+                return call(*args)
+            except RuntimeError as error:
+                return _cudnn.after_refusal(error, *args)
         x, mean, var, weight, bias, training, momentum, eps = bound = self._bind(args, kwargs)
         # The compile backend keeps the state for us, or passes False where it cannot.
-        age, gradient = (
-            self.age if state is None else state,
-            "pass" if state is False and self.gradient == "auto" else self.gradient,
-        )
-        if training and torch.compiler.is_exporting() and math.prod(x.shape[2:]) == 1:
+        age = self.age if state is None else state
+        gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
+        if training and exporting() and math.prod(x.shape[2:]) == 1:
             return _without_branches(*bound[:5], momentum, eps, module.num_batches_tracked if self.counts else None)
         if not training or not is_single(x.shape):
-            if training and gradient == "auto" and not torch.compiler.is_exporting():
+            if training and gradient == "auto" and not exporting():
                 _stray.note_real_batch(age)
             return call(*args, **kwargs) if self.low_level else _cudnn.batch_norm(call, *bound)
         if mean is None:  # the value is its own mean

@@ -116,6 +116,7 @@ def _loaded_name(load: Instr | None) -> str:
 # Keyed by id, since code objects compare by content. Each entry keeps its code alive.
 _tables: dict[int, tuple[CodeType, dict[int, list[CallName | None]]]] = {}
 _originals: dict[int, CodeType] = {}
+_answers: dict[tuple[int, int, int], CallName | None] = {}
 
 
 def original_code(code: CodeType) -> CodeType:
@@ -125,6 +126,13 @@ def original_code(code: CodeType) -> CodeType:
 
 def call_at(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
     """The call that a frame of `code`, which is `outer` or nested in it, is making at `offset`."""
+    key = id(outer), id(code), offset
+    if key not in _answers:
+        _answers[key] = _look_up(outer, code, offset)
+    return _answers[key]
+
+
+def _look_up(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
     if id(outer) not in _tables:
         parsed = _Parsed(outer)
         table = {key: [parsed.names[id(c)] if c.load else None for c in calls] for key, calls in parsed.calls.items()}

@@ -10,14 +10,14 @@ import copy
 import importlib
 import inspect
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, cast
 
 from torch import fx, nn
 
 from .. import private
 from .nodes import FORWARD, SELF, Layout, node_name, python_forward
-from .patch import original_class, repairs_in
+from .patch import RepairedMethod, copy_function, original_class, repairs_in
 from .tracer import trace
 
 _STATE = "_fxguard_graph_state"
@@ -49,7 +49,6 @@ class PatchedModule(fx.GraphModule):
     """The base of every emitted class."""
 
     _fxguard_class: type[nn.Module]
-    _fxguard_layout: Layout
     _fxguard_code: str  # as emitted, to tell whether the graph has been edited since
     _fxguard_forward = None
 
@@ -67,6 +66,8 @@ class PatchedModule(fx.GraphModule):
         self._code, self._lineno_map = code.src, code._lineno_map
         forward: Any = private.compile_forward(code.src, {**code.globals, "python_forward": python_forward})
         python = vars(self).get(FORWARD)
+        if isinstance(python, RepairedMethod) and not is_traced(self) and not _is_edited(self):
+            forward = copy_function(cast(FunctionType, _repaired_forward), _repaired_forward.__code__, ())
         if python is None and not _is_edited(self):
             forward.__signature__ = inspect.signature(cls._fxguard_class.forward)
         elif not _is_edited(self):
@@ -101,6 +102,11 @@ class PatchedModule(fx.GraphModule):
 
     def __str__(self) -> str:
         return repr(self)
+
+
+def _repaired_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What the one-node graph of a repaired module comes to, in fewer Python calls: they show in a small model."""
+    return self._fxguard_forward.run(*args, **kwargs)
 
 
 def restore(cls: type[nn.Module] | Source) -> nn.Module:
@@ -157,7 +163,7 @@ def give_graph(module: nn.Module, only_if_traceable: bool = False) -> bool:
     base = type(module)
     # transformers looks a model up by its class's full name; fx and Dynamo take torch's names for stock behaviour.
     home = __name__ if base.__module__.startswith("torch.") else base.__module__
-    body = {"__module__": home, "__qualname__": base.__qualname__, "_fxguard_class": base, "_fxguard_layout": layout}
+    body = {"__module__": home, "__qualname__": base.__qualname__, "_fxguard_class": base}
     for name in ("graph", "code"):
         if hasattr(module, name):  # the model's own attribute wins
             body[name] = inspect.getattr_static(base, name, _Absent())
@@ -197,20 +203,17 @@ def _annotate(graph: fx.Graph, module: nn.Module, layout: Layout) -> None:
     """List the repairs at or below this module above its code, and test the layout that the graph assumes."""
     notes = {}
     for path, inner in module.named_modules():
-        for repair in repairs_in(inner) if hasattr(inner, "_modules") else ():
+        for repair in repairs_in(inner):
             notes[f"# fxguard: {node_name(repair)} in {path or 'self'!r}\n"] = None
     lines = list(notes)
-    if layout != Layout():
-        inputs = "".join(f"{node.name}, " for node in graph.find_nodes(op="placeholder"))
-        lines_after = f"if not self._fxguard_layout.holds(self): return python_forward(self, ({inputs}), {{}})\n"
-    else:
-        lines_after = ""
+    inputs = "".join(f"{node.name}, " for node in graph.find_nodes(op="placeholder"))
+    test = f"if {layout.changed()}: return python_forward(self, ({inputs}), {{}})\n" * bool(layout.changed())
 
     def transform(body: list[str]) -> list[str]:
         renames = [
             node.name for node in graph.find_nodes(op="placeholder") if node.name != str(node.target).lstrip("*")
         ]
         start = max((i + 1 for i, line in enumerate(body) if line.split(" = ")[0] in renames), default=0)
-        return [*lines, *body[:start], lines_after, *body[start:]]
+        return [*lines, *body[:start], test, *body[start:]]
 
     graph.on_generate_code(lambda _: transform)

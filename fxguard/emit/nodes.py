@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from .. import private
 from ..repair import Function, Repair
 from .patch import Edit, Hook, original_class
 
@@ -25,21 +24,29 @@ def node_name(repair: Repair) -> str:
 class RepairedCall:
     """The target of a rewritten node. The node's first argument is the module."""
 
-    def __init__(self, callee: Function, edits: Sequence[Edit]) -> None:
-        self.callee, self.edits = callee, edits
+    def __init__(self, callee: Function, edits: Sequence[Edit], module: nn.Module) -> None:
+        self.callee, self.edits, self.hook = callee, edits, Hook(module, None, edits)
         self.__name__ = node_name(edits[0][1])
         self.__module__ = type(edits[0][1]).__module__
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return Hook(module, None, self.edits).run(self.callee, *args, **kwargs)
+        steps, repair = self.edits[0]
+        if len(self.edits) == 1 and not steps:
+            return repair(module, self.callee, *args, **kwargs)
+        if self.hook.module is not module:  # a replica's
+            return Hook(module, None, self.edits).run(self.callee, *args, **kwargs)
+        return self.hook.run(self.callee, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RepairedCall, (self.callee, self.edits, nn.Module())
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
 
 
-def python_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def python_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The one node of a module whose forward must stay Python."""
-    own = getattr(module, FORWARD)
+    own = module._fxguard_forward
     return original_class(module).forward(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
 
@@ -58,11 +65,10 @@ class Layout:
     children: dict[str, list[str]] = field(default_factory=dict)  # of each container that the forward walks
     missing: dict[str, bool] = field(default_factory=dict)  # whether each attribute it tests is None
 
-    def holds(self, module: nn.Module) -> bool:
-        for name, missing in self.missing.items():
-            if (getattr(module, name) is None) != missing:
-                return False
+    def changed(self) -> str:
+        """A Python expression in `self`, or nothing if the graph assumes nothing."""
+        tests = [f"self.{name} is {'not ' * missing}None" for name, missing in self.missing.items()]
         for path, names in self.children.items():
-            if list(private.child_slots(module.get_submodule(path) if path else module)) != names:
-                return False
-        return True
+            owner = f"self.get_submodule({path!r})" if path else "self"
+            tests.append(f"[*{owner}._modules] != {names!r}")
+        return " or ".join(tests)

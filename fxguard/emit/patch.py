@@ -45,11 +45,13 @@ class Hook:
     def __call__(self, target: Any, *operand: Any) -> Any:
         if self.division is not None:
             return self.run(self.division, target, *operand)
-        if self.attribute is None:
-            return functools.partial(self.run, target)
-        if isinstance(target, torch.Tensor):
-            return functools.partial(self.run, getattr(torch.Tensor, self.attribute), target)
-        return functools.partial(self.run, getattr(target, self.attribute))
+        if self.attribute is not None:
+            if isinstance(target, torch.Tensor):
+                return functools.partial(self.run, getattr(torch.Tensor, self.attribute), target)
+            target = getattr(target, self.attribute)
+        if len(self.edits) == len(self.repairs) == 1:
+            return functools.partial(self.repairs[0].__call__, self.module, target)
+        return functools.partial(self.run, target)
 
     def run(self, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         for helper in self.helpers:

@@ -142,7 +142,7 @@ class _Tracer:
 
     def hooked(self, hook: Hook, target: Any, *operand: Any) -> Any:
         def emit(callee: Any, edits: Sequence[Edit], /, *args: Any, **kwargs: Any) -> _Value:
-            return self.node("call_function", RepairedCall(callee, edits), (self.root, *args), kwargs)
+            return self.node("call_function", RepairedCall(callee, edits, self.module), (self.root, *args), kwargs)
 
         if hook.division:
             return emit(hook.division, hook.edits, target, *operand)

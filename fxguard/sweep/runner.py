@@ -28,17 +28,17 @@ class Runner:
     def repair(self, plan: Plan, stale: Iterable[Run]) -> None:
         """Add repairs. A repair does nothing where the model works, so only the runs it concerns are dropped."""
         self.subject = self.subject.with_repairs(plan)
-        dropped = set(stale)
+        self.reference, dropped = None, set(stale)
         self.real = {case: run for case, run in self.real.items() if run not in dropped and not run.failure}
         self.concrete = {size: run for size, run in self.concrete.items() if run not in dropped and not run.failure}
         self.symbolic = [run for run in self.symbolic if run not in dropped and not run.failure]
 
-    def run(self, case: Case, thorough: bool = False) -> Run:
+    def run(self, case: Case, thorough: bool = False, brief: bool = False) -> Run:
         """A real run, or for a model on the meta device the nearest thing to one."""
         if self.subject.is_meta:
             return self.run_without_data(case.size)
         if case not in self.real or (thorough and not self.real[case].thorough):
-            self.real[case] = self.subject.run(case, thorough=thorough)
+            self.real[case] = self.subject.run(case, thorough=thorough, brief=brief)
             self.ran |= [case.size]
         return self.judge(self.real[case], self.subject)
 

@@ -65,8 +65,8 @@ class _Sweep:
             (study.failures if isinstance(found, Failure) else study.undecided).append(found)  # type: ignore[arg-type]
         return study
 
-    def at(self, size: int, thorough: bool = False) -> Run:
-        run = standing_for(self.runner.run(Case(size), thorough), self.sizes & [size])
+    def at(self, size: int, thorough: bool = False, brief: bool = False) -> Run:
+        run = standing_for(self.runner.run(Case(size), thorough, brief), self.sizes & [size])
         run.inferred = False
         self.runs[run] = None
         return run
@@ -80,7 +80,10 @@ class _Sweep:
     def anchor(self) -> bool:
         """Run the example, one row, and enough other sizes to tell what follows the batch."""
         runner, size = self.runner, self.example.size
-        first = self.at(size, thorough=True)
+        first = self.at(size, thorough=True, brief=size > 1 and 1 in self.sizes)
+        if first.skipped_backward and _fails_in_backward(runner.run(Case(1))):
+            del runner.real[first.case], self.runs[first]  # the example must show whether that is down to the size
+            first = self.at(size, thorough=True)
         if first.failure and self.lacks_kernel(first.failure):
             self.give_up_on_kernel(first, first.failure)
             return False
@@ -283,6 +286,10 @@ class _Sweep:
                 _generalise(speaker, [run for run in alike[:-1] if run.size > 1 or len(alike) < 3])
                 standing_for(speaker, speaker.sizes | sizes).inferred = True
         self.give_up("only size-by-size runs can tell, and they ran out of time or memory; raise time_limit")
+
+
+def _fails_in_backward(run: Run) -> bool:
+    return bool(run.non_finite or (run.failure and run.output is not None and run.raised))
 
 
 def _label(run: Run) -> Hashable:

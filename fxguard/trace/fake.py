@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from .. import private, tree
 from ..errors import describe
@@ -23,12 +23,12 @@ from .subject import Subject
 #: Gives a kernel's result on fake arguments without calling it.
 Boundary = Callable[[Call, private.Fakes, tuple[Any, ...], dict[str, Any]], Any]
 
-# Their result's shape follows the first axis of their first argument. Left to torch, a convolution would also split
-# the sizes at 16, where it picks another kernel.
+# Their result's first axis is their inputs', and the rest of it does not depend on that axis.
 _ROW_WISE = frozenset({
-    F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, F.batch_norm,
-    F.group_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.interpolate, F.linear, F.layer_norm,
-    F.relu, F.gelu, F.silu, F.hardswish, F.hardsigmoid, F.dropout,
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "batch_norm",
+    "group_norm", "layer_norm", "linear", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "relu",
+    "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh", "dropout", "add", "add_",
+    "sub", "mul", "mul_",
 })  # fmt: skip
 _INDEXING = frozenset({"embedding", "__getitem__", "index_select", "gather", "one_hot", "cross_entropy", "scatter"})
 _LOGICAL = frozenset({"any", "all", "equal", "allclose"})
@@ -147,6 +147,7 @@ class _Invoker:
 
     def __init__(self, fakes: private.Fakes, real: Sequence[Run], boundary: Boundary | None) -> None:
         self.fakes, self.real, self.boundary = fakes, [run for run in real if run.real], boundary
+        self.earlier = [run for run in real if run.size > 1 and not run.raised][:1]
         self.known: dict[Any, Any] = {}
         self.counting: set[Call] = set()  # calls whose values count up to the batch size
 
@@ -162,53 +163,51 @@ class _Invoker:
         self.follow_counts(call)
         if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
             return answer
+        if call.name in _ROW_WISE and (result := self.as_in_real_run(call, args)) is not None:
+            return result
         key = _signature((args, tuple(kwargs.items())))
-        if (
-            key is None
-            or not call.inputs
-            or (call.name.endswith("_") and not call.name.endswith("__") and call.name != "add_")
-        ):
+        changes_input = call.name.endswith("_") and not call.name.endswith("__")
+        if key is None or not call.inputs or changes_input:
             return run(*args, **kwargs)
-        key = call.function, key
+        key = call.function, key  # deep models repeat the same few calls, whose guards are already in place
         if key not in self.known:
-            result = self.row_wise(call, run, args, kwargs) if call.function in _ROW_WISE else None
-            result = run(*args, **kwargs) if result is None else result
-            if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.requires_grad:
-                return result
-            self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
+            result = run(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and private.is_plain_fake(result) and not result.requires_grad:
+                self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
             return result
         return args[0] if self.known[key] is None else self.fakes.alias(self.known[key])
 
-    def row_wise(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Work the result out for two rows, without symbols, and put the real first axis back."""
-        x = call.argument(0, "")
-        if (
-            not isinstance(x, Value)
-            or x.rank < 2
-            or kwargs.get("inplace")
-            or any(v.shape != _fixed(v) for v in call.inputs[1:])
-        ):
+    def as_in_real_run(self, call: Call, args: tuple[Any, ...]) -> Any:
+        """What the same call returned in an earlier run, with this run's first axis.
+
+        This saves torch's symbolic arithmetic, and a convolution's guard at 16 rows, where it picks another kernel.
+        """
+        x, twin = call.argument(0, ""), next((t for run in self.earlier if (t := run.by_key.get(call.key))), None)
+        if not isinstance(x, Value) or x.rank < 2 or twin is None or not isinstance(twin.result, Value):
             return None
-        rows, *rest = x.shape
-        if (
-            not (isinstance(rows, Dim) and (rows.formula.is_Symbol or _is_multiple(rows.formula)))
-            or x.shape[1:] != _fixed(x)[1:]
-        ):
+        if call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank:
             return None
-        strides = args[0].stride()
-        if any(isinstance(leaf, Dim) for _, leaf in tree.leaves((call.args, call.kwargs))) or not all(
-            type(s) is int for s in strides
-        ):
+        rows, then, result = x.shape[0], twin.inputs[0].shape[0], twin.result
+        if not isinstance(rows, Dim) or not _is_multiple(rows.formula) or then < 2 or result.shape[:1] != (then,):
             return None
-        spatial = len(call.inputs[1].shape) if call.name.startswith("conv") else 0
-        if x.rank < spatial or (call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank):
-            return None  # the first axis is not a batch to this call
-        if "pool" in call.name and x.rank < 3:
+        if _constants(call) != _constants(twin) or result.strides[:1] != (math.prod(result.shape[1:]),):
             return None
-        small = run(self.fakes.empty((2, *rest), x.dtype, args[0].device, strides), *args[1:], **kwargs)
-        if not isinstance(small, torch.Tensor) or small.requires_grad:
-            return None
-        return self.fakes.empty((args[0].shape[0], *small.shape[1:]), small.dtype, small.device, small.stride())
+        for value, old in zip(call.inputs, twin.inputs, strict=True):
+            batched = value.rank == x.rank and getattr(value.shape[0], "formula", None) == rows.formula
+            if _fixed(value)[batched:] != old.shape[batched:] or (value.dtype, value.strides) != (
+                old.dtype,
+                old.strides,
+            ):
+                return None
+            if not batched and not _ignores_rows(call, value, x):
+                return None
+        if twin.in_place:
+            return args[0]
+        key = rows.formula, result.shape, result.strides, result.dtype
+        if key not in self.known:
+            shape = (args[0].shape[0], *result.shape[1:])
+            self.known[key] = self.fakes.empty(shape, result.dtype, args[0].device, result.strides)
+        return self.fakes.alias(self.known[key])
 
     def follow_counts(self, call: Call) -> None:
         """Fakes have no values, so they cannot tell when `table[arange(B)]` runs off the table's end."""
@@ -235,7 +234,21 @@ def _fixed(value: Value) -> tuple[int | None, ...]:
 
 
 def _is_multiple(formula: Any) -> bool:
-    return bool(formula.is_Mul and all(part.is_Symbol or (part.is_Integer and part > 0) for part in formula.args))
+    parts = formula.args if formula.is_Mul else [formula]
+    return all(part.is_Symbol or (part.is_Integer and part > 0) for part in parts)
+
+
+def _constants(call: Call) -> list[Any]:
+    """The arguments other than tensors. A length that follows the batch equals nothing."""
+    leaves = tree.leaves((call.args, call.kwargs))
+    return [(p, Value if isinstance(v, Value) else object() if isinstance(v, Dim) else v) for p, v in leaves]
+
+
+def _ignores_rows(call: Call, weight: Value, x: Value) -> bool:
+    """Whether an operand without the batch axis also leaves that axis alone."""
+    if call.name.startswith("conv"):
+        return weight.rank <= x.rank  # otherwise the input has no batch axis, and its first one is channels
+    return call.name == "linear" or weight.rank < x.rank or (weight.rank == x.rank and weight.shape[0] == 1)
 
 
 def _signature(node: Any) -> Any:

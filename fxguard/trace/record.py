@@ -31,13 +31,17 @@ class Value(tree.Leaf):
     dtype: torch.dtype
     source: Call | None = None
     name: str = ""  # for a tensor that no call made: "input 0", "buffer mask", "parameter fc.weight"
-    channels_last: bool = False
+    strides: tuple[int | None, ...] = ()  # None for one that follows the batch
     users: list[Call] = field(default_factory=list, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)  # in the example's run, for masks
 
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.rank in (4, 5) and self.strides[1:2] == (1,) and self.shape[1] > 1 and max(self.shape[2:]) > 1
 
     @property
     def is_empty(self) -> bool:
@@ -70,6 +74,7 @@ class Call:
     occurrence: int = 0  # among this run's calls of the same name at the same site
     is_kernel: bool = False  # an autograd Function, or an operator from outside torch
     sample: tuple[Any, Any] | None = field(default=None, repr=False)  # a kernel's real args and kwargs
+    in_place: bool = False  # it returned its first argument
     non_finite: bool = False  # set only in a run that watches values
 
     @property
@@ -148,6 +153,7 @@ class Run:
     valid_for: SizeSet = field(default_factory=SizeSet)  # of a symbolic run: the sizes that meet its guards
     inferred: bool = False  # it stands for sizes that only a pattern speaks for
     thorough: bool = False
+    skipped_backward: bool = False
     bytes: int = 0
     seconds: float = 0.0
 

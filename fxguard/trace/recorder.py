@@ -118,6 +118,7 @@ class Recorder(TorchFunctionMode):
             if kernel and self.keep_samples and call.occurrence < 64:
                 call.sample = tree.map_tensors(_snapshot, (args, kwargs))
             result = self.invoke(call, run, args, kwargs) if self.invoke else run(*args, **kwargs)
+            call.in_place = bool(args) and result is args[0]
             call.result = self.abstract(result, call.outputs, call)
             if self.watch_values:
                 call.non_finite = any(_is_bad(t) for t in tree.tensors((result, args if kernel else ())))
@@ -152,10 +153,9 @@ class Recorder(TorchFunctionMode):
         shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
         shape = () if shapeless else tuple(map(_length, tensor.shape))
         value = Value(shape, tensor.dtype, source, "" if source else name)
-        if len(shape) in (4, 5) and tensor.layout == torch.strided and shape[1] > 1:
-            stride = tensor.stride(1)
-            value.channels_last = type(stride) is int and stride == 1 and math.prod(shape[2:]) > 1
-        if source and not any(value.shape == v.shape and source.name.endswith("_") for v in source.inputs):
+        if not shapeless and tensor.layout == torch.strided:
+            value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
+        if source and not source.in_place:
             self.run.bytes += math.prod(shape) * tensor.dtype.itemsize
         if self.keep_samples and tensor.dtype == torch.bool and self.run.real and math.prod(shape) <= 2**20:
             value.data = tensor.detach().clone()

@@ -20,12 +20,20 @@ from ..repair import Site
 from ..report.location import Location
 from ..sizes import SizeSet
 from . import sandbox
-from .record import Case, Failure, Run
+from .record import Call, Case, Failure, Run
 from .recorder import Recorder
 from .stack import definition
 
 #: Gets a debug record as each run starts. One for the whole model has a `size` attribute.
 progress = logging.getLogger("fxguard.progress")
+# Ops whose backward takes every size that their forward takes, and has no pole where the forward is finite.
+_TAME = frozenset({
+    "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear", "matmul", "embedding", "batch_norm", "group_norm",
+    "layer_norm", "relu", "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh",
+    "dropout", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "pad", "add", "add_", "sub", "mul",
+    "mean", "cat", "view", "reshape", "flatten", "permute", "transpose", "contiguous", "expand", "unsqueeze", "chunk",
+    "unbind", "__getitem__", "softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "_assert",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,11 @@ class Subject:
         mode = "training" if self.training else "eval"
         progress.debug("batch %d, %s", size, mode, extra={"size": size})
 
-    def run(self, case: Case, *, thorough: bool = False, watch_values: bool = False) -> Run:
-        """Run for real. A thorough run also looks for compiled code, and keeps kernels' arguments and masks."""
+    def run(self, case: Case, *, thorough: bool = False, brief: bool = False, watch_values: bool = False) -> Run:
+        """Run for real. A thorough run also looks for compiled code, and keeps kernels' arguments and masks.
+
+        A brief run skips a long backward that can show nothing which the backward at another size would not.
+        """
         self.announce(case.size)
         start = time.perf_counter()
         run = Run(case, self.training, real=True, sizes=SizeSet([case.size]), thorough=thorough)
@@ -77,8 +88,10 @@ class Subject:
                 with case.force() if case.force else contextlib.nullcontext():
                     output = recorder.forward(model, inputs)
                     in_backward = True
-                    with recorder.profiling():
-                        sandbox.backward(output)
+                    run.skipped_backward = brief and run.bytes > 2**26 and all(map(_has_tame_backward, run.calls))
+                    if not run.skipped_backward:
+                        with recorder.profiling():
+                            sandbox.backward(output)
                 if self.device.type == "cuda":
                     torch.cuda.synchronize(self.device)
             except (torch.OutOfMemoryError, MemoryError):
@@ -116,6 +129,10 @@ class Subject:
             location = last.location if last and module else self.location()
             return Failure("non-finite", message, run, run.sizes, Site(module), location)
         return Failure("non-finite", message, run, run.sizes, culprit.site, culprit.location, culprit, culprit.inputs)
+
+
+def _has_tame_backward(call: Call) -> bool:
+    return call.name in _TAME and not call.is_kernel and all(v.dtype != torch.float16 for v in call.outputs)
 
 
 def _is_finite(value: Any) -> bool:
