@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 
+import numpy as np
 import torch
 from catalogue import MODELS
 
@@ -24,6 +25,7 @@ def step(model, inputs):
     args, kwargs = copy.deepcopy(inputs)
     saved = [buffer.clone() for buffer in model.buffers()]
     torch.manual_seed(0)
+    np.random.seed(0)
     try:
         outputs = tree.tensors(model(*args, **kwargs))
         live = [t.float().cos().mean() for t in outputs if t.requires_grad and t.isfinite().all()]

@@ -88,6 +88,7 @@ def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagn
         diagnosis.plan.update(new)
         for runner in runners.values():
             stale = [f.fault.run for f in found if f.fault.run and f.key in new]
+            stale += [failure.run for study in studies for failure in study.failures]
             if thorough or any(not repair.exact for repair in new.values()):
                 stale += runner.symbolic
             if any(not repair.exact for repair in new.values()):

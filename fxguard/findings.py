@@ -92,7 +92,8 @@ def _finding(diagnosis: Diagnosis, same: list[Found], fixed: bool, withdrawn: Ma
     job = diagnosis.job
     same = sorted(same, key=lambda f: (f.fault.repair is None, not f.fault.explains, f.sizes.first))
     first, fault = same[0], same[0].fault
-    failure = next((failure for found in same for failure in found.fault.explains), None)
+    failures = [failure for found in same for failure in found.fault.explains]
+    failure = min(failures, key=lambda failure: failure.location == fault.location, default=None)
     evidence = {_evidence(found) for found in same}
     module = ".".join(filter(None, (job.prefix, fault.site.module)))
     lines = [(fault.location.line + d, fault.location.text(d)) for d in range(-2, 3) if fault.location.line + d > 0]

@@ -122,7 +122,9 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
         if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in earlier):
             return True
     reads = call.run.reads
-    for read in reads[: reads.index(call)]:
+    position = reads.index(call)
+    counts = [r for r in reads[position + 1 :] if r.inputs and r.inputs[0].dtype == torch.int64 and not r.selects]
+    for read in (*reads[:position], *counts):
         if (read.selects and read.name not in ("unique", "bincount")) or _is_assertion(read):
             continue
         used = [value for c in (read, *read.ancestors()) for value in c.inputs]

@@ -49,7 +49,7 @@ class Cross(Rule):
                 sizes = call.where(
                     lambda at, ns=lengths: np.any(np.broadcast_arrays(*(at(n) == 3 for n in ns)), axis=0)
                 )  # type: ignore[misc]
-                by_data = any(c.selects for c in call.ancestors())  # other data may select three rows
+                by_data = x.selected  # other data may select three rows
                 yield Fault.at(
                     call,
                     study.sizes if by_data else sizes,

@@ -79,7 +79,11 @@ def _axis(call: Call) -> int | None:
 def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
     found: dict[tuple[Value, int], list[Call]] = {}
     for call in run.calls:
-        if call.name in (*_CUTTERS, "narrow", "__getitem__") and (axis := _axis(call)) is not None:
+        if (
+            call.name in (*_CUTTERS, "narrow", "__getitem__")
+            and not call.by_repair
+            and (axis := _axis(call)) is not None
+        ):
             found.setdefault((call.inputs[0], axis), []).append(call)
     for (whole, axis), calls in found.items():
         if whole.shape[axis] % run.size == 0 and study.varying(calls[0], whole)[axis]:

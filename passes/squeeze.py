@@ -107,7 +107,7 @@ def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
     if not call.outputs or call.outputs[0].rank == x.rank:
         return ()
     varying = study.varying(call, x)
-    kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.source and x.source.selects))
+    kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.selected))
     asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
     return kept if any(x.shape[d] == 1 and d in asked for d in kept) else ()
 
@@ -122,6 +122,7 @@ def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -
         # A model written for one sample squeezes its batch on purpose, and works at no other size.
         others_work = any(not other.failure and other.size != run.size for other in study.runs) or bool(run.case.force)
         return after is None and others_work and not trial.same_output(witness)
-    if after is None or not trial.raised:
-        return after is None or (after.kind, after.message) != (before.kind, before.message)
-    return witness.raised and len(trial.calls) >= len(witness.calls) and after.message != before.message
+    if after is None:
+        return True
+    moved = (after.site, after.kind, after.message) != (before.site, before.kind, before.message)
+    return moved and (not trial.raised or (witness.raised and len(trial.calls) >= len(witness.calls)))

@@ -77,7 +77,7 @@ class SteppedKernel(Rule):
             run = study.example
             sizes = run.where(lambda at: (at(rows) > step) & (at(rows) % step != 0))
             yield Fault.at(call, sizes, _message(call.name, step), evidence="predicted", suggestion=_SUGGESTION)
-        elif kernel and kernel.axes and any(earlier.selects for earlier in call.ancestors()):
+        elif kernel and kernel.axes and any(value.selected for value in call.inputs):
             kernel.survey(max(4 * kernel.rows, 256), study.spare_time())
             if found := _step(kernel):  # other data may select a number of rows that no run has
                 fault = _fault(call, study.sizes, kernel, *found)

@@ -16,6 +16,7 @@ from typing import Any, cast
 from torch import fx, nn
 
 from .. import private
+from ..errors import PatchError
 from .nodes import FORWARD, SELF, Layout, node_name, python_forward
 from .patch import RepairedMethod, copy_function, original_class, repairs_in
 from .tracer import trace
@@ -34,7 +35,8 @@ class Source:
 
     @staticmethod
     def of(module: fx.GraphModule, base: type[nn.Module]) -> Source:
-        code = module._graph.python_code("self")
+        with module._graph.on_generate_code(lambda _: list):  # without the fallback to a forward it no longer has
+            code = module._graph.python_code("self")
         modules = {name: value.__name__ for name, value in code.globals.items() if isinstance(value, ModuleType)}
         objects = {name: v for name, v in code.globals.items() if name not in modules and name in code.src}
         return Source(base, code.src, modules, objects)
@@ -131,6 +133,8 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
         return type(module)
     if isinstance(module, PatchedModule) and not _is_edited(module):
         return original_class(module)
+    if not is_traced(module):
+        raise PatchError("an edited graph that still calls the Python forward cannot be copied: wrap the model instead")
     base = original_class(module) if isinstance(module, PatchedModule) else nn.Module
     return Source.of(module, getattr(getattr(base, "_fxguard_source", None), "base", base)).build()
 
@@ -141,8 +145,9 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, fx.GraphModule):
         for key in (*state.pop(_STATE, ()), "_graph", "_code"):
             state.pop(key, None)
-        if FORWARD in state and not _is_edited(module):
-            state["forward"] = state.pop(FORWARD)
+        python = state.pop(FORWARD, None)
+        if python is not None and not _is_edited(module):
+            state["forward"] = python
     return state
 
 

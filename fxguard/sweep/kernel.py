@@ -59,7 +59,7 @@ class Kernel:
                 if not isinstance(y, torch.Tensor) or x.dim() != y.dim():
                     return None
                 for axis in (d for d in range(x.dim()) if x.shape[d] != y.shape[d]):
-                    if path in axes or (_numbers_rows(x, axis) and _numbers_rows(y, axis)):
+                    if path in axes or len({_last_row_number(x, axis), _last_row_number(y, axis)} - {None}) == 2:
                         return None
                     axes[path] = axis
                     pairs.add((x.shape[axis], y.shape[axis]))
@@ -307,14 +307,12 @@ class Kernel:
             self.survey(3 * min(failing), clock)
 
 
-def _numbers_rows(tensor: torch.Tensor, axis: int) -> bool:
-    """Whether the tensor holds row numbers, as regions of interest do. Repeating it could index out of bounds."""
+def _last_row_number(tensor: torch.Tensor, axis: int) -> int | None:
+    """If the first column counts up from zero, as in regions of interest, its end. Such rows cannot be rearranged."""
     if axis or tensor.dim() > 2 or not tensor.numel() or tensor.dtype == torch.bool or tensor.is_complex():
-        return False
-    column = tensor.detach().reshape(len(tensor), -1)[:, 0].double()
-    counts = column.unique(return_counts=True)[1]
-    return bool((column == column.round()).all() and column.min() == 0 and column.max() == len(counts) - 1
-                and (column.diff() >= 0).all())  # fmt: skip
+        return None
+    runs = tensor.detach().reshape(len(tensor), -1)[:, 0].unique_consecutive().tolist()
+    return len(runs) - 1 if runs == list(range(len(runs))) else None
 
 
 def _close(got: torch.Tensor | None, expected: torch.Tensor, scale: torch.Tensor) -> bool:

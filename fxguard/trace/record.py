@@ -32,6 +32,7 @@ class Value(tree.Leaf):
     source: Call | None = None
     name: str = ""  # for a tensor that no call made: "input 0", "buffer mask", "parameter fc.weight"
     strides: tuple[int | None, ...] = ()  # None for one that follows the batch
+    selected: bool = False  # its number of rows comes from a selection, and so depends on values
     users: list[Call] = field(default_factory=list, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)  # in the example's run, for masks
 
@@ -74,6 +75,7 @@ class Call:
     occurrence: int = 0  # among this run's calls of the same name at the same site
     is_kernel: bool = False  # an autograd Function, or an operator from outside torch
     sample: tuple[Any, Any] | None = field(default=None, repr=False)  # a kernel's real args and kwargs
+    by_repair: bool = False  # a repair made it, in place of the model's own call
     in_place: bool = False  # it returned its first argument
     non_finite: bool = False  # set only in a run that watches values
 

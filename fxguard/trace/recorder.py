@@ -48,7 +48,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.run, self.invoke = run, invoke
         self.locator = Locator(model, fallback)
-        self.watch_values = False  # find the calls that make NaN or infinity
+        self.is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None  # marks the calls that make such values
         self.watch_extensions = False  # see calls into compiled code, at some cost in time
         self.keep_samples = False
         self._names = {id(t): f"parameter {n}" for n, t in model.named_parameters()}
@@ -104,6 +104,7 @@ class Recorder(TorchFunctionMode):
         try:
             call.args = tuple(self.abstract(a, call.inputs) for a in args)
             call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
+            call.by_repair = self.locator.in_repair
             for value in call.inputs:
                 value.users.append(call)
             call.occurrence = self._counts[site, name]
@@ -120,8 +121,10 @@ class Recorder(TorchFunctionMode):
             result = self.invoke(call, run, args, kwargs) if self.invoke else run(*args, **kwargs)
             call.in_place = bool(args) and result is args[0]
             call.result = self.abstract(result, call.outputs, call)
-            if self.watch_values:
-                call.non_finite = any(_is_bad(t) for t in tree.tensors((result, args if kernel else ())))
+            if self.is_bad:
+                written = [t for t in tree.tensors(args) if kernel or self._names.get(id(t), "").startswith("buffer")]
+                made = [t for t in tree.tensors((result, written)) if t.layout == torch.strided]
+                call.non_finite = any(self.is_bad(t).any() for t in made if t.is_floating_point())
             return result
         except Exception as error:
             self._failed = id(error), call
@@ -155,6 +158,14 @@ class Recorder(TorchFunctionMode):
         value = Value(shape, tensor.dtype, source, "" if source else name)
         if not shapeless and tensor.layout == torch.strided:
             value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
+        if (
+            source
+            and shape
+            and not source.name.startswith(("index_add", "index_copy", "index_put", "index_fill", "scatter"))
+        ):
+            value.selected = any(v.selected and v.shape[0] == shape[0] for v in source.inputs) or (
+                source in self.run.reads[-1:] and source.selects
+            )
         if source and not source.in_place:
             self.run.bytes += math.prod(shape) * tensor.dtype.itemsize
         if self.keep_samples and tensor.dtype == torch.bool and self.run.real and math.prod(shape) <= 2**20:
@@ -178,7 +189,8 @@ class Recorder(TorchFunctionMode):
         if call is not None:
             site, location, operands = call.site, call.location, call.inputs
         elif frames and not backward:
-            self.abstract([v for v in frames[0][0].f_locals.values() if isinstance(v, torch.Tensor)], operands)
+            held = [v if type(v) in (tuple, list) else [v] for v in frames[0][0].f_locals.values()]
+            self.abstract([v for group in held for v in group if isinstance(v, torch.Tensor)], operands)
         message = describe(error) + " (in backward)" * backward
         return Failure("raises", message, self.run, self.run.sizes, site, location, call, operands)
 
@@ -211,10 +223,6 @@ def _length(size: Any) -> int:
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return private.copy_on_write(tensor).requires_grad_(tensor.requires_grad)
-
-
-def _is_bad(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.layout == torch.strided and bool(tensor.isnan().any())
 
 
 def _traceback(error: BaseException) -> Iterator[TracebackType]:

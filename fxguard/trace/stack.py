@@ -112,6 +112,7 @@ class Locator:
     def __init__(self, model: nn.Module, fallback: Location | None) -> None:
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.fallback = fallback
+        self.in_repair = False  # whether the stack last placed ends in a repair's own code
         self.method_code: set[int] = set()
         self.own_methods: dict[tuple[int, int], str] = {}
         for cls in {type(module) for module in model.modules()}:
@@ -124,7 +125,7 @@ class Locator:
                 self.own_methods[id(module), id(code)] = "forward"
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's code that has run
         self._steps: dict[Any, tuple[Step, ...]] = {}
-        self._kinds: dict[int, tuple[CodeType, bool, bool]] = {}
+        self._kinds: dict[int, tuple[CodeType, bool, bool, bool]] = {}
 
     def here(self, frame: FrameType | None, stop: FrameType | None) -> tuple[Site, Location]:
         frames = []
@@ -136,10 +137,11 @@ class Locator:
     def place(self, frames: Sequence[Frame]) -> tuple[Site, Location]:
         """The site and the user's line for a stack, innermost frame first."""
         chain: list[Frame] = []
-        owner, location = None, None
+        owner, location, self.in_repair = None, None, False
         for entry in frames:
             frame = entry[0]
-            _, users, passes_through = self._kinds.get(id(frame.f_code)) or self._classify(frame)
+            _, users, passes_through, is_repair = self._kinds.get(id(frame.f_code)) or self._classify(frame)
+            self.in_repair |= is_repair and not chain
             if users and location is None:
                 location = Location(frame.f_code.co_filename, entry[2])
             if owner is None and not passes_through:
@@ -158,13 +160,14 @@ class Locator:
             self._steps[key] = _steps(chain[::-1])
         return Site(path, method, self._steps[key]), location
 
-    def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool]:
+    def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, bool]:
         code = frame.f_code
         in_repair = code.co_argcount > 0 and code.co_name in ("__call__", "reference") and _is_repair(frame)
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
-        kind = self._kinds[id(code)] = code, users, in_repair or _is_ours(frame) or _home(frame).startswith(_CONDUITS)
+        passes_through = in_repair or _is_ours(frame) or _home(frame).startswith(_CONDUITS)
+        kind = self._kinds[id(code)] = code, users, passes_through, in_repair
         return kind
 
     def _owner(self, frame: FrameType) -> tuple[str, str | None] | None:

@@ -68,7 +68,7 @@ class Subject:
         mode = "training" if self.training else "eval"
         progress.debug("batch %d, %s", size, mode, extra={"size": size})
 
-    def run(self, case: Case, *, thorough: bool = False, brief: bool = False, watch_values: bool = False) -> Run:
+    def run(self, case: Case, *, thorough: bool = False, brief: bool = False, is_bad: Any = None) -> Run:
         """Run for real. A thorough run also looks for compiled code, and keeps kernels' arguments and masks.
 
         A brief run skips a long backward that can show nothing which the backward at another size would not.
@@ -80,7 +80,7 @@ class Subject:
         with self.copy() as model, torch.set_grad_enabled(self.training):
             recorder = Recorder(run, model, self.origin)
             recorder.keep_samples = recorder.watch_extensions = thorough
-            recorder.watch_values = watch_values
+            recorder.is_bad = is_bad
             run.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
             sandbox.seed(self.device)
             in_backward = False
@@ -116,7 +116,7 @@ class Subject:
     def blame(self, run: Run, name: str) -> Failure:
         """Find the call that first made the value `name` non-finite."""
         message = f"{name} is {'NaN' if run.non_finite[name] else 'infinite'}, and nothing is raised"
-        watched = self.run(run.case, watch_values=True)
+        watched = self.run(run.case, is_bad=torch.isnan if run.non_finite[name] else torch.isinf)
         suspects = [call for call in watched.calls if call.non_finite]
         output = next((v for path, v in watched.outputs() if tree.spell("output", path) == name), None)
         if output is not None and output.source is not None:  # some NaNs are made and then masked

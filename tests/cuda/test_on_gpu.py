@@ -1,0 +1,86 @@
+"""Each of these needs a GPU. `make test-cuda` runs them with the GPU benchmarks."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fxguard
+from fxguard import models_zoo, tree
+from fxguard.passes import _limits, probe
+from support import Net, fails, norm_net, rows, same, step
+
+pytestmark = pytest.mark.cuda
+
+
+def on_gpu(value, dtype=torch.float32):
+    return tree.map_tensors(lambda t: t.to("cuda", dtype if t.is_floating_point() else t.dtype), value)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("name", models_zoo.names())
+def test_parity_for_the_zoo(name, precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", precision == "tf32")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
+    dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
+    _, report = fxguard.transform(
+        entry.model.to("cuda", dtype), on_gpu(entry.example, dtype), batch=130, **entry.options
+    )
+    assert report.parity_holds and {p.device for p in report.parity} == {"cuda"}
+    assert report.ok != entry.code.startswith("FXG3"), report
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["faster_rcnn", "pspnet", "pooled_classifier"])
+def test_real_data_parallel(name, training):
+    entry = models_zoo.load(name)
+    wrapped = nn.DataParallel(entry.model.cuda(), device_ids=[0, 0, 0, 0])
+    patched, report = fxguard.transform(wrapped, on_gpu(entry.example), batch=16)
+    assert report.replicas == 4 and 13 in report.failing and report.ok
+    outputs = tree.tensors(patched.train(training)(*on_gpu(rows(entry.example, 13))))
+    assert len(outputs[0]) == 13 and all(t.is_cuda and t.isfinite().all() for t in outputs)
+
+
+# The flash probe pins a kernel, and the cuDNN entry is a report that did not reproduce.
+@pytest.mark.parametrize("name", sorted(set(probe.PROBES) - {"attention-flash", "batch-norm-cudnn"}))
+def test_each_limit_fails_before_and_works_after(name):
+    case, limit = probe.PROBES[name], _limits.table()[name]
+    size = 2**21 + 1 if name == "cdist-backward" else limit.most // case.elements + 1
+    before = probe._isolated(name, size)
+    if before != "fails":
+        pytest.skip(f"{before} on this GPU")
+    weight = torch.ones((), device="cuda", dtype=case.dtype)
+    model = Net(lambda m, x: case.op(x * m.weight), weight=nn.Parameter(weight)).cuda().train(case.backward)
+    if name.startswith("batch-norm"):
+        model = nn.BatchNorm1d(case.row[0]).cuda()
+    mode = "train" if case.backward else "eval"
+    patched, report = fxguard.transform(model, probe.make_input(case, 2, "cuda"), batch=[2, size], mode=mode)
+    assert list(report.failing) == [size] and report.ok, report
+    after = probe.attempt(
+        probe.Probe(patched, case.row, case.dtype, case.backward, 1, case.channels_last), size, "cuda"
+    )
+    assert after in ("works", "out of memory")
+
+
+def test_the_backend_under_inductor():
+    model, x = norm_net().cuda(), torch.randn(4, 4, device="cuda")
+    patched, _ = fxguard.transform(copy.deepcopy(model), x, batch=4)
+    compiled = torch.compile(model, backend="fxguard", fullgraph=True)
+    for size in (1, 4, 1):
+        same(step(compiled, (x[:size],)), step(patched, (x[:size],)))
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("point_cloud", 1), ("dcn", 117), ("window_attention", 64), ("faster_rcnn", 1)]
+)
+def test_no_repair_waits_for_the_gpu(name, size):
+    entry = models_zoo.load(name)
+    patched, _ = fxguard.transform(entry.model.cuda(), on_gpu(entry.example), batch=[size], **entry.options)
+    inputs = on_gpu(rows(entry.example, size))
+    assert not fails(patched, inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        patched(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

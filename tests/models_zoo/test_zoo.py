@@ -1,0 +1,94 @@
+import random
+
+import pytest
+import torch
+
+import fxguard
+from fxguard import models_zoo, registry, tree
+from support import codes, fails, rows, same, step
+
+# A size at which the original shows its fault on the CPU, with the example's rows in turn.
+LOUD = {
+    "pspnet": 1, "dcn": 117, "point_cloud": 1, "adaptive_softmax": 2, "pooled_classifier": 1, "experts": 2,
+    "early_exit": 1, "lstm_tagger": 7, "policy_gradient": 1, "discriminator": 6, "hard_mining": 5, "video_scan": 64,
+}  # fmt: skip
+# Where the fault raises nothing here, or depends on the data, the sizes that count.
+COUNTED = {
+    "face_normals": lambda n: n == 3,
+    "window_attention": lambda n: n >= 64,
+    **dict.fromkeys(("value_regression", "sequence_encoder"), lambda n: n > 1),
+    **dict.fromkeys(("faster_rcnn", "adaptive_softmax", "experts", "early_exit"), lambda n: True),
+}
+
+
+@pytest.mark.parametrize("name", models_zoo.names())
+def test_the_sweep_agrees_with_running_every_size(name):
+    entry = models_zoo.load(name)
+    sizes = sorted({1, 2, 3, *random.Random(name).sample(range(1, 140), 10)})
+    report = fxguard.check(entry.model, entry.example, batch=sizes, mode="train", device="cpu", **entry.options)
+    wrong = COUNTED.get(name, lambda n: fails(entry.model, rows(entry.example, n)))
+    assert list(report.failing) == list(filter(wrong, sizes)) and not report.undecided
+    assert entry.code in codes(report) and "FXG001" not in codes(report)
+    assert all(f.location.file.endswith(f"{name}.py") for f in report.findings)
+
+
+@pytest.mark.parametrize("name", LOUD)
+def test_the_original_fails_and_the_patched_model_does_not(name):
+    entry = models_zoo.load(name)
+    inputs = rows(entry.example, LOUD[name])
+    patched, report = fxguard.transform(entry.model, entry.example, batch=[LOUD[name]], device="cpu", **entry.options)
+    assert fails(entry.model, inputs) and report.parity_holds
+    assert fails(patched, inputs) == (not report.ok) == entry.code.startswith("FXG3")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["dcn", "face_normals", "window_attention", "pspnet", "point_cloud", "experts", "early_exit", "pooled_classifier"],
+)
+def test_a_row_gets_the_result_that_it_gets_in_any_batch(name):
+    entry = models_zoo.load(name)
+    size = LOUD.get(name, {"face_normals": 3, "window_attention": 64}.get(name))
+    patched, _ = fxguard.transform(
+        entry.model, entry.example, batch=[size], mode="train", device="cpu", **entry.options
+    )
+    for module in (*patched.modules(), *entry.model.modules()):
+        module.training = False  # so that rows are independent, and running statistics are used on both sides
+    if name in ("pspnet", "point_cloud"):
+        patched.head.stages[0].train() if name == "pspnet" else patched.head.train()
+    inputs = rows(entry.example, max(size, 12) if size != 64 else 64)
+    same(patched(*(t[:size] for t in inputs))[:2], entry.model(*(t[:12] for t in inputs))[: min(size, 2)])
+
+
+def test_the_adaptive_softmax_matches_a_dense_one():
+    entry = models_zoo.load("adaptive_softmax")
+    patched, _ = fxguard.transform(entry.model, entry.example, batch=4, device="cpu")
+
+    def dense(context, target):
+        output, hidden = entry.model.output, entry.model.embed(context).mean(1)
+        head = output.head(hidden).log_softmax(1)
+        tails = [head[:, 8 + i, None] + tail(hidden).log_softmax(1) for i, tail in enumerate(output.tails)]
+        return torch.nn.functional.nll_loss(torch.cat([head[:, :8], *tails], 1), target)
+
+    for size in (1, 2, 6):
+        same(step(patched, rows(entry.example, size)), step(entry.model, rows(entry.example, size), dense))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_detectors_replicas_can_be_gathered(training):
+    entry = models_zoo.load("faster_rcnn")
+    patched, _ = fxguard.transform(entry.model, entry.example, batch=13, device="cpu", **entry.options)
+    shards = list(zip(*(t.chunk(4) for t in rows(entry.example, 13)), strict=True))
+    losses = [entry.model.train(training)(*shard)[3:] for shard in shards]
+    with pytest.raises((RuntimeError, TypeError)):
+        torch.cat([loss[0] for loss in losses])
+    gathered = [torch.cat(parts) for parts in zip(*(patched.train(training)(*shard) for shard in shards), strict=True)]
+    assert [len(t) for t in tree.tensors(gathered)] == [13] * 3 + [4] * 4
+    same(
+        torch.stack(gathered[3:], 1).detach(),
+        torch.stack([torch.stack([torch.as_tensor(v).detach().float() for v in row]) for row in losses]),
+    )
+
+
+def test_every_rule_that_needs_no_library_has_a_model():
+    shown = {models_zoo.load(name).code for name in models_zoo.names()} | {"FXG403"}  # point_cloud shows it too
+    assert {rule.code for rule in registry.installed()} - shown == {"FXG001", "FXG404"}

@@ -1,0 +1,105 @@
+"""What the tests share. `hold` keeps every rule to the same promises."""
+
+import copy
+
+import torch
+from torch import nn
+
+import fxguard
+from fxguard import tree
+
+
+class Net(nn.Module):
+    """A model whose forward is `body(self, *inputs)`, with the given children and attributes."""
+
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body = body
+        self.fc = nn.Linear(4, 4)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.body(self, *inputs)
+
+
+def norm_net():
+    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
+    model[1].running_mean.normal_()
+    model[1].running_var.uniform_(0.5, 2)
+    return model
+
+
+def rows(example, size):
+    """The example's rows in turn, each repeat a little different."""
+    index = torch.arange(size) % len(tree.tensors(example)[0])
+
+    def take(t):
+        shift = torch.arange(size).view(-1, *[1] * (t.dim() - 1)) // len(t) * 0.01
+        return t[index] + shift if t.is_floating_point() else t[index]
+
+    return tree.map_tensors(take, example if isinstance(example, tuple) else (example,))
+
+
+def step(model, inputs, call=None):
+    """Outputs, gradients and buffers of one seeded step. The model is left as it was."""
+    saved = [buffer.clone() for buffer in model.buffers()]
+    torch.manual_seed(0)
+    try:
+        with torch.set_grad_enabled(model.training):
+            outputs = tree.tensors((call or model)(*copy.deepcopy(inputs)))
+            live = [
+                (t.flatten() * torch.arange(t.numel(), device=t.device).cos()).sum() for t in outputs if t.requires_grad
+            ]
+            if live:
+                sum(live).backward()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+        return [t.detach() for t in outputs], gradients, [buffer.clone() for buffer in model.buffers()]
+    finally:
+        model.zero_grad()
+        for buffer, value in zip(model.buffers(), saved, strict=True):
+            buffer.copy_(value)
+
+
+def fails(model, inputs):
+    try:
+        return not all(t.isfinite().all() for part in step(model, inputs) for t in part)
+    except Exception:
+        return True
+
+
+def same(got, want, exact=False):
+    torch.testing.assert_close(got, want, **({"rtol": 0, "atol": 0} if exact else {"rtol": 1e-3, "atol": 1e-4}))
+
+
+def codes(report):
+    return sorted({finding.code for finding in report.findings})
+
+
+def hold(model, example, code, failing, repaired=True, right=None, batch=12, **options):
+    """Transform, and check the finding, the sizes, the results against `right(model, *inputs)`, and convergence."""
+    options = {"batch": batch, "device": "cpu", "mode": "train" if model.training else "eval", **options}
+    patched, report = fxguard.transform(model, example, **options)
+    assert codes(report) == [code], report
+    assert list(report.failing) == list(failing), report
+    assert list(report.remaining) == ([] if repaired else list(failing)), report
+    assert all(finding.fixed == repaired for finding in report.findings), report
+    assert report.parity and report.parity_holds and not report.undecided, report
+    if not repaired:
+        assert all(finding.suggestion for finding in report.findings)
+        return patched, report
+    for size in sorted({*report.checked.up_to(12), *list(report.failing)[:2], report.checked.last}):
+        inputs = rows(example, size)
+        got = step(copy.deepcopy(patched), inputs)
+        assert all(t.isfinite().all() for part in got for t in part)
+        if size not in report.failing and report.findings[0].severity == "error":
+            same(got, step(model, inputs), exact=True)
+        elif right:
+            same(got[:2], step(model, inputs, lambda *a: right(model, *a))[:2])
+    assert not fxguard.check(patched, example, **options).findings
+    return patched, report
+
+
+def clean(model, example, **options):
+    report = fxguard.check(model, example, **{"batch": 12, "device": "cpu", **options})
+    assert report.ok and not report.findings, report
