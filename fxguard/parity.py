@@ -76,7 +76,7 @@ def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
     )
     cases = {Case(subject.example.size): None}
     for fault in repaired:
-        if fault.run and (fault.run.case.rows or fault.run.case.force):
+        if fault.run and fault.run.case != Case(fault.run.size):
             cases[fault.run.case] = None
     for sizes in dict.fromkeys(f.sizes for f in _merged(repaired)):
         cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, study.sizes.last))))
@@ -156,7 +156,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
             install(model, plan)
         for context in (*(repair.during_parity for _, repair in contexts), *filter(None, [case.force])):
             stack.enter_context(context())
-        sandbox.seed(subject.device)
+        sandbox.seed(subject.device, case.seed)
         try:
             with torch.set_grad_enabled(subject.training):
                 output = model(*args, **kwargs)

@@ -117,6 +117,14 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
             frontier += value.source.inputs
         else:
             origins.add(value)
+            if value.source and value.source.name in (*_RESHAPES, "__getitem__") and not value.source.selects:
+                frontier += value.source.inputs[:1]
+    compared = mask.source.inputs if mask.source and mask.source.name in ("eq", "__eq__", "ne", "__ne__") else []
+    makers = [mask.source, *mask.source.ancestors()] if mask.source else []
+    if not any(value.name.startswith("input") for value in (mask, *(v for c in makers for v in c.inputs))):
+        return True  # a constant, such as the identity
+    if len(compared) == 2 and any(all(_reaches(origin, side) for side in compared) for origin in origins):
+        return True  # labels against themselves
     for origin in origins:  # as in x[x == x.max()], or a loop over labels.unique()
         earlier = [origin.source, *origin.source.ancestors()] if origin.source else []
         if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in earlier):
@@ -131,6 +139,10 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
         if origins.intersection(used) and not any(_same(value.data, mask.data) for value in used):
             return True
     return False
+
+
+def _reaches(start: Value, end: Value) -> bool:
+    return start is end or bool(end.source and any(start in c.inputs for c in (end.source, *end.source.ancestors())))
 
 
 def _is_assertion(call: Call) -> bool:

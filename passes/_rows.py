@@ -34,7 +34,9 @@ class Rows:
         ):
             return None
         results = tuple(kernel.result_axes.get(path, 0) for path, _ in tree.leaves(kernel.result))
-        return Rows({path[1]: axis for path, axis in kernel.axes.items()}, results, tuple(p[1] for p in kernel.counts))
+        axes = {path[1]: kernel.axes[path] for path in sorted(kernel.axes, key=kernel.multiples.__getitem__)}
+        multiples = {path[1]: kernel.multiples[path] for path in kernel.axes}
+        return Rows(axes, results, tuple(path[1] for path in kernel.counts), multiples)
 
     def count(self, given: dict[Any, Any]) -> Any:
         key = next(iter(self.axes))
@@ -76,7 +78,10 @@ class Rows:
         if not torch.compiler.is_compiling() and isinstance(rows, torch.SymInt) and private.faking():
             # In a sweep the largest piece speaks for all, and counting them would cost a run for each count.
             result = call_with(call, self.piece(given, 0, limit))
-            return self.resized(result, lambda t, axis: t.new_empty(*t.shape[:axis], rows, *t.shape[axis + 1 :]))
+            return self.resized(
+                result,
+                lambda t, axis: t.new_empty(*t.shape[:axis], rows * (t.shape[axis] // limit), *t.shape[axis + 1 :]),
+            )
         count = 2  # a power of two, so that a compiled model needs few versions
         while rows > count * limit:
             count *= 2
@@ -93,13 +98,20 @@ class Rows:
         """For references: each row in a call of its own. It shares no code with `piece` and `join`."""
         results = []
         for row in range(given[next(iter(self.axes))].size(next(iter(self.axes.values())))):
-            one = {k: torch.stack([given[k].select(a, row)] * copies, a) for k, a in self.axes.items()}
+            one = {}
+            for key, axis in self.axes.items():
+                block = given[key].unflatten(axis, (-1, self.multiples.get(key, 1))).select(axis, row)
+                one[key] = torch.cat([block] * copies, axis)
             results.append(call_with(call, {**given, **one, **dict.fromkeys(self.counts, copies)}))
         axes = iter(self.results)
         columns = iter(zip(*([leaf for _, leaf in tree.leaves(result)] for result in results), strict=True))
 
         def gather(_: Any, first: Any) -> Any:
             axis, column = next(axes), next(columns)
-            return torch.stack([t.select(axis, 0) for t in column], axis) if isinstance(first, torch.Tensor) else first
+            return (
+                torch.cat([t.chunk(copies, axis)[0] for t in column], axis)
+                if isinstance(first, torch.Tensor)
+                else first
+            )
 
         return tree.map_leaves(gather, results[0])

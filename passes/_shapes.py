@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fxguard.rules import Call, Study, Value
+from fxguard.rules import Call, Study
 
 from .empty_ops import requested_shape
 
@@ -13,12 +13,8 @@ ELEMENTWISE = frozenset({
     *(form.format(name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor") for form in ("{}", "__{}__")),
     "__truediv__", "__rtruediv__", "__itruediv__", "true_divide", "multiply", "subtract", "divide", "maximum", "minimum",
     "max", "min", "where", "masked_fill", "masked_fill_", "logical_and", "logical_or", "bitwise_and", "bitwise_or",
-    "lerp", "addcmul", "atan2", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss",
+    "clamp", "triplet_margin_loss", "cosine_similarity", "pairwise_distance", "lerp", "addcmul", "atan2", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss",
 })  # fmt: skip
-
-
-def rows_vary(study: Study, call: Call, value: Value) -> bool:
-    return value.rank > 0 and study.varying(call, value)[0]
 
 
 def splits_rows(study: Study, call: Call) -> bool:

@@ -15,7 +15,15 @@ from fxguard.sizes import union
 
 from . import _stray
 from .fused_norm import identify
-from .safe_norm import SafeBatchNorm, SafeGroupNorm, bind, is_single, traced_batch_norm, traced_group_norm
+from .safe_norm import (
+    SafeBatchNorm,
+    SafeGroupNorm,
+    SafeNormModule,
+    bind,
+    is_single,
+    traced_batch_norm,
+    traced_group_norm,
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,9 @@ class BatchNorm(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         by_site: dict[Site, list[Failure]] = {}
         for failure in study.failures:
-            if any(value.rank > 1 and value.shape[0] == 1 for value in failure.operands):
+            if (fault := self._spelt_out(study, failure)) is not None:
+                yield fault
+            elif any(value.rank > 1 and value.shape[0] == 1 for value in failure.operands):
                 by_site.setdefault(failure.site, []).append(failure)
         for site, failures in by_site.items():
             first, call = failures[0], failures[0].call
@@ -66,6 +76,22 @@ class BatchNorm(Rule):
             fault.site = site
             yield fault
             yield from self._hidden(study, fault, first)
+
+    def _spelt_out(self, study: Study, failure: Failure) -> Fault | None:
+        """A failure inside a layer that keeps running statistics, and takes its variance with plain ops."""
+        path = failure.site.module
+        mean = getattr(study.model.get_submodule(path), "running_mean", None)
+        own = [call for call in failure.run.calls if call.site.module == path and call.inputs]
+        if not isinstance(mean, torch.Tensor) or not own or any(c.is_kernel or c.name == "batch_norm" for c in own):
+            return None
+        given = next(
+            (v for call in own for v in call.inputs if v.rank > 1 and not v.name.startswith(("buffer", "param"))), None
+        )
+        if given is None or math.prod(given.shape) != mean.numel() or not study.training:
+            return None
+        fault = _fault(failure, SafeNormModule(self.gradient), sizes=failure.sizes, explains=[failure])
+        fault.site = Site(path)
+        return fault
 
     def _repair(self, study: Study, call: Call) -> Any:
         if call.is_kernel:

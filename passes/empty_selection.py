@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from fxguard.rules import Call, Failure, Fault, Repair, Rule, Site, Study, Value
@@ -85,13 +86,13 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
     elif name in ("view", "reshape"):
         return _view(study, call)
     elif name in ("mean", "nanmean"):
-        scalar = call.outputs and call.outputs[0].shape in ((), (1,))
+        scalar = call.outputs and math.prod(call.outputs[0].shape) == 1
         summed = (
             call.outputs
             and all(user.name in ("sum", "mean") for user in call.outputs[0].users)
             and call.outputs[0].users
         )
-        return EmptyMean() if scalar or summed else None
+        return EmptyMean() if (scalar and _stays_a_loss(call)) or summed else None
     elif name.endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite":
         repair = EmptyLoss()
     elif name in _EXTREMES and len(call.inputs) == 1:
@@ -104,6 +105,19 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
         return repair
     after = study.trial(failure.run.case, [(failure.site, repair)]).failure
     return None if after and after.site == failure.site else repair
+
+
+def _stays_a_loss(call: Call) -> bool:
+    """Whether the number is only ever added to larger tensors, or stacked into them."""
+    frontier, seen = [call], {call}
+    while frontier:
+        for user in {user for value in frontier.pop().outputs for user in value.users} - seen:
+            seen.add(user)
+            if all(math.prod(value.shape) == 1 for value in user.outputs):
+                frontier.append(user)
+            elif user.name.strip("_") not in ("add", "radd", "iadd", "stack", "cat") and not user.outputs[0].is_empty:
+                return False
+    return True
 
 
 def _with_rows(study: Study, call: Call) -> list[Call]:

@@ -28,7 +28,8 @@ class FixedBatch(Rule):
             if call.name in ("view", "reshape") and _names_the_batch(study, call):
                 twins = [twin for run in study.runs if (twin := run.by_key.get(call.key))]
                 failures = [f for f in study.failures if any(c.key == call.key for c in f.ancestors())]
-                if failures or (size > 1 and _output_ignores_the_batch(study, call)):
+                leads = call.outputs and call.outputs[0].shape[:1] == call.inputs[0].shape[:1] == (size,)
+                if failures or (size > 2 and leads) or (size > 1 and _output_ignores_the_batch(study, call)):
                     sizes = union(twin.run.sizes for twin in twins) - [size]
                     fault = Fault.at(
                         call, sizes, f"{call.name}() has batch size {size} written into it", explains=failures

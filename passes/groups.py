@@ -51,6 +51,16 @@ class Groups(Rule):
                 yield _fault(call, failure.sizes, explains=[failure])
         for run in study.runs:
             yield from (_fault(call, run.sizes) for call in _mispaired(study, cuts[run]))
+        for call in study.calls("unfold"):
+            if (
+                len(call.args) == 4
+                and call.outputs
+                and call.args[2] == call.args[3]
+                and study.varying(call, call.inputs[0])[call.args[1]]
+            ):
+                rows, step = call.inputs[0].shape[call.args[1]], call.args[3]
+                if rows == call.run.size:
+                    yield _fault(call, call.where(lambda at, rows=rows, step=step: at(rows) % step > 0))  # type: ignore[misc]
         yield from _lost_rows([cut for run in study.runs for cut in cuts[run]])
 
 
@@ -117,10 +127,10 @@ def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
     for cut in cuts:
         if cut.is_uneven and any(piece.shape[cut.axis] == 1 for piece in cut.pieces):
             for call in {later for first in cut.calls for later in first.descendants()}:
-                if call.name in ELEMENTWISE and call.outputs and len(call.inputs) == 2:
-                    a, b = call.inputs
+                if call.name in ELEMENTWISE and call.outputs and len(call.inputs) > 1:
+                    a, b = call.inputs[0], call.inputs[-1]
                     alike = any(
-                        t.inputs[0].shape == t.inputs[1].shape != a.shape for t in study.twins(call) if t.outputs
+                        t.inputs[0].shape == t.inputs[-1].shape != a.shape for t in study.twins(call) if t.outputs
                     )
                     both_vary = any(study.varying(call, a)) and any(study.varying(call, b))
                     if (
@@ -136,6 +146,7 @@ def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
 def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
     """Pieces that take every row at some sizes, and leave rows unused at smaller ones."""
     by_key: dict[Any, list[tuple[_Cut, SizeSet, bool]]] = {}
+    overlapping = set()  # as in x[1:] - x[:-1], which is no cut into groups
     for cut in cuts:
         run = cut.calls[0].run
         if set(cut.whole.users) != set(cut.calls) or run.raised:
@@ -144,8 +155,10 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
         used = [piece.shape[cut.axis] for piece in cut.pieces if piece.users or piece in returned]
         rows = cut.whole.shape[cut.axis]
         lossy = run.where(lambda at, used=used, rows=rows: sum(map(at, used)) < at(rows))  # type: ignore[misc]
+        if run.where(lambda at, used=used, rows=rows: sum(map(at, used)) > at(rows)):  # type: ignore[misc]
+            overlapping.add(cut.calls[0].key)
         by_key.setdefault(cut.calls[0].key, []).append((cut, lossy, sum(used) == rows))
-    for group in by_key.values():
+    for group in (group for key, group in by_key.items() if key not in overlapping):
         lossy = union(sizes for _, sizes, _ in group)
         whole = union((c.calls[0].run.sizes - sizes) | ([c.calls[0].run.size] * exact) for c, sizes, exact in group)
         if lossy and whole.last > max(lossy.first, 1) and any(exact for _, _, exact in group):

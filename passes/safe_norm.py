@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fxguard.emit.patch import original_class
 from fxguard.private import exporting, in_backward
 from fxguard.rules import Repair
 
@@ -132,6 +133,37 @@ def _without_branches(
     y = (values - mean) * (var + eps).rsqrt()
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype).view(x.shape)
+
+
+class SafeNormModule(Repair):
+    """For a layer with running statistics whose forward spells the normalisation out."""
+
+    summary = "takes its own eval path at that size, which uses the running statistics"
+    compared_with = "the layer in eval mode"
+    history = ""  # for the reference alone: R for each real batch, s for each single value
+
+    def __init__(self, gradient: str) -> None:
+        self.gradient, self.age = gradient, _stray.new_age()
+
+    def __call__(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not module.training or x.numel() != module.running_mean.numel():
+            if module.training:
+                _stray.note_real_batch(self.age)
+            return call(x, *args, **kwargs)
+        frozen = object.__new__(original_class(module))  # a stand-in, since other threads may be using the layer
+        statistics = {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
+        vars(frozen).update(vars(module), training=False, _buffers=statistics)
+        return type(frozen).forward(frozen, _stray.gate(x, self.age, self.gradient), *args, **kwargs)
+
+    def reference(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        training, single = module.training, x.shape.numel() == len(module.running_mean.flatten())
+        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
+        self.history += "Rs"[single] * training
+        module.training = training and not single
+        try:
+            return call(x.detach() if stopped and single and training else x, *args, **kwargs)
+        finally:
+            module.training = training
 
 
 class SafeGroupNorm(Repair):

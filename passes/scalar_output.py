@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ class ScalarsTo1d(Repair):
     exact = False
 
     def __init__(self, kinds: dict[tree.Path, str]) -> None:
-        self.kinds = kinds  # "float", "int" or "bool" for each output that was seen as a scalar
+        self.kinds = kinds  # "float", "int" or "bool" for each scalar; "samples" for a list to leave alone
 
     def __call__(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
@@ -27,6 +28,8 @@ class ScalarsTo1d(Repair):
         types = {"float": real, "int": torch.int64, "bool": torch.bool}
 
         def convert(path: tree.Path, leaf: Any) -> Any:
+            if self.kinds.get(path[:-1]) == "samples":
+                return leaf
             if isinstance(leaf, (bool, int, float)):
                 kind = self.kinds.get(path, "bool" if isinstance(leaf, bool) else "float")
                 return torch.full((1,), leaf, dtype=types["float" if isinstance(leaf, float) else kind], device=device)
@@ -73,9 +76,17 @@ class ScalarOutput(Rule):
         for run in (run for mode in study.modes for run in mode.runs if not run.failure):
             for path, leaf in tree.leaves(run.output):
                 seen.setdefault(path, []).append(leaf)
-        repair = ScalarsTo1d({path: _kind(leaves) for path, leaves in seen.items() if any(map(_is_scalar, leaves))})
+        lengths: dict[tree.Path, set[int]] = {}
+        for run in (run for run in study.runs if not run.failure and not run.case.rows):
+            for parent, count in Counter(path[:-1] for path, _ in tree.leaves(run.output) if path).items():
+                lengths.setdefault(parent, set()).add(count == run.size and count)
+        samples = {parent: "samples" for parent, counts in lengths.items() if len(counts) > 1 and all(counts)}
+        kinds = {
+            p: _kind(leaves) for p, leaves in seen.items() if any(map(_is_scalar, leaves)) and p[:-1] not in samples
+        }
+        repair = ScalarsTo1d({**kinds, **samples})
         for run in study.runs:
-            paths = [path for path, leaf in tree.leaves(run.output) if _is_scalar(leaf)]
+            paths = [path for path, leaf in tree.leaves(run.output) if _is_scalar(leaf) and path in kinds]
             if paths and not run.failure:
                 yield Fault(
                     Site(""),

@@ -14,21 +14,24 @@ class KeepAxes(Repair):
     summary = "squeezes the axes that it squeezes at other sizes"
     compared_with = "an explicit reshape"
 
-    def __init__(self, kept: tuple[int, ...], rank: int) -> None:
-        self.kept, self.rank = kept, rank
+    def __init__(self, kept: dict[int, tuple[int, ...]]) -> None:
+        self.kept = kept  # by the input's rank, since one line may squeeze several tensors
 
     def __call__(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
-        if input.dim() != self.rank:
+        if input.dim() not in self.kept:
             return call(input, *dims, **kwargs)
-        return call(input, tuple(d for d in _asked(self.rank, dims, kwargs) if d not in self.kept))
+        return call(input, tuple(d for d in _asked(input.dim(), dims, kwargs) if d not in self.kept[input.dim()]))
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
-        if input.dim() != self.rank:
-            return call(input, *dims, **kwargs)
-        # Let the original call choose among axes of which ours are not of length one.
-        wide = input.new_empty([1009 + d if d in self.kept else n for d, n in enumerate(input.shape)], device="meta")
-        back = {1009 + d: input.shape[d] for d in self.kept}
-        return input.reshape([back.get(n, n) if n not in input.shape else n for n in call(wide, *dims, **kwargs).shape])
+        # Let the original call choose the axes, on an empty tensor whose kept axes it cannot take for length one.
+        kept = self.kept.get(input.dim(), ())
+        marked = input.new_empty(
+            [0 if d in kept and n == 1 else n if n == 1 else n + 2 for d, n in enumerate(input.shape)], device="meta"
+        )
+        shape = [1 if n == 0 else n if n == 1 else n - 2 for n in call(marked, *dims, **kwargs).shape]
+        if call is Tensor.squeeze_:
+            return input.as_strided_(shape, input.view(shape).stride())
+        return input.reshape(shape)
 
 
 def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
@@ -76,7 +79,8 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 and wanted(call)
                 and (kept := _lost_axes(study, call))
             ):
-                lines.setdefault(call.location, {})[call.site] = call, KeepAxes(kept, call.inputs[0].rank)
+                _, repair = lines.setdefault(call.location, {}).setdefault(call.site, (call, KeepAxes({})))
+                repair.kept[call.inputs[0].rank] = kept
 
         def harms(sites: dict[Site, tuple[Call, KeepAxes]], run: Run = run) -> bool:
             key = (*sites, run.failure and (run.failure.kind, run.failure.location))

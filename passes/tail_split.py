@@ -34,9 +34,12 @@ class TailSplit(Repair):
         if not self.pads:
             return self.rows.join([*pieces, call_with(call, rest)])
         for key, axis in self.rows.axes.items():
-            rest[key] = rest[key].index_select(axis, torch.arange(step, device=rest[key].device) % tail)
+            entries = torch.arange(step * self.rows.multiples.get(key, 1), device=rest[key].device)
+            rest[key] = rest[key].index_select(axis, entries % rest[key].shape[axis])
         padded = call_with(call, {**rest, **dict.fromkeys(self.rows.counts, step)})
-        return self.rows.join([*pieces, self.rows.resized(padded, lambda t, axis: t.narrow(axis, 0, tail))])
+        return self.rows.join(
+            [*pieces, self.rows.resized(padded, lambda t, axis: t.narrow(axis, 0, t.shape[axis] // step * tail))]
+        )
 
     def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.rows.one_by_one(call, by_key(args, kwargs), self.step if self.pads else 1)

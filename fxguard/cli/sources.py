@@ -122,11 +122,10 @@ def _from_code(reference: str, args: list[Any], kwargs: dict[str, Any]) -> Loade
         if args or kwargs:
             raise UsageError(f"{reference} is already a model, so it takes no --arg")
     elif callable(value):
-        with contextlib.suppress(ValueError):  # no signature to go by
-            try:
-                inspect.signature(value).bind(*args, **kwargs)
-            except TypeError as error:
-                raise UsageError(f"cannot call {reference}: {error}; pass its arguments as --arg name=value") from error
+        try:
+            inspect.signature(value).bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"cannot call {reference}: {error}; pass its arguments as --arg name=value") from error
         origin = definition(value.__init__ if inspect.isclass(value) else value)
         value = value(*args, **kwargs)
     model, example = value if isinstance(value, (tuple, list)) and len(value) == 2 else (value, None)

@@ -44,6 +44,21 @@ class RepairedCall:
         return f"{self.__module__}.{self.__name__}"
 
 
+class ByReference:
+    """The target for a function that fx would spell by a name which may not lead back to it, or cannot spell."""
+
+    def __init__(self, function: Function) -> None:
+        self.function, owner = function, getattr(function, "__self__", function)
+        self.__name__ = re.sub(r"\W", "_", getattr(owner, "__name__", None) or getattr(function, "__name__", "call"))
+        self.__module__ = "call"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
 def python_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The one node of a module whose forward must stay Python."""
     own = module._fxguard_forward

@@ -22,9 +22,8 @@ import torch
 from torch import fx, nn
 
 from .. import private, tree
-from ..repair import Function
 from .calls import CELL_PREFIX, nested_code
-from .nodes import SELF, Layout, RepairedCall, unpack
+from .nodes import SELF, ByReference, Layout, RepairedCall, unpack
 from .patch import Edit, Hook, RepairedMethod, cell_values, copy_function, original_class
 
 _REFUSED = re.compile(
@@ -97,7 +96,7 @@ class _Tracer:
             _refuse()
         named = getattr(sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", ""), None)
         direct = is_torch and (named is function or getattr(torch, function.__name__, None) is function)
-        return self.node("call_function", function if direct else _by_reference(function), args, kwargs)
+        return self.node("call_function", function if direct else ByReference(function), args, kwargs)
 
     def method(self, name: str) -> functools.partial[Any]:
         own = vars(self.module).get(name)
@@ -150,18 +149,6 @@ class _Tracer:
             return functools.partial(emit, getattr(torch.Tensor, hook.attribute), hook.edits, target)
         callee = getattr(target, hook.attribute) if hook.attribute else target
         return functools.partial(emit, callee._fx_value, hook.edits) if isinstance(callee, _Global) else _refuse()
-
-
-def _by_reference(function: Any) -> Function:
-    """fx spells some targets by a name that may not lead back to them, and cannot spell others at all."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    owner = getattr(function, "__self__", function)
-    call.__name__ = re.sub(r"\W", "_", getattr(owner, "__name__", None) or getattr(function, "__name__", "call"))
-    call.__module__ = "user"
-    return call
 
 
 class _StandIn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import torch
 from .. import private, tree
 from ..errors import describe
 from ..inputs import Inputs, take
+from ..repair import Site
 from ..sizes import LARGEST, SizeSet
 from ..trace.record import Call, Value
 from ..trace.sandbox import cotangent
@@ -30,6 +32,12 @@ _SIZE_WORDS = frozenset({
 _PLAIN = (bool, int, float, str, type(None))
 
 
+@dataclass(frozen=True)
+class _Basis:
+    index: torch.Tensor  # two different rows, in turn
+    parts: list[dict[tree.Path, torch.Tensor]]  # results, and the gradients due to each of the two
+
+
 @dataclass(eq=False)
 class Kernel:
     """One way in which a model calls a kernel, and how to call it at any number of rows."""
@@ -40,6 +48,8 @@ class Kernel:
     axes: dict[tree.Path, int]  # the row axis of each batched argument, by its path in `(args, kwargs)`
     counts: tuple[tree.Path, ...]  # arguments that are the number of rows
     training: bool
+    multiples: dict[tree.Path, int] = field(default_factory=dict)  # entries for each row, in an argument or result
+    site: Site | None = None  # set where an argument's contents may set this call apart from others of its shape
     result: Any = None  # with `Value`s for tensors; None if its shapes do not follow the rows
     result_axes: dict[tree.Path, int] = field(default_factory=dict)
     pattern: Pattern = field(default_factory=Pattern)
@@ -52,7 +62,7 @@ class Kernel:
         a, b = dict(tree.leaves(first)), dict(tree.leaves(second))
         if a.keys() != b.keys():
             return None
-        axes, counts, pairs = {}, [], set()
+        axes, counts, pairs = {}, [], {}
         for path, x in a.items():
             y = b[path]
             if isinstance(x, torch.Tensor):
@@ -62,24 +72,36 @@ class Kernel:
                     if path in axes or len({_last_row_number(x, axis), _last_row_number(y, axis)} - {None}) == 2:
                         return None
                     axes[path] = axis
-                    pairs.add((x.shape[axis], y.shape[axis]))
+                    pairs[path] = x.shape[axis], y.shape[axis]
             elif type(x) is int and x != y:
                 counts.append(path)
-                pairs.add((x, y))
+                pairs[path] = x, y
             elif isinstance(x, (*_PLAIN, torch.Size)) and x != y:
                 return None
-        if len(pairs) > 1 or (counts and not axes):
+        m, n = min(pairs.values(), default=(0, 0))
+        multiples = {path: max(pair) // max(m, n) for path, pair in pairs.items()}
+        if any((k * m, k * n) != pairs[p] or (k > 1 and p in counts) for p, k in multiples.items()) or (
+            counts and not axes
+        ):
             return None
-        m, n = pairs.pop() if pairs else (0, 0)
-        return Kernel(
-            function, first if m >= min(n, 2) else second, m if m >= min(n, 2) else n, axes, tuple(counts), training
-        )
+        sample, rows = (first, m) if m >= min(n, 2) else (second, n)
+        return Kernel(function, tree.map_tensors(_varied, sample), rows, axes, tuple(counts), training, multiples)
+
+    @property
+    def has_hidden_settings(self) -> bool:
+        """Whether a step could hide in an argument that is an object, or a small tensor."""
+        shared = [leaf for path, leaf in self._leaves.items() if path not in self.axes and not isinstance(leaf, _PLAIN)]
+        return any(not isinstance(leaf, torch.Tensor) or leaf.numel() == 1 for leaf in shared)
+
+    def _take(self, tensor: torch.Tensor, path: tree.Path, axis: int, index: torch.Tensor) -> torch.Tensor:
+        multiple = self.multiples.get(path, 1)
+        return take(tensor, axis, (index[:, None] * multiple + torch.arange(multiple)).flatten())
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    def learn_shapes(self, results: Sequence[Any], rows: list[int | None]) -> None:
+    def learn_shapes(self, results: Sequence[Any], rows: list[int]) -> None:
         """Work out which axes of the result follow the rows, from the results at several row counts."""
         for path, value in tree.leaves(results[0]):
             others = [dict(tree.leaves(result)).get(path) for result in results]
@@ -92,15 +114,16 @@ class Kernel:
                 for axis in range(value.rank):
                     lengths = [other.shape[axis] for other in others if other]
                     if len(set(lengths)) > 1:
-                        if lengths != rows or path in self.result_axes:
+                        multiple = max(lengths) // max(*rows, 1)
+                        if lengths != [multiple * n for n in rows] or path in self.result_axes:
                             return
-                        self.result_axes[path] = axis
+                        self.result_axes[path], self.multiples[("result", *path)] = axis, multiple
         self.result = results[0]
 
     def rows_in(self, call: Call) -> int | None:
         """The call's row count (0 if this kernel has no rows), or None if it is some other kind of call."""
         mine, theirs = self._leaves, dict(tree.leaves((call.args, call.kwargs)))
-        if call.function != self.function or mine.keys() != theirs.keys():
+        if call.function != self.function or mine.keys() != theirs.keys() or self.site not in (None, call.site):
             return None
         rows = 0
         for path, x in mine.items():
@@ -111,7 +134,7 @@ class Kernel:
                     return None
                 if any(m != n for d, (m, n) in enumerate(zip(x.shape, y.shape, strict=True)) if d != axis):
                     return None
-                rows = rows if axis is None else y.shape[axis]
+                rows = y.shape[axis] if axis is not None and self.multiples[path] == 1 else rows
             elif isinstance(x, _PLAIN) and path not in self.counts and x != y:
                 return None
         return rows
@@ -127,7 +150,9 @@ class Kernel:
         def build(path: tree.Path, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return len(rows) if path in self.counts else leaf
-            data = take(leaf.detach(), self.axes[path], rows) if path in self.axes else leaf.detach().clone()
+            data = (
+                self._take(leaf.detach(), path, self.axes[path], rows) if path in self.axes else leaf.detach().clone()
+            )
             return data.requires_grad_(self.training and leaf.requires_grad)
 
         return tree.map_leaves(build, self.sample)
@@ -147,13 +172,14 @@ class Kernel:
             if output.requires_grad:
                 axis = self.result_axes.get(path[1:])
                 weight = cotangent(output)
-                if axis is not None and output.shape[axis] == len(index):
-                    table = cotangent(output.new_empty([*output.shape[:axis], 3, *output.shape[axis + 1 :]]))
+                if axis is not None and output.shape[axis] == len(index) * self.multiples[path]:
+                    table = cotangent(
+                        output.new_empty([*output.shape[:axis], 2 * self.multiples[path], *output.shape[axis + 1 :]])
+                    )
                     if only is not None:
-                        table.index_fill_(
-                            axis, torch.tensor([i for i in range(3) if i != only], device=table.device), 0
-                        )
-                    weight = take(table, axis, index % 3)
+                        for row, part in enumerate(table.chunk(2, axis)):
+                            part.mul_(row == only)
+                    weight = self._take(table, path, axis, index)
                 live.append(output)
                 weights.append(weight)
         if live:
@@ -162,59 +188,61 @@ class Kernel:
         return {path: t.detach() for path, t in {**outputs, **gradients}.items()}
 
     def _cycle(self, rows: int) -> torch.Tensor:
-        return torch.arange(rows) % min(self.rows, 3)
+        return torch.arange(rows) % min(self.rows, 2)
 
-    @cached_property
-    def _basis(self) -> list[dict[tree.Path, torch.Tensor]]:
-        return [self.evaluate(self._cycle(self.rows), only=i) for i in range(min(self.rows, 3))]
-
-    def _follows_rows(self, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
-        """Whether each row gave what it gives in the sample, and shared gradients are the sum over rows."""
-        present, wanted = self._cycle(self.rows).bincount(), index.bincount(minlength=len(self._basis))
-        for path, first in self._basis[0].items():
+    def _follows_rows(self, basis: _Basis, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
+        """Whether each row gave what it gives in the basis, and shared gradients are the sum over rows."""
+        present, wanted = basis.index.bincount(), index.bincount(minlength=len(basis.parts))
+        for path, first in basis.parts[0].items():
             axis = self.result_axes.get(path[1:]) if path[0] == "result" else self.axes.get(path)
-            if path[0] == "result":
-                expected = first if axis is None else take(first, axis, index)
-            elif axis is not None:
-                expected = take(torch.stack([part[path] for part in self._basis]).sum(0), axis, index)
+            if axis is None:
+                terms = torch.stack([p[path] * (wanted[i] / present[i]).item() for i, p in enumerate(basis.parts)])
+                expected, scale = terms.sum(0), terms.abs().sum(0)
             else:
-                terms = torch.stack([p[path] * (wanted[i] / present[i]).item() for i, p in enumerate(self._basis)])
-                if not _close(got.get(path), terms.sum(0), terms.abs().sum(0)):
-                    return False
-                continue
-            if not _close(got.get(path), expected, expected):
+                table = first if path[0] == "result" else torch.stack([part[path] for part in basis.parts]).sum(0)
+                expected = scale = self._take(table, path, axis, index)
+            if not _close(got.get(path), expected, scale):
                 return False
         return True
 
     @cached_property
-    def independent(self) -> bool:
-        """Whether a row's result depends on that row alone: not on its neighbours, its position or their number."""
+    def _basis(self) -> _Basis | None:
+        """A batch whose results predict those of its rows in another order and number; None if there is none."""
         tensors = [path for path, leaf in tree.leaves(self.result) if isinstance(leaf, Value)]
         if self.rows < 2 or not tensors or set(tensors) != set(self.result_axes):
+            return None
+
+        def holds(basis: _Basis, index: torch.Tensor) -> bool:
+            with contextlib.suppress(Exception):
+                return self._follows_rows(basis, index, self.evaluate(index))
             return False
 
-        def holds(index: torch.Tensor) -> bool:
+        # The example's own row count may be one that loses its tail, and a small one may be refused.
+        for rows in dict.fromkeys((2, self.rows, 2 * self.rows)):
+            index = self._cycle(rows)
             try:
-                return self._follows_rows(index, self.evaluate(index))
+                basis = _Basis(index, [self.evaluate(index, only=i) for i in range(2)])
             except Exception:
-                return False
+                continue
+            informative = any(t.any() for path, t in basis.parts[0].items() if path[0] == "result")
+            rearranged = (index.flip(0), torch.zeros_like(index), torch.ones_like(index))
+            if informative and all(holds(basis, other) for other in rearranged):
+                return basis if any(holds(basis, self._cycle(n)) for n in (1, 2 * rows)) else None
+        return None
 
-        arguments = self.arguments(self._cycle(self.rows))
-        before = tree.map_tensors(lambda t: t.detach().clone(), arguments)
-        try:
-            self(arguments)
-        except Exception:
+    @cached_property
+    def independent(self) -> bool:
+        """Whether a row's result depends on that row alone, and the kernel keeps no state that two calls would spoil."""
+        if self._basis is None:
             return False
+        arguments = self.arguments(self._basis.index)
+        self(arguments)
         shared = [
-            (a, b)
-            for (p, a), (_, b) in zip(tree.leaves(arguments), tree.leaves(before), strict=True)
-            if p not in self.axes
+            (t, self._leaves[p])
+            for p, t in tree.leaves(arguments)
+            if isinstance(t, torch.Tensor) and p not in self.axes
         ]
-        if any(isinstance(a, torch.Tensor) and not torch.equal(a, b) for a, b in shared):
-            return False  # it keeps state, which two calls would update twice
-        cycle = self._cycle(self.rows)
-        same_count = [cycle.flip(0), torch.zeros_like(cycle), torch.ones_like(cycle)]
-        return all(map(holds, same_count)) and any(holds(self._cycle(n)) for n in (1, 2 * self.rows))
+        return all(torch.equal(after, before) for after, before in shared)
 
     @cached_property
     def nature(self) -> str:
@@ -247,7 +275,7 @@ class Kernel:
             else:
                 index = self._cycle(rows)
                 got = self.evaluate(index)
-                if self.independent and not self._follows_rows(index, got):
+                if self._basis and not self._follows_rows(self._basis, index, got):
                     label, self.errors[rows] = WRONG_VALUES, f"silently gives wrong values for {rows} rows"
         except Exception as error:
             if not (rows > self.largest_real and private.is_fake_limitation(error)):
@@ -267,7 +295,7 @@ class Kernel:
         def build(path: tree.Path, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return rows if path in self.counts else leaf
-            shape = [rows if d == self.axes.get(path) else n for d, n in enumerate(leaf.shape)]
+            shape = [rows * self.multiples[path] if d == self.axes.get(path) else n for d, n in enumerate(leaf.shape)]
             return fakes.empty(shape, leaf.dtype, leaf.device).requires_grad_(self.training and leaf.requires_grad)
 
         arguments = tree.map_leaves(build, self.sample)
@@ -305,6 +333,14 @@ class Kernel:
         failing = [n for n, label in self.pattern.probes.items() if label and n > 1]
         if failing:  # a step and a limit look alike until the next multiples
             self.survey(3 * min(failing), clock)
+
+
+def _varied(tensor: torch.Tensor) -> torch.Tensor:
+    """Weights that start at zero would hide what a kernel does with them."""
+    if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
+        return tensor
+    noise = 0.2 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)
+    return (tensor.detach() * (1 - noise) + noise / 2).requires_grad_(tensor.requires_grad)
 
 
 def _last_row_number(tensor: torch.Tensor, axis: int) -> int | None:

@@ -35,7 +35,8 @@ class Kernels:
             if call.sample and other and other.sample and other.outputs and call.outputs and not self.of(call):
                 kernel = Kernel.between(call.function, call.sample, other.sample, first.training)
                 if kernel is not None:
-                    kernel.learn_shapes([call.result, other.result], [kernel.rows_in(call), kernel.rows_in(other)])
+                    kernel.learn_shapes([call.result, other.result], [kernel.rows_in(c) or 0 for c in (call, other)])
+                    kernel.site = call.site if kernel.has_hidden_settings else None
                     self.known.append(kernel)
 
     def at(self, site: Site, subject: Subject, sizes: Sequence[int]) -> Kernel | None:
@@ -56,13 +57,16 @@ class Kernels:
         if kernel is None or kernel.result is None:
             raise NeedsData(f"the shapes that {call.name} returns are not known")
         given = dict(tree.leaves((args, kwargs)))
-        rows = next((given[path].shape[axis] for path, axis in kernel.axes.items()), None)
+        rows = next((given[path].shape[axis] for path, axis in kernel.axes.items() if kernel.multiples[path] == 1), 0)
         device = tree.tensors((args, kwargs))[0].device
 
         def build(path: tree.Path, leaf: Any) -> Any:
             if not isinstance(leaf, Value):
                 return leaf
-            shape = [rows if d == kernel.result_axes.get(path) else n for d, n in enumerate(leaf.shape)]
+            shape = [
+                rows * kernel.multiples[("result", *path)] if d == kernel.result_axes.get(path) else n
+                for d, n in enumerate(leaf.shape)
+            ]
             return fakes.empty(shape, leaf.dtype, device)
 
         return tree.map_leaves(build, kernel.result)
@@ -121,6 +125,11 @@ def _from_taps(heard: Sequence[tuple[Function, Inputs, Any]], training: bool) ->
     (function, first, _), (_, second, _) = heard
     kernel = Kernel.between(function, first, second, training)
     if kernel is not None:
-        rows = [next((dict(tree.leaves(s))[p].shape[axis] for p, axis in kernel.axes.items()), 0) for _, s, _ in heard]
+        rows = [
+            next(
+                (dict(tree.leaves(s))[p].shape[axis] for p, axis in kernel.axes.items() if kernel.multiples[p] == 1), 0
+            )
+            for _, s, _ in heard
+        ]
         kernel.learn_shapes([result for _, _, result in heard], rows)
     return kernel

@@ -178,6 +178,7 @@ class _Survey:
             period, top = len(pattern.cycle), min(self.sizes.last, self.effort.largest)
             rare = Counter(pattern.cycle).most_common()[-1][0]
             first = pattern.start + 1 + (pattern.cycle.index(rare) - pattern.start - 1) % period
+            fresh += [first - period] * (first > period)  # the cycle may have begun between two probes
             for size in itertools.islice((n for n in range(first, top + 1, period) if n not in self.probes), 2):
                 fresh += [n for n in (size - 1, size, size + 1) if n <= top]
         return sorted({n for n in fresh if n not in self.probes and _label(pattern, n) != UNKNOWN})

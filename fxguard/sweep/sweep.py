@@ -53,6 +53,7 @@ class _Sweep:
                 self.vary_rows()
                 if not any(run.case.rows and run.failure and run.failure.sizes for run in self.runs):
                     self.cover()
+                    self.vary_seed()
         except NeedsData as reason:  # a model on the meta device
             if not self.runs:
                 self.runs[
@@ -137,7 +138,8 @@ class _Sweep:
             for t in tree.tensors(example.inputs)
             if not t.is_meta
         )
-        worthwhile = reference.reads or (discrete and self.runner.seconds_for(example.size) < 0.05)
+        masks = any(value.dtype == torch.bool for call in reference.calls for value in call.outputs)
+        worthwhile = reference.reads or ((discrete or masks) and self.runner.seconds_for(example.size) < 0.05)
         if example.size < 2 or not example.regular or not reference.real or not worthwhile:
             return
         size = 4 if example.size > 4 and not self.at(4).failure else example.size
@@ -166,6 +168,30 @@ class _Sweep:
             if _behaviour(run) not in seen:
                 seen.add(_behaviour(run))
                 self.runs[run] = None
+
+    def vary_seed(self) -> None:
+        """Where a random number steers the code, as in LayerDrop, draw again until no new path turns up."""
+        reference = self.runner.reference
+        assert reference is not None
+        steered = (
+            not c.inputs and "rand" in c.name or c.name == "uniform_"
+            for r in reference.reads[:64]
+            for c in r.ancestors()[:4]
+        )
+        if not reference.real or not (reference.drew_in_python or any(steered)):
+            return
+        sites, quiet = {call.site for call in reference.calls}, 0
+        for seed in range(1, 33):
+            runs = [
+                self.runner.run(Case(size, seed=seed))
+                for size in {reference.size, self.sizes.first}
+                if self.runner.can_afford(size)
+            ]
+            self.runs.update({standing_for(run, self.sizes & [run.size]): None for run in runs})
+            new = {call.site for run in runs for call in run.calls} - sites
+            sites, quiet = sites | new, 0 if new else quiet + 1
+            if quiet >= (6 if sum(run.seconds for run in runs) < 0.5 else 2):
+                return
 
     def cover(self) -> None:
         fakeable = not any(run.needs_data for run in self.runs) and not self.example.lists
@@ -234,6 +260,8 @@ class _Sweep:
         for run in classes:
             small = run.sizes.up_to(1025).array()
             lengths = {n.formula for call in run.calls for v in call.outputs for n in v.shape if isinstance(n, Dim)}
+            divisors = [c.args[-1] for c in run.calls if "div" in c.name and isinstance(c.args[-1], Dim)]
+            lengths.update(abs(n.formula) + 1 for n in divisors)
             for formula in lengths if len(small) else ():
                 for size in small[np.broadcast_to(evaluate(formula, small) <= 1, small.shape)][:2].tolist():
                     if afford(size) or size <= 4:
@@ -243,6 +271,9 @@ class _Sweep:
             spent += self.runner.seconds_for(size)
             if spent < 0.1 and size in self.sizes and afford(size):
                 yield size
+        # Sums that overflow show in values alone.
+        if afford(self.sizes.last) and self.runner.seconds_for(self.sizes.last) < 2:
+            yield self.sizes.last
 
     def cover_by_probing(self, fakeable: bool) -> None:
         runner, clock = self.runner, self.study.clock
@@ -278,6 +309,14 @@ class _Sweep:
         enough = 3 if self.example.lists else 65
         effort = Effort(self.sizes.last if fakeable else real_up_to, enough, clock.left / 10, clock.left)
         pattern = survey(self.sizes, probe, clock, effort)
+        usual = {call.site for call in runner.reference.calls} if runner.reference else set()
+        late = [
+            n
+            for n, run in probed.items()
+            if run.real and not run.raised and any(c.is_kernel and c.site not in usual for c in run.calls)
+        ]
+        if len(late) > 1:  # a kernel that only some sizes call
+            runner.kernels.learn(*(runner.subject.run(Case(size), thorough=True) for size in sorted(late)[:2]))
         left = self.sizes - self.decided()
         for label in set(pattern.probes.values()) - {UNKNOWN}:
             alike = [run for _, run in sorted(probed.items()) if _label(run) == label and run.calls]

@@ -113,6 +113,7 @@ class Case:
     size: int
     rows: tuple[int, ...] | None = None
     force: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # alters an intermediate value
+    seed: int = 0
 
 
 @dataclass(eq=False)
@@ -155,6 +156,7 @@ class Run:
     valid_for: SizeSet = field(default_factory=SizeSet)  # of a symbolic run: the sizes that meet its guards
     inferred: bool = False  # it stands for sizes that only a pattern speaks for
     thorough: bool = False
+    drew_in_python: bool = False  # it used the random numbers of Python or numpy
     skipped_backward: bool = False
     bytes: int = 0
     seconds: float = 0.0

@@ -117,7 +117,7 @@ class Recorder(TorchFunctionMode):
             for ctx in context:
                 ctx._fxguard_call = call
             if kernel and self.keep_samples and call.occurrence < 64:
-                call.sample = tree.map_tensors(_snapshot, (args, kwargs))
+                call.sample = tree.map_leaves(_snapshot, (args, kwargs))
             result = self.invoke(call, run, args, kwargs) if self.invoke else run(*args, **kwargs)
             call.in_place = bool(args) and result is args[0]
             call.result = self.abstract(result, call.outputs, call)
@@ -221,8 +221,10 @@ def _length(size: Any) -> int:
     return Dim(hint, formula) if formula.free_symbols else int(hint)
 
 
-def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    return private.copy_on_write(tensor).requires_grad_(tensor.requires_grad)
+def _snapshot(_: tree.Path, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return private.copy_on_write(leaf).requires_grad_(leaf.requires_grad)
+    return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
 
 
 def _traceback(error: BaseException) -> Iterator[TracebackType]:

@@ -51,13 +51,18 @@ def isolated() -> Iterator[None]:
                 setattr(owner, name, value)
 
 
-def seed(device: torch.device) -> None:
-    """Give every run the same random numbers. Call it inside `isolated`."""
-    torch.default_generator.manual_seed(0)
+def seed(device: torch.device, value: int = 0) -> None:
+    """Give runs the same random numbers. Call it inside `isolated`."""
+    torch.default_generator.manual_seed(value)
     if device.type == "cuda":
-        torch.cuda.manual_seed_all(0)
-    random.seed(0)
-    np.random.seed(0)
+        torch.cuda.manual_seed_all(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
+def python_draws() -> Any:
+    """Changes when Python's or numpy's generator is used."""
+    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 
 def on_device(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -82,12 +82,12 @@ class Subject:
             recorder.keep_samples = recorder.watch_extensions = thorough
             recorder.is_bad = is_bad
             run.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
-            sandbox.seed(self.device)
-            in_backward = False
+            sandbox.seed(self.device, case.seed)
+            in_backward, draws = False, sandbox.python_draws()
             try:
                 with case.force() if case.force else contextlib.nullcontext():
                     output = recorder.forward(model, inputs)
-                    in_backward = True
+                    in_backward, run.drew_in_python = True, draws != sandbox.python_draws()
                     run.skipped_backward = brief and run.bytes > 2**26 and all(map(_has_tame_backward, run.calls))
                     if not run.skipped_backward:
                         with recorder.profiling():
