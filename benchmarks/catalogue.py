@@ -140,9 +140,12 @@ transformers(
 )
 transformers("MobileNetV2ForImageClassification", "MobileNetV2Config", image(32), depth_multiplier=0.35)
 transformers(
-    "Wav2Vec2ForSequenceClassification", "Wav2Vec2Config",
-    lambda size: ((), {"input_values": torch.randn(size, 4000), "labels": torch.randint(2, (size,))}), conv_dim=[8] * 7, **TINY,
-)  # fmt: skip
+    "Wav2Vec2ForSequenceClassification",
+    "Wav2Vec2Config",
+    lambda size: ((), {"input_values": torch.randn(size, 4000), "labels": torch.randint(2, (size,))}),
+    conv_dim=[8] * 7,
+    **TINY,
+)
 
 for name, shape, options in (
     ("BasicUNet", (1, 32, 32), {"spatial_dims": 2, "features": (4, 4, 4, 4, 4, 4)}),
@@ -193,7 +196,10 @@ for name in ("GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"):
         lambda size: (rings(size)[:2], {}),
     )
 add(
-    "pyg_pooled_MLP", "torch_geometric.nn",
-    lambda m: m.Sequential("x, edges, batch", [(m.GCNConv(4, 8), "x, edges -> x"), (m.global_mean_pool, "x, batch -> x"), m.MLP([8, 8, 2])]),
+    "pyg_pooled_MLP",
+    "torch_geometric.nn",
+    lambda m: m.Sequential(
+        "x, edges, batch", [(m.GCNConv(4, 8), "x, edges -> x"), (m.global_mean_pool, "x, batch -> x"), m.MLP([8, 8, 2])]
+    ),
     lambda size: (rings(size), {}),
-)  # fmt: skip
+)

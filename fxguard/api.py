@@ -73,7 +73,7 @@ def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:
 
     `mode` goes to whichever of the two knows its value. The report is the result's `fxguard_report`.
     """
-    ours = {key: options.pop(key) for key in list(options) if key in (*Options.__annotations__, "inplace")}
+    ours: Any = {key: options.pop(key) for key in list(options) if key in (*Options.__annotations__, "inplace")}
     if ours.get("mode", "both") not in ("both", "train", "eval"):
         options["mode"] = ours.pop("mode")
     if unknown := set(options) - {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}:
@@ -88,7 +88,9 @@ def as_pass(rule: str, example: Any = None, **options: Unpack[Options]) -> Calla
     """One rule as a pass for fx's `PassManager`."""
 
     def run(module: fx.GraphModule) -> PassResult:
-        patched, report = transform(module, example, **{**options, "select": [rule]})
+        alone = options.copy()
+        alone["select"] = [rule]
+        patched, report = transform(module, example, **alone)
         changed = any(finding.fixed for finding in report.findings)
         return PassResult(patched if changed else module, changed)
 

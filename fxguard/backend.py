@@ -100,7 +100,7 @@ def _repair(
     graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, is_root: bool
 ) -> list[tuple[int, Any]]:
     """Rewrite the graph. Returns, for each input that it adds, the position of its key and how to make it."""
-    graph, wanted = graph_module.graph, []
+    graph, wanted = graph_module.graph, list[tuple[int, Any]]()
     placeholders = list(graph.find_nodes(op="placeholder"))
     state_inputs: dict[fx.Node, fx.Node] = {}
     for node in [n for n in graph.nodes if n.op == "call_function"]:

@@ -65,7 +65,7 @@ class Batches:
 
 
 def positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
         raise UsageTypeError(f"{name} must be a whole number, got {value!r}")
     if operator.index(value) < 1:
         raise UsageError(f"{name} must be positive, got {value}: pass 1 or more")
@@ -82,7 +82,7 @@ def parse(batch: Any) -> tuple[SizeSet, Epoch | None]:
         sizes = SizeSet(epoch.steps)
     elif isinstance(batch, (range, SizeSet)):
         sizes = SizeSet(batch)
-    elif not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
+    elif not isinstance(batch, Iterable) or getattr(batch, "shape", None) == ():
         sizes = SizeSet(range(1, positive(batch, "batch") + 1))
     else:
         sizes = SizeSet(map(_size, batch))

@@ -71,7 +71,7 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
     requested, device = checked.requested, checked.device
     modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[checked.mode]
     batch_dim = options.get("batch_dim")
-    if batch_dim is None and isinstance(model, nn.DataParallel) and getattr(model, "dim", 0):
+    if batch_dim is None and isinstance(model, nn.DataParallel) and vars(model).get("dim"):
         batch_dim = model.dim
     likely = (2, 4, 8, 1, *((requested.first, requested.last) if requested and requested.last <= 1024 else ()))
     readings = inputs.readings(example, options.get("example_kwargs"), batch_dim, tuple(dict.fromkeys(likely)))

@@ -145,7 +145,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
     subject.announce(case.size)
     args, kwargs = inputs = sandbox.inputs_on(subject.device, subject.example.at(case.size, case.rows))
     with subject.copy() as model, contextlib.ExitStack() as stack:
-        leaves = dict(model.named_parameters())
+        leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
         if subject.training and not any(p.requires_grad for p in leaves.values()):
             floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
@@ -166,7 +166,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
         except Exception as error:
             return _Outcome(error=describe(error))
         stack.close()
-        outputs = {
+        outputs: dict[Any, Any] = {
             path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (torch.Tensor, int, float, str))
         }
         parts = {

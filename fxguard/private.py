@@ -149,7 +149,7 @@ class Fakes:
     def like(self, tensor: torch.Tensor, device: Any) -> torch.Tensor:
         fake = self.empty(tensor.shape, tensor.dtype, device, tensor.stride())
         if isinstance(tensor, nn.Parameter):
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         return fake
 
     @contextlib.contextmanager
@@ -194,7 +194,7 @@ def is_fake_limitation(error: BaseException) -> bool:
     return isinstance(error, own) or any(word in str(error) for word in ("FakeTensor", "SymInt", "symbolic sizes"))
 
 
-def expression(size: torch.SymInt) -> tuple[Any, int | None]:
+def expression(size: torch.SymInt) -> tuple[Any, Any]:
     """A symbolic size as a sympy expression, and its value in this run."""
     return size.node._expr, size.node.hint
 
@@ -229,7 +229,7 @@ def editable_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 def extra_input(graph: torch.fx.Graph, name: str) -> torch.fx.Node:
     """A placeholder for a graph of Dynamo's, which stands for nothing in the user's code."""
     node = graph.placeholder(name)
-    node._dynamo_source = None  # type: ignore[attr-defined]
+    node._dynamo_source = None
     return node
 
 

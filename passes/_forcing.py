@@ -47,10 +47,8 @@ class _Substitute(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         writes = (
             name == "__setitem__"
-            or name.startswith("__i")
-            and name != "__invert__"
-            or name[-2:-1] != "_"
-            and name.endswith("_")
+            or (name.startswith("__i") and name != "__invert__")
+            or (name[-2:-1] != "_" and name.endswith("_"))
         )
         return func(
             *args[:writes], *map(self.swap, args[writes:]), **{k: self.swap(v) for k, v in (kwargs or {}).items()}
@@ -108,7 +106,7 @@ def _mask(call: Call) -> Value | None:
 
 
 def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
-    """Whether the code may know how many rows there are without asking the mask, which forcing would then contradict."""
+    """Whether the code may know the number of rows without asking the mask, which forcing would contradict."""
     assert mask.data is not None
     origins, frontier = set(), [mask]
     while frontier:

@@ -26,7 +26,7 @@ class Limit:
 
 
 def table(own: str | Path | Mapping[str, Any] | None = None) -> dict[str, Limit]:
-    """`own` is a file from `fxguard probe`, or a mapping from a limit's name to its number, or to None if it is gone."""
+    """`own` is a file from `fxguard probe`, or a mapping from a limit's name to its number or None."""
     data = json.loads(resources.files(__package__).joinpath("limits.json").read_text("utf-8"))
     limits = {
         name: Limit(**{**entry, "source": data["sources"][entry["source"]]}) for name, entry in data["limits"].items()

@@ -8,12 +8,13 @@ from fxguard.rules import Call, Study
 
 from .empty_ops import requested_shape
 
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor")
 ELEMENTWISE = frozenset({
-    *(form.format(name) for name in ("add", "sub", "mul", "div", "pow") for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")),
-    *(form.format(name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor") for form in ("{}", "__{}__")),
-    "__truediv__", "__rtruediv__", "__itruediv__", "true_divide", "multiply", "subtract", "divide", "maximum", "minimum",
-    "max", "min", "where", "masked_fill", "masked_fill_", "logical_and", "logical_or", "bitwise_and", "bitwise_or",
-    "clamp", "triplet_margin_loss", "cosine_similarity", "pairwise_distance", "lerp", "addcmul", "atan2", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss",
+    *(form.format(name) for name in _OPERATORS for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")),
+    "true_divide", "multiply", "subtract", "divide", "maximum", "minimum", "max", "min", "clamp", "where", "lerp",
+    "masked_fill", "masked_fill_", "logical_and", "logical_or", "bitwise_and", "bitwise_or", "addcmul", "atan2",
+    "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss", "triplet_margin_loss",
+    "cosine_similarity", "pairwise_distance",
 })  # fmt: skip
 
 

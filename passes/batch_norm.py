@@ -126,9 +126,10 @@ class BatchNorm(Rule):
         if node.target is not traced_batch_norm:
             return None
         x, mean, _, _, _, training, _, _ = bind(*args, **kwargs)
-        if not training or not math.prod(x.shape[2:]) == 1:
+        if not training or math.prod(x.shape[2:]) != 1:
             return None
-        single, key = bool(is_single(x.shape)), bind(*node.args, **node.kwargs)[1]
+        nodes: Any = node.args, node.kwargs
+        single, key = bool(is_single(x.shape)), bind(*nodes[0], **nodes[1])[1]
         counter = node.prev
         while counter.op == "placeholder":
             counter = counter.prev

@@ -40,7 +40,7 @@ class Broadcast(Rule):
             verdict = verdicts[call.key]
             if verdict and verdict[0] < len(call.inputs) and verdict[1] < call.inputs[verdict[0]].rank:
                 rows, failure = call.inputs[verdict[0]].shape[verdict[1]], call.run.failure
-                sizes = call.where(lambda at, rows=rows: at(rows) > 1)  # type: ignore[misc]
+                sizes = call.where(lambda at: at(rows) > 1)
                 caused = failure is not None and rows > 1 and call in failure.ancestors()
                 yield Fault.at(
                     call,

@@ -46,9 +46,7 @@ class Cross(Rule):
             meant = next((d for d, n in enumerate(x.shape) if n == 3 and not varying[d]), 0)
             if earlier := tuple(d for d in range(meant) if varying[d]):
                 lengths = [x.shape[d] for d in earlier]
-                sizes = call.where(
-                    lambda at, ns=lengths: np.any(np.broadcast_arrays(*(at(n) == 3 for n in ns)), axis=0)
-                )  # type: ignore[misc]
+                sizes = call.where(lambda at: np.any(np.broadcast_arrays(*(at(n) == 3 for n in lengths)), axis=0))
                 by_data = x.selected  # other data may select three rows
                 yield Fault.at(
                     call,

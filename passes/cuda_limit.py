@@ -52,7 +52,7 @@ class CudaLimit(Rule):
                 factors = _measured(call.name, given, (call.outputs or [x])[0], limit.of, study.training)
                 yield Fault.at(
                     call,
-                    call.where(lambda at, ns=factors, most=limit.most: math.prod(map(at, ns), start=1.0) > most),  # type: ignore[misc]
+                    call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most),
                     limit.message,
                     repair=SplitRows(call.name, limit.most, limit.of),
                     suggestion=f"use a smaller batch, or split the call (the limit was {limit.source})",

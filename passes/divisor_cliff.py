@@ -43,7 +43,7 @@ class DivisorCliff(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         for call in study.calls():
             if call.is_kernel and (step := _default_step(call)):
-                sizes = call.where(lambda at, c=call, step=step: _is_cliff(at(c.inputs[0].shape[0]), step))  # type: ignore[misc]
+                sizes = call.where(lambda at: _is_cliff(at(call.inputs[0].shape[0]), step))
                 rows = Rows.of(study.kernel(call)) if self.split and sizes else None
                 yield Fault.at(
                     call,

@@ -93,9 +93,10 @@ def _constant_operand(study: Study, failure: Failure) -> Value | None:
         if any(root.name.startswith("input") for root in roots) or (source and any(study.varying(source, value))):
             continue
         is_weight = any(root.name.startswith("parameter") for root in roots)
-        if not (is_weight and failure.call and failure.call.name in ("linear", "matmul", "embedding", "conv2d")):
-            if any(n == size if is_weight or size == 1 else n and n % size == 0 for n in value.shape[:2]):
-                return value
+        if is_weight and failure.call and failure.call.name in ("linear", "matmul", "embedding", "conv2d"):
+            continue
+        if any(n == size if is_weight or size == 1 else n and n % size == 0 for n in value.shape[:2]):
+            return value
     return None
 
 

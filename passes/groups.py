@@ -60,7 +60,7 @@ class Groups(Rule):
             ):
                 rows, step = call.inputs[0].shape[call.args[1]], call.args[3]
                 if rows == call.run.size:
-                    yield _fault(call, call.where(lambda at, rows=rows, step=step: at(rows) % step > 0))  # type: ignore[misc]
+                    yield _fault(call, call.where(lambda at: at(rows) % step > 0))
         yield from _lost_rows([cut for run in study.runs for cut in cuts[run]])
 
 
@@ -154,8 +154,8 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
         returned = {value for _, value in run.outputs()}
         used = [piece.shape[cut.axis] for piece in cut.pieces if piece.users or piece in returned]
         rows = cut.whole.shape[cut.axis]
-        lossy = run.where(lambda at, used=used, rows=rows: sum(map(at, used)) < at(rows))  # type: ignore[misc]
-        if run.where(lambda at, used=used, rows=rows: sum(map(at, used)) > at(rows)):  # type: ignore[misc]
+        lossy = run.where(lambda at: sum(map(at, used)) < at(rows))
+        if run.where(lambda at: sum(map(at, used)) > at(rows)):
             overlapping.add(cut.calls[0].key)
         by_key.setdefault(cut.calls[0].key, []).append((cut, lossy, sum(used) == rows))
     for group in (group for key, group in by_key.items() if key not in overlapping):

@@ -106,7 +106,7 @@ class LargeBatchNorm(Rule):
                 for limit, factors in self._applicable(x, training and study.training):
                     yield Fault.at(
                         call,
-                        call.where(lambda at, ns=factors, most=limit.most: math.prod(map(at, ns), start=1.0) > most),  # type: ignore[misc]
+                        call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most),
                         limit.message,
                         repair=self._repair(),
                         suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",

@@ -56,7 +56,9 @@ class SafeBatchNorm(Repair):
         age = self.age if state is None else state
         gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
         if training and exporting() and math.prod(x.shape[2:]) == 1:
-            return _without_branches(*bound[:5], momentum, eps, module.num_batches_tracked if self.counts else None)
+            return _without_branches(
+                x, mean, var, weight, bias, momentum, eps, module.num_batches_tracked if self.counts else None
+            )
         if not training or not is_single(x.shape):
             if training and gradient == "auto" and not exporting():
                 _stray.note_real_batch(age)

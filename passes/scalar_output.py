@@ -42,7 +42,7 @@ class ScalarsTo1d(Repair):
 
     def reference(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
-        like = next(module.parameters(), None)
+        like: Any = next(module.parameters(), None)
         like = tree.tensors((args, kwargs))[-1] if like is None else like
         real = torch.promote_types(like.dtype if like.is_floating_point() else torch.float32, torch.float32)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,15 +21,12 @@ from ._rows import Rows
 ATTENTION, MULTI_HEAD = "scaled_dot_product_attention", "multi_head_attention_forward"
 PARAMETERS = {
     ATTENTION: ("query", "key", "value", "attn_mask", "dropout_p", "is_causal"),
-    MULTI_HEAD: (
-        "query", "key", "value", "embed_dim_to_check", "num_heads", "in_proj_weight", "in_proj_bias", "bias_k", "bias_v",
-        "add_zero_attn", "dropout_p", "out_proj_weight", "out_proj_bias", "training", "key_padding_mask", "need_weights",
-        "attn_mask", "use_separate_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "static_k", "static_v",
-        "average_attn_weights", "is_causal",
-    ),
+    MULTI_HEAD: tuple(inspect.signature(F.multi_head_attention_forward).parameters),
     "pad": ("input", "pad", "mode", "value"),
     "interpolate": ("input", "size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias"),
-    "fractional_max_pool2d": ("input", "kernel_size", "output_size", "output_ratio", "return_indices", "_random_samples"),
+    "fractional_max_pool2d": (
+        "input", "kernel_size", "output_size", "output_ratio", "return_indices", "_random_samples",
+    ),
     "grid_sample": ("input", "grid", "mode", "padding_mode", "align_corners"),
     "linalg_eigvalsh": ("input", "UPLO"),
     "cdist": ("x1", "x2", "p", "compute_mode"),

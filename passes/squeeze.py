@@ -35,7 +35,7 @@ class KeepAxes(Repair):
 
 
 def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
-    asked = (*dims, *kwargs.values())
+    asked: Any = (*dims, *kwargs.values())
     asked = asked[0] if len(asked) == 1 and isinstance(asked[0], (tuple, list)) else asked
     return [d % rank for d in asked] if asked else list(range(rank))
 
@@ -82,7 +82,7 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 _, repair = lines.setdefault(call.location, {}).setdefault(call.site, (call, KeepAxes({})))
                 repair.kept[call.inputs[0].rank] = kept
 
-        def harms(sites: dict[Site, tuple[Call, KeepAxes]], run: Run = run) -> bool:
+        def harms(sites: dict[Site, tuple[Call, KeepAxes]]) -> bool:
             key = (*sites, run.failure and (run.failure.kind, run.failure.location))
             if key not in verdicts:
                 verdicts[key] = _repair_changes(study, run, [(site, repair) for site, (_, repair) in sites.items()])

@@ -174,7 +174,7 @@ def probe(output: str) -> None:
         if not torch.cuda.is_available():
             raise UsageError("the probe needs a CUDA GPU, and there is none")
         prober, results = registry.bundled("passes.probe"), {}
-        for name, results[name] in prober.measure_all():  # noqa: B020
+        for name, results[name] in prober.measure_all():
             click.echo(f"{name}: {'gone' if results[name] is None else results[name]}", err=True)
         with atomic(output) as stream:
             stream.write(json.dumps(prober.document(results), indent=2).encode())

@@ -10,7 +10,8 @@ from typing import Any
 from ..errors import UsageError
 
 _DTYPES = {
-    **{name: name for name in ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")},
+    **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
+    **{name: name for name in ("uint8", "int8", "int16", "int32", "int64")},
     "half": "float16", "fp16": "float16", "f16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32",
     "f32": "float32", "double": "float64", "fp64": "float64", "f64": "float64", "int": "int64", "long": "int64",
 }  # fmt: skip

@@ -57,7 +57,7 @@ def _work(request: Request, send: Send) -> None:
     from ..trace.subject import progress
     from . import sources
 
-    options = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])
+    options: Any = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])
     job.validate(options)  # before the model is built, which may take minutes
     loaded = sources.load(request)
     options = {**loaded.options, **options}

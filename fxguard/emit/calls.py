@@ -162,7 +162,8 @@ def redirect(code: CodeType, _identity: int, names: tuple[CallName, ...]) -> Cod
 
     def assemble(source: CodeType) -> CodeType:
         body = parsed.bodies[id(source)]
-        for instr in [i for i in body if isinstance(i, Instr) and isinstance(i.arg, CodeType)]:
+        nested: list[Any] = [i for i in body if isinstance(i, Instr) if isinstance(i.arg, CodeType)]
+        for instr in nested:
             inner: Any = instr.arg
             _pass_cells(body, instr, cells, had_closure=bool(inner.co_freevars))
             instr.arg = assemble(inner)

@@ -107,7 +107,7 @@ class _Cloner:
         return copy_function(function, function.__code__, [CellType(self.remap(v)) if p else c for c, v, p in cells])
 
     def plain_object(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         simple = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not hasattr(kind, "__slots__")
         if not simple or isinstance(value, ModuleType) or depth >= (2 if self.substitute else 1):
             return value

@@ -67,7 +67,7 @@ class PatchedModule(fx.GraphModule):
         code = self._graph.python_code("self")
         self._code, self._lineno_map = code.src, code._lineno_map
         forward: Any = private.compile_forward(code.src, {**code.globals, "python_forward": python_forward})
-        python = vars(self).get(FORWARD)
+        python: Any = vars(self).get(FORWARD)
         if isinstance(python, RepairedMethod) and not is_traced(self) and not _is_edited(self):
             forward = copy_function(cast(FunctionType, _repaired_forward), _repaired_forward.__code__, ())
         if python is None and not _is_edited(self):
@@ -206,7 +206,7 @@ def _opaque_graph() -> fx.Graph:
 
 def _annotate(graph: fx.Graph, module: nn.Module, layout: Layout) -> None:
     """List the repairs at or below this module above its code, and test the layout that the graph assumes."""
-    notes = {}
+    notes: dict[str, None] = {}
     for path, inner in module.named_modules():
         for repair in repairs_in(inner):
             notes[f"# fxguard: {node_name(repair)} in {path or 'self'!r}\n"] = None

@@ -152,7 +152,7 @@ class _Tracer:
 
 
 class _StandIn:
-    __bool__ = __hash__ = __index__ = __float__ = __str__ = __repr__ = __eq__ = _refuse  # type: ignore[assignment]
+    __bool__ = __hash__ = __index__ = __float__ = __str__ = __repr__ = __eq__ = _refuse
 
 
 class _Value(_StandIn):

@@ -57,4 +57,5 @@ class Report(Results):
         """In a frame, so that the page's styles and the notebook's leave each other alone."""
         height = min(420 + 230 * len(self.findings) + 36 * len(self.parity), 900)
         page = html_text.escape(html.render(self))
-        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:{height}px;border:0" title="fxguard report"></iframe>'
+        style = f"width:100%;height:{height}px;border:0"
+        return f'<iframe sandbox srcdoc="{page}" style="{style}" title="fxguard report"></iframe>'

@@ -79,12 +79,14 @@ def verdict(report: Results) -> str:
 def parity_rows(report: Results) -> list[tuple[str, ...]]:
     return [
         (
-            str(entry.size), entry.mode, entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
+            str(entry.size),
+            entry.mode,
+            entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
             *map(_difference, (entry.outputs, entry.gradients, entry.buffers)),
             "skip" if entry.skipped else "ok" if entry.ok else "FAIL",
         )
         for entry in report.parity
-    ]  # fmt: skip
+    ]
 
 
 def _difference(part: Difference | None) -> str:

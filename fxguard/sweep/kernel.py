@@ -232,7 +232,7 @@ class Kernel:
 
     @cached_property
     def independent(self) -> bool:
-        """Whether a row's result depends on that row alone, and the kernel keeps no state that two calls would spoil."""
+        """Whether a row's result depends on that row alone, and the kernel keeps no state."""
         if self._basis is None:
             return False
         arguments = self.arguments(self._basis.index)

@@ -84,7 +84,7 @@ class Kernels:
         for call, kernel, rows in uses:
             seen = call.run.real and not call.run.inferred  # a real run has seen for itself whether the call raises
 
-            def where(label: str, call: Call = call, kernel: Kernel = kernel, rows: int = rows) -> SizeSet:
+            def where(label: str) -> SizeSet:
                 return call.where(lambda at: kernel.pattern.matches(np.asarray(at(rows)), lambda x: x == label))
 
             for label in (WRONG_VALUES,) if seen else (WRONG_VALUES, "raises"):

@@ -186,7 +186,7 @@ class _Survey:
 
 def _label(pattern: Pattern, size: int) -> Label:
     candidates = {*pattern.probes.values(), UNKNOWN}
-    return next(c for c in candidates if pattern.matches(np.array([size]), lambda label, c=c: label == c)[0])  # type: ignore[misc]
+    return next(c for c in candidates if pattern.matches(np.array([size]), lambda label: label == c)[0])
 
 
 def _cycle(probes: dict[int, Label], period: int) -> tuple[Label, ...]:

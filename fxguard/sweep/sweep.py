@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -174,7 +175,7 @@ class _Sweep:
         reference = self.runner.reference
         assert reference is not None
         steered = (
-            not c.inputs and "rand" in c.name or c.name == "uniform_"
+            (not c.inputs and "rand" in c.name) or c.name == "uniform_"
             for r in reference.reads[:64]
             for c in r.ancestors()[:4]
         )
@@ -335,7 +336,7 @@ def _label(run: Run) -> Hashable:
     return run.failure and (run.failure.kind, run.failure.location, run.failure.site.module)
 
 
-def _behaviour(run: Run) -> Hashable:
+def _behaviour(run: Run) -> Any:
     """What the data made the model do."""
     choices = tuple((c.result is True, *(min(v.shape[0], 2) for v in c.outputs if v.rank)) for c in run.reads)
     return _label(run), choices, tuple(type(leaf) for _, leaf in tree.leaves(run.output))

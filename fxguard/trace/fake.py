@@ -36,7 +36,7 @@ _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.devic
 
 
 def run_symbolic(
-    subject: Subject, hint: int, sizes: SizeSet, real: Sequence[Run], boundary: Boundary, guarded: bool
+    subject: Subject, hint: int, sizes: SizeSet, real: Sequence[Run], boundary: Boundary | None, guarded: bool
 ) -> Run:
     """Run with a symbolic batch that is `hint` wherever the code must choose.
 
@@ -72,8 +72,8 @@ def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
-        order = sorted(range(leaf.dim()), key=lambda d: -leaf.stride(d)) if leaf.dim() == 4 else range(leaf.dim())
-        order = order if list(order) == [0, 2, 3, 1] and not leaf.is_contiguous() else range(leaf.dim())
+        channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
+        order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
         return fakes.empty(shape, leaf.dtype, subject.device, _strides(shape, order))
 
     return tree.map_leaves(convert, example.inputs)

@@ -70,7 +70,8 @@ def on_device(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
-            return type(tensor)(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)  # type: ignore[call-overload]
+            lazy: Any = type(tensor)
+            return lazy(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)
         same_place = tensor.device.type == device.type and device.index in (None, tensor.device.index)
         data = private.copy_on_write(tensor) if same_place else tensor.detach().to(device)
         result = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data

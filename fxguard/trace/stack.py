@@ -95,8 +95,7 @@ def definition(thing: Any, otherwise: Location | None = None) -> Location:
     return Location(code.co_filename, code.co_firstlineno) if code else Location("<unknown>", 0)
 
 
-@functools.lru_cache(maxsize=1024)
-def _methods(cls: type) -> dict[int, str]:
+def _find_methods(cls: type) -> dict[int, str]:
     """The class's methods by the id of their code, inside any decorators or else outside them."""
     found: dict[int, str] = {}
     for name in sorted(set(dir(cls)) - set(dir(nn.Module)) | {"forward"}, key=lambda name: name == "forward"):
@@ -104,6 +103,9 @@ def _methods(cls: type) -> dict[int, str]:
         if isinstance(function, FunctionType) and not name.endswith("__"):
             found[id(getattr(inspect.unwrap(function), "__code__", function.__code__))] = name
     return found
+
+
+_methods: Callable[[type], dict[int, str]] = functools.lru_cache(maxsize=1024)(_find_methods)
 
 
 class Locator:

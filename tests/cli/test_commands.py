@@ -96,7 +96,7 @@ def test_a_model_that_hangs_or_dies_is_reported_with_the_size(how, words, tmp_pa
 
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
 def test_ctrl_c_leaves_no_file(tmp_path):
-    line = "report my_nets.py:Awkward -a hangs -i 4 -b 8 --save p.pt -o r.json".split()
+    line = ["report", "my_nets.py:Awkward", "-a", "hangs", "-i", "4", "-b", "8", "--save", "p.pt", "-o", "r.json"]
     restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
     with subprocess.Popen(
         [sys.executable, "-m", "fxguard", *line], stderr=subprocess.PIPE, start_new_session=True, preexec_fn=restore

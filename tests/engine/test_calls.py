@@ -58,7 +58,7 @@ def by_subscript(x):
 
 
 def in_comprehension(x):
-    return sum([spy(i) for i in range(1)]) + x  # noqa: C419
+    return sum([spy(i) for i in range(1)]) + x
 
 
 def in_generator(x):

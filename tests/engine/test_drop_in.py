@@ -118,7 +118,10 @@ def test_it_loads_in_a_new_process(tmp_path):
     entry = models_zoo.load("pspnet")
     patched = patch(entry.model, entry.example)
     torch.save((patched, entry.example[:1], patched(entry.example[:1]).detach()), tmp_path / "model.pt")
-    code = "import torch; m, x, y = torch.load('model.pt', weights_only=False); assert torch.equal(m(x), y) and y.isfinite().all()"
+    code = (
+        "import torch; m, x, y = torch.load('model.pt', weights_only=False);"
+        "assert torch.equal(m(x), y) and y.isfinite().all()"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 

@@ -74,7 +74,7 @@ def test_an_op_is_split_under_a_lowered_limit(name):
 
 def test_the_real_limits_are_predicted_without_a_gpu():
     model = nn.Sequential(nn.Conv2d(1, 64, 1), nn.Upsample(scale_factor=16, mode="bilinear"))
-    patched, report = fxguard.transform(model, torch.randn(1, 1, 16, 16), batch=10**6, **CUDA)
+    _, report = fxguard.transform(model, torch.randn(1, 1, 16, 16), batch=10**6, **CUDA)
     assert report.failing.first == 512 and report.ok and report.findings[0].evidence == "predicted"
     assert any(entry.skipped for entry in report.parity) and any("made to act" in entry.note for entry in report.parity)
     clean(model, torch.randn(1, 1, 16, 16), batch=10**6, **{**CUDA, "target": "cpu"})

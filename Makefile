@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+MMCV ?= .venv-mmcv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-libraries test-mmcv test-package test-cuda fuzz benchmark docs
+
+demo: $(VENV)/.ready
+	$(BIN)/fxguard report zoo:pspnet
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -m "not libraries and not packaging"
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-libraries: $(VENV)/.models
+	$(BIN)/pytest -m libraries tests/integration
+	$(BIN)/pytest tests/passes -k divisor_cliff
+
+# Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
+test-mmcv: $(MMCV)/.ready
+	$(MMCV)/bin/python -c "import mmcv.ops"
+	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest tests/engine tests/passes tests/models_zoo tests/integration
+
+test-package: $(VENV)/.ready
+	$(BIN)/pytest -m packaging
+
+test-cuda: $(VENV)/.models
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA GPU'"
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/gpu.py
+
+fuzz: $(VENV)/.ready
+	$(BIN)/python tests/generator.py 1000
+
+benchmark: $(VENV)/.models
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/architectures.py
+
+docs: $(VENV)/.ready
+	$(BIN)/python docs/make_rules.py > docs/rules.md
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	touch $@
+
+$(VENV)/.models: $(VENV)/.ready
+	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+$(MMCV)/.ready: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(MMCV)) --channel conda-forge python=3.11 pip 'mmcv=2.2.0=cpu*' 'pytorch=2.10'
+	$(MMCV)/bin/pip install --quiet opencv-python-headless --editable ".[test]"
+	touch $@

@@ -1,0 +1,78 @@
+"""The memory that `check` takes, and how near its estimate is. Needs torchvision and transformers, on Linux."""
+
+import resource
+import subprocess
+import sys
+import warnings
+
+import torch
+from torchvision.models import get_model
+
+import fxguard
+from fxguard import tree
+
+MODELS = {"resnet50": {}, "deeplabv3_resnet50": {"weights_backbone": None}, "vit_b_16": {}}
+
+
+def train(model, x, optimizer=None):
+    sum(t.mean() for t in tree.tensors(model(x))).backward()
+    if optimizer:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def measured_peak(name, size, device):
+    """The allocator's own peak over two Adam steps, from building the model on."""
+
+    def work():
+        model, x = get_model(name, **MODELS[name]).to(device), torch.randn(size, 3, 224, 224, device=device)
+        optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+        for _ in range(2):
+            train(model, x, optimizer)
+
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max())
+
+
+def estimates(device, memory):
+    for name, options in MODELS.items():
+        example = torch.randn(2, 3, 224, 224)
+        report = fxguard.check(
+            get_model(name, **options), example, batch=[2], mode="train", device=device, memory=memory, optimizer="adam"
+        )
+        size = report.memory.largest_batch
+        ratio = report.memory.peak / measured_peak(name, size, device)
+        print(f"{name}: batch {size} in {memory}, estimate / measured on {device}: {ratio:.2f}")
+
+
+def one_job(job):
+    if job == "llama":
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        with torch.device("meta"):
+            model = LlamaForCausalLM(LlamaConfig())
+        ids = torch.randint(100, (2, 128))
+        assert fxguard.check(model, {"input_ids": ids, "labels": ids}, batch=10**6, device="cpu").ok
+    else:
+        model, x = get_model("resnet50"), torch.randn(8, 3, 224, 224)
+        train(model, x) if job == "step" else fxguard.check(model, x, batch=10**6, device="cpu")
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if sys.argv[1:]:
+        sys.exit(one_job(sys.argv[1]))
+    step, check, llama = (
+        float(subprocess.check_output([sys.executable, __file__, job])) for job in ("step", "check", "llama")
+    )
+    print(f"peak resident memory, check / one training step: {check / step:.2f}")
+    print(f"a 7B Llama on the meta device: {llama:.2f} GiB")
+    estimates("cpu", "2GiB")
