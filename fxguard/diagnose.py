@@ -149,9 +149,11 @@ def _apply(rules: Sequence[Rule], study: Study, studies: Sequence[Study]) -> Ite
     speaker: dict[Failure, Rule] = {}
     for rule, fault in claims:
         if fault.explains and not fault.warning:
-            if rule not in [speaker.setdefault(failure, rule) for failure in fault.explains]:
-                continue
-            fault.sizes |= union(failure.sizes for failure in fault.explains)
+            own = [failure for failure in fault.explains if speaker.setdefault(failure, rule) is rule]
+            if not own:
+                fault.sizes -= union(failure.sizes for failure in fault.explains)
+            fault.sizes |= union(failure.sizes for failure in own)
+            fault.explains = own
         sizes = fault.sizes if fault.whole_batch else study.batches.containing(fault.sizes)
         if sizes:
             yield Found(rule, fault, study.training, sizes)

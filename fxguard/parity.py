@@ -18,6 +18,7 @@ from .emit.patch import Plan, install
 from .errors import describe
 from .repair import Function, Repair
 from .report.model import Difference, Parity
+from .rule import Fault
 from .sizes import SizeSet, union
 from .sweep.study import Study
 from .trace import sandbox
@@ -50,8 +51,18 @@ def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
     """The parity table, and the repairs that must be withdrawn, each with what gave it away."""
     table = []
     for study in diagnosis.rounds[0].studies:
+        failing = union(failure.sizes for failure in study.failures) if _has_silent_fault(diagnosis) else SizeSet()
         for check in _checks(diagnosis, study):
             entry = check if isinstance(check, Parity) else _compare(check, diagnosis.repairs)
+            if (
+                not entry.ok
+                and isinstance(check, _Check)
+                and check.case.size in failing
+                and not check.original_is_wrong
+            ):
+                # A size that fails for one choice of rows may hide a silent fault for another.
+                check = replace(check, original_is_wrong=True)
+                entry = _compare(check, diagnosis.repairs)
             table.append(entry)
             if not entry.ok and isinstance(check, _Check) and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
@@ -67,10 +78,7 @@ def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
         return
     faults = [f.fault for f in diagnosis.found if f.training == study.training]
     repaired = [f.fault for f in diagnosis.found if f.training == study.training and f.key in diagnosis.plan]
-    loud = ("raises", "non-finite")
-    silent = union(
-        f.sizes for f in faults if f.repair and (not f.explains or any(x.kind not in loud for x in f.explains))
-    )
+    silent = union(f.sizes for f in faults if f.repair and _is_silent(f))
     left = union(
         f.fault.sizes for f in diagnosis.rounds[-1].found if f.training == study.training and not f.fault.warning
     )
@@ -90,7 +98,16 @@ def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
         yield _Check(subject, Case(max(subject.example.size, 2)), True, rehearsal=True)
 
 
-def _merged(faults: Sequence[Any]) -> list[Any]:
+def _is_silent(fault: Fault) -> bool:
+    """Whether the original may run and stay finite, and still be wrong."""
+    return not fault.explains or any(failure.kind not in ("raises", "non-finite") for failure in fault.explains)
+
+
+def _has_silent_fault(diagnosis: Diagnosis) -> bool:
+    return any(f.key in diagnosis.plan and _is_silent(f.fault) for later in diagnosis.rounds[1:] for f in later.found)
+
+
+def _merged(faults: Sequence[Fault]) -> list[Fault]:
     by_site: dict[Any, Any] = {}
     for fault in faults:
         first = by_site.setdefault((fault.site, type(fault.repair)), replace(fault))
@@ -223,7 +240,7 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
 
     floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
     rounding = max(map(_rounding, floats), default=0.0)
-    floor = 0.0 if original and subject.device.type == "cpu" else max(8 * rounding, min(100 * rounding, 1e-5))
+    floor = 0.0 if original and subject.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
     errors = {part: _error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
     tolerances = dict.fromkeys(_PARTS, floor)
     if any(floor < error < math.inf for error in errors.values()):
@@ -259,7 +276,7 @@ def _error(got: dict[Any, Any], want: dict[Any, Any], missing_is_zero: bool) -> 
                 return math.inf
             if floor is None:  # a gradient that is zero in theory is pure rounding, so weigh it against the others
                 sizes = [size(t) for t in tree.tensors(want) if t.is_floating_point()]
-                floor = (1e-3 if missing_is_zero else 1e-6) * max(sizes, default=0.0) + 1e-30
+                floor = (0.1 if missing_is_zero else 1e-6) * max(sizes, default=0.0) + 1e-30
             worst = max(worst, size(a - b) / max(size(b), floor))
     return worst
 

@@ -13,6 +13,7 @@ _TABLES = frozenset({
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "cdist", "einsum", "outer", "linear", "addmm", "addmm_",
     "baddbmm", "cosine_similarity",
 })  # fmt: skip
+_ALL_PAIRS = "Broadcasting pairs every sample with every other"
 _NEW_AXIS = frozenset({"unsqueeze", "unsqueeze_", "view", "reshape"})
 
 
@@ -56,6 +57,10 @@ def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:
     """The operand and axis that line up with the wrong axis of an operand of higher rank, and what comes of it."""
     pairs = itertools.permutations(call.inputs, 2)
     for high, low in [(call.inputs[0], call.inputs[-1])] if "attention" in call.name else pairs:
+        rows = call.run.size
+        column_and_row = rows > 1 and (high.shape, low.shape) == ((rows, 1), (rows,))
+        if column_and_row and _is_only_size(study, call) and not _has_new_axis(high):
+            return call.inputs.index(low), 0, _ALL_PAIRS
         if not high.rank > low.rank > 0 or True not in (low_varies := study.varying(call, low)):
             continue
         axis, high_varies = low_varies.index(True), study.varying(call, high)
@@ -69,8 +74,13 @@ def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:
                 f"The batch axis is broadcast against an axis of length {high.shape[met]}",
             )
         if call.name.endswith("_loss") or not (_has_new_axis(high) or _meets_a_table(study, call)):
-            return call.inputs.index(low), axis, "Broadcasting pairs every sample with every other"
+            return call.inputs.index(low), axis, _ALL_PAIRS
     return None
+
+
+def _is_only_size(study: Study, call: Call) -> bool:
+    """Whether an earlier fault stops every other size, so that no two sizes can be compared here."""
+    return all(run.raised and call.key not in run.by_key for run in study.runs if run.size != call.run.size)
 
 
 def _has_new_axis(value: Value) -> bool:

@@ -106,7 +106,7 @@ _SUGGESTION = "set drop_last=True with a batch size that is a multiple of the st
 
 
 def _message(name: str, step: int) -> str:
-    return f"{name} needs its rows to be a multiple of {step}"
+    return f"{name} needs whole steps of {step} rows"
 
 
 def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool) -> Fault:

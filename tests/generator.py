@@ -205,10 +205,10 @@ class LosesRows(Block):
     repairable = False
 
     def written(self, x, kind):
-        return x + self.fc(x)[: len(x) // 2 * 2].sum(0).div(4).sin()
+        return x + (x + self.fc(x)[: len(x) // 2 * 2].sum(0).div(4)).sin()
 
     def right(self, x, kind):
-        return x + self.fc(x).sum(0).div(4).sin()
+        return x + (x + self.fc(x).sum(0).div(4)).sin()
 
 
 class Fixed(Block):

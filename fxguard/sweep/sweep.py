@@ -106,7 +106,7 @@ class _Sweep:
 
     def learn_kernels(self, first: Run) -> None:
         n = first.size
-        for size in dict.fromkeys((2 * n if n <= 4 else n // 2, n + 1, n - 1, 2 * n, 1)):
+        for size in dict.fromkeys((2 * n if n <= 4 else n // 2, n + 1, n - 1, n // 2, 2 * n, 1)):
             if size and any(c.sample and not self.runner.kernels.of(c) for c in first.calls):
                 other = self.at(size, thorough=True)
                 self.runner.kernels.learn(first, other)
