@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from . import rules, testing
     from .api import as_pass, check, compile, transform
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from .report.report import Report
     from .sizes import SizeSet
 
-__version__ = "0.1.0"
 __all__ = [
     "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "check", "compile", "rules",
     "testing", "transform",

@@ -93,7 +93,7 @@ def _finding(diagnosis: Diagnosis, same: list[Found], fixed: bool, withdrawn: Ma
     same = sorted(same, key=lambda f: (f.fault.repair is None, not f.fault.explains, f.sizes.first))
     first, fault = same[0], same[0].fault
     failures = [failure for found in same for failure in found.fault.explains]
-    failure = min(failures, key=lambda failure: failure.location == fault.location, default=None)
+    failure = min(failures, key=lambda f: (f.location == fault.location, f.sizes.first), default=None)
     evidence = {_evidence(found) for found in same}
     module = ".".join(filter(None, (job.prefix, fault.site.module)))
     lines = [(fault.location.line + d, fault.location.text(d)) for d in range(-2, 3) if fault.location.line + d > 0]

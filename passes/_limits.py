@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from fxguard.errors import UsageError, describe
+from fxguard.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,17 @@ def table(own: str | Path | Mapping[str, Any] | None = None) -> dict[str, Limit]
         else:
             limits[name] = replace(limits[name], most=most, source=source)
     return limits
+
+
+@dataclass(frozen=True)
+class LimitRule(Rule):
+    """A rule with the setting `limits`."""
+
+    limits: Any = None
+
+    def __post_init__(self) -> None:
+        self.table  # noqa: B018 (a bad setting is refused at once)
+
+    @cached_property
+    def table(self) -> dict[str, Limit]:
+        return table(self.limits)

@@ -2,22 +2,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxguard.rules import Fault, Rewrite, Rule, Study
+from fxguard.rules import Fault, Rewrite, Study
 
 from . import _limits
 from ._arguments import by_name
 from .split_ops import ATTENTION, MULTI_HEAD, PARAMETERS, SplitRows, row_factors
 
 
-@dataclass(frozen=True)
-class CudaLimit(Rule):
+class CudaLimit(_limits.LimitRule):
     """One of torch's CUDA kernels meets its size limit.
 
     Point clouds, video and windowed attention fold other axes into the batch, so batch 4 works and batch 8 dies in
@@ -34,20 +31,12 @@ class CudaLimit(Rule):
 
     code = "FXG401"
     name = "cuda-limit"
-    limits: Any = None
-
-    def __post_init__(self) -> None:
-        self._table  # noqa: B018 (a bad setting is refused at once)
-
-    @cached_property
-    def _table(self) -> dict[str, _limits.Limit]:
-        return _limits.table(self.limits)
 
     def find(self, study: Study) -> Iterator[Fault]:
         for call in study.calls(*PARAMETERS) if study.target == "cuda" else ():
             given = by_name(PARAMETERS[call.name], call.args, call.kwargs)
             x = call.inputs[0]
-            limit = self._table.get(_limit_name(call.name, given, x.channels_last, study.training))
+            limit = self.table.get(_limit_name(call.name, given, x.channels_last, study.training))
             if limit is not None:
                 factors = _measured(call.name, given, (call.outputs or [x])[0], limit.of, study.training)
                 yield Fault.at(
@@ -71,7 +60,7 @@ class CudaLimit(Rule):
         x, result = given[PARAMETERS[op][0]], node.meta["example_value"]
         result = result if isinstance(result, torch.Tensor) else result[0]
         channels_last = x.dim() == 4 and x.shape[1] != 1 and x.stride(1) == 1
-        limit = self._table.get(_limit_name(op, given, bool(channels_last), result.requires_grad))
+        limit = self.table.get(_limit_name(op, given, bool(channels_last), result.requires_grad))
         # Comparing a symbolic size leaves a guard, so a later batch that crosses the limit is compiled again.
         if limit is None or not math.prod(_measured(op, given, result, limit.of, result.requires_grad)) > limit.most:
             return None

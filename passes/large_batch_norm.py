@@ -2,15 +2,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxguard.rules import Fault, Repair, Rewrite, Rule, Study
+from fxguard.rules import Fault, Repair, Rewrite, Study
 
 from . import _cudnn, _limits
 from .safe_norm import bind, traced_batch_norm
@@ -58,8 +56,7 @@ class WideBatchNorm(Repair):
         return WideBatchNorm(1, 1)
 
 
-@dataclass(frozen=True)
-class LargeBatchNorm(Rule):
+class LargeBatchNorm(_limits.LimitRule):
     """BatchNorm meets a limit of cuDNN.
 
     Past 880,801 rows or 2^31 elements torch leaves cuDNN, and fp16 gradients then overflow silently. Users of older
@@ -74,24 +71,16 @@ class LargeBatchNorm(Rule):
 
     code = "FXG403"
     name = "large-batch-norm"
-    limits: Any = None
-
-    def __post_init__(self) -> None:
-        self._table  # noqa: B018 (a bad setting is refused at once)
-
-    @cached_property
-    def _table(self) -> dict[str, _limits.Limit]:
-        return _limits.table(self.limits)
 
     def _repair(self) -> Repair:
-        return WideBatchNorm(*(self._table[name].most if name in self._table else math.inf for name in _OVERFLOWS))
+        return WideBatchNorm(*(self.table[name].most if name in self.table else math.inf for name in _OVERFLOWS))
 
     def _applicable(self, x: Any, training: bool) -> Iterator[tuple[_limits.Limit, tuple[Any, ...]]]:
         """Each limit on this input, with the lengths whose product it applies to."""
         names = [*_OVERFLOWS] * (x.dtype == torch.float16 and len(x.shape) > 2) + ["batch-norm-cudnn"] * (
             len(x.shape) == 3
         )
-        for limit in filter(None, map(self._table.get, names if training else ())):
+        for limit in filter(None, map(self.table.get, names if training else ())):
             yield limit, tuple(x.shape[:1] if limit.of == "rows" else x.shape)
 
     def find(self, study: Study) -> Iterator[Fault]:

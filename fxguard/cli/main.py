@@ -14,10 +14,10 @@ from typing import Any
 
 import click
 
-from .. import __version__
 from ..errors import UsageError
 from ..files import atomic
 from ..report.suffixes import SUFFIXES
+from ..version import __version__
 from . import notation
 from .request import Request
 

@@ -9,9 +9,9 @@ import types
 import typing
 from typing import Any, TypeVar
 
-from .. import __version__
 from ..errors import UsageError, describe
 from ..sizes import SizeSet
+from ..version import __version__
 from .model import Results, Undecided
 
 FORMAT_VERSION = 1

@@ -20,7 +20,7 @@ from .runner import Runner, standing_for
 from .study import Study
 from .survey import UNKNOWN, Clock, Effort, survey
 
-_MOST_CLASSES = 24
+_MOST_CLASSES = 16
 _MOST_CALLS_KEPT = 100_000
 _NO_CPU_KERNEL = re.compile(r"cuda|gpu|cpu", re.IGNORECASE)
 
@@ -57,14 +57,16 @@ class _Sweep:
                     self.vary_seed()
         except NeedsData as reason:  # a model on the meta device
             if not self.runs:
-                self.runs[
-                    standing_for(reason.run or Run(Case(self.example.size), study.training, False), SizeSet())
-                ] = None
+                partial = reason.run or Run(Case(self.example.size), study.training, real=False)
+                self.runs[standing_for(partial, SizeSet())] = None
             self.give_up(f"the model has no data on the meta device, and {reason}")
         study.runs = list(self.runs)
         study.failures = [run.failure for run in study.runs if run.failure and run.failure.sizes]
         for found in self.runner.kernels.judge(study.runs, study.clock):
-            (study.failures if isinstance(found, Failure) else study.undecided).append(found)  # type: ignore[arg-type]
+            if isinstance(found, Failure):
+                study.failures.append(found)
+            else:
+                study.undecided.append(found)
         return study
 
     def at(self, size: int, thorough: bool = False, brief: bool = False) -> Run:
@@ -140,7 +142,7 @@ class _Sweep:
             if not t.is_meta
         )
         masks = any(value.dtype == torch.bool for call in reference.calls for value in call.outputs)
-        worthwhile = reference.reads or ((discrete or masks) and self.runner.seconds_for(example.size) < 0.05)
+        worthwhile = reference.reads or ((discrete or masks) and reference.bytes < 2**24)
         if example.size < 2 or not example.regular or not reference.real or not worthwhile:
             return
         size = 4 if example.size > 4 and not self.at(4).failure else example.size
@@ -218,13 +220,13 @@ class _Sweep:
                 raise _Disagreement
             classes.append(run)
             left -= run.sizes
-            pinned += len(run.valid_for) == 1 and hint > 4
+            pinned += len(run.valid_for) == 1
             if not left - self.decided():
                 break
-            if pinned > 1 or len(classes) == _MOST_CLASSES:
+            if pinned > 3 or len(classes) == _MOST_CLASSES:
                 return False
             left -= self.decided()
-            hint = left.last if len(classes) == 1 else left.first
+            hint = left.first  # never a large one first: the code may loop over its rows
         for size in self.worth_running(classes):
             self.at(size)
         for run in classes:

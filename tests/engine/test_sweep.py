@@ -51,6 +51,26 @@ def test_a_million_sizes_take_few_runs_and_no_large_tensor():
     assert seen.count(None) <= 3 and max(filter(None, seen)) <= 17
 
 
+@pytest.mark.parametrize(
+    "body", [lambda m, x: torch.stack([m.fc(row) for row in x]), lambda m, x: torch.cat([m.fc(p) for p in x.split(16)])]
+)
+def test_a_loop_over_rows_is_never_run_a_million_times(body):
+    seen = []
+
+    def counted(model, x):
+        seen.append(int(x.shape[0].node.hint if isinstance(x.shape[0], torch.SymInt) else len(x)))
+        return body(model, x)
+
+    assert not fxguard.check(Net(counted), X, batch=10**6, mode="eval", time_limit=3).failing
+    assert max(seen) < 100_000
+
+
+def test_a_layer_that_only_some_random_draws_reach_is_found():
+    model = Net(lambda m, x: m.net(x) if torch.rand(()) < 0.4 else x[:, :2], net=norm_net())
+    patched, report = fxguard.transform(model, X, batch=4, mode="train")
+    assert list(report.failing) == [1] and report.ok and all(patched(X[:1]).isfinite().all() for _ in range(20))
+
+
 def test_sizes_that_time_does_not_allow_are_undecided():
     def body(model, x):
         time.sleep(0.02)

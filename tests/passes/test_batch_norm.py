@@ -35,6 +35,16 @@ class CallsSuper(nn.BatchNorm1d):
         return super().forward(x.unsqueeze(2)).squeeze(2)
 
 
+class SpeltOut(nn.BatchNorm1d):
+    def forward(self, x):
+        mean, var = self.running_mean, self.running_var
+        if self.training:
+            mean, var = x.mean(0), x.var(0, correction=0)
+            self.running_mean.lerp_(mean.detach(), 0.1)
+            self.running_var.lerp_(var.detach() * len(x) / (len(x) - 1), 0.1)
+        return (x - mean) / (var + self.eps).sqrt() * self.weight + self.bias
+
+
 class LowLevel(nn.BatchNorm1d):
     def forward(self, x):
         return torch.batch_norm(
@@ -42,7 +52,7 @@ class LowLevel(nn.BatchNorm1d):
         )
 
 
-@pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm, OwnForward, CallsSuper, LowLevel])
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm, OwnForward, CallsSuper, LowLevel, SpeltOut])
 def test_one_value_uses_the_running_statistics_and_leaves_them(cls):
     model = Net(lambda m, x: m.norm(m.fc(x)), norm=norm(cls))
     patched, _ = hold(model, X, "FXG101", [1], right=by_running_statistics)

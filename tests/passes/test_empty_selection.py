@@ -47,7 +47,8 @@ def test_a_fault_that_only_forcing_shows_is_a_repaired_warning(name):
     assert report.findings[0].severity == "warning" and patched(X, FULL * 0) == 0
 
 
-def test_a_maximum_that_reaches_the_output_is_only_reported():
+def test_a_maximum_or_a_mean_that_serves_as_a_feature_is_only_reported():
+    hold(Net(lambda m, x, k: x * m.fc(x[k == 1]).mean()), (X, MIXED), "FXG202", EVERY, repaired=False)
     hold(Net(lambda m, x, k: m.fc(x[k == 1]).max(0).values), (X, MIXED), "FXG202", EVERY, repaired=False)
 
 

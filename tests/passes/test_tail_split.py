@@ -126,3 +126,32 @@ def test_the_divisor_cliff_is_a_warning_with_an_opt_in_split():
     patched, report = fxguard.transform(model, example, settings={"divisor-cliff.split": True}, **options)
     assert report.ok and report.findings[0].fixed
     same(patched(*rows(example, 131)), model(*rows(example, 131)))
+
+
+def test_a_dropped_tail_is_found_when_the_example_drops_one_too_and_weights_are_zero():
+    call = kernel(keeps=lambda n: n - stepped(n))
+    model = Net(lambda m, x: call(x.tanh(), m.fc.weight, 6))
+    torch.nn.init.zeros_(model.fc.weight)
+    assert list(fxguard.check(model, torch.randn(7, 4), batch=30, mode="eval").failing) == FAILING
+
+
+def test_zero_weights_do_not_hide_that_rows_mix():
+    call = kernel(stepped, mixes=True)
+    model = Net(lambda m, x: call(x, m.fc.weight, 6)).eval()
+    torch.nn.init.zeros_(model.fc.weight)
+    hold(model, X, "FXG102", FAILING, repaired=False, batch=30)
+
+
+class Points(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, points, x, step):
+        assert not stepped(len(x), int(step))
+        return points + x.repeat_interleave(3, 0)
+
+
+def test_arguments_with_several_entries_for_a_row_and_a_step_in_a_tensor():
+    def body(m, x, first=6, second=99):
+        points = Points.apply(m.fc(x).repeat_interleave(3, 0), x, torch.tensor(second))
+        return Points.apply(points, x, torch.tensor(first))
+
+    hold(Net(body).eval(), X, "FXG102", FAILING, right=lambda m, x: body(m, x, 99), batch=30)
