@@ -51,7 +51,8 @@ def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
     """The parity table, and the repairs that must be withdrawn, each with what gave it away."""
     table = []
     for study in diagnosis.rounds[0].studies:
-        failing = union(failure.sizes for failure in study.failures) if _has_silent_fault(diagnosis) else SizeSet()
+        silent = any(f.key in diagnosis.plan and _is_silent(f.fault) for f in diagnosis.found)
+        failing = union(failure.sizes for failure in study.failures if silent)
         for check in _checks(diagnosis, study):
             entry = check if isinstance(check, Parity) else _compare(check, diagnosis.repairs)
             if (
@@ -101,10 +102,6 @@ def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
 def _is_silent(fault: Fault) -> bool:
     """Whether the original may run and stay finite, and still be wrong."""
     return not fault.explains or any(failure.kind not in ("raises", "non-finite") for failure in fault.explains)
-
-
-def _has_silent_fault(diagnosis: Diagnosis) -> bool:
-    return any(f.key in diagnosis.plan and _is_silent(f.fault) for later in diagnosis.rounds[1:] for f in later.found)
 
 
 def _merged(faults: Sequence[Fault]) -> list[Fault]:

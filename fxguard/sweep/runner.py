@@ -24,6 +24,7 @@ class Runner:
         self.symbolic: list[Run] = []
         self.reference: Run | None = None  # a run of two or more rows, which shows what a right output looks like
         self.ran = SizeSet()
+        self.has_many_classes = False  # symbolic runs were tried, and each covered too few sizes
 
     def repair(self, plan: Plan, stale: Iterable[Run]) -> None:
         """Add repairs. A repair does nothing where the model works, so only the runs it concerns are dropped."""

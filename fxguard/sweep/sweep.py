@@ -198,7 +198,7 @@ class _Sweep:
 
     def cover(self) -> None:
         fakeable = not any(run.needs_data for run in self.runs) and not self.example.lists
-        if fakeable and self.example.can_be_symbolic:
+        if fakeable and self.example.can_be_symbolic and not self.runner.has_many_classes:
             try:
                 if self.cover_symbolically():
                     return
@@ -223,7 +223,11 @@ class _Sweep:
             pinned += len(run.valid_for) == 1
             if not left - self.decided():
                 break
-            if pinned > 3 or len(classes) == _MOST_CLASSES:
+            # Each class is longer than the last where the code loops over pieces of the batch.
+            growing = len({len(run.calls) for run in classes if not run.failure}) > 3
+            slow = len(classes) > 3 and sum(run.seconds for run in classes) > max(self.study.seconds / 4, 5)
+            if pinned > 3 or growing or slow or len(classes) == _MOST_CLASSES:
+                self.runner.has_many_classes = True
                 return False
             left -= self.decided()
             hint = left.first  # never a large one first: the code may loop over its rows
@@ -291,7 +295,8 @@ class _Sweep:
         def probe(size: int) -> tuple[Hashable, float]:
             nonlocal fakeable, kept
             run, free = probed.get(size), size in probed
-            if run is None and fakeable and not (runner.can_afford(size) and runner.seconds_for(size) < 0.2):
+            # Fake tensors save memory and arithmetic, but cost more for each call.
+            if run is None and fakeable and not runner.can_afford(size):
                 try:
                     run = standing_for(runner.run_without_data(size), self.sizes & [size])
                     self.runs[run] = None
