@@ -6,7 +6,7 @@ import contextlib
 import re
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ OPTIMIZERS = {
     "adam": (2, 1),
     "adamw": (2, 1),
 }
+_MODEST = 256
 _BLOCK = 512  # CUDA's caching allocator rounds up to this
 
 
@@ -58,11 +59,12 @@ class _Meter(private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.alive: dict[int, int] = {}
-        self.now = self.peak = 0
+        self.now = self.peak = self.calls = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.count(result)
+        self.calls += 1
         return result
 
     def count(self, node: Any) -> None:
@@ -78,7 +80,12 @@ class _Meter(private.TorchDispatchMode):
         self.now -= self.alive.pop(key)
 
 
-def peak_bytes(subject: Subject, size: int, optimizer: str | None, fake: bool = True) -> int:
+class Usage(NamedTuple):
+    peak: int
+    calls: int
+
+
+def measure(subject: Subject, size: int, optimizer: str | None, fake: bool = True) -> Usage:
     """The most memory that tensors take during a forward, or in training mode during a whole step."""
     fakes = private.Fakes() if fake else None
     substitute = fakes and (lambda t: fakes.like(t, subject.device).requires_grad_(t.requires_grad))
@@ -93,29 +100,33 @@ def peak_bytes(subject: Subject, size: int, optimizer: str | None, fake: bool = 
                 torch.stack(losses).sum().backward()
         kept, passing = OPTIMIZERS[optimizer or "sgd"] if subject.training else (0, 0)
         weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-        return max(meter.peak, meter.now + passing * weights) + kept * weights
+        return Usage(max(meter.peak, meter.now + passing * weights) + kept * weights, meter.calls)
 
 
 def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate:
     """Measure at two small sizes, then correct the line through them at the size it points to."""
     first = max(subject.example.size, 2) if not can_fake else 2
     try:
-        peaks = {n: peak_bytes(subject, n, budget.optimizer, can_fake) for n in (first, 2 * first)}
+        usage = {n: measure(subject, n, budget.optimizer, can_fake) for n in (first, 2 * first)}
     except Exception:
         if not can_fake or subject.is_meta:
             raise
         return estimate(subject, budget, can_fake=False)  # it reads its data, so measure it for real
     size = peak = 0
     for _ in range(8):
+        peaks = {n: used.peak for n, used in usage.items()}
         # The peak moves between stages of the step as the batch grows, so use the points nearest to the limit.
         a, b = sorted(peaks, key=lambda n: abs(peaks[n] - budget.limit))[:2]
         slope = max((peaks[b] - peaks[a]) / (b - a), 1.0)
         size = int(min(max(a + (budget.limit - peaks[a]) // slope, 0), LARGEST))
         peak = int(peaks[a] + slope * (max(size, 1) - a))
-        if not can_fake or max(size, 1) in peaks:
+        # A model that loops over its rows takes as long on fake tensors as the batch is large.
+        no_loop = _MODEST in usage and usage[_MODEST].calls <= 1.1 * usage[first].calls
+        trial = max(size, 1) if no_loop else min(max(size, 1), _MODEST)
+        if not can_fake or trial in usage:
             break
         try:
-            peaks[max(size, 1)] = peak_bytes(subject, max(size, 1), budget.optimizer)
+            usage[trial] = measure(subject, trial, budget.optimizer)
         except Exception:  # the model fails at that size for another reason
             break
     workload = f"a training step with {budget.optimizer or 'sgd'}" if subject.training else "a forward"

@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxguard
-from fxguard.memory import peak_bytes
+from fxguard.memory import measure
 from fxguard.trace.sandbox import isolated
 from support import Net, codes, norm_net, same
 
@@ -129,5 +129,5 @@ def test_the_memory_estimate_is_the_last_batch_that_fits(optimizer):
     estimate = fxguard.check(model, example, batch=2, memory="4MiB", optimizer=optimizer).memory
     with isolated():
         subject = fxguard.job.prepare(model, example, {"device": "cpu"}).subject(bool(optimizer))
-        fits, spills = (peak_bytes(subject, estimate.largest_batch + n, optimizer, fake=False) for n in (0, 1))
+        fits, spills = (measure(subject, estimate.largest_batch + n, optimizer, fake=False).peak for n in (0, 1))
     assert fits <= 4 * 2**20 < spills and estimate.peak == pytest.approx(fits, rel=0.01)
