@@ -25,20 +25,21 @@ class RepairedCall:
     """The target of a rewritten node. The node's first argument is the module."""
 
     def __init__(self, callee: Function, edits: Sequence[Edit], module: nn.Module) -> None:
-        self.callee, self.edits, self.hook = callee, edits, Hook(module, None, edits)
+        self.callee = (callee,)  # as a bare attribute, a tensor's method looks like ours to the Dynamo of torch 2.10
+        self.edits, self.hook = edits, Hook(module, None, edits)
         self.__name__ = node_name(edits[0][1])
         self.__module__ = type(edits[0][1]).__module__
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         steps, repair = self.edits[0]
         if len(self.edits) == 1 and not steps:
-            return repair(module, self.callee, *args, **kwargs)
+            return repair(module, self.callee[0], *args, **kwargs)
         if self.hook.module is not module:  # a replica's
-            return Hook(module, None, self.edits).run(self.callee, *args, **kwargs)
-        return self.hook.run(self.callee, *args, **kwargs)
+            return Hook(module, None, self.edits).run(self.callee[0], *args, **kwargs)
+        return self.hook.run(self.callee[0], *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RepairedCall, (self.callee, self.edits, nn.Module())
+        return RepairedCall, (self.callee[0], self.edits, nn.Module())
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
