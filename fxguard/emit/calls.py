@@ -169,6 +169,8 @@ def redirect(code: CodeType, _identity: int, names: tuple[CallName, ...]) -> Cod
             instr.arg = assemble(inner)
         _add_free_variables(body, cells)
         result = body.to_code()
+        if _VERSION >= (3, 11) and list(result.co_lines())[-1][1] != len(result.co_code):
+            result = result.replace(co_linetable=_line_table(body, result))
         table[id(result)] = [known.get(id(i)) for i in body if isinstance(i, Instr) and _is_call(i.name, i.arg)]
         _originals[id(result)] = source
         return result
@@ -176,6 +178,29 @@ def redirect(code: CodeType, _identity: int, names: tuple[CallName, ...]) -> Cod
     copy = assemble(code)
     _tables[id(copy)] = copy, table
     return copy
+
+
+def _line_table(body: Bytecode, code: CodeType) -> bytes:
+    """Lines without columns, in the format of Python 3.11 and later.
+
+    The table from `bytecode` can be longer than a large function, and a profiler then writes past a buffer.
+    """
+    lines = iter([item.lineno for item in body if isinstance(item, Instr)])
+    steps = list(dis.get_instructions(code))
+    table, start, previous = bytearray(), 0, code.co_firstlineno
+    for step, end in zip(steps, [*(s.offset for s in steps[1:]), len(code.co_code)], strict=True):
+        if step.opname != "EXTENDED_ARG":
+            line = next(lines)
+            line = line if isinstance(line, int) else previous
+            for _ in range(start, end, 2):
+                number, previous = abs(line - previous) << 1 | (line < previous), line
+                table.append(0x80 | 13 << 3)  # one code unit; the change of line follows, six bits at a time
+                while number > 63:
+                    table.append(64 | number & 63)
+                    number >>= 6
+                table.append(number)
+            start = end
+    return bytes(table)
 
 
 def _index(body: Bytecode, instr: Instr) -> int:

@@ -132,3 +132,16 @@ def test_only_the_named_one_of_two_calls_on_a_line_is_redirected():
     copy = types.FunctionType(code, globals(), None, None, (types.CellType(lambda f: lambda x: "hooked"),))
     assert copy(1) == (1, "hooked")
     assert [c.co_firstlineno for c in nested_code(code)] == [twice.__code__.co_firstlineno]
+
+
+def test_a_large_function_keeps_its_lines_and_can_be_profiled():
+    tests = "".join(f"    if x == {n}:\n        x = [{', '.join(['x.real'] * 40)}]\n" for n in range(10, 310))
+    scope = {"spy": spy}
+    exec(f"def large(x):\n{tests}\n\n    return spy(x)", scope)
+    original = scope["large"].__code__
+    frames.clear()
+    scope["large"](1)
+    code = redirect(original, id(original), (call_at(original, *frames[0]),))
+    assert list(code.co_lines())[-1][1] == len(code.co_code)
+    hook = types.CellType(lambda _: lambda x: sys._getframe(1).f_lineno)
+    assert types.FunctionType(code, scope, None, None, (hook,))(1) == 604
