@@ -115,8 +115,10 @@ def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate
     size = peak = 0
     for _ in range(8):
         peaks = {n: used.peak for n, used in usage.items()}
-        # The peak moves between stages of the step as the batch grows, so use the points nearest to the limit.
-        a, b = sorted(peaks, key=lambda n: abs(peaks[n] - budget.limit))[:2]
+        # The peak moves between stages of the step as the batch grows, so keep a point on each side of the limit.
+        fits = sorted(n for n in peaks if peaks[n] <= budget.limit)
+        spills = sorted(peaks.keys() - fits)
+        a, b = (fits[-1], spills[0]) if fits and spills else fits[-2:] or spills[:2]
         slope = max((peaks[b] - peaks[a]) / (b - a), 1.0)
         size = int(min(max(a + (budget.limit - peaks[a]) // slope, 0), LARGEST))
         peak = int(peaks[a] + slope * (max(size, 1) - a))
