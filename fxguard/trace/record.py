@@ -35,6 +35,8 @@ class Value(tree.Leaf):
     selected: bool = False  # its number of rows comes from a selection, and so depends on values
     users: list[Call] = field(default_factory=list, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)  # in the example's run, for masks
+    device: torch.device | None = None
+    requires_grad: bool | None = None  # None in a run on fake tensors, which tracks no gradients
 
     @property
     def rank(self) -> int:
@@ -78,6 +80,7 @@ class Call:
     by_repair: bool = False  # a repair made it, in place of the model's own call
     in_place: bool = False  # it returned its first argument
     non_finite: bool = False  # set only in a run that watches values
+    autocast: torch.dtype | None = None  # the type that autocast was casting to, on the device of its first tensor
 
     @property
     def key(self) -> tuple[Site, str, int]:

@@ -105,6 +105,7 @@ class Recorder(TorchFunctionMode):
             call.args = tuple(self.abstract(a, call.inputs) for a in args)
             call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
             call.by_repair = self.locator.in_repair
+            call.autocast = _autocast_type(call)
             for value in call.inputs:
                 value.users.append(call)
             call.occurrence = self._counts[site, name]
@@ -155,7 +156,8 @@ class Recorder(TorchFunctionMode):
     def _register(self, tensor: torch.Tensor, source: Call | None, name: str) -> Value:
         shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
         shape = () if shapeless else tuple(map(_length, tensor.shape))
-        value = Value(shape, tensor.dtype, source, "" if source else name)
+        value = Value(shape, tensor.dtype, source, "" if source else name, device=tensor.device)
+        value.requires_grad = tensor.requires_grad if self.run.real else None
         if not shapeless and tensor.layout == torch.strided:
             value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
         if (
@@ -203,6 +205,13 @@ class Recorder(TorchFunctionMode):
             if not self.run.real:
                 raise NeedsData(f"it calls compiled code ({name})")
             self.run.needs_data |= self._inside is None
+
+
+def _autocast_type(call: Call) -> torch.dtype | None:
+    device = call.inputs[0].device if call.inputs else None
+    if device is None or device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
 
 
 def _rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
