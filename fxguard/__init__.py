@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .version import __version__ as __version__
@@ -21,6 +22,11 @@ __all__ = [
     "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "check", "compile", "rules",
     "testing", "transform",
 ]  # fmt: skip
+
+# In a checkout, `passes` and `models_zoo` lie beside this package. Installing moves them inside it.
+_CHECKOUT = Path(__file__).parent.parent
+if (_CHECKOUT / "passes" / "limits.json").is_file():
+    __path__.append(str(_CHECKOUT))
 
 # Loaded on first use, so that `fxguard --help` does not wait for torch.
 _HOMES = {

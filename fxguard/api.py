@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from . import findings, memory, private
-from .batches import Batches, Epoch
+from .batches import Epoch
 from .diagnose import Diagnosis, Key, diagnose
 from .emit.emit import emit, emit_in_place
 from .errors import UsageError, UsageTypeError, describe
@@ -19,6 +19,7 @@ from .job import Job, Options, prepare
 from .parity import verify
 from .report.report import Report
 from .sizes import LARGEST, SizeSet
+from .trace import machine
 from .trace.sandbox import isolated
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> 
     """
     with isolated():
         diagnosis = diagnose(prepare(model, example, options), thorough=False)
+        if diagnosis.lost:
+            return findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False)
         return _finish(findings.build(diagnosis), diagnosis)
 
 
@@ -56,15 +59,21 @@ def transform(
         withdrawn: dict[Key, str] = {}
         while True:
             diagnosis = diagnose(job, thorough=True, withdrawn=withdrawn)
-            parity, wrong = verify(diagnosis)
+            try:
+                parity, wrong = ([], {}) if diagnosis.lost else verify(diagnosis)
+            except machine.DeviceLost as lost:
+                diagnosis.lost = lost
+            if diagnosis.lost:
+                report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
+                return (model if inplace else emit(model, [])), report
             if not wrong:
                 break
             withdrawn.update(wrong)
         plan = [(replace(s, module=".".join(filter(None, (job.prefix, s.module)))), r) for s, r in diagnosis.repairs]
         patched = emit(model, plan)
         report = _finish(findings.build(diagnosis, patched, parity, withdrawn), diagnosis)
-    if inplace:
-        emit_in_place(model, plan)
+        if inplace:
+            emit_in_place(model, plan)
     return (model if inplace else patched), report
 
 
@@ -113,7 +122,9 @@ def _finish(report: Report, diagnosis: Diagnosis) -> Report:
             report = replace(
                 report, memory=memory.estimate(subject, job.budget, not compiled and not job.example.lists)
             )
-        except Exception as error:
+        except machine.DeviceLost as lost:
+            report = replace(report, notes=(*report.notes, f"Memory was not estimated: {lost}. {machine.RESTART}"))
+        except (Exception, machine.OutOfMemory) as error:
             report = replace(report, notes=(*report.notes, f"Memory was not estimated: {describe(error)}"))
     return report
 
@@ -134,8 +145,11 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
         )
     span = range(max(epoch.batch_size - 64, 1), min(epoch.batch_size + 64, LARGEST) + 1)
     steps: Mapping[int, tuple[int, ...]] = {n: replace(epoch, batch_size=n).steps for n in span}
-    batches = Batches(SizeSet(size for sizes in steps.values() for size in sizes), job.batches.replicas)
-    nearby = findings.build(diagnose(replace(job, batches=batches, time_limit=job.time_limit / 4), thorough=False))
+    batches = replace(job.batches, requested=SizeSet(size for sizes in steps.values() for size in sizes), epoch=None)
+    diagnosis = diagnose(replace(job, batches=batches, time_limit=job.time_limit / 4), thorough=False)
+    if diagnosis.lost:
+        return [*notes, f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
+    nearby = findings.build(diagnosis)
     unsafe = nearby.failing | nearby.undecided
     safe = [n for n, sizes in steps.items() if sizes and not unsafe & sizes]
     nearest = [n for n in safe if n < epoch.batch_size][-1:] + [n for n in safe if n > epoch.batch_size][:1]

@@ -157,3 +157,4 @@ def _stand_ins(options: Mapping[str, Any]) -> dict[Any, Any]:
 
 # Dynamo would raise on these functions before it ever called us. It loads this module when the backend is named.
 private.intercept_in_dynamo(list(_stand_ins({})), backend, _stand_ins)
+private.reach_inside_ddp(backend)

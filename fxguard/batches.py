@@ -42,6 +42,8 @@ class Batches:
     requested: SizeSet
     replicas: int = 1
     epoch: Epoch | None = None
+    dim: int | None = 0  # the axis that DataParallel cuts and joins; None for a subclass with its own ways
+    shares_statistics: bool = False  # layers that can count over all replicas are told to
 
     @cached_property
     def _chunks(self) -> tuple[Array, Array, Array]:
@@ -49,6 +51,11 @@ class Batches:
         sizes = self.requested.array()
         full = -(-sizes // self.replicas)
         return sizes, full, (sizes - 1) % full + 1
+
+    def using_more_than(self, replicas: int) -> SizeSet:
+        """The requested sizes that are cut into more chunks than this. A short batch leaves some replicas idle."""
+        sizes, full, _ = self._chunks
+        return SizeSet(sizes[-(-sizes // full) > replicas])
 
     @cached_property
     def local(self) -> SizeSet:

@@ -17,6 +17,7 @@ from .sweep.runner import Runner
 from .sweep.study import Study
 from .sweep.survey import Clock
 from .sweep.sweep import Rejected, sweep
+from .trace.machine import DeviceLost
 from .trace.record import Failure
 
 Key = tuple[Site, type[Repair]]
@@ -53,6 +54,7 @@ class Diagnosis:
     rounds: list[Round] = field(default_factory=list)  # the first is of the original, the last has every repair
     plan: dict[Key, Repair] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    lost: DeviceLost | None = None  # what ended the work early; there may then be no round at all
 
     @property
     def found(self) -> list[Found]:
@@ -65,7 +67,16 @@ class Diagnosis:
 
 def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagnosis:
     """If `thorough`, each round proves all sizes again, rather than only those that failed."""
-    diagnosis = Diagnosis(job)
+    diagnosis = Diagnosis(job, notes=list(job.notes))
+    try:
+        _add_rounds(diagnosis, thorough, withdrawn)
+    except DeviceLost as lost:
+        diagnosis.lost = lost
+    return diagnosis
+
+
+def _add_rounds(diagnosis: Diagnosis, thorough: bool, withdrawn: Collection[Key]) -> None:
+    job = diagnosis.job
     runners = {training: Runner(job.subject(training)) for training in job.modes}
     existing = _existing(job)
     for round_number in itertools.count():
@@ -84,7 +95,7 @@ def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagn
             f.fault.run and f.fault.run.case.force for f in found
         )
         if not new or not (thorough or hides_more):
-            return diagnosis
+            return
         diagnosis.plan.update(new)
         for runner in runners.values():
             stale = [f.fault.run for f in found if f.fault.run and f.key in new]
@@ -94,7 +105,6 @@ def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagn
             if any(not repair.exact for repair in new.values()):
                 stale += runner.evidence()
             runner.repair([(site, repair) for (site, _), repair in new.items()], stale)
-    raise AssertionError
 
 
 def _sweep_modes(job: Job, runners: dict[bool, Runner], notes: list[str], first: bool) -> Iterator[Study]:
@@ -130,6 +140,8 @@ def _rejection(job: Job, failure: Failure) -> str:
     advice = "Pass an example that the model accepts"
     if example.size == 1:
         advice += " (two or more samples, if it is one sample that fails)"
+    if job.placement.moves_weights and job.placement.gpu:
+        advice += f"; note that it was moved to {job.placement.device}, and stays where it is if device is left out"
     if example.left_out:
         advice += f"; note that the inputs have no common batch axis ({example.left_out}), and see batch_dim"
     return (
@@ -141,7 +153,10 @@ def _rejection(job: Job, failure: Failure) -> str:
 
 def _apply(rules: Sequence[Rule], study: Study, studies: Sequence[Study]) -> Iterator[Found]:
     study.modes = studies
-    claims = [(rule, fault) for rule in rules for fault in rule.find(study) if fault.sizes]
+    claims: list[tuple[Rule, Fault]] = []
+    for rule in rules:
+        with study.undecided_if_memory_runs_out(f"a run for {rule.code}"):
+            claims.extend((rule, fault) for fault in rule.find(study) if fault.sizes)
     # Where several rules account for a failure, the one that can repair it speaks, or else the first.
     claims.sort(key=lambda claim: claim[1].repair is None)
     fallback = UnknownFailure()

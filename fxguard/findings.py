@@ -11,9 +11,12 @@ from torch import fx, nn
 from .diagnose import Diagnosis, Found, Key
 from .emit.clone import clone
 from .emit.graph import give_graph, is_traced
+from .job import Job
 from .report.model import Finding, Parity, Undecided
 from .report.report import Report
-from .sizes import union
+from .rule import UnknownFailure
+from .sizes import SizeSet, union
+from .trace.machine import RESTART, DeviceLost
 
 _EVIDENCE = ("reproduced", "predicted", "inferred")
 
@@ -46,9 +49,57 @@ def build(
         transformed=patched is not None,
         modes=tuple(_mode(study.training) for study in first.studies),
         replicas=job.batches.replicas,
-        device=str(job.device),
+        device=str(job.placement.device),
         target=job.target,
         notes=tuple(diagnosis.notes),
+    )
+
+
+def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool) -> Report:
+    """What was found up to then still fails. Nothing else is decided, and no repair could be verified."""
+    job = diagnosis.job
+    findings = _findings(diagnosis, None, {}) if diagnosis.rounds else []
+    failing = diagnosis.rounds[0].failing if diagnosis.rounds else SizeSet()
+    if lost.by_original and lost.size and (sizes := job.batches.containing(SizeSet([lost.size]))):
+        findings.insert(0, _spoilt_context(job, lost, sizes))
+        failing |= sizes
+    when = f"at batch {lost.size}" if lost.size else "while a kernel was probed alone"
+    note = f"The work ended {when}, with {lost}. {RESTART}"
+    if transformed:
+        note += " No repair could be verified, so none was made."
+    return Report(
+        model=type(job.model).__name__,
+        checked=job.batches.requested,
+        failing=failing,
+        remaining=failing,
+        undecided=Undecided.of(
+            job.batches.requested - failing, f"the CUDA context was lost {when}; restart the process"
+        ),
+        findings=tuple(findings),
+        transformed=transformed,
+        modes=tuple(map(_mode, job.modes)),
+        replicas=job.batches.replicas,
+        device=str(job.placement.device),
+        target=job.target,
+        notes=(*diagnosis.notes, note),
+    )
+
+
+def _spoilt_context(job: Job, lost: DeviceLost, sizes: SizeSet) -> Finding:
+    module = ".".join(filter(None, (job.prefix, lost.module)))
+    return Finding(
+        code=UnknownFailure.code,
+        rule=UnknownFailure.name,
+        message="A kernel spoils the CUDA context",
+        module=module,
+        location=lost.location or job.subject(lost.training).location(),
+        sizes=sizes,
+        modes=(_mode(lost.training),),
+        modules=(module,),
+        module_type=type(job.model.get_submodule(lost.module)).__name__,
+        error=str(lost),
+        suggestion="CUDA reports this late, so the cause may be on an earlier line: "
+        'check again with CUDA_LAUNCH_BLOCKING=1, or with device="cpu"',
     )
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from . import tree
 from .errors import UsageError, UsageTypeError, describe
+from .trace import machine, settings
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
@@ -24,18 +27,22 @@ class Example:
     axes: Mapping[tree.Path, int]  # the batch axis of each batched tensor
     lists: frozenset[tree.Path] = frozenset()  # lists with one item per sample
     function: Callable[[int], Inputs] | None = None
-    regular: bool = True  # whether taking rows makes the same shapes as `function`
+    regular: bool = True  # whether each shape follows from the size alone, as that of a packed sequence does not
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:
         """Fresh inputs of this size, made of the given rows of the example or of its rows in turn."""
         if self.function is not None and rows is None:
-            return tree.map_tensors(_fresh, self.function(size))
-        index = torch.arange(size) % self.size if rows is None else torch.tensor(rows)
+            return fresh(self.function(size))
+        index = torch.arange(size, device="cpu") % self.size if rows is None else torch.tensor(rows, device="cpu")
+        if self._is_sorted_by_length:
+            index = index.sort().values
 
         def visit(node: Any, path: tree.Path) -> Any:
             if path in self.lists:
                 return type(node)(tree.map_tensors(_fresh, node[i]) for i in index.tolist())
+            if path in self.axes and isinstance(node, PackedSequence):
+                return _take_sequences(node, index.tolist())
             if path in self.axes:
                 return _fresh(node, take(node.detach(), self.axes[path], index, vary=True))
             items = tree.children(node)
@@ -48,6 +55,27 @@ class Example:
     @property
     def can_be_symbolic(self) -> bool:
         return self.regular and not self.lists
+
+    @cached_property
+    def _is_sorted_by_length(self) -> bool:
+        """Whether an input looks like lengths, longest first. `pack_padded_sequence` insists on that order."""
+        batched = [leaf for path, leaf in tree.leaves(self.inputs) if path in self.axes]
+        lengths = [tensor.tolist() for tensor in batched if may_be_lengths(tensor)]
+        return any(ns == sorted(ns, reverse=True) and ns[0] > ns[-1] > 0 for ns in lengths)
+
+
+def may_be_lengths(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def fresh(inputs: Inputs) -> Inputs:
+    return tree.map_tensors(_fresh, inputs)
+
+
+def _take_sequences(packed: PackedSequence, index: list[int]) -> PackedSequence:
+    with torch.device("cpu"):  # torch makes the lengths with no device
+        sequences = unpack_sequence(packed._replace(data=_fresh(packed.data)))
+        return pack_sequence([sequences[i] for i in index], enforce_sorted=False)
 
 
 def _fresh(tensor: torch.Tensor, data: torch.Tensor | None = None) -> torch.Tensor:
@@ -64,9 +92,10 @@ def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, vary: bool = Fals
     """
     rows = tensor.index_select(axis, index.to(tensor.device))
     if vary and tensor.is_floating_point() and not tensor.is_meta and len(index.unique()) < len(index):
-        position = torch.arange(len(index))
-        first = torch.full((int(index.max()) + 1,), len(index)).scatter_reduce(0, index, position, "amin")
-        share = torch.rand(len(index), generator=torch.Generator().manual_seed(0)) * 0.05 * (first[index] != position)
+        position = torch.arange(len(index), device="cpu")
+        first = index.new_full((int(index.max()) + 1,), len(index)).scatter_reduce(0, index, position, "amin")
+        draws = torch.rand(len(index), generator=torch.Generator().manual_seed(0), device="cpu")
+        share = draws * 0.05 * (first[index] != position)
         share = share.to(rows).view([-1 if d == axis else 1 for d in range(rows.dim())])
         moved = rows + share * (tensor.mean() - rows)
         rows = torch.where((rows != rows.round()) & moved.isfinite(), moved, rows)
@@ -75,8 +104,13 @@ def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, vary: bool = Fals
     return rows
 
 
-def readings(example: Any, example_kwargs: Any, batch_dim: Any, sizes: Sequence[int]) -> list[Example]:
-    """The ways to read the example, likeliest first. A function is read at each of `sizes`."""
+def readings(
+    example: Any, example_kwargs: Any, batch_dim: Any, sizes: Sequence[int], wrapper_dim: int | None = None
+) -> list[Example]:
+    """The ways to read the example, likeliest first. A function is read at each of `sizes`.
+
+    `wrapper_dim` is the axis that a DataParallel around the model cuts, and so the default for `batch_dim`.
+    """
     if example_kwargs is not None and not isinstance(example_kwargs, Mapping):
         raise UsageTypeError(f"example_kwargs must be a mapping, got {type(example_kwargs).__name__}")
     if callable(example) and not isinstance(example, (torch.Tensor, Mapping)) and not hasattr(example, "__len__"):
@@ -84,13 +118,19 @@ def readings(example: Any, example_kwargs: Any, batch_dim: Any, sizes: Sequence[
             raise UsageTypeError("the example is a module: pass the model first and its inputs second")
         return _from_function(example, example_kwargs, batch_dim, sizes)
     inputs = _normalise(example, example_kwargs)
+    if batch_dim is None and wrapper_dim:
+        batch_dim = wrapper_dim
     if batch_dim is not None:
         return [_from_axes(inputs, _spread(batch_dim, inputs), lists=False)]
-    axes = {path: 0 for path, leaf in tree.leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.dim()}
+    axes = {path: 0 for path, leaf in tree.leaves(inputs, whole=PackedSequence) if _has_rows(leaf)}
     found = [_from_axes(inputs, axes, lists=True, strict=False)]
     if found[0].lists and axes:  # a list of tensors may hold samples, or batches at several scales
         found.append(_from_axes(inputs, axes, lists=False, strict=False))
     return found
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, PackedSequence) or (isinstance(leaf, torch.Tensor) and leaf.dim() > 0)
 
 
 def _normalise(example: Any, extra: Mapping[str, Any] | None) -> Inputs:
@@ -128,8 +168,11 @@ def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
     for (root, value), axis in zip(top, wanted, strict=True):
         if axis is not None and type(axis) is not int:
             raise UsageTypeError(f"batch_dim must hold integers or None, got {axis!r}")
-        for path, leaf in tree.leaves(value, root):
-            if axis is None or not isinstance(leaf, torch.Tensor) or not leaf.dim():
+        for path, leaf in tree.leaves(value, root, whole=PackedSequence):
+            if axis is None or not _has_rows(leaf):
+                continue
+            if isinstance(leaf, PackedSequence):
+                axes[path] = 0
                 continue
             if not -leaf.dim() <= axis < leaf.dim():
                 raise UsageError(
@@ -145,8 +188,9 @@ def _from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: 
 
     def visit(node: Any, path: tree.Path) -> None:
         if path in axes:
-            lengths[path] = node.shape[axes[path]]
-        elif len(path) > 1 and type(node) is list and node and (lists or not tree.tensors(node)) and not strict:
+            lengths[path] = int(node.batch_sizes[0]) if isinstance(node, PackedSequence) else node.shape[axes[path]]
+            return
+        if len(path) > 1 and type(node) is list and node and (lists or not tree.tensors(node)) and not strict:
             lengths[path] = len(node)
             if len(node) == next(iter(lengths.values())):
                 return
@@ -170,14 +214,16 @@ def _from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: 
     batched = [path for path, length in lengths.items() if length == size]
     left_out = next((f"{name_of(p)} has {n} rows, not {size}" for p, n in lengths.items() if n != size), "")
     lists_found = frozenset(set(batched) - set(axes))
-    return Example(inputs, size, {p: axes[p] for p in batched if p in axes}, lists_found, left_out=left_out)
+    is_packed = any(isinstance(leaf, PackedSequence) for _, leaf in tree.leaves(inputs, whole=PackedSequence))
+    axes = {path: axes[path] for path in batched if path in axes}
+    return Example(inputs, size, axes, lists_found, regular=not is_packed, left_out=left_out)
 
 
 def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[int]) -> list[Example]:
     def make(size: int) -> Inputs:
         try:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(size)
+            with settings.generators_restored(), machine.watching():
+                settings.seed(size)
                 return _normalise(function(size), extra)
         except Exception as error:
             raise UsageError(f"the example function failed for batch size {size}: {describe(error)}") from error

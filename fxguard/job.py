@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -11,17 +12,20 @@ from torch import nn
 
 from . import batches, inputs, private, registry
 from .batches import Batches
-from .emit.clone import clone
 from .errors import UsageError, UsageTypeError
-from .inputs import Example
+from .inputs import Example, Inputs
 from .memory import Budget
 from .report.location import Location
 from .rule import Rule
 from .sizes import SizeSet
-from .trace import sandbox, stack
+from .trace import machine, placement, sandbox, stack
+from .trace.placement import Placement
 from .trace.record import Case
+from .trace.replicas import is_stock, tells_its_replicas
 from .trace.subject import Subject
-from .tree import children, tensors
+from .tree import children, leaves, tensors
+
+_MOST_NAMES = 8  # in one note
 
 
 class Options(TypedDict, total=False):
@@ -50,15 +54,27 @@ class Job:
     example: Example
     batches: Batches
     modes: tuple[bool, ...]  # `training` for each mode; the example must run in the first
-    device: torch.device
+    placement: Placement
+    parity_on_gpu: bool  # the model is on the CPU, and a GPU is at hand
     target: str
     rules: list[Rule]
     time_limit: float
     budget: Budget | None
     origin: Location | None
+    notes: tuple[str, ...]
+    written: set[int]  # see Subject
 
     def subject(self, training: bool) -> Subject:
-        return Subject(self.model, self.example, training, self.device, self.origin)
+        return Subject(
+            self.model,
+            self.example,
+            training,
+            self.placement,
+            self.origin,
+            (),
+            self.batches.shares_statistics,
+            self.written,
+        )
 
 
 def prepare(model: Any, example: Any, options: Options) -> Job:
@@ -67,24 +83,38 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
     checked = validate(options)
-    inner, prefix, wrapper_replicas = unwrap(private.uncompiled(model))
-    requested, device = checked.requested, checked.device
+    wrapper = private.uncompiled(model)
+    inner, prefix, wrapper_replicas = unwrap(wrapper)
+    requested, replicas = checked.requested, checked.replicas or wrapper_replicas
     modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[checked.mode]
-    batch_dim = options.get("batch_dim")
-    if batch_dim is None and isinstance(model, nn.DataParallel) and vars(model).get("dim"):
-        batch_dim = model.dim
+    dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
     likely = (2, 4, 8, 1, *((requested.first, requested.last) if requested and requested.last <= 1024 else ()))
-    readings = inputs.readings(example, options.get("example_kwargs"), batch_dim, tuple(dict.fromkeys(likely)))
-    subject = Subject(inner, readings[0], modes[0], device, stack.caller())
+    with _refusing_a_lost_device():
+        readings = inputs.readings(
+            example, options.get("example_kwargs"), options.get("batch_dim"), tuple(dict.fromkeys(likely)), dim
+        )
+    subject = Subject(inner, readings[0], modes[0], Placement(placement.CPU), stack.caller())
     if not subject.is_meta and any(t.is_meta for t in tensors(subject.example.inputs)):
         raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-    subject = replace(subject, model=_materialised(subject))
-    chosen = _choose_reading(subject, readings)
+    notes = _about_shared_state(subject)
+    wrapper_moves = inner is not wrapper and bool(vars(wrapper).get("device_ids"))
+    choices = placement.candidates(inner, subject.example.inputs, checked.device, wrapper_moves)
+    with _refusing_a_lost_device():
+        machine.ask(choices[0].gpu)  # an earlier error in this process must not be blamed on the model
+        subject = _placed(subject, choices)
+        chosen = readings[0]
+        with contextlib.suppress(machine.OutOfMemory):  # the sweep will run out too, and say so
+            subject = replace(subject, model=_materialised(subject))
+            chosen = _choose_reading(subject, readings)
+    if subject.placement.moves_weights and not choices[0].moves_weights:
+        notes.append(f"Checked on {subject.device}, since the example does not run with the model on the CPU.")
     requested = requested or SizeSet(range(1, max(256, chosen.size) + 1))
-    sizes = Batches(requested, checked.replicas or wrapper_replicas, checked.epoch)
+    shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
+    sizes = Batches(requested, replicas, checked.epoch, _scatter_axis(wrapper, chosen), shares_statistics)
+    parity_on_gpu = checked.device is None and not subject.placement.gpu and torch.cuda.is_available()
     return Job(
-        subject.model, prefix, chosen, sizes, modes, device, checked.target, checked.rules, checked.time_limit,
-        checked.budget, subject.origin,
+        subject.model, prefix, chosen, sizes, modes, subject.placement, parity_on_gpu, checked.target, checked.rules,
+        checked.time_limit, checked.budget, subject.origin, tuple(notes), subject.written,
     )  # fmt: skip
 
 
@@ -93,7 +123,7 @@ class _Checked(NamedTuple):
     epoch: batches.Epoch | None
     replicas: int | None
     mode: str
-    device: torch.device
+    device: torch.device | None
     target: str
     time_limit: float
     rules: list[Rule]
@@ -108,7 +138,7 @@ def validate(options: Mapping[str, Any]) -> _Checked:
     replicas = None if options.get("replicas") is None else batches.positive(options["replicas"], "replicas")
     mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
     device = _device(options.get("device"))
-    target = _one_of("target", options.get("target") or device.type, ("cpu", "cuda"))
+    target = _one_of("target", options.get("target") or _default_target(device), ("cpu", "cuda"))
     seconds = options.get("time_limit", 60)
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= 0:
         raise UsageError(f"time_limit must be a number of seconds, zero or more, got {seconds!r}")
@@ -134,9 +164,15 @@ def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
     return str(value)
 
 
-def _device(name: str | torch.device | None) -> torch.device:
+def _default_target(device: torch.device | None) -> str:
+    if device is not None:
+        return device.type
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _device(name: str | torch.device | None) -> torch.device | None:
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return None
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
@@ -151,19 +187,55 @@ def _device(name: str | torch.device | None) -> torch.device:
     return device
 
 
+@contextlib.contextmanager
+def _refusing_a_lost_device() -> Iterator[None]:
+    """With no example that runs, there is nothing to report on."""
+    try:
+        yield
+    except machine.DeviceLost as lost:
+        raise UsageError(f"the example cannot run: {lost}. {machine.RESTART}") from None
+    except machine.OutOfMemory as error:
+        raise UsageError(f"the example function runs out of memory at a small size: {error}") from None
+
+
+def _about_shared_state(subject: Subject) -> list[str]:
+    objects = {inputs.name_of(path): leaf for path, leaf in leaves(subject.example.inputs)}
+    shared = sandbox.not_isolated({"": subject.model, **objects})
+    if not shared:
+        return []
+    more = f" and {len(shared) - _MOST_NAMES} more" if len(shared) > _MOST_NAMES else ""
+    return [f"Not isolated, so a run that uses one may have changed it: {', '.join(shared[:_MOST_NAMES])}{more}."]
+
+
+def _placed(subject: Subject, choices: list[Placement]) -> Subject:
+    """The subject with the first placement at which the example runs, or with the likeliest if it runs at none."""
+    if len(choices) == 1 or subject.is_meta:
+        return replace(subject, placement=choices[0])
+    return subject.at_first_of(choices)[0]
+
+
+def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:
+    """The axis that DataParallel cuts. None for a subclass with its own ways; with no wrapper, that of the batch."""
+    if isinstance(wrapper, nn.DataParallel):
+        return vars(wrapper).get("dim", 0) if is_stock(wrapper) else None
+    return next(iter(example.axes.values()), 0)
+
+
 def _materialised(subject: Subject) -> nn.Module:
     """A lazy model has no shapes until it has run, so study a copy that has. The caller's stays lazy."""
-    model = subject.model
-    if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        return model
-    copy = clone(model, sandbox.on_device(subject.device))
-    args, kwargs = sandbox.inputs_on(subject.device, subject.example.at(subject.example.size))
-    try:
-        with torch.no_grad():
-            copy(*args, **kwargs)
-    except Exception:  # the sweep will meet the same error and report it
-        return model
-    return copy
+    if not any(map(nn.parameter.is_lazy, (*subject.model.parameters(), *subject.model.buffers()))):
+        return subject.model
+
+    def forward(copy: nn.Module, given: Inputs, _: Any) -> nn.Module:
+        try:
+            with torch.no_grad():
+                copy(*given[0], **given[1])
+        except Exception:  # the sweep will meet the same error and report it
+            return subject.model
+        return copy
+
+    size = subject.example.size
+    return subject.execute(size, lambda: subject.inputs(Case(size)), forward)
 
 
 def _choose_reading(subject: Subject, readings: list[Example]) -> Example:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from . import private, tree
 from .errors import UsageError
+from .inputs import Inputs
 from .report.model import MemoryEstimate
 from .sizes import LARGEST
-from .trace import sandbox
 from .trace.fake import fake_inputs
+from .trace.record import Case
 from .trace.subject import Subject
 
 #: Copies of the trainable weights that each optimizer keeps, and that it needs for a moment during its step.
@@ -70,7 +71,7 @@ class _Meter(private.TorchDispatchMode):
     def count(self, node: Any) -> None:
         for tensor in tree.tensors(node):
             if tensor.layout == torch.strided and (key := private.storage_id(tensor)) not in self.alive:
-                storage = tensor.untyped_storage()
+                storage = private.storage_of(tensor)
                 self.alive[key] = -(-storage.nbytes() // _BLOCK) * _BLOCK
                 self.now += self.alive[key]
                 weakref.finalize(storage, self.release, key)
@@ -87,20 +88,30 @@ class Usage(NamedTuple):
 
 def measure(subject: Subject, size: int, optimizer: str | None, fake: bool = True) -> Usage:
     """The most memory that tensors take during a forward, or in training mode during a whole step."""
-    fakes = private.Fakes() if fake else None
-    substitute = fakes and (lambda t: fakes.like(t, subject.device).requires_grad_(t.requires_grad))
-    inputs = fake_inputs(subject, fakes, size) if fakes else sandbox.inputs_on(subject.device, subject.example.at(size))
+    if not fake:
+        return subject.execute(
+            size, lambda: subject.inputs(Case(size)), lambda model, inputs, _: _step(model, inputs, subject, optimizer)
+        )
+    fakes = private.Fakes()
+
+    def substitute(tensor: torch.Tensor) -> torch.Tensor:
+        return fakes.like(tensor, subject.placement.of_weight(tensor)).requires_grad_(tensor.requires_grad)
+
+    with subject.faked(substitute, fake_inputs(subject, fakes, size)) as (model, inputs), fakes.active():
+        return _step(model, inputs, subject, optimizer)
+
+
+def _step(model: nn.Module, inputs: Inputs, subject: Subject, optimizer: str | None) -> Usage:
     meter = _Meter()
-    with subject.copy(substitute) as model, fakes.active() if fakes else contextlib.nullcontext():
-        meter.count([list(model.parameters()), list(model.buffers()), inputs])
-        with meter, torch.set_grad_enabled(subject.training):
-            output = model(*inputs[0], **inputs[1])
-            losses = [t.float().mean() for t in tree.tensors(output) if t.requires_grad]
-            if losses:
-                torch.stack(losses).sum().backward()
-        kept, passing = OPTIMIZERS[optimizer or "sgd"] if subject.training else (0, 0)
-        weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-        return Usage(max(meter.peak, meter.now + passing * weights) + kept * weights, meter.calls)
+    meter.count([list(model.parameters()), list(model.buffers()), inputs])
+    with meter:
+        output = model(*inputs[0], **inputs[1])
+        losses = [t.float().mean() for t in tree.tensors(output) if t.requires_grad]
+        if losses:
+            torch.stack(losses).sum().backward()
+    kept, passing = OPTIMIZERS[optimizer or "sgd"] if subject.training else (0, 0)
+    weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+    return Usage(max(meter.peak, meter.now + passing * weights) + kept * weights, meter.calls)
 
 
 def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate:

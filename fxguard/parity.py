@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,17 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import tree
+from . import closeness, tree
 from .diagnose import Diagnosis, Key
 from .emit.emit import emit
 from .emit.patch import Plan, install
 from .errors import describe
+from .inputs import Inputs, fresh
 from .repair import Function, Repair
 from .report.model import Difference, Parity
 from .rule import Fault
 from .sizes import SizeSet, union
 from .sweep.study import Study
-from .trace import sandbox
+from .trace import machine, placement, sandbox, settings
 from .trace.record import Case
 from .trace.subject import Subject
 
@@ -34,7 +36,13 @@ class _Check:
     subject: Subject  # without repairs
     case: Case
     original_is_wrong: bool  # even if it raises nothing and stays finite
+    tf32: bool  # whether the model has ops that run in TF32
     rehearsal: bool = False
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """Made once, since an example function may draw from a generator of its own."""
+        return self.subject.inputs(self.case)
 
 
 @dataclass
@@ -50,33 +58,47 @@ class _Outcome:
 def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
     """The parity table, and the repairs that must be withdrawn, each with what gave it away."""
     table = []
-    for study in diagnosis.rounds[0].studies:
-        silent = any(f.key in diagnosis.plan and _is_silent(f.fault) for f in diagnosis.found)
+    silent = any(f.key in diagnosis.plan and _is_silent(f.fault) for f in diagnosis.found)
+    for study, subject in _subjects(diagnosis):
         failing = union(failure.sizes for failure in study.failures if silent)
-        for check in _checks(diagnosis, study):
-            entry = check if isinstance(check, Parity) else _compare(check, diagnosis.repairs)
-            if (
-                not entry.ok
-                and isinstance(check, _Check)
-                and check.case.size in failing
-                and not check.original_is_wrong
-            ):
+        for check in _checks(diagnosis, study, subject):
+            if isinstance(check, Parity):
+                table.append(check)
+                continue
+            entry = _compare(check, diagnosis.repairs)
+            if not entry.ok and check.case.size in failing and not check.original_is_wrong:
                 # A size that fails for one choice of rows may hide a silent fault for another.
                 check = replace(check, original_is_wrong=True)
                 entry = _compare(check, diagnosis.repairs)
             table.append(entry)
-            if not entry.ok and isinstance(check, _Check) and (culprits := _culprits(check, diagnosis, entry)):
+            if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
-                return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode {why}")
+                where = "" if subject.device == diagnosis.job.placement.device else f" on {subject.device}"
+                return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode{where} {why}")
     return table, {}
 
 
-def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
+def _subjects(diagnosis: Diagnosis) -> Iterator[tuple[Study, Subject]]:
+    """Each mode where the model is, and then on the GPU if it can be moved there. If not, a note says why."""
+    job, studies = diagnosis.job, diagnosis.rounds[0].studies
+    for study in studies:
+        yield study, job.subject(study.training)
+    for study in studies if job.parity_on_gpu else ():
+        subject, obstacle = job.subject(study.training).at_first_of(placement.on_gpu(job.example.inputs))
+        if obstacle:
+            mode = "training" if study.training else "eval"
+            diagnosis.notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
+        else:
+            yield study, subject
+
+
+def _checks(diagnosis: Diagnosis, study: Study, subject: Subject) -> Iterator[_Check | Parity]:
     """The example, each fault's own case, and the sizes on both sides of its first boundaries."""
-    subject, runner = diagnosis.job.subject(study.training), study.runner
+    runner = study.runner
     if runner.reference is None:
         yield _skipped(subject, study.example.size, "the model cannot run here")
         return
+    tf32 = bool(subject.placement.gpu) and closeness.uses_tf32(study.calls())
     faults = [f.fault for f in diagnosis.found if f.training == study.training]
     repaired = [f.fault for f in diagnosis.found if f.training == study.training and f.key in diagnosis.plan]
     silent = union(f.sizes for f in faults if f.repair and _is_silent(f))
@@ -92,11 +114,11 @@ def _checks(diagnosis: Diagnosis, study: Study) -> Iterator[_Check | Parity]:
     for case in sorted(cases, key=lambda case: case.size):
         small = case.size <= max(subject.example.size, 2)
         if small or (case.size <= runner.largest_within(_MOST_BYTES) and runner.seconds_for(case.size) < _MOST_SECONDS):
-            yield _Check(subject, case, case.size in silent)
+            yield _Check(subject, case, case.size in silent, tf32)
         else:
             yield _skipped(subject, case.size, "too large to run here")
     if any(f.repair and f.repair.rehearsal() for f in repaired):
-        yield _Check(subject, Case(max(subject.example.size, 2)), True, rehearsal=True)
+        yield _Check(subject, Case(max(subject.example.size, 2)), True, tf32, rehearsal=True)
 
 
 def _is_silent(fault: Fault) -> bool:
@@ -126,60 +148,40 @@ def _skipped(subject: Subject, size: int, why: str) -> Parity:
 
 
 class _Reference(Repair):
-    """Runs a repair's reference. With `jitter`, its result is off by a few roundings, as any right rewrite's may be."""
+    """Runs a repair's reference. `jitter` puts its result off by a few roundings, as any right rewrite's may be."""
 
-    def __init__(self, repair: Repair, jitter: bool = False) -> None:
+    def __init__(self, repair: Repair, jitter: Function | None = None) -> None:
         self.repair, self.jitter = repair, jitter
 
     def __call__(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = self.repair.reference(module, call, *args, **kwargs)
-        return tree.map_tensors(_jittered, result) if self.jitter else result
-
-
-def _jittered(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_floating_point():
-        return tensor
-    signs = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1)).to(tensor)
-    return tensor * (1 + 2 * _rounding(tensor) * signs)
-
-
-def _rounding(tensor: torch.Tensor) -> float:
-    backends: Any = torch.backends
-    if (
-        tensor.is_cuda
-        and tensor.dtype == torch.float32
-        and (backends.cudnn.allow_tf32 or backends.cuda.matmul.allow_tf32)
-    ):
-        return 2.0**-11
-    return torch.finfo(tensor.dtype).eps
+        return tree.map_tensors(self.jitter, result) if self.jitter else result
 
 
 def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
     subject, case = check.subject, check.case
     subject.announce(case.size)
-    args, kwargs = inputs = sandbox.inputs_on(subject.device, subject.example.at(case.size, case.rows))
-    with subject.copy() as model, contextlib.ExitStack() as stack:
+
+    def step(model: nn.Module, inputs: Inputs, _: Any) -> _Outcome:
         leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
         if subject.training and not any(p.requires_grad for p in leaves.values()):
             floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
-            args, kwargs = tree.map_tensors(torch.clone, inputs)
+            inputs = tree.map_tensors(torch.clone, inputs)
         if emitted:
             model = emit(model, plan)
         else:
             install(model, plan)
-        for context in (*(repair.during_parity for _, repair in contexts), *filter(None, [case.force])):
-            stack.enter_context(context())
-        sandbox.seed(subject.device, case.seed)
+        settings.seed(case.seed)
         try:
-            with torch.set_grad_enabled(subject.training):
-                output = model(*args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                for context in (*(repair.during_parity for _, repair in contexts), *filter(None, [case.force])):
+                    stack.enter_context(context())
+                output = model(*inputs[0], **inputs[1])
                 sandbox.backward(output)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:
+            machine.raise_if_machines(error)
             return _Outcome(error=describe(error))
-        stack.close()
         outputs: dict[Any, Any] = {
             path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (torch.Tensor, int, float, str))
         }
@@ -189,6 +191,8 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
             "buffers": dict(model.named_buffers()),
         }
         return _Outcome(tree.map_tensors(_comparable, parts))
+
+    return subject.execute(case.size, lambda: fresh(check.inputs), step, is_original=not plan)
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
@@ -200,12 +204,7 @@ def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
     """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
     try:
         return _compare_or_run_out(check, plan, trusted)
-    except (torch.OutOfMemoryError, MemoryError):
-        torch.cuda.empty_cache()
-        return _skipped(check.subject, check.case.size, "out of memory")
-    except RuntimeError as error:
-        if "can't allocate memory" not in str(error):
-            raise
+    except machine.OutOfMemory:
         return _skipped(check.subject, check.case.size, "out of memory")
 
 
@@ -215,7 +214,7 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
         plan = [(site, repair.rehearsal() or repair) for site, repair in plan]
     everything = [*plan, *trusted]
 
-    def references(repairs: Plan, jitter: bool = False) -> Plan:
+    def references(repairs: Plan, jitter: Function | None = None) -> Plan:
         return [(site, _Reference(repair, jitter)) for site, repair in repairs]
 
     want = None if check.original_is_wrong or not all(r.exact for _, r in everything) else _run(check, ())
@@ -236,46 +235,21 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
         return replace(entry, outputs=Difference(math.inf, 0.0), note=f"{side} raises {want.error or got.error}")
 
     floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
-    rounding = max(map(_rounding, floats), default=0.0)
+    # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
+    rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
     floor = 0.0 if original and subject.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
-    errors = {part: _error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
+    errors = {part: closeness.error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
     tolerances = dict.fromkeys(_PARTS, floor)
     if any(floor < error < math.inf for error in errors.values()):
         # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.
-        noisy = _run(check, ()) if original else _run(check, references(everything, jitter=True), contexts=everything)
+        jitter = functools.partial(closeness.jittered, tf32=check.tf32)
+        noisy = _run(check, ()) if original else _run(check, references(everything, jitter), contexts=everything)
         for part in _PARTS if not noisy.error else ():
-            noise = _error(noisy.parts[part], want.parts[part], part == "gradients")
+            noise = closeness.error(noisy.parts[part], want.parts[part], part == "gradients")
             tolerances[part] = max(floor, min(16 * noise, max(0.02, 32 * rounding)))
     compared = [part for part in _PARTS if want.parts[part] or got.parts[part]]
     differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
     return replace(entry, **differences)
-
-
-def _error(got: dict[Any, Any], want: dict[Any, Any], missing_is_zero: bool) -> float:
-    def size(tensor: torch.Tensor) -> float:
-        tensor = tensor.abs().nan_to_num(0, 0, 0)
-        return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / max(tensor.numel(), 1) ** 0.5
-
-    worst, floor = 0.0, None
-    for key in got.keys() | want.keys():
-        a, b = got.get(key), want.get(key)
-        if missing_is_zero:
-            a, b = (torch.zeros_like(other) if one is None else one for one, other in ((a, b), (b, a)))  # type: ignore[arg-type]
-        if isinstance(a, float) and isinstance(b, float):
-            a, b = torch.tensor(a), torch.tensor(b)
-        if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-            if type(a) is not type(b) or a != b:
-                return math.inf
-        elif (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-            return math.inf
-        elif not torch.equal(a, b):
-            if not (a.is_floating_point() or a.is_complex()) or not torch.equal(a.isfinite(), b.isfinite()):
-                return math.inf
-            if floor is None:  # a gradient that is zero in theory is pure rounding, so weigh it against the others
-                sizes = [size(t) for t in tree.tensors(want) if t.is_floating_point()]
-                floor = (0.1 if missing_is_zero else 1e-6) * max(sizes, default=0.0) + 1e-30
-            worst = max(worst, size(a - b) / max(size(b), floor))
-    return worst
 
 
 def _culprits(check: _Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:

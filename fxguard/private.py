@@ -8,16 +8,21 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import scatter_gather
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
 AdaptiveOutput = nn.modules.adaptive._ASMoutput
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+BUFFERS = "_buffers"
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
 _local = threading.local()
 _lock = threading.RLock()
 
@@ -44,17 +49,106 @@ def weights(module: nn.Module) -> Iterator[torch.Tensor]:
         yield from getattr(inner, "_former_parameters", {}).values()
 
 
-def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
-    """A detached copy that shares memory with `tensor` until either is written to."""
-    plain = tensor.detach()
-    if type(plain) is torch.Tensor and plain.layout == torch.strided and plain.device.type in ("cpu", "cuda"):
-        with contextlib.suppress(RuntimeError):  # memory that torch does not own, such as numpy's or a mapped file's
-            return torch._lazy_clone(plain)
-    return plain.clone()
+def table_names(module: nn.Module) -> list[str]:
+    """The attributes in which torch keeps a module's weights, children and hooks, and which it edits in place."""
+    names = list(_TABLES)
+    if isinstance(module, nn.RNNBase):
+        names += ["_flat_weights", "_flat_weights_names", "_flat_weight_refs", "_all_weights"]
+    if isinstance(module, nn.ParameterDict):
+        names += ["_keys"]
+    return [name for name in names if isinstance(vars(module).get(name), (dict, set, list))]
+
+
+def forget_compiled_call(copy: nn.Module) -> None:
+    """`Module.compile` leaves a function that is bound to the original."""
+    vars(copy).pop("_compiled_call_impl", None)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The tensor's storage, unseen by the modes that watch what a model does with its tensors."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
+class OpWatcher(TorchDispatchMode):
+    """A dispatch mode that only looks on, so that control-flow operators and compiled submodules can run under it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+@functools.cache
+def aten_name(op: Any) -> str:
+    """The name of one of torch's own operators, less any underscores around it. Empty for any other."""
+    space, _, name = op._schema.name.partition("::") if isinstance(op, torch._ops.OpOverload) else ("", "", "")
+    return name.strip("_") if space == "aten" else ""
+
+
+def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of an operator by its name, with the default for any that was left out."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@functools.cache
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an operator writes to. BatchNorm's schemas leave theirs out."""
+    arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else []
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
+    ]
+
+
+def default_device_setting() -> torch.device | None:
+    """What `torch.set_default_device` was last given. `torch.get_default_device` would initialise CUDA."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device
+
+
+def print_options() -> dict[str, Any]:
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
+@contextlib.contextmanager
+def pending_cuda_seed_restored() -> Iterator[None]:
+    """Until CUDA is initialised, its generators are only a seed that waits. Leave them as that seed would."""
+    tracker = torch.cuda._lazy_seed_tracker
+    pending = dict(vars(tracker))
+    states = [call for call in torch.cuda._queued_calls if "set_rng_state" in getattr(call[0], "__qualname__", "")]
+    try:
+        yield
+    finally:
+        vars(tracker).update(pending)
+        if torch.cuda.is_initialized():
+            torch.cuda.seed_all()  # as a process that was given no seed starts
+            for call, _ in (*states, *filter(None, tracker.get_calls())):
+                call()
+
+
+def scatter_with(cut: Callable[[torch.Tensor], Any], args: Any, kwargs: Any, replicas: int) -> Any:
+    """DataParallel's `scatter_kwargs`, with `cut` in place of the copy of each tensor's chunks to the GPUs."""
+    stand_in = SimpleNamespace(apply=lambda gpus, sizes, dim, tensor: cut(tensor))
+    scatter = _with_globals(scatter_gather.scatter, Scatter=stand_in)
+    return _with_globals(scatter_gather.scatter_kwargs, scatter=scatter)(args, kwargs, range(replicas))
+
+
+def gather_with(join: Callable[[Sequence[torch.Tensor]], torch.Tensor], outputs: Any) -> Any:
+    """DataParallel's `gather`, with `join` in place of the copy of each tensor's parts to one GPU."""
+    stand_in = SimpleNamespace(apply=lambda device, dim, *parts: join(parts))
+    return _with_globals(scatter_gather.gather, Gather=stand_in)(outputs, None)
+
+
+def _with_globals(function: Any, **names: Any) -> Any:
+    return FunctionType(function.__code__, {**function.__globals__, **names}, None, function.__defaults__)
 
 
 def is_foreign_operator(function: Any) -> bool:
@@ -88,12 +182,19 @@ def watching_functions(watcher: Callable[..., Any]) -> Iterator[None]:
         split = int(not torch.autograd.function._is_setup_context_defined(cls.setup_context))
         return functools.wraps(forward)(lambda *args, **kw: current(cls, forward, args[:split], args[split:], kw))
 
+    def assign(cls: Any, forward: Any) -> None:
+        del meta.forward
+        try:
+            cls.forward = forward
+        finally:
+            meta.forward = property(lookup, assign)
+
     with _lock:
         outermost, previous = "forward" not in vars(meta), getattr(_local, "watcher", None)
         try:
             _local.watcher = watcher
             if outermost:
-                meta.forward = property(lookup)
+                meta.forward = property(lookup, assign)
             yield
         finally:
             _local.watcher = previous
@@ -184,6 +285,12 @@ def faking() -> bool:
     return getattr(_local, "fake", False)
 
 
+def lacks_fake_form(error: BaseException) -> bool:
+    from torch._subclasses.fake_tensor import UnsupportedOperatorException
+
+    return isinstance(error, UnsupportedOperatorException)
+
+
 def is_fake_limitation(error: BaseException) -> bool:
     """Whether the error says that fake tensors cannot do something, rather than that the model is wrong."""
     from torch._subclasses import fake_tensor as f
@@ -272,6 +379,33 @@ def intercept_in_dynamo(functions: Sequence[Any], backend: Any, choose: Callable
 
     for function in functions:
         handlers[function] = handler_for(function, handlers.get(function))
+
+
+def reach_inside_ddp(backend: Any) -> None:
+    """While Dynamo runs for `backend`, have it compile a stock module, such as a `Sequential`, that DDP wraps.
+
+    Dynamo starts no graph in torch's own code. `torch.compile` gives a stock module a frame that it can start in,
+    but not one inside DistributedDataParallel, which then runs eagerly.
+    """
+    from torch._dynamo import eval_frame, external_utils
+
+    ddp: Any = nn.parallel.DistributedDataParallel
+    run_stock = ddp._run_ddp_forward
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def needs_frame(callback: Any, wrapper: Any) -> bool:
+        is_stock = type(wrapper.module).forward.__module__.startswith("torch.nn.")
+        return is_stock and not wrapper._use_python_reducer and _options_for(backend, callback) is not None
+
+    def run(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = None if torch.compiler.is_compiling() else torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        if not callback or not needs_frame(callback, wrapper):
+            return run_stock(wrapper, *args, **kwargs)
+        with wrapper._inside_ddp_forward():
+            return external_utils.wrap_inline(wrapper.module)(*args, **kwargs)
+
+    eval_frame.skip_code(run.__code__)
+    ddp._run_ddp_forward = run
 
 
 def _options_for(backend: Any, compiler: Any) -> dict[str, Any] | None:

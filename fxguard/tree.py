@@ -48,23 +48,24 @@ def rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
     return result
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    items = children(node)
+def leaves(node: Any, path: Path = (), whole: type | None = None) -> Iterator[tuple[Path, Any]]:
+    """Containers of the type `whole` count as leaves."""
+    items = None if type(node) is whole else children(node)
     if items is None:
         yield path, node
     for key, item in items or ():
-        yield from leaves(item, (*path, key))
+        yield from leaves(item, (*path, key), whole)
 
 
 def tensors(node: Any) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
 
 
-def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    items = children(node)
+def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (), whole: type | None = None) -> Any:
+    items = None if type(node) is whole else children(node)
     if items is None:
         return function(path, node)
-    return rebuild(node, [(key, map_leaves(function, item, (*path, key))) for key, item in items])
+    return rebuild(node, [(key, map_leaves(function, item, (*path, key), whole)) for key, item in items])
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:

@@ -58,10 +58,9 @@ class _Substitute(TorchFunctionMode):
         if type(value) is tuple:
             return tuple(map(self.swap, value))
         for old, new in self.pairs if isinstance(value, Tensor) else ():
-            if (value.dtype, value.shape, value.device) == (old.dtype, old.shape, old.device) and torch.equal(
-                value, old
-            ):
-                return new.clone()
+            # Parity may run on another device than the sweep did.
+            if (value.dtype, value.shape) == (old.dtype, old.shape) and torch.equal(value, old.to(value.device)):
+                return new.to(value.device, copy=True)
         return value
 
 

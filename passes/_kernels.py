@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fxguard.rules import Failure, Site, Study
 from fxguard.sizes import SizeSet, union
 from fxguard.sweep.kernel import Kernel
+from fxguard.sweep.survey import UNKNOWN
 
 
 @dataclass
@@ -27,8 +28,8 @@ class Suspect:
 
 
 def outcomes(kernel: Kernel) -> dict[int, bool]:
-    """Whether the kernel failed, at each row count that was probed."""
-    return {rows: label is not None for rows, label in kernel.pattern.probes.items()}
+    """Whether the kernel failed, at each row count that was probed and fitted in memory."""
+    return {rows: label is not None for rows, label in kernel.pattern.probes.items() if label != UNKNOWN}
 
 
 def suspects(study: Study) -> Iterator[Suspect]:

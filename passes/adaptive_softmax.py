@@ -48,7 +48,7 @@ class MaskedAdaptiveSoftmax(Repair):
     def reference(self, module: Any, call: Any, /, input_: Tensor, target_: Tensor) -> Any:
         if target_.dim() != 1:
             return call(input_, target_)
-        output = module.log_prob(input_)[torch.arange(len(target_)), target_]
+        output = module.log_prob(input_)[torch.arange(len(target_), device=target_.device), target_]
         return Output(output, -output.mean())
 
     def rehearsal(self) -> Repair | None:

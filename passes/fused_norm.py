@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fxguard.rules import Repair
 from fxguard.sweep.kernel import Kernel
+from fxguard.trace.machine import raise_if_machines
 
 from . import _stray
 from ._arguments import Key, by_key, call_with
@@ -129,15 +131,22 @@ class SafeFusedNorm(Repair):
             return run(None)
 
 
-@functools.lru_cache(maxsize=1)
+# Weakly, since a kernel holds tensors on the GPU.
+_identified: weakref.WeakKeyDictionary[Kernel, dict[str, SafeFusedNorm | None]] = weakref.WeakKeyDictionary()
+
+
 def identify(kernel: Kernel | None, gradient: str) -> SafeFusedNorm | None:
     """A repair for the kernel, if it behaves as a BatchNorm with running statistics."""
     if kernel is None or len(kernel.axes) != 1:
         return None
-    try:
-        return _Experiment(kernel).repair(gradient)
-    except Exception:  # it does not take the arguments that a normalisation would
-        return None
+    known = _identified.setdefault(kernel, {})
+    if gradient not in known:
+        try:
+            with kernel.running():
+                known[gradient] = _Experiment(kernel).repair(gradient)
+        except Exception:  # it does not take the arguments that a normalisation would
+            known[gradient] = None
+    return known[gradient]
 
 
 class _Experiment:
@@ -155,11 +164,10 @@ class _Experiment:
         channels = self.given[self.vectors[0]].numel()
         self.axis = 1 if x.shape[1] == channels else -1
         # A small spread makes eps show, and weights of both signs show an absolute value.
-        self.given[self.x] = (0.05 * torch.randn(x.shape, generator=generator)).to(x)
+        self.given[self.x] = (0.05 * torch.randn(x.shape, generator=generator, device="cpu")).to(x)
         for key in self.vectors:
-            values = (0.5 + 2 * torch.rand(channels, generator=generator)) * torch.tensor([-1, 1]).repeat(channels)[
-                :channels
-            ]
+            values = 0.5 + 2 * torch.rand(channels, generator=generator, device="cpu")
+            values[::2] *= -1
             self.given[key] = values.to(self.given[key]).view(self.given[key].shape)
 
     def fresh(self, changes: dict[Key, Any]) -> dict[Key, Any]:
@@ -222,7 +230,8 @@ class _Experiment:
                 with torch.enable_grad():
                     y = call_with(functools.partial(method, None, self.call), {**given, self.x: leaves[0].clone()})
                     results.append([y, *torch.autograd.grad(y.sum(), leaves, materialize_grads=True)])
-            except Exception:
+            except Exception as error:
+                raise_if_machines(error)
                 return False
         tolerance = max(1e-3, 16 * torch.finfo(one.dtype).eps)
         return all(torch.allclose(a, b, rtol=tolerance, atol=tolerance) for a, b in zip(*results, strict=True))

@@ -1,10 +1,22 @@
 import pytest
 import torch
 
+import pretend_gpu
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])
+def gpu(request):
+    """The last GPU of a machine that has some, so that code which assumes the first one shows."""
+    if request.param == "real":
+        yield torch.device("cuda", torch.cuda.device_count() - 1)
+    else:
+        with pretend_gpu.machine():
+            yield torch.device("cuda", 1)
 
 
 def pytest_configure():

@@ -72,6 +72,11 @@ def same(got, want, exact=False):
     torch.testing.assert_close(got, want, **({"rtol": 0, "atol": 0} if exact else {"rtol": 1e-3, "atol": 1e-4}))
 
 
+def drained(queue):
+    """What a model has put in a queue. A list would not do: each run gets its own copy of that."""
+    return [queue.get() for _ in range(queue.qsize())]
+
+
 def codes(report):
     return sorted({finding.code for finding in report.findings})
 

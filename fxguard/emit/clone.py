@@ -6,33 +6,32 @@ import copy
 import functools
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.utils import parametrize
 
+from .. import private
 from .graph import PatchedModule, plain_class, plain_state
 from .patch import RepairedMethod, cell_values, copy_function
+from .views import BufferView, InheritedHook
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
-_MAPPINGS = (dict, OrderedDict, defaultdict)
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, deque)
 
 
-def clone(model: nn.Module, substitute: Callable[[torch.Tensor], torch.Tensor] | None = None) -> nn.Module:
-    """New module objects for the whole model.
+def clone(model: nn.Module) -> nn.Module:
+    """New module objects for the whole model, each with its own tables of weights, children and hooks.
 
-    Without `substitute` the copy shares all that does not point back at a module: parameters, buffers, hooks and
-    attributes. With it, tensors are replaced and containers and simple objects are copied too, so that running the
-    copy leaves the model as it was.
+    What is in those tables is shared, and so is every attribute that does not point back at a module.
     """
-    return _Cloner(model, substitute).remap(model)
+    return _Cloner(model).remap(model)
 
 
 class _Cloner:
-    def __init__(self, model: nn.Module, substitute: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
-        self.substitute = substitute
+    def __init__(self, model: nn.Module) -> None:
         self.members = {id(module) for module in model.modules()}
         self.memo: dict[int, Any] = {}
         self.alive: list[Any] = []
@@ -49,12 +48,12 @@ class _Cloner:
 
     def convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind in _MAPPINGS or kind in (list, tuple, set, deque):
+        if kind in _CONTAINERS:
             return self.container(value, depth)
         if isinstance(value, torch.Tensor):
-            return self.substitute(value) if self.substitute else value
+            return value
         if isinstance(value, nn.Module):
-            return self.module(value) if id(value) in self.members or (self.substitute and not depth) else value
+            return self.module(value) if id(value) in self.members else value
         if kind is RepairedMethod:
             return value.moved_to(self.remap(value.module), self.remap)
         if kind is MethodType:
@@ -73,11 +72,9 @@ class _Cloner:
         return self.plain_object(value, depth)
 
     def container(self, value: Any, depth: int) -> Any:
-        if not value:
-            return value.copy() if self.substitute and type(value) is not tuple else value
         old = list(value.values() if isinstance(value, dict) else value)
         new = [self.remap(item, depth) for item in old]
-        if not self.substitute and all(a is b for a, b in zip(old, new, strict=True)):
+        if all(a is b for a, b in zip(old, new, strict=True)):
             return value
         if isinstance(value, dict):
             result = value.copy()
@@ -87,14 +84,26 @@ class _Cloner:
 
     def module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
-            return copy.deepcopy(module) if self.substitute else module
-        foreign = isinstance(module, fx.GraphModule) and not isinstance(module, PatchedModule) and not self.substitute
-        result = self.memo[id(module)] = object.__new__(type(module) if foreign else plain_class(module))
+            return module
+        foreign = isinstance(module, fx.GraphModule) and not isinstance(module, PatchedModule)
+        result = self.memo[id(module)] = object.__new__(type(module) if foreign else _own_class(module))
         state = dict(vars(module)) if foreign else plain_state(module)
-        state.pop("_compiled_call_impl", None)  # it is bound to the original
+        for name in private.table_names(module):  # first, so that a hook's handle follows its table
+            self.alive.append(state[name])
+            self.memo[id(state[name])] = self.table(name, state[name])
         vars(result).update({key: self.remap(value) for key, value in state.items()})
-        if not self.substitute:  # even when empty, so that a child added to the copy is the copy's alone
-            vars(result)["_modules"] = dict(vars(result)["_modules"])
+        private.forget_compiled_call(result)
+        return result
+
+    def table(self, name: str, table: Any) -> Any:
+        if name == private.BUFFERS and table:
+            return BufferView(table)
+        result = copy.copy(self.container(table, 0))
+        for key, hook in table.items() if name in private.CALL_HOOKS else ():
+            # torch finds its own hooks, such as pruning's, by their type.
+            is_torchs = type(hook).__module__.startswith("torch.")
+            if result[key] is hook and not is_torchs and type(hook) is not InheritedHook:
+                result[key] = InheritedHook(hook, table, key)
         return result
 
     def closure(self, function: FunctionType) -> FunctionType:
@@ -109,7 +118,7 @@ class _Cloner:
     def plain_object(self, value: Any, depth: int) -> Any:
         kind: Any = type(value)
         simple = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not hasattr(kind, "__slots__")
-        if not simple or isinstance(value, ModuleType) or depth >= (2 if self.substitute else 1):
+        if not simple or isinstance(value, ModuleType) or depth >= 1:
             return value
         state = getattr(value, "__dict__", None)
         if type(state) is not dict or kind.__module__ in ("logging", "threading", "queue"):
@@ -120,3 +129,9 @@ class _Cloner:
         result = object.__new__(kind)
         vars(result).update(new)
         return result
+
+
+def _own_class(module: nn.Module) -> type[nn.Module]:
+    """torch gives a parametrized module a class of its own, and edits that class to add or remove a parametrization."""
+    cls = plain_class(module)
+    return type(cls.__name__, cls.__bases__, dict(vars(cls))) if parametrize.is_parametrized(module) else cls

@@ -11,6 +11,7 @@ import functools
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -178,8 +179,26 @@ class Replicator:
         replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
         for key, value in list(vars(replica).items()):
             if isinstance(value, RepairedMethod):  # the repairs themselves are shared, and so is their state
-                vars(replica)[key] = RepairedMethod(replica, value.name, value.edits, value.own)
+                vars(replica)[key] = ReplicaMethod(replica, value)
         return replica
+
+
+class ReplicaMethod:
+    """A repaired method of a replica, which it holds weakly.
+
+    A cycle would keep each step's replicas, with their copies of the weights, on the GPUs until the next collection.
+    """
+
+    def __init__(self, replica: nn.Module, method: RepairedMethod) -> None:
+        self.replica, self.method = weakref.ref(replica), method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        replica, method = self.replica(), self.method
+        if replica is None:
+            raise ReferenceError(f"the replica that {method.name} belongs to is gone")
+        return RepairedMethod(replica, method.name, method.edits, method.own).run(*args, **kwargs)
+
+    run = __call__
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:

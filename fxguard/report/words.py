@@ -80,7 +80,7 @@ def parity_rows(report: Results) -> list[tuple[str, ...]]:
     return [
         (
             str(entry.size),
-            entry.mode,
+            entry.mode if entry.device == report.device else f"{entry.mode}, {entry.device}",
             entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
             *map(_difference, (entry.outputs, entry.gradients, entry.buffers)),
             "skip" if entry.skipped else "ok" if entry.ok else "FAIL",

@@ -17,11 +17,12 @@ from ..errors import describe
 from ..inputs import Inputs, take
 from ..repair import Site
 from ..sizes import LARGEST, SizeSet
+from ..trace import machine, sandbox
 from ..trace.record import Call, Value
 from ..trace.sandbox import cotangent
 from ..trace.stack import extension_name, is_users, profiled
 from ..trace.subject import progress
-from .survey import Clock, Effort, Label, Pattern, survey
+from .survey import UNKNOWN, Clock, Effort, Label, Pattern, survey
 
 WRONG_VALUES = "wrong values"
 # Code that uses none of these names cannot tell one row count from another.
@@ -95,7 +96,7 @@ class Kernel:
 
     def _take(self, tensor: torch.Tensor, path: tree.Path, axis: int, index: torch.Tensor) -> torch.Tensor:
         multiple = self.multiples.get(path, 1)
-        return take(tensor, axis, (index[:, None] * multiple + torch.arange(multiple)).flatten())
+        return take(tensor, axis, (index[:, None] * multiple + torch.arange(multiple, device="cpu")).flatten())
 
     @property
     def name(self) -> str:
@@ -145,7 +146,7 @@ class Kernel:
 
     def arguments(self, index: Sequence[int] | torch.Tensor) -> Inputs:
         """Fresh arguments whose rows are the sample's rows at `index`."""
-        rows = torch.as_tensor(index, dtype=torch.long)
+        rows = torch.as_tensor(index, dtype=torch.long, device="cpu")
 
         def build(path: tree.Path, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
@@ -157,6 +158,11 @@ class Kernel:
 
         return tree.map_leaves(build, self.sample)
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """The context for any call of the kernel. It raises `machine.OutOfMemory` and `machine.DeviceLost`."""
+        gpu = next((tensor.device for tensor in tree.tensors(self.sample) if tensor.is_cuda), None)
+        return sandbox.running_alone(self.function, gpu)
+
     def __call__(self, arguments: Inputs) -> Any:
         # A kernel may overwrite its input, which autograd forbids for a leaf.
         args, kwargs = tree.map_tensors(lambda t: t.clone() if t.requires_grad else t, arguments)
@@ -165,6 +171,10 @@ class Kernel:
 
     def evaluate(self, index: torch.Tensor, only: int | None = None) -> dict[tree.Path, torch.Tensor]:
         """Results and gradients at these rows. Copies of a row get equal cotangents; with `only`, others get none."""
+        with self.running():
+            return self._evaluate(index, only)
+
+    def _evaluate(self, index: torch.Tensor, only: int | None) -> dict[tree.Path, torch.Tensor]:
         arguments = self.arguments(index)
         outputs = {("result", *p): t for p, t in tree.leaves(self(arguments)) if isinstance(t, torch.Tensor)}
         live, weights = [], []
@@ -188,7 +198,7 @@ class Kernel:
         return {path: t.detach() for path, t in {**outputs, **gradients}.items()}
 
     def _cycle(self, rows: int) -> torch.Tensor:
-        return torch.arange(rows) % min(self.rows, 2)
+        return torch.arange(rows, device="cpu") % min(self.rows, 2)
 
     def _follows_rows(self, basis: _Basis, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
         """Whether each row gave what it gives in the basis, and shared gradients are the sum over rows."""
@@ -213,7 +223,7 @@ class Kernel:
             return None
 
         def holds(basis: _Basis, index: torch.Tensor) -> bool:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), machine.watching():
                 return self._follows_rows(basis, index, self.evaluate(index))
             return False
 
@@ -235,8 +245,9 @@ class Kernel:
         """Whether a row's result depends on that row alone, and the kernel keeps no state."""
         if self._basis is None:
             return False
-        arguments = self.arguments(self._basis.index)
-        self(arguments)
+        with self.running():
+            arguments = self.arguments(self._basis.index)
+            self(arguments)
         shared = [
             (t, self._leaves[p])
             for p, t in tree.leaves(arguments)
@@ -257,11 +268,12 @@ class Kernel:
                 found.update(["compiled"] if names & {"ops", "data_ptr", "numpy"} else [])
                 found.update(["python"] if names & _SIZE_WORDS else [])
             elif event == "call" and frame.f_globals.get("__name__") == "torch._ops":
-                found.add("compiled")
+                passed_on = frame.f_back is not None and frame.f_back.f_code.co_name == "__torch_dispatch__"
+                found.update([] if passed_on else ["compiled"])
 
         try:
-            with profiled(observe):
-                self.evaluate(self._cycle(self.rows))
+            with self.running(), profiled(observe):
+                self._evaluate(self._cycle(self.rows), None)
         except Exception:
             return "compiled"
         return "compiled" if "compiled" in found else "python" if found else "oblivious"
@@ -272,19 +284,25 @@ class Kernel:
         try:
             if rows > self.largest_real:
                 self._probe_without_data(rows)
-            else:
-                index = self._cycle(rows)
-                got = self.evaluate(index)
-                if self._basis and not self._follows_rows(self._basis, index, got):
-                    label, self.errors[rows] = WRONG_VALUES, f"silently gives wrong values for {rows} rows"
+            elif not self._is_right(rows):
+                label, self.errors[rows] = WRONG_VALUES, f"silently gives wrong values for {rows} rows"
+        except machine.OutOfMemory:
+            label = UNKNOWN
         except Exception as error:
             if not (rows > self.largest_real and private.is_fake_limitation(error)):
                 label, self.errors[rows] = "raises", describe(error)
         return label, time.perf_counter() - start
 
+    def _is_right(self, rows: int) -> bool:
+        index = self._cycle(rows)
+        got = self.evaluate(index)
+        with machine.watching():
+            return not self._basis or self._follows_rows(self._basis, index, got)
+
     def fails_forward(self, rows: int) -> bool:
         try:
-            self(self.arguments(self._cycle(rows)))
+            with self.running():
+                self(self.arguments(self._cycle(rows)))
         except Exception:
             return True
         return False
@@ -299,7 +317,7 @@ class Kernel:
             return fakes.empty(shape, leaf.dtype, leaf.device).requires_grad_(self.training and leaf.requires_grad)
 
         arguments = tree.map_leaves(build, self.sample)
-        with fakes.active():
+        with sandbox.running_alone(self.function, None), fakes.active():
             live = [t for t in tree.tensors(self(arguments)) if t.requires_grad]
             if live:
                 torch.autograd.backward(live, [torch.ones_like(t) for t in live])
@@ -330,7 +348,7 @@ class Kernel:
         )
         self.surveyed = largest
         self.pattern = survey(SizeSet(range(1, min(largest, LARGEST) + 1)), probe, clock, effort, self._hints)
-        failing = [n for n, label in self.pattern.probes.items() if label and n > 1]
+        failing = [n for n, label in self.pattern.probes.items() if label not in (None, UNKNOWN) and n > 1]
         if failing:  # a step and a limit look alike until the next multiples
             self.survey(3 * min(failing), clock)
 
@@ -339,7 +357,7 @@ def _varied(tensor: torch.Tensor) -> torch.Tensor:
     """Weights that start at zero would hide what a kernel does with them."""
     if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
         return tensor
-    noise = 0.2 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor)
+    noise = 0.2 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tensor)
     return (tensor.detach() * (1 - noise) + noise / 2).requires_grad_(tensor.requires_grad)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,10 +10,12 @@ from torch import nn
 
 from ..batches import Batches
 from ..emit.patch import Plan
+from ..inputs import Example
 from ..repair import Site
 from ..report.location import Location
 from ..sizes import SizeSet
 from ..trace.formula import Dim
+from ..trace.machine import OutOfMemory
 from ..trace.record import Call, Case, Failure, Run, Value
 from .kernel import Kernel
 from .runner import Runner
@@ -55,6 +58,11 @@ class Study:
         """The run on the example itself."""
         return self.runs[0]
 
+    @property
+    def inputs(self) -> Example:
+        """The example's inputs, and where their samples lie."""
+        return self.runner.subject.example
+
     def location(self, module: str = "") -> Location:
         return self.runner.subject.location(module)
 
@@ -93,6 +101,14 @@ class Study:
         if run.real or self.runner.subject.is_meta:
             return run
         return self.runner.run(Case(run.sizes.first)) if run.sizes and self.runner.can_afford(run.sizes.first) else None
+
+    @contextlib.contextmanager
+    def undecided_if_memory_runs_out(self, work: str) -> Iterator[None]:
+        """For work that could have found a fault at any size."""
+        try:
+            yield
+        except OutOfMemory as error:
+            self.undecided.append((self.sizes, f"{work} ran out of memory ({error})"))
 
     def spare_time(self) -> Clock:
         """Time for a rule's own probes, which the sweep cannot have used up."""

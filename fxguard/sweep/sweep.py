@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Hashable, Iterator
@@ -14,6 +15,7 @@ from .. import tree
 from ..batches import Batches
 from ..sizes import SizeSet, union
 from ..trace.formula import Dim, evaluate, fit
+from ..trace.machine import OutOfMemory
 from ..trace.record import Case, Failure, Run
 from ..trace.recorder import NeedsData
 from .runner import Runner, standing_for
@@ -56,17 +58,19 @@ class _Sweep:
                     self.cover()
                     self.vary_seed()
         except NeedsData as reason:  # a model on the meta device
-            if not self.runs:
-                partial = reason.run or Run(Case(self.example.size), study.training, real=False)
-                self.runs[standing_for(partial, SizeSet())] = None
+            if not self.runs and reason.run:
+                self.runs[standing_for(reason.run, SizeSet())] = None
             self.give_up(f"the model has no data on the meta device, and {reason}")
-        study.runs = list(self.runs)
+        except OutOfMemory as error:
+            self.give_up(f"a run that the others depend on ran out of memory ({error}); pass a smaller example")
+        study.runs = list(self.runs) or [Run(Case(self.example.size), study.training, real=False)]
         study.failures = [run.failure for run in study.runs if run.failure and run.failure.sizes]
-        for found in self.runner.kernels.judge(study.runs, study.clock):
-            if isinstance(found, Failure):
-                study.failures.append(found)
-            else:
-                study.undecided.append(found)
+        with study.undecided_if_memory_runs_out("probing a kernel"):
+            for found in self.runner.kernels.judge(study.runs, study.clock):
+                if isinstance(found, Failure):
+                    study.failures.append(found)
+                else:
+                    study.undecided.append(found)
         return study
 
     def at(self, size: int, thorough: bool = False, brief: bool = False) -> Run:
@@ -110,10 +114,11 @@ class _Sweep:
         n = first.size
         for size in dict.fromkeys((2 * n if n <= 4 else n // 2, n + 1, n - 1, n // 2, 2 * n, 1)):
             if size and any(c.sample and not self.runner.kernels.of(c) for c in first.calls):
-                other = self.at(size, thorough=True)
-                self.runner.kernels.learn(first, other)
-                if not other.raised:
-                    break
+                with contextlib.suppress(OutOfMemory):  # a smaller size serves as well
+                    other = self.at(size, thorough=True)
+                    self.runner.kernels.learn(first, other)
+                    if not other.raised:
+                        break
         for call in (call for run in self.runs for call in run.calls):
             call.sample = None
 
@@ -232,7 +237,8 @@ class _Sweep:
             left -= self.decided()
             hint = left.first  # never a large one first: the code may loop over its rows
         for size in self.worth_running(classes):
-            self.at(size)
+            with contextlib.suppress(OutOfMemory):  # the shapes speak for it, as for any size that is too large to run
+                self.at(size)
         for run in classes:
             for other in self.runs:
                 if other.size in run.valid_for and not other.case.rows and not self.agrees(run, other):
@@ -253,7 +259,8 @@ class _Sweep:
             and any(c.is_kernel for c in real.calls)
             and real.failure.kind != "non-finite"
         ):
-            return any(k.axes and k.probe(k.rows_in(c) or 1)[0] for c in real.calls if (k := self.study.kernel(c)))
+            kernels = [(k, k.rows_in(c) or 1) for c in real.calls if (k := self.study.kernel(c)) and k.axes]
+            return any(kernel.probe(rows)[0] not in (None, UNKNOWN) for kernel, rows in kernels)
         return bool(symbolic.failure) == bool(real.failure)
 
     def worth_running(self, classes: list[Run]) -> Iterator[int]:
@@ -306,7 +313,7 @@ class _Sweep:
                 return UNKNOWN, 0.0
             try:
                 probed[size] = run = run or self.at(size)
-            except (torch.OutOfMemoryError, MemoryError):
+            except OutOfMemory:
                 return UNKNOWN, 0.0
             kept += len(run.calls)
             if kept > _MOST_CALLS_KEPT and not run.failure and not free and size > 16:
@@ -324,7 +331,8 @@ class _Sweep:
             if run.real and not run.raised and any(c.is_kernel and c.site not in usual for c in run.calls)
         ]
         if len(late) > 1:  # a kernel that only some sizes call
-            runner.kernels.learn(*(runner.subject.run(Case(size), thorough=True) for size in sorted(late)[:2]))
+            with self.study.undecided_if_memory_runs_out("probing a kernel"):
+                runner.kernels.learn(*(runner.subject.run(Case(size), thorough=True) for size in sorted(late)[:2]))
         left = self.sizes - self.decided()
         for label in set(pattern.probes.values()) - {UNKNOWN}:
             alike = [run for _, run in sorted(probed.items()) if _label(run) == label and run.calls]

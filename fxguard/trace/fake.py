@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from .. import private, tree
 from ..errors import describe
 from ..inputs import Inputs
 from ..sizes import SizeSet
-from . import sandbox
+from . import settings
 from .formula import Dim, satisfying
 from .record import Call, Case, Run, Value
 from .recorder import NeedsData, Recorder
@@ -64,9 +65,9 @@ def _on_batch_alone(guard: Any) -> bool:
 
 
 def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
-    example = subject.example
+    example, placement = subject.example, subject.placement
     if not example.can_be_symbolic:
-        return tree.map_tensors(lambda t: fakes.like(t, subject.device), example.at(batch))
+        return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), example.at(batch))
 
     def convert(path: tree.Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -74,7 +75,7 @@ def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
         shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
         channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
         order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
-        return fakes.empty(shape, leaf.dtype, subject.device, _strides(shape, order))
+        return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), _strides(shape, order))
 
     return tree.map_leaves(convert, example.inputs)
 
@@ -98,17 +99,16 @@ def _run(
     subject.announce(size)
     start = time.perf_counter()
     run = Run(Case(size), subject.training, real=False, sizes=SizeSet([size]))
-    inputs = fake_inputs(subject, fakes, batch)
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise NeedsData("it holds lazy, sparse or quantised tensors")
-        return fakes.like(tensor, subject.device)
+        return fakes.like(tensor, subject.placement.of_weight(tensor))
 
-    with subject.copy(substitute) as model, torch.set_grad_enabled(subject.training):
+    with subject.faked(substitute, fake_inputs(subject, fakes, batch)) as (model, inputs):
         recorder = Recorder(run, model, subject.origin, _Invoker(fakes, real, boundary))
         recorder.watch_extensions = guarded
-        sandbox.seed(subject.device)
+        settings.seed()
         try:
             with fakes.active(), symbolic_len([n for r in real for n in r.namespaces]):
                 recorder.forward(model, inputs)
@@ -165,6 +165,7 @@ class _Invoker:
             return answer
         if call.name in _ROW_WISE and (result := self.as_in_real_run(call, args)) is not None:
             return result
+        run = functools.partial(self.on_any_device, run)
         key = _signature((args, tuple(kwargs.items())))
         changes_input = call.name.endswith("_") and not call.name.endswith("__")
         if key is None or not call.inputs or changes_input:
@@ -176,6 +177,17 @@ class _Invoker:
                 self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
             return result
         return args[0] if self.known[key] is None else self.fakes.alias(self.known[key])
+
+    def on_any_device(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Some ops, such as `grid_sample`, have no fake form on CUDA. That for the CPU gives the same shapes."""
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            gpus = [tensor.device for tensor in tree.tensors((args, kwargs)) if tensor.is_cuda]
+            if not gpus or not private.lacks_fake_form(error):
+                raise
+        args, kwargs = tree.map_tensors(lambda t: self.fakes.like(t, "cpu"), (args, kwargs))
+        return tree.map_tensors(lambda t: self.fakes.like(t, gpus[0]), run(*args, **kwargs))
 
     def as_in_real_run(self, call: Call, args: tuple[Any, ...]) -> Any:
         """What the same call returned in an earlier run, with this run's first axis.

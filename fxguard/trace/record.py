@@ -36,7 +36,7 @@ class Value(tree.Leaf):
     users: list[Call] = field(default_factory=list, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)  # in the example's run, for masks
     device: torch.device | None = None
-    requires_grad: bool | None = None  # None in a run on fake tensors, which tracks no gradients
+    requires_grad: bool | None = None  # None where the run tracks no gradients: on fake tensors, or in a checkpoint
 
     @property
     def rank(self) -> int:
@@ -185,6 +185,11 @@ class Run:
         graph: nx.DiGraph[Call] = nx.DiGraph()
         graph.add_nodes_from((call, {"order": i}) for i, call in enumerate(self.calls))
         graph.add_edges_from((v.source, call) for call in self.calls for v in call.inputs if v.source)
+        last_write: dict[Value, Call] = {}  # `x[i] = y` returns nothing, and still feeds what reads x next
+        for call in self.calls:
+            graph.add_edges_from((last_write[value], call) for value in call.inputs if value in last_write)
+            if call.name == "__setitem__":
+                last_write[call.inputs[0]] = call
         return graph
 
     @cached_property

@@ -22,6 +22,7 @@ from ..report.location import Location
 from .formula import Dim
 from .record import Call, Failure, Run, Value
 from .stack import Locator, extension_name, profiled
+from .weights import Weights
 
 Invoke = Callable[[Call, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -50,10 +51,12 @@ class Recorder(TorchFunctionMode):
         self.locator = Locator(model, fallback)
         self.is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None  # marks the calls that make such values
         self.watch_extensions = False  # see calls into compiled code, at some cost in time
+        self.weights = Weights(set())  # of the model's copy
         self.keep_samples = False
         self._names = {id(t): f"parameter {n}" for n, t in model.named_parameters()}
         self._names.update({id(t): f"buffer {n}" for n, t in model.named_buffers()})
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._tracks_gradients = run.real
         self._counts = Counter[Any]()
         self._inside: Call | None = None
         self._failed: tuple[int, Call] | None = None
@@ -89,7 +92,11 @@ class Recorder(TorchFunctionMode):
     def _function(self, cls: type, forward: Any, context: tuple[Any, ...], args: tuple[Any, ...], kwargs: Any) -> Any:
         # A Function that is handed code to run, as a checkpoint is, is no kernel: look inside it.
         if self._inside is not None or any(map(callable, args)) or cls.__module__.startswith("torch."):
-            return forward(*context, *args, **kwargs)
+            outer, self._tracks_gradients = self._tracks_gradients, False  # autograd is off in here, for now
+            try:
+                return forward(*context, *args, **kwargs)
+            finally:
+                self._tracks_gradients = outer
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return forward(*context, *args, **kwargs)
@@ -118,7 +125,7 @@ class Recorder(TorchFunctionMode):
             for ctx in context:
                 ctx._fxguard_call = call
             if kernel and self.keep_samples and call.occurrence < 64:
-                call.sample = tree.map_leaves(_snapshot, (args, kwargs))
+                call.sample = tree.map_leaves(self._snapshot, (args, kwargs))
             result = self.invoke(call, run, args, kwargs) if self.invoke else run(*args, **kwargs)
             call.in_place = bool(args) and result is args[0]
             call.result = self.abstract(result, call.outputs, call)
@@ -132,6 +139,12 @@ class Recorder(TorchFunctionMode):
             raise
         finally:
             self._inside = None
+
+    def _snapshot(self, _: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            data = leaf.detach() if self.weights.is_lent(leaf) else leaf.detach().clone()
+            return data.requires_grad_(leaf.requires_grad)
+        return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
 
     def abstract(self, node: Any, found: list[Value] | None = None, source: Call | None = None) -> Any:
         """`node` with `Value`s for its tensors and `Dim`s for its symbolic numbers."""
@@ -157,7 +170,7 @@ class Recorder(TorchFunctionMode):
         shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
         shape = () if shapeless else tuple(map(_length, tensor.shape))
         value = Value(shape, tensor.dtype, source, "" if source else name, device=tensor.device)
-        value.requires_grad = tensor.requires_grad if self.run.real else None
+        value.requires_grad = tensor.requires_grad if self._tracks_gradients else None
         if not shapeless and tensor.layout == torch.strided:
             value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
         if (
@@ -205,6 +218,7 @@ class Recorder(TorchFunctionMode):
             if not self.run.real:
                 raise NeedsData(f"it calls compiled code ({name})")
             self.run.needs_data |= self._inside is None
+            self.weights.before_compiled_code(list(frame.f_locals.values()))
 
 
 def _autocast_type(call: Call) -> torch.dtype | None:
@@ -228,12 +242,6 @@ def _length(size: Any) -> int:
     if hint is None:
         raise NeedsData("a length depends on the data")
     return Dim(hint, formula) if formula.free_symbols else int(hint)
-
-
-def _snapshot(_: tree.Path, leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return private.copy_on_write(leaf).requires_grad_(leaf.requires_grad)
-    return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
 
 
 def _traceback(error: BaseException) -> Iterator[TracebackType]:

@@ -4,60 +4,74 @@ from __future__ import annotations
 
 import contextlib
 import random
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from .. import private, tree
-from ..emit.clone import clone
-from ..inputs import Inputs
+from .. import tree
+from . import machine, settings
+from .asserts import AssertGuard
+from .copier import Copier
+from .replicas import spans_replicas
+from .weights import Weights
+
+# Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
+_turn = threading.RLock()
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Put back the random number generators and torch's global settings, whatever the model does to them."""
-    backends: Any = torch.backends
-    flags = [(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")]
-    saved = [getattr(owner, name) for owner, name in flags]
-    python, numpy, dtype, threads = (
-        random.getstate(),
-        np.random.get_state(),
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-    )
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    """For a whole call of fxguard: put back the generators and torch's settings, whatever the model does to them."""
+    with (
+        _turn,
+        settings.generators_restored(),
+        settings.restored(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),  # so that backward can be watched on CUDA too
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
+def running(copier: Copier) -> Iterator[None]:
+    """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
     try:
-        with (
-            torch.random.fork_rng(devices=devices),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autograd.set_multithreading_enabled(False),  # so that backward can be watched on CUDA too
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
+        with settings.restored(), copier.names.rebound():
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_default_dtype(dtype)
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        for (owner, name), value in zip(flags, saved, strict=True):
-            if getattr(owner, name) != value:
-                setattr(owner, name, value)
+        copier.release()
+        torch.clear_autocast_cache()  # it would keep this run's weights until the caller's autocast ends
 
 
-def seed(device: torch.device, value: int = 0) -> None:
-    """Give runs the same random numbers. Call it inside `isolated`."""
-    torch.default_generator.manual_seed(value)
-    if device.type == "cuda":
-        torch.cuda.manual_seed_all(value)
-    random.seed(value)
-    np.random.seed(value)
+@contextlib.contextmanager
+def running_for_real(copier: Copier, weights: Weights, gpu: torch.device | None) -> Iterator[None]:
+    with running(copier), AssertGuard() if gpu else contextlib.nullcontext(), weights.guarded(), machine.watching(gpu):
+        yield
+
+
+def running_alone(kernel: Any, gpu: torch.device | None) -> contextlib.AbstractContextManager[None]:
+    """For a kernel that is called outside the model, on arguments of fxguard's own."""
+    weights = Weights(set())
+    copier = Copier(weights.substitute)
+    copier.copy(getattr(kernel, "__func__", kernel))  # for the names that its code reaches
+    return running_for_real(copier, weights, gpu)
+
+
+def not_isolated(roots: dict[str, Any]) -> list[str]:
+    """Names the objects with state that every run shares with the caller."""
+    copier = Copier(lambda tensor: tensor)
+    for name, root in roots.items():
+        copier.named(root, name)
+    copier.release()
+    return copier.shared
 
 
 def python_draws() -> Any:
@@ -65,42 +79,13 @@ def python_draws() -> Any:
     return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 
-def on_device(device: torch.device) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A `substitute` for `clone` that gives tensors their own gradients and keeps writes from the originals."""
-
-    def substitute(tensor: torch.Tensor) -> torch.Tensor:
-        if nn.parameter.is_lazy(tensor):
-            lazy: Any = type(tensor)
-            return lazy(requires_grad=tensor.requires_grad, device=device, dtype=tensor.dtype)
-        same_place = tensor.device.type == device.type and device.index in (None, tensor.device.index)
-        data = private.copy_on_write(tensor) if same_place else tensor.detach().to(device)
-        result = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-        vars(result).update(vars(tensor))
-        return result
-
-    return substitute
-
-
-def inputs_on(device: torch.device, inputs: Inputs) -> Inputs:
-    return tree.map_tensors(lambda tensor: tensor.to(device), inputs)
-
-
-@contextlib.contextmanager
-def sandbox(model: nn.Module, substitute: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[nn.Module]:
-    copy = clone(model, substitute)
-    modules = list(copy.modules())
-    try:
-        yield copy
-    finally:  # free the gradients now: cycles would keep them until the next collection
-        for module in modules:
-            for parameter in module.parameters(recurse=False):
-                parameter.grad = None
-
-
-def set_mode(model: nn.Module, training: bool) -> None:
+def set_mode(model: nn.Module, training: bool, shares_statistics: bool) -> None:
     """The mode that a model is in is left as it stands, so that frozen layers stay frozen."""
     if model.training != training:
         model.train(training)
+    for module in model.modules() if shares_statistics else ():
+        if spans_replicas(module):  # one replica's rows cannot fail it
+            module.training = False
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for module in model.modules():
             # Its statistics span the ranks, so one row is fine, and a collective here would wait for them in vain.

@@ -5,24 +5,32 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import tree
 from ..emit.patch import Plan, install, original_class
-from ..inputs import Example
+from ..errors import describe
+from ..inputs import Example, Inputs
 from ..repair import Site
 from ..report.location import Location
 from ..sizes import SizeSet
-from . import sandbox
+from . import machine, replicas, sandbox, settings
+from .copier import Copier
+from .placement import Placement
 from .record import Call, Case, Failure, Run
 from .recorder import Recorder
 from .stack import definition
+from .weights import Spoilt, Weights
+
+T = TypeVar("T")
+Work = Callable[[nn.Module, Inputs, Weights], T]
 
 #: Gets a debug record as each run starts. One for the whole model has a `size` attribute.
 progress = logging.getLogger("fxguard.progress")
@@ -41,9 +49,15 @@ class Subject:
     model: nn.Module
     example: Example
     training: bool
-    device: torch.device
+    placement: Placement
     origin: Location | None = None  # the line to blame where the model has no code of the user's
     plan: Plan = ()
+    shares_statistics: bool = False  # see Batches
+    written: set[int] = field(default_factory=set)  # the caller's storages that runs write to, which are never lent
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.device
 
     @cached_property
     def is_meta(self) -> bool:
@@ -56,13 +70,95 @@ class Subject:
         """Where a module's forward is defined."""
         return definition(original_class(self.model.get_submodule(module)).forward, self.origin)
 
+    def inputs(self, case: Case) -> Inputs:
+        return self.placement.inputs(self.example.at(case.size, case.rows))
+
     @contextlib.contextmanager
-    def copy(self, substitute: Any = None) -> Iterator[nn.Module]:
-        """The model with the plan's repairs, in the mode under study, safe to run."""
-        with sandbox.sandbox(self.model, substitute or sandbox.on_device(self.device)) as model:
-            install(model, self.plan)
-            sandbox.set_mode(model, self.training)
-            yield model
+    def faked(
+        self, substitute: Callable[[torch.Tensor], torch.Tensor], inputs: Inputs
+    ) -> Iterator[tuple[nn.Module, Inputs]]:
+        """A copy of the model on fake tensors, with the plan's repairs and in the mode under study."""
+        copier = Copier(substitute)
+        model, inputs = self._copy(copier, inputs)
+        with sandbox.running(copier), self._ready(model):
+            for module in model.modules():
+                if isinstance(module, nn.RNNBase):  # on CUDA it asks for the weights' addresses, and changes no shape
+                    vars(module)["flatten_parameters"] = lambda: None
+            yield model, inputs
+
+    def execute(self, size: int, inputs: Callable[[], Inputs], work: Work[T], is_original: bool = True) -> T:
+        """Give `work` a real copy of the model, ready to run. It is called again if it writes to a lent weight.
+
+        Raises `machine.OutOfMemory` and `machine.DeviceLost`. `is_original` says that `work` does not alter the model
+        or its values, so that a lost device is the model's own doing.
+        """
+        while True:
+            weights = Weights(self.written, self.device if self.placement.moves_weights else None)
+            try:
+                with machine.watching():
+                    result = self._execute_once(inputs, work, weights)
+                if not weights.spoilt:
+                    return result
+            except Spoilt:
+                continue
+            except machine.DeviceLost as lost:
+                lost.size, lost.training, lost.by_original = size, self.training, is_original and not self.plan
+                raise
+            finally:
+                weights.release()
+
+    def _execute_once(self, inputs: Callable[[], Inputs], work: Work[T], weights: Weights) -> T:
+        copier = Copier(weights.substitute)
+        model, given = self._copy(copier, inputs())
+        with self.placement.active(), sandbox.running_for_real(copier, weights, self.placement.gpu), self._ready(model):
+            return work(model, given, weights)
+
+    def _copy(self, copier: Copier, inputs: Inputs) -> tuple[nn.Module, Inputs]:
+        """The tensors among the inputs are fresh already. Other objects there, such as a cache, are copied."""
+
+        def own(_: tree.Path, leaf: Any) -> Any:
+            return leaf if isinstance(leaf, (torch.Tensor, PackedSequence)) else copier.copy(leaf)
+
+        return copier.copy(self.model), tree.map_leaves(own, inputs, whole=PackedSequence)
+
+    @contextlib.contextmanager
+    def _ready(self, model: nn.Module) -> Iterator[None]:
+        install(model, self.plan)
+        replicas.run_in_turn(model)
+        sandbox.set_mode(model, self.training, self.shares_statistics)
+        try:
+            with torch.set_grad_enabled(self.training):
+                yield
+        finally:  # free the gradients now: cycles would keep them until the next collection
+            nn.Module.zero_grad(model)
+
+    def at_first_of(self, placements: Sequence[Placement]) -> tuple[Subject, str]:
+        """The subject at the first placement where the example runs; if there is none, at the first, and why."""
+        subjects = [replace(self, placement=placement) for placement in placements]
+        obstacles = []
+        for subject in subjects:
+            obstacles.append(subject._obstacle())
+            if not obstacles[-1]:
+                return subject, ""
+        return subjects[0], obstacles[0]
+
+    def _obstacle(self) -> str:
+        """Why a forward on the example cannot run, or nothing if it can."""
+
+        def forward(model: nn.Module, inputs: Inputs, _: Weights) -> str:
+            try:
+                model(*inputs[0], **inputs[1])
+            except Exception as error:
+                machine.raise_if_machines(error)
+                return describe(error)
+            return ""
+
+        try:
+            return self.execute(self.example.size, lambda: self.inputs(Case(self.example.size)), forward)
+        except machine.OutOfMemory as error:
+            return str(error)
+        except (RuntimeError, NotImplementedError) as error:  # a tensor that cannot be moved
+            return describe(error)
 
     def announce(self, size: int) -> None:
         mode = "training" if self.training else "eval"
@@ -75,14 +171,14 @@ class Subject:
         """
         self.announce(case.size)
         start = time.perf_counter()
-        run = Run(case, self.training, real=True, sizes=SizeSet([case.size]), thorough=thorough)
-        inputs = sandbox.inputs_on(self.device, self.example.at(case.size, case.rows))
-        with self.copy() as model, torch.set_grad_enabled(self.training):
+
+        def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Run:
+            run = Run(case, self.training, real=True, sizes=SizeSet([case.size]), thorough=thorough)
             recorder = Recorder(run, model, self.origin)
             recorder.keep_samples = recorder.watch_extensions = thorough
-            recorder.is_bad = is_bad
+            recorder.is_bad, recorder.weights = is_bad, weights
             run.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
-            sandbox.seed(self.device, case.seed)
+            settings.seed(case.seed)
             in_backward, draws = False, sandbox.python_draws()
             try:
                 with case.force() if case.force else contextlib.nullcontext():
@@ -92,21 +188,21 @@ class Subject:
                     if not run.skipped_backward:
                         with recorder.profiling():
                             sandbox.backward(output)
-                if self.device.type == "cuda":
-                    torch.cuda.synchronize(self.device)
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
             except Exception as error:
                 run.failure = recorder.failure(error, in_backward)
+                machine.raise_if_machines(error, run.failure.site.module, run.failure.location)
             else:
                 run.non_finite = self._non_finite(model, output)
                 run.digest = [_digest(t) for t in tree.tensors(output) if t.layout == torch.strided and not t.is_nested]
+            return run
+
+        run = self.execute(case.size, lambda: self.inputs(case), record, is_original=case.force is None)
         run.seconds = time.perf_counter() - start
         return run
 
     def _non_finite(self, model: nn.Module, output: Any) -> dict[str, bool]:
         named = [(tree.spell("output", path), leaf) for path, leaf in tree.leaves(output)]
-        named = [(n, torch.tensor(v) if isinstance(v, float) else v) for n, v in named]
+        named = [(n, torch.tensor(v, device="cpu") if isinstance(v, float) else v) for n, v in named]
         named += [(f"buffer {name}", buffer) for name, buffer in model.named_buffers()]
         named += [(f"the gradient of {name}", p.grad) for name, p in model.named_parameters()]
         found = {name: bool(t.isnan().any()) for name, t in named if not _is_finite(t)}

@@ -98,6 +98,22 @@ def test_a_size_limit_is_repaired_once_a_batch_crosses_it():
     assert codes(fxguard.backend_report()) == ["FXG401"]
 
 
+def test_a_stock_module_inside_ddp_is_compiled_for_this_backend_alone():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(norm_net())
+        with torch.no_grad():
+            assert torch.compile(ddp, backend="fxguard", options=FAST)(X[:1]).isfinite().all()
+            for other in (torch.compile(ddp, backend="eager"), ddp):
+                with pytest.raises(ValueError, match="more than 1 value"):
+                    other(X[:1])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert codes(fxguard.backend_report()) == ["FXG101"]
+
+
 def test_an_unknown_dynamo_is_named(monkeypatch):
     from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 

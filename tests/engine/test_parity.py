@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxguard
-from fxguard import models_zoo, parity
+from fxguard import models_zoo
 from fxguard.passes.safe_norm import SafeBatchNorm
 from fxguard.passes.tail_split import TailSplit
 from support import Net, norm_net
@@ -78,13 +78,11 @@ def test_both_sides_of_each_boundary_are_compared():
 
 
 def test_running_out_of_memory_skips_that_size(monkeypatch):
-    run = parity._run
-
-    def scarce(check, *args, **kwargs):
-        if check.case.size == 2:
+    def scarce(self, module, call, x, *args):
+        if len(x) == 2:
             raise torch.OutOfMemoryError
-        return run(check, *args, **kwargs)
+        return RIGHT(self, module, call, x, *args)
 
-    monkeypatch.setattr(parity, "_run", scarce)
+    monkeypatch.setattr(SafeBatchNorm, "__call__", scarce)
     _, report = fxguard.transform(norm_net(), X, batch=4, mode="train", device="cpu")
     assert report.ok and [entry.note for entry in report.parity if entry.skipped] == ["skipped: out of memory"]

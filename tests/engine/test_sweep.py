@@ -1,5 +1,6 @@
 import math
 import time
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 import fxguard
 from fxguard import private
-from support import Net, clean, codes, fails, norm_net, rows
+from support import Net, clean, codes, drained, fails, norm_net, rows
 
 X = torch.randn(4, 4)
 
@@ -39,15 +40,16 @@ def test_a_failure_that_no_rule_knows_is_found_at_exactly_its_sizes(body):
 
 
 def test_a_million_sizes_take_few_runs_and_no_large_tensor():
-    seen = []
+    log = SimpleQueue()
 
     def body(model, x):
-        seen.append(None if private.faking() else len(x))
+        log.put(None if private.faking() else len(x))
         return refuse(0) if len(x) > 900_000 else model.fc(x).view(len(x), 2, 2)
 
     report = fxguard.check(Net(body), X, batch=10**6, mode="train")
     assert report.failing == fxguard.SizeSet(range(900_001, 10**6 + 1)) and not report.undecided and not report.inferred
     assert report.findings[0].evidence == "predicted"
+    seen = drained(log)
     assert seen.count(None) <= 3 and max(filter(None, seen)) <= 17
 
 
@@ -55,14 +57,14 @@ def test_a_million_sizes_take_few_runs_and_no_large_tensor():
     "body", [lambda m, x: torch.stack([m.fc(row) for row in x]), lambda m, x: torch.cat([m.fc(p) for p in x.split(16)])]
 )
 def test_a_loop_over_rows_is_never_run_a_million_times(body):
-    seen = []
+    log = SimpleQueue()
 
     def counted(model, x):
-        seen.append(int(x.shape[0].node.hint if isinstance(x.shape[0], torch.SymInt) else len(x)))
+        log.put(int(x.shape[0].node.hint if isinstance(x.shape[0], torch.SymInt) else len(x)))
         return body(model, x)
 
     assert not fxguard.check(Net(counted), X, batch=10**6, mode="eval", time_limit=3).failing
-    assert max(seen) < 100_000
+    assert max(drained(log)) < 100_000
 
 
 def test_a_layer_that_only_some_random_draws_reach_is_found():
@@ -147,3 +149,14 @@ def test_an_epoch_is_answered_in_its_own_terms():
     report = fxguard.check(norm_net(), X, batch=torch.utils.data.DataLoader(range(129), batch_size=32))
     assert list(report.checked) == [1, 32]
     assert "last step of each epoch has 1 sample and fails in 1" in report.notes[0] and "31 and 33" in report.notes[1]
+
+
+def test_a_model_may_set_a_functions_forward_as_importing_dynamo_does():
+    class Double(torch.autograd.Function):
+        pass
+
+    def body(m, x):
+        Double.forward = staticmethod(lambda ctx, x: x * 2)
+        return Double.apply(x)
+
+    clean(Net(body).eval(), X, batch=3, mode="eval")

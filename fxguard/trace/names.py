@@ -1,0 +1,169 @@
+"""State that the user's code reaches by name: globals, class attributes, and the closures and defaults of methods.
+
+No copy of the model holds its own of these, so each name is bound to a copy of its value for the length of a run.
+The names of installed libraries are left alone: they hold registries and caches, not a model's state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ..emit.calls import nested_code
+
+_UNBOUND = object()
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class whose attributes cannot be set
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_NOT_RUN = ("__init__", "__new__", "__post_init__", "__annotate_func__")  # a forward does not build its model again
+
+
+@functools.cache
+def _is_library_file(file: str) -> bool:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return installed or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def is_library(module_name: str | None) -> bool:
+    package = (module_name or "").partition(".")[0]
+    if package in ("torch", "fxguard"):
+        return True
+    file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
+    return _is_library_file(file) if isinstance(file, str) else package in sys.stdlib_module_names
+
+
+def is_library_function(function: FunctionType) -> bool:
+    return is_library(function.__globals__.get("__name__"))
+
+
+class _Usage(NamedTuple):
+    read: frozenset[str]  # globals
+    assigned: frozenset[str]  # globals
+    attributes: frozenset[str]
+    assigned_attributes: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _usage(code: CodeType) -> _Usage:
+    steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
+
+    def names(*operations: str) -> frozenset[str]:
+        return frozenset(step.argval for step in steps if step.opname in operations)
+
+    return _Usage(
+        names("LOAD_GLOBAL"),
+        names("STORE_GLOBAL", "DELETE_GLOBAL"),
+        names("LOAD_ATTR", "LOAD_METHOD"),
+        names("STORE_ATTR", "DELETE_ATTR"),
+    )
+
+
+class Names:
+    """Collects the names that some code can reach, each with the copy that `copy(value, name)` makes of its value."""
+
+    def __init__(self, copy: Callable[[Any, str], Any]) -> None:
+        self.copy = copy
+        self.cells: set[int] = set()  # the closure cells that are among the names
+        self._bindings: list[tuple[Any, str, Any]] = []  # a dict or an object, a name in it, and the copy
+        self._watched: list[Any] = []  # classes and functions, to which a run may add attributes
+        self._seen: set[tuple[int, str]] = set()
+
+    @contextlib.contextmanager
+    def rebound(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for holder in self._watched:
+                stack.callback(_remove_additions, holder, set(vars(holder)))
+            for holder, name, value in self._bindings:
+                stack.callback(_bind, holder, name, _look_up(holder, name))
+                _bind(holder, name, value)
+            yield
+
+    def add_class(self, cls: type) -> None:
+        for base in cls.__mro__ if self._is_new(cls, "bases") else ():
+            if not base.__flags__ & _IMMUTABLE_TYPE and not is_library(base.__module__) and self._is_new(base, "body"):
+                self._add_attributes(base)
+
+    def add_globals(self, function: FunctionType) -> None:
+        if is_library_function(function) or not self._is_new(function, "globals"):
+            return
+        usage = _usage(function.__code__)
+        for name in sorted(usage.read | usage.assigned):
+            self._add(function.__globals__, name, name in usage.assigned)
+            module = function.__globals__.get(name)
+            if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `config.step += 1`
+                for attribute in sorted((usage.attributes | usage.assigned_attributes) & vars(module).keys()):
+                    self._add(vars(module), attribute, attribute in usage.assigned_attributes)
+
+    def add_function(self, function: FunctionType) -> None:
+        """For a function that stays itself, as a method must."""
+        if not self._is_new(function, "closure"):
+            return
+        own = not is_library_function(function)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            value = _look_up(cell, "cell_contents")
+            if isinstance(value, FunctionType):  # a decorator's
+                self.add_function(value)
+            elif own and name != "__class__":
+                self.cells.add(id(cell))
+                self._add(cell, "cell_contents", True, name)
+        if own:
+            self._add(function, "__defaults__", False, f"a default of {function.__qualname__}")
+            self._add(function, "__kwdefaults__", False, f"a default of {function.__qualname__}")
+            self._add_attributes(function)
+            self.add_globals(function)
+
+    def _add_attributes(self, holder: Any) -> None:
+        self._watched.append(holder)
+        for name, value in list(vars(holder).items()):
+            function = value.fget if isinstance(value, property) else value
+            function = function.__func__ if isinstance(function, (staticmethod, classmethod)) else function
+            if isinstance(function, FunctionType):
+                if name not in _NOT_RUN:
+                    self.add_function(function)
+            elif not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
+                self._add(holder, name, True, f"{holder.__qualname__}.{name}")
+
+    def _add(self, holder: Any, name: str, may_be_assigned: bool, label: str = "") -> None:
+        value = _look_up(holder, name)
+        copy = value if value is _UNBOUND else self.copy(value, label or name)
+        if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
+            self._bindings.append((holder, name, copy))
+
+    def _is_new(self, holder: Any, part: str) -> bool:
+        is_new = (id(holder), part) not in self._seen
+        self._seen.add((id(holder), part))
+        return is_new
+
+
+def _look_up(holder: Any, name: str) -> Any:
+    if isinstance(holder, CellType):
+        return _UNBOUND if holder == CellType() else holder.cell_contents
+    if isinstance(holder, FunctionType):
+        return getattr(holder, name, _UNBOUND)
+    return (holder if isinstance(holder, dict) else vars(holder)).get(name, _UNBOUND)
+
+
+def _bind(holder: Any, name: str, value: Any) -> None:
+    if _look_up(holder, name) is value:
+        return
+    if isinstance(holder, dict):
+        if value is _UNBOUND:
+            del holder[name]
+        else:
+            holder[name] = value
+    elif value is _UNBOUND:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
+
+
+def _remove_additions(holder: Any, before: set[str]) -> None:
+    for name in vars(holder).keys() - before:
+        if not name.startswith("__"):  # Python caches some of its own there
+            delattr(holder, name)

@@ -1,0 +1,72 @@
+"""An edit to the patched model leaves the original as it was, and the other way round."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import fxguard
+from support import Net, norm_net, same, step
+
+X = torch.randn(4, 4)
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+EDITS = {
+    "parametrized weight norm": lambda m: parametrizations.weight_norm(m.fc),
+    "weight norm by hook": lambda m: nn.utils.weight_norm(m.fc),
+    "weight norm on an RNN": lambda m: nn.utils.weight_norm(m.rnn, "weight_hh_l0"),
+    "spectral norm": lambda m: nn.utils.spectral_norm(m.fc),
+    "pruning a norm": lambda m: prune.l1_unstructured(m.net[1], "weight", 0.5),
+    "a parametrized buffer": lambda m: parametrize.register_parametrization(m.net[1], "running_var", nn.Identity()),
+    "a second parametrization": lambda m: parametrize.register_parametrization(m.tied, "bias", nn.Tanh()),
+    "removing one": lambda m: parametrize.remove_parametrizations(m.tied, "weight", leave_parametrized=False),
+    "a new weight": lambda m: setattr(m.fc, "weight", nn.Parameter(torch.zeros(4, 4))),
+    "no bias": lambda m: setattr(m.fc, "bias", None),
+    "a new buffer": lambda m: m.net[1].register_buffer("extra", torch.ones(1)),
+    "a new child": lambda m: m.net.append(nn.Tanh()),
+    "a hook": lambda m: m.fc.register_forward_hook(lambda module, args, out: out * 2),
+}
+
+
+def build():
+    tied = parametrize.register_parametrization(nn.Linear(4, 4), "weight", nn.Tanh())
+    model = Net(lambda m, x: m.net(m.tied(m.rnn(m.fc(x)[None])[0][0])), net=norm_net(), rnn=nn.RNN(4, 4), tied=tied)
+    model.fc.register_forward_hook(lambda module, args, out: out + 1)
+    return model
+
+
+@pytest.mark.parametrize("edited", ["patched", "original"])
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_stays_with_its_model(name, edited):
+    model = build().eval()
+    patched, _ = fxguard.transform(model, X, batch=[1], mode="train", device="cpu")
+    changed, other = (patched, model) if edited == "patched" else (model, patched)
+    names, before = list(other.state_dict()), step(other, (X,))
+    EDITS[name](changed)
+    changed(X)
+    assert list(other.state_dict()) == names
+    same(step(other, (X,)), before, exact=True)
+
+
+@pytest.mark.parametrize("moved", [0, 1])
+def test_moving_either_model_moves_both(moved):
+    model = norm_net()
+    both = model, fxguard.transform(model, X, batch=2, device="cpu")[0]
+    both[moved].double()
+    both[1](X.double())
+    assert [*map(id, both[0].buffers())] == [*map(id, both[1].buffers())] and model[1].num_batches_tracked == 1
+
+
+def test_a_buffer_that_forward_replaces_is_shared_and_a_copy_has_its_own():
+    def body(m, x):
+        m.total = m.total + 1
+        return m.net(x)
+
+    model = Net(body, net=norm_net())
+    model.register_buffer("total", torch.zeros(()))
+    patched, _ = fxguard.transform(model, X, batch=2, device="cpu")
+    twin = copy.deepcopy(patched)
+    patched(X)
+    assert [m.state_dict()["total"] for m in (model, patched, twin)] == [1, 1, 0]
