@@ -12,6 +12,7 @@ from torch import fx, nn
 from fxguard.errors import UsageError
 from fxguard.rules import Call, Failure, Fault, Repair, Rewrite, Rule, Site, Study
 from fxguard.sizes import union
+from fxguard.trace.replicas import spans_replicas
 
 from . import _stray
 from .fused_norm import identify
@@ -35,7 +36,8 @@ class BatchNorm(Rule):
     NaN into `running_var`. GroupNorm refuses one sample with one value per group in the same way.
 
     The repair normalises that value with the running statistics, and leaves them as they are. Without running
-    statistics the result is the bias. A `SyncBatchNorm` that really synchronises is left alone.
+    statistics the result is the bias. A `SyncBatchNorm` that really synchronises is left alone. On replicas,
+    so is a layer of Synchronized-BatchNorm-PyTorch, which fails only where the whole batch is one value.
 
     The setting `gradient` says what flows back to the single value. `"pass"` lets the gradient through, which a layer
     trained at batch 1 needs. `"stop"` gives zeros, which suits a stray last batch: its gradient is not centred like
@@ -53,6 +55,7 @@ class BatchNorm(Rule):
             raise UsageError(f"batch-norm.gradient must be 'auto', 'pass' or 'stop', got {self.gradient!r}")
 
     def find(self, study: Study) -> Iterator[Fault]:
+        yield from _over_all_replicas(study)
         by_site: dict[Site, list[Failure]] = {}
         for failure in study.failures:
             if (fault := self._spelt_out(study, failure)) is not None:
@@ -147,6 +150,22 @@ def _fault(place: Call | Failure, repair: Repair, **fields: Any) -> Fault:
     return Fault.at(
         place, message=_MESSAGES[isinstance(repair, SafeGroupNorm)], repair=repair, suggestion=suggestion, **fields
     )
+
+
+def _over_all_replicas(study: Study) -> Iterator[Fault]:
+    """A layer that counts over all replicas fails only where the whole batch is one value, in code of its own."""
+    if not study.training or not study.batches.shares_statistics:
+        return
+    for call in study.example.calls:
+        if call.name != "batch_norm" or call.inputs[0].shape[0] != call.run.size:
+            continue
+        layer = study.model.get_submodule(call.site.module)
+        is_frozen = study.model.training and not layer.training
+        if spans_replicas(layer) and not is_frozen and math.prod(call.inputs[0].shape[2:]) == 1:
+            sizes = study.batches.requested & [1]
+            yield Fault.at(
+                call, sizes, _MESSAGES[False], suggestion="set drop_last=True", whole_batch=True, evidence="predicted"
+            )
 
 
 def _counts(call: Call) -> bool:

@@ -16,8 +16,9 @@ class Gather(Rule):
 
     A dataclass or an array raises. A string becomes the text `<map object at ...>`. A tensor with its batch on axis
     1, such as an RNN's state, is joined along axis 0, or raises when the chunks are unequal. A list with one item per
-    sample is zipped rather than joined. None from the first replica hides what the others return. This applies only
-    with `replicas` above 1.
+    sample is zipped rather than joined. None from the first replica hides what the others return. A tensor on the CPU
+    raises. For a wrapper with `dim=1`, the outputs must have their batch on axis 1. This applies only with `replicas`
+    above 1.
 
     Not repaired, since the caller expects that type. Return tensors with the batch first, in tuples or dicts.
     """
@@ -28,16 +29,18 @@ class Gather(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         if study.batches.replicas == 1:
             return
+        dim = study.batches.dim or 0
         runs = [run for run in study.runs if not run.failure]
         seen: dict[tree.Path, list[tuple[Run, Any]]] = {}
         for run in runs:
             for path, node in _nodes(run.output, ()):
                 seen.setdefault(path, []).append((run, node))
+        on_cpu = {value for run in runs for value in _on_cpu(study, run)}
         every = study.batches.requested
         for path, nodes in seen.items():
-            if problem := _always_wrong(nodes[0][1]):
+            if problem := _always_wrong(nodes[0][1]) or _wrong_tensor(nodes, dim, on_cpu):
                 sizes = every
-            elif problem := _wrong_between_replicas(nodes):
+            elif problem := _wrong_between_replicas(nodes, dim):
                 sizes = every.above(1)
             else:
                 continue
@@ -47,7 +50,7 @@ class Gather(Rule):
                 source.location if source else study.location(),
                 sizes,
                 f"DataParallel cannot gather {tree.spell('output', path)}, {problem},",
-                suggestion="return tensors with the batch first, in tuples or dicts",
+                suggestion=f"return tensors on the inputs' device with the batch on axis {dim}, in tuples or dicts",
                 whole_batch=True,
             )
 
@@ -70,7 +73,35 @@ def _always_wrong(node: Any) -> str:
     return "which is a dataclass" if dataclasses.is_dataclass(node) else f"which is of type {type(node).__name__}"
 
 
-def _wrong_between_replicas(nodes: list[tuple[Run, Any]]) -> str:
+def _wrong_tensor(nodes: list[tuple[Run, Any]], dim: int, on_cpu: set[Value]) -> str:
+    """Scalars are left to FXG103, which repairs them."""
+    tensors = [node for _, node in nodes if isinstance(node, Value) and node.rank]
+    if any(not -tensor.rank <= dim < tensor.rank for tensor in tensors):
+        return f"which has no axis {dim}"
+    return "which is on the CPU" if on_cpu.intersection(tensors) else ""
+
+
+def _on_cpu(study: Study, run: Run) -> set[Value]:
+    """The tensors that a replica on a GPU would have on the CPU. A run on the CPU must tell that from its calls."""
+    if study.device == "cuda":
+        return {value for _, value in run.outputs() if value.device and value.device.type == "cpu"}
+    found: set[Value] = set()
+    for call in run.calls:
+        arguments = [leaf for _, leaf in tree.leaves((call.args, call.kwargs))]
+        if any(isinstance(argument, torch.device) for argument in arguments):
+            is_on_cpu = False  # such as `x.device`, which is the GPU wherever there is one
+        elif any(isinstance(argument, str) and argument == "cpu" for argument in arguments):
+            is_on_cpu = any(literal in call.location.text() for literal in ('"cpu"', "'cpu'"))  # and no variable
+        elif call.inputs:
+            is_on_cpu = call.name == "cpu" or (call.name != "cuda" and found.issuperset(call.inputs))
+        else:
+            is_on_cpu = study.target == "cuda"  # it was made with no device
+        if is_on_cpu:
+            found.update(call.outputs)
+    return found
+
+
+def _wrong_between_replicas(nodes: list[tuple[Run, Any]], dim: int) -> str:
     values = [node for _, node in nodes]
     if any(value is None for value in values) and any(value is not None for value in values):
         return "which is None for some rows only"
@@ -78,6 +109,8 @@ def _wrong_between_replicas(nodes: list[tuple[Run, Any]]) -> str:
         return "whose length changes with the rows"
     shapes = [value.shape for value in values if isinstance(value, Value)]
     for axis, lengths in enumerate(zip(*shapes, strict=False)):
-        if axis and (len(set(lengths)) > 1 or any(isinstance(n, Dim) for n in lengths)):
+        if axis not in (dim, dim + len(shapes[0])) and (
+            len(set(lengths)) > 1 or any(isinstance(n, Dim) for n in lengths)
+        ):
             return f"whose axis {axis} follows the batch"
     return ""

@@ -16,8 +16,10 @@ class ScalarsTo1d(Repair):
     summary = "returns each scalar as a 1-d tensor, at every size, with one dtype on all replicas"
     compared_with = "scalars wrapped one by one"
     exact = False
+    rank = 1  # more where DataParallel joins along a later axis
 
-    def __init__(self, kinds: dict[tree.Path, str]) -> None:
+    def __init__(self, kinds: dict[tree.Path, str], rank: int = 1) -> None:
+        self.rank = rank
         self.kinds = kinds  # "float", "int" or "bool" for each scalar; "samples" for a list to leave alone
 
     def __call__(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,18 +27,18 @@ class ScalarsTo1d(Repair):
         tensors = [*tree.tensors((args, kwargs)), *itertools.islice(private.weights(module), 1)]
         device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
         real = torch.float64 if any(t.dtype == torch.float64 for t in tensors[-1:]) else torch.float32
-        types = {"float": real, "int": torch.int64, "bool": torch.bool}
+        shape, types = (1,) * self.rank, {"float": real, "int": torch.int64, "bool": torch.bool}
 
         def convert(path: tree.Path, leaf: Any) -> Any:
             if self.kinds.get(path[:-1]) == "samples":
                 return leaf
             if isinstance(leaf, (bool, int, float)):
                 kind = self.kinds.get(path, "bool" if isinstance(leaf, bool) else "float")
-                return torch.full((1,), leaf, dtype=types["float" if isinstance(leaf, float) else kind], device=device)
+                return torch.full(shape, leaf, dtype=types["float" if isinstance(leaf, float) else kind], device=device)
             if not isinstance(leaf, Tensor) or not (leaf.dim() == 0 or (path in self.kinds and leaf.shape == (1,))):
                 return leaf
             is_real = leaf.is_floating_point() or self.kinds.get(path) == "float"
-            return leaf.reshape(1).to(device, real if is_real else leaf.dtype)
+            return leaf.reshape(shape).to(device, real if is_real else leaf.dtype)
 
         return tree.map_leaves(convert, output)
 
@@ -49,8 +51,8 @@ class ScalarsTo1d(Repair):
         def wrap(path: tree.Path, leaf: Any) -> Any:
             if path not in self.kinds or leaf is None or getattr(leaf, "shape", ()) not in ((), (1,)):
                 return leaf
-            value = torch.atleast_1d(torch.as_tensor(leaf, dtype=real if self.kinds[path] == "float" else None))
-            return value.to(like.device)
+            value = torch.as_tensor(leaf, dtype=real if self.kinds[path] == "float" else None, device=like.device)
+            return value.squeeze()[(None,) * self.rank]
 
         return tree.map_leaves(wrap, output)
 
@@ -63,7 +65,8 @@ class ScalarOutput(Rule):
 
     The repair returns each such output as a 1-d tensor on the replica's device, anywhere in tuples, lists, dicts and
     named tuples. Real numbers are fp32, or fp64 in an fp64 model, so that all replicas agree. The gathered result has
-    one entry per replica; its mean is not the global mean when the chunks are unequal.
+    one entry per replica; its mean is not the global mean when the chunks are unequal. For a wrapper with `dim=1` each
+    has shape (1, 1).
     """
 
     code = "FXG103"
@@ -84,7 +87,7 @@ class ScalarOutput(Rule):
         kinds = {
             p: _kind(leaves) for p, leaves in seen.items() if any(map(_is_scalar, leaves)) and p[:-1] not in samples
         }
-        repair = ScalarsTo1d({**kinds, **samples})
+        repair = ScalarsTo1d({**kinds, **samples}, rank=max(study.batches.dim or 0, 0) + 1)
         for run in study.runs:
             paths = [path for path, leaf in tree.leaves(run.output) if _is_scalar(leaf) and path in kinds]
             if paths and not run.failure:

@@ -14,6 +14,7 @@ LOUD = {
 }  # fmt: skip
 # Where the fault raises nothing here, or depends on the data, the sizes that count.
 COUNTED = {
+    "feature_extractor": lambda n: n in (1, 2, 3, 5, 6, 9),
     "face_normals": lambda n: n == 3,
     "window_attention": lambda n: n >= 64,
     **dict.fromkeys(("value_regression", "sequence_encoder"), lambda n: n > 1),
