@@ -10,7 +10,7 @@ from fxguard.errors import UsageError
 from fxguard.rules import Call, Fault, Rule, Study
 
 from ._rows import Rows
-from .tail_split import TailSplit, declared_step
+from .tail_split import TailSplit, declared_step, picks_divisor
 
 _TORCHVISION_STEP = 32
 
@@ -59,7 +59,7 @@ class DivisorCliff(Rule):
 def _default_step(call: Call) -> int | None:
     if str(call.function).startswith("torchvision.deform_conv2d"):
         return _TORCHVISION_STEP
-    return declared_step(call) if hasattr(call.function, "_cal_im2col_step") else None
+    return declared_step(call) if picks_divisor(call) else None
 
 
 def _is_cliff(rows: Any, step: int) -> Any:

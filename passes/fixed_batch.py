@@ -86,7 +86,7 @@ def _output_ignores_the_batch(study: Study, call: Call) -> bool:
 def _constant_operand(study: Study, failure: Failure) -> Value | None:
     """An operand that no input reaches, with a length that is a multiple of the one size that works."""
     size = study.example.size
-    if any(not run.failure and run.size not in (1, size) and run.size > 0 for run in study.runs):
+    if any(not run.failure and (run.sizes | [run.size]) - [1, size] for run in study.runs):
         return None
     for value in failure.operands:
         source, roots = value.source, _roots(value)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fxguard.rules import Call, Fault, Repair, Rule, Site, Study
+from fxguard.sizes import SizeSet
 from fxguard.sweep.kernel import Kernel
 
 from ._arguments import Key, by_key, call_with
@@ -66,6 +67,7 @@ class SteppedKernel(Rule):
                 fault = _fault(suspect.failures[0], suspect.sizes, suspect.kernel, *found)
                 fault.site, fault.explains, fault.evidence = suspect.site, suspect.failures, suspect.evidence
                 yield fault
+        yield from self._declared(study)
         failed = {failure.site for failure in study.failures}
         for call in study.example.calls:
             if call.is_kernel and call.site not in failed:
@@ -73,12 +75,22 @@ class SteppedKernel(Rule):
         if study.target == "cuda" and study.device == "cpu":
             yield from self._on_another_path(study)
 
+    def _declared(self, study: Study) -> Iterator[Fault]:
+        """A kernel that cannot be probed, as on the meta device, and raises just where its `im2col_step` says."""
+        for failure in study.failures:
+            call = failure.call
+            if call is None or not call.is_kernel or study.kernel(call):
+                continue
+            step = declared_step(call)
+            if step and not failure.sizes - _with_a_tail(call, step):
+                yield Fault.at(
+                    call, failure.sizes, _message(call.name, step), explains=[failure], suggestion=_SUGGESTION
+                )
+
     def _foreseen(self, study: Study, call: Call) -> Iterator[Fault]:
         kernel = study.kernel(call)
-        if call.result is None and (step := declared_step(call)):  # it cannot run here
-            rows = call.inputs[0].shape[0]
-            run = study.example
-            sizes = run.where(lambda at: (at(rows) > step) & (at(rows) % step != 0))
+        if call.result is None and not picks_divisor(call) and (step := declared_step(call)):  # it cannot run here
+            sizes = _with_a_tail(call, step)
             yield Fault.at(call, sizes, _message(call.name, step), evidence="predicted", suggestion=_SUGGESTION)
         elif kernel and kernel.axes and any(value.selected for value in call.inputs):
             kernel.survey(max(4 * kernel.rows, 256), study.spare_time())
@@ -103,6 +115,11 @@ class SteppedKernel(Rule):
 
 
 _SUGGESTION = "set drop_last=True with a batch size that is a multiple of the step, or split the call"
+
+
+def _with_a_tail(call: Call, step: int) -> SizeSet:
+    rows = call.inputs[0].shape[0]
+    return call.where(lambda at: (at(rows) > step) & (at(rows) % step != 0))
 
 
 def _message(name: str, step: int) -> str:
@@ -134,13 +151,18 @@ def _argument(kernel: Kernel, step: int) -> Key | None:
     for key, value in by_key(*kernel.sample).items():
         if type(value) is int and value == step:
             try:
-                with torch.no_grad():
+                with kernel.running(), torch.no_grad():
                     given = {**by_key(*kernel.arguments([0] * (step + 1))), key: step + 1}
                     call_with(getattr(kernel.function, "apply", kernel.function), given)
                 return key if kernel.fails_forward(step + 1) else None
             except Exception:
                 continue
     return None
+
+
+def picks_divisor(call: Call) -> bool:
+    """Whether the kernel lowers its step to a divisor of the rows, as detectron2's does, and so takes any number."""
+    return hasattr(call.function, "_cal_im2col_step")
 
 
 def declared_step(call: Call) -> int | None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fxguard
+from fxguard import models_zoo
 from support import Net, clean, codes, hold, rows, same
 
 X = torch.randn(4, 4)
@@ -106,6 +107,20 @@ def test_a_kernel_that_cannot_run_here_is_predicted_and_never_safe():
     _, report = fxguard.transform(Net(lambda m, x: CudaOnly.apply(m.fc(x).repeat(2, 1))), X, batch=12, device="cpu")
     assert codes(report) == ["FXG102"] and report.findings[0].evidence == "predicted"
     assert list(report.remaining) == [5, 6, 7, 9, 10, 11] and list(report.undecided) == [1, 2, 3, 4, 8, 12]
+
+
+def test_one_that_picks_a_divisor_is_not_predicted_to_fail():
+    class PicksDivisor(CudaOnly):
+        _cal_im2col_step = None
+
+    report = fxguard.check(Net(lambda m, x: PicksDivisor.apply(m.fc(x))), X, batch=12, device="cpu")
+    assert not report.failing and report.undecided == report.checked
+
+
+def test_on_the_meta_device_the_step_is_named():
+    entry = models_zoo.load("dcn")
+    report = fxguard.check(entry.model.to("meta"), entry.example, batch=70, mode="eval", device="cpu")
+    assert codes(report) == ["FXG102"] and list(report.failing) == list(range(65, 71))
 
 
 def test_a_kernel_with_a_row_limit_runs_in_pieces():
