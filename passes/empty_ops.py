@@ -13,6 +13,9 @@ from fxguard.rules import Repair
 
 from ._arguments import by_key, call_with
 
+_ODD_ROWS = 13  # a number of rows that no other axis is likely to have
+FAR = 100  # from zero, and from any usual threshold; it fits in every integer type
+
 
 def requested_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The shape that a `view` or `reshape` asks for, however it was passed."""
@@ -28,9 +31,11 @@ def implied_length(shape: Any, wanted: list[Any]) -> int:
 class EmptyView(Repair):
     summary = "gives no rows the shape that rows get"
     compared_with = "the shape of one row"
+    seen: frozenset[int] = frozenset()
 
-    def __init__(self, length: int | None = None) -> None:
+    def __init__(self, length: int | None = None, seen: frozenset[int] = frozenset()) -> None:
         self.length = length  # for -1, where the empty input's shape does not imply it
+        self.seen = seen  # for the reference alone: what -1 stood for in the original's calls that had rows
 
     def __call__(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         wanted = requested_shape(args, kwargs)
@@ -46,9 +51,9 @@ class EmptyView(Repair):
             wanted = [n for _, n in tree.leaves((args, kwargs))]
             wanted = list(wanted[0]) if isinstance(wanted[0], torch.Size) else wanted
             shape = [n or 1 for n in wanted]
-            row = torch.empty(
-                [n or 1 for n in input.shape] if self.length is None else [-math.prod(shape) * self.length]
-            )
+            row = input.new_empty([n or 1 for n in input.shape])
+            if len(self.seen) == 1:
+                row = input.new_empty(-math.prod(shape) * min(self.seen))
             return input.sum() + input.new_zeros(
                 [m and n for m, n in zip(wanted, row.reshape(shape).shape, strict=True)]
             )
@@ -122,7 +127,25 @@ class EmptyExtreme(Repair):
         return call(stand_in, *args, **kwargs)
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return call(input if input.numel() else input.new_ones([max(n, 1) for n in input.shape]), *args, **kwargs)
+        return FarExtreme(FAR)(module, call, input, *args, **kwargs)
+
+
+class FarExtreme(Repair):
+    """Another stand-in for the extreme of no rows: near `value`, and not in the first row."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def __call__(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(input, *args, **kwargs)
+        except (RuntimeError, IndexError):
+            if input.numel():
+                raise
+        rows = input.new_tensor([self.value, self.value + 1, self.value - 1])
+        axis = input.shape.index(0)
+        shape = [n or 1 for d, n in enumerate(input.shape) if d != axis]
+        return call(rows.expand(*shape, 3).movedim(-1, axis), *args, **kwargs)
 
 
 class NoRows(Repair):
@@ -142,7 +165,11 @@ class NoRows(Repair):
         if all(t.dim() == 0 or len(t) for t in tree.tensors((args, kwargs))):
             return call(*args, **kwargs)
         with torch.no_grad():
+            # Copies, so that statistics which the repair lets its made-up row into show as a difference.
             args, kwargs = tree.map_tensors(
-                lambda t: t.new_zeros(2, *t.shape[1:]) if t.shape[:1] == (0,) else t, (args, kwargs)
+                lambda t: t.new_zeros(_ODD_ROWS, *t.shape[1:]) if t.shape[:1] == (0,) else t.clone(), (args, kwargs)
             )
-            return tree.map_tensors(lambda t: t.new_empty(0, *t.shape[1:]), call(*args, **kwargs))
+            result = call(*args, **kwargs)
+        if any(t.shape[:1] != (_ODD_ROWS,) for t in tree.tensors(result)):
+            raise ValueError("the result does not have a row for each row of the input")
+        return tree.map_tensors(lambda t: t.new_empty(0, *t.shape[1:]), result)

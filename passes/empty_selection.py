@@ -1,18 +1,20 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from fxguard.rules import Call, Failure, Fault, Repair, Rule, Site, Study, Value
 from fxguard.sizes import union
 
 from ._forcing import forced_runs
+from ._loss_terms import drops_out_of_a_loss, reaches_output
 from .empty_ops import (
+    FAR,
     EmptyExtreme,
     EmptyLoss,
     EmptyMean,
     EmptyRatio,
     EmptyView,
+    FarExtreme,
     NoRows,
     implied_length,
     requested_shape,
@@ -20,6 +22,7 @@ from .empty_ops import (
 
 _EXTREMES = frozenset({"max", "min", "amax", "amin", "argmax", "argmin", "aminmax"})
 _DIVISIONS = frozenset({"/", "/=", "div", "div_", "divide", "true_divide"})
+_MOST_RUNS = 8  # to look through for other calls at a site
 
 
 class EmptySelection(Rule):
@@ -31,8 +34,12 @@ class EmptySelection(Rule):
     still repaired. Code that guards against it is not reported.
 
     The repairs: a view gets the shape that it has with rows; a kernel with no rows in gives no rows out, and zero
-    gradients; an empty mean adds zero to a loss. An empty `max` has no right value, and is repaired only where that
-    value reaches no output. A mean that serves as a feature is only reported.
+    gradients. An empty `max` has no right value, and is repaired only where that value reaches no output.
+
+    An empty mean, or a sum over a count of zero, becomes zero only where that leaves a term out of a loss: it comes
+    from the weights, is only scaled and added to other terms, and ends in a single number that the model returns.
+    Zero is not neutral under a log, in a running statistic, in a feature, in an accuracy or in
+    `1 - intersection / union`, so those are only reported.
     """
 
     code = "FXG202"
@@ -86,13 +93,7 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
     elif name in ("view", "reshape"):
         return _view(study, call)
     elif name in ("mean", "nanmean"):
-        scalar = call.outputs and math.prod(call.outputs[0].shape) == 1
-        summed = (
-            call.outputs
-            and all(user.name in ("sum", "mean") for user in call.outputs[0].users)
-            and call.outputs[0].users
-        )
-        return EmptyMean() if (scalar and _stays_a_loss(call)) or summed else None
+        repair = EmptyMean()
     elif name.endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite":
         repair = EmptyLoss()
     elif name in _EXTREMES and len(call.inputs) == 1:
@@ -101,28 +102,29 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
         repair = NoRows()
     else:
         return None
+    if not isinstance(repair, NoRows) and not _is_a_loss_term(study, failure):
+        return None
     if not failure.site.repairable:
         return repair
     after = study.trial(failure.run.case, [(failure.site, repair)]).failure
     return None if after and after.site == failure.site else repair
 
 
-def _stays_a_loss(call: Call) -> bool:
-    """Whether the number is only ever added to larger tensors, or stacked into them."""
-    frontier, seen = [call], {call}
-    while frontier:
-        for user in {user for value in frontier.pop().outputs for user in value.users} - seen:
-            seen.add(user)
-            if all(math.prod(value.shape) == 1 for value in user.outputs):
-                frontier.append(user)
-            elif user.name.strip("_") not in ("add", "radd", "iadd", "stack", "cat") and not user.outputs[0].is_empty:
+def _is_a_loss_term(study: Study, failure: Failure) -> bool:
+    """The repair acts on every call at the site, so each must be a term, in each mode that uses its result."""
+    shown = False
+    for run in {failure.run, *(run for mode in study.modes for run in mode.runs[:_MOST_RUNS])}:
+        calls = [call for call in run.calls if call.site == failure.site and call.outputs and not run.raised]
+        if calls and (run.training == study.training or any(map(reaches_output, calls))):
+            if not all(map(drops_out_of_a_loss, calls)):
                 return False
-    return True
+            shown = True
+    return shown
 
 
 def _with_rows(study: Study, call: Call) -> list[Call]:
     """The calls at the same site that had rows."""
-    same = (c for run in study.runs[:8] for c in run.calls if c.site == call.site and c.name == call.name)
+    same = (c for run in study.runs[:_MOST_RUNS] for c in run.calls if c.site == call.site and c.name == call.name)
     return [c for c in same if c.outputs and not any(value.is_empty for value in c.inputs)]
 
 
@@ -130,11 +132,11 @@ def _view(study: Study, call: Call) -> Repair | None:
     wanted = requested_shape(call.args[1:], call.kwargs)
     if -1 not in wanted or 0 not in wanted:
         return None
-    lengths = {
-        c.outputs[0].shape[wanted.index(-1)] for c in _with_rows(study, call) if c.outputs[0].rank == len(wanted)
-    }
-    implied = implied_length(call.inputs[0].shape, wanted)
-    return EmptyView() if implied in lengths or not lengths else EmptyView(lengths.pop()) if len(lengths) == 1 else None
+    results = [c.outputs[0] for c in _with_rows(study, call) if c.outputs[0].rank == len(wanted)]
+    lengths = frozenset(int(result.shape[wanted.index(-1)]) for result in results)
+    if implied_length(call.inputs[0].shape, wanted) in lengths or (not lengths and call.inputs[0].rank > 1):
+        return EmptyView(seen=lengths)
+    return EmptyView(min(lengths), lengths) if len(lengths) == 1 else None
 
 
 def _keeps_rows(study: Study, call: Call) -> bool:
@@ -144,10 +146,13 @@ def _keeps_rows(study: Study, call: Call) -> bool:
 
 
 def _has_no_effect(study: Study, failure: Failure) -> bool:
-    """Whether the model's output is the same for two different values of the empty reduction."""
-    if not failure.site.repairable:
+    """Whether the model's output is the same for very different values and positions of the empty reduction."""
+    if not failure.site.repairable or failure.call is None:
         return False
-    low, high = (study.trial(failure.run.case, [(failure.site, EmptyExtreme(fill))]) for fill in (0.0, 7.0))
-    if low.raised or high.raised:  # another fault follows; parity will compare two values once that is repaired
-        return low.raised and high.raised and low.failure is not None and low.failure.site != failure.site
-    return low.same_output(high)
+    stand_ins = [EmptyExtreme(), FarExtreme(FAR)]
+    if failure.call.inputs[0].dtype.is_floating_point:  # a whole number may be a length, which cannot be negative
+        stand_ins.append(FarExtreme(-FAR))
+    first, *others = (study.trial(failure.run.case, [(failure.site, repair)]) for repair in stand_ins)
+    if first.raised:  # another fault follows; parity will compare two values once that is repaired
+        return all(run.raised for run in others) and first.failure is not None and first.failure.site != failure.site
+    return all(not run.raised and first.same_output(run) for run in others)

@@ -27,7 +27,21 @@ class SplitKernel(Repair):
         return self.rows.one_by_one(call, by_key(args, kwargs))
 
     def rehearsal(self) -> Repair | None:
-        return SplitKernel(self.rows, 1) if self.limit > 4096 else None
+        return _Rehearsal(self.rows, self.limit) if self.limit > 4096 else None
+
+
+class _Rehearsal(SplitKernel):
+    """Splits calls that are under the limit, where the kernel's own result shows whether splitting is right."""
+
+    compared_with = "one call"
+
+    def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return SplitKernel(self.rows, 1)(module, call, *args, **kwargs)
+
+    def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.rows.count(by_key(args, kwargs)) > self.limit:
+            return super().reference(module, call, *args, **kwargs)
+        return call(*args, **kwargs)
 
 
 class KernelLimit(Rule):

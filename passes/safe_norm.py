@@ -10,11 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from fxguard import tree
 from fxguard.emit.patch import original_class
 from fxguard.private import exporting, in_backward
 from fxguard.rules import Repair
 
 from . import _cudnn, _stray
+
+_TRIAL_ROWS = 256  # enough that a biased and an unbiased variance agree
+_STEPS_IN_A_ROUND, _MOST_ROUNDS = 50, 100  # enough for a momentum of 0.001
+_NEAR = 0.05  # running statistics in 16 bits come no nearer
 
 
 def is_single(shape: Any) -> Any:
@@ -152,20 +157,49 @@ class SafeNormModule(Repair):
             if module.training:
                 _stray.note_real_batch(self.age)
             return call(x, *args, **kwargs)
-        frozen = object.__new__(original_class(module))  # a stand-in, since other threads may be using the layer
-        statistics = {name: None if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
-        vars(frozen).update(vars(module), training=False, _buffers=statistics)
+        frozen = _stand_in(module, training=False)
         return type(frozen).forward(frozen, _stray.gate(x, self.age, self.gradient), *args, **kwargs)
 
     def reference(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         training, single = module.training, x.shape.numel() == len(module.running_mean.flatten())
         stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
         self.history += "Rs"[single] * training
+        if single and training and not _learns_its_eval_path(module, x, args, kwargs):
+            raise ValueError("its eval path does more than use the running statistics in place of the batch's")
         module.training = training and not single
         try:
             return call(x.detach() if stopped and single and training else x, *args, **kwargs)
         finally:
             module.training = training
+
+
+def _stand_in(layer: Any, training: bool) -> Any:
+    """The layer with statistics of its own, since other threads may be using it."""
+    result = object.__new__(original_class(layer))
+    statistics = {name: None if buffer is None else buffer.clone() for name, buffer in layer._buffers.items()}
+    vars(result).update(vars(layer), training=training, _buffers=statistics)
+    return result
+
+
+def _learns_its_eval_path(layer: Any, x: Tensor, args: Any, kwargs: Any) -> bool:
+    """Whether training on one batch, over and over, makes eval mode give for that batch what training mode does."""
+    trained = _stand_in(layer, training=True)
+    noise = torch.randn(_TRIAL_ROWS, *x.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    batch = (2 * noise + 1).to(x)
+
+    def per_sample(value: Tensor) -> Tensor:  # such as the class of a conditional layer
+        return value.expand(_TRIAL_ROWS, *value.shape[1:]) if value.shape[:1] == (1,) else value
+
+    args, kwargs = tree.map_tensors(per_sample, (args, kwargs))
+    forward = type(trained).forward
+    with torch.no_grad():
+        for _ in range(_MOST_ROUNDS):
+            for _ in range(_STEPS_IN_A_ROUND):
+                learnt = forward(trained, batch.clone(), *args, **kwargs).float()
+            frozen = forward(_stand_in(trained, training=False), batch.clone(), *args, **kwargs).float()
+            if (frozen - learnt).norm() <= _NEAR * learnt.norm():
+                return True
+    return False
 
 
 class SafeGroupNorm(Repair):

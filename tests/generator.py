@@ -140,7 +140,9 @@ class BareCross(Block):
 
 
 class EmptyMean(Block):
-    by_data = True
+    """The mean is a feature, for which zero is only one choice."""
+
+    by_data, repairable = True, False
 
     def written(self, x, kind):
         return x + self.fc(x)[kind == 1].square().mean().tanh()
@@ -350,6 +352,8 @@ def judge(seed):
     )
     expected = set(SIZES) if any(block.by_data for block in blocks(model)) else wrong
     left = wrong_sizes(mended(model, lambda block: block.repairable), right)
+    if any(block.by_data and not block.repairable for block in blocks(model)):
+        left = set(SIZES)
     story = f"seed {seed}, example {size}, {[type(b).__name__ for b in blocks(model)]}\n{report}"
     assert set(report.failing) == expected, f"should fail at {sorted(expected)}: {story}"
     assert set(report.remaining) == left, f"should remain at {sorted(left)}: {story}"

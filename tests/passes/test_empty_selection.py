@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,102 @@ def test_a_fault_that_only_forcing_shows_is_a_repaired_warning(name):
 def test_a_maximum_or_a_mean_that_serves_as_a_feature_is_only_reported():
     hold(Net(lambda m, x, k: x * m.fc(x[k == 1]).mean()), (X, MIXED), "FXG202", EVERY, repaired=False)
     hold(Net(lambda m, x, k: m.fc(x[k == 1]).max(0).values), (X, MIXED), "FXG202", EVERY, repaired=False)
+
+
+def by_slots(base, term):
+    losses = base.new_zeros(2)
+    losses[0] = term
+    losses[0] *= 3
+    losses[1] = base
+    return losses.sum(), losses.detach()
+
+
+def in_place(base, term):
+    total = torch.zeros(1)
+    total += term
+    total += base
+    return total
+
+
+def running(m, base, term):
+    m.level.mul_(0.9).add_(0.1 * term.detach())
+    return base + term
+
+
+def running_in_python(m, base, term):
+    m.recent = 0.1 * term.item()
+    return base + term
+
+
+def kept(m, base, term):
+    m.total = 0 + term.detach()
+    return base + term
+
+
+# Each is given the model, another loss, and a mean over the selected rows.
+TERMS = {
+    "weighted": lambda m, base, term: base + 0.3 * term,
+    "negated": lambda m, base, term: (base - term) / 2,
+    "a learnt weight": lambda m, base, term: base + term * m.fc.bias[0].exp(),
+    "squared": lambda m, base, term: base + term.square().abs(),
+    "stacked": lambda m, base, term: torch.stack([base, term]).sum(),
+    "Python's sum": lambda m, base, term: sum([term, base]),
+    "also logged": lambda m, base, term: {"loss": base + term, "part": term.detach(), "number": term.item()},
+    "in slots": lambda m, base, term: by_slots(base, term),
+    "in place": lambda m, base, term: in_place(base, term),
+}
+NOT_TERMS = {
+    "under a log": lambda m, base, term: base - (term.abs() + 1e-8).log(),
+    "from one": lambda m, base, term: base + (1 - term),
+    "from one, later": lambda m, base, term: 1 - torch.stack([base, term]).mean(),
+    "from ones": lambda m, base, term: torch.ones_like(term) - term,
+    "a distance": lambda m, base, term: (base - term).square(),
+    "a factor": lambda m, base, term: base * term,
+    "a divisor": lambda m, base, term: base / (term + base),
+    "a sigmoid": lambda m, base, term: base + term.sigmoid(),
+    "a feature": lambda m, base, term: m.fc.bias + term,
+    "a feature too": lambda m, base, term: (base + term, (m.fc.bias + term).detach()),
+    "a feature in eval": lambda m, base, term: base + term if m.training else m.fc.bias + term,
+    "a vector of features": lambda m, base, term: torch.stack([base, term]),
+    "only logged": lambda m, base, term: (base, term.detach()),
+    "a running statistic": running,
+    "a running statistic in Python": running_in_python,
+    "kept": kept,
+}
+MEANS = {
+    "mean": lambda y, k: y[k == 1].mean(),
+    "ratio": lambda y, k: (y[:, 0] * k).sum() / k.sum(),
+    "loss": lambda y, k: F.cross_entropy(y, k - 1, ignore_index=-1),
+}
+
+
+def using(use, mean):
+    model = Net(lambda m, x, k: use(m, m.fc(x).square().mean(), mean(m.fc(x), k)))
+    model.register_buffer("level", torch.ones(()))
+    return model
+
+
+@pytest.mark.parametrize(("use", "mean"), list(zip(TERMS, itertools.cycle(MEANS))))
+def test_a_term_of_a_loss_drops_out(use, mean):
+    patched, report = fxguard.transform(using(TERMS[use], MEANS[mean]), (X, MIXED), batch=4)
+    assert report.ok and report.failing and codes(report) == ["FXG202"], report
+    base = patched.fc(X).square().mean()
+    same(patched(X, MIXED * 0), TERMS[use](patched, base, torch.zeros(())))
+
+
+@pytest.mark.parametrize("mean", MEANS)
+@pytest.mark.parametrize("use", NOT_TERMS)
+def test_where_zero_is_not_neutral_it_is_only_reported(use, mean):
+    _, report = fxguard.transform(using(NOT_TERMS[use], MEANS[mean]), (X, MIXED), batch=4)
+    assert codes(report) == ["FXG202"] and not any(f.fixed or f.repair for f in report.findings), report
+    assert report.remaining == report.checked
+
+
+@pytest.mark.parametrize(
+    "measure", [lambda y, k: (y.argmax(1) == 0)[k == 1].float().mean(), torch.no_grad()(MEANS["ratio"])]
+)
+def test_a_measurement_is_only_reported(measure):
+    hold(using(lambda m, base, term: (base, term), measure), (X, MIXED), "FXG202", EVERY, repaired=False)
 
 
 @pytest.mark.parametrize("k", [MIXED, FULL])
