@@ -13,13 +13,19 @@ from typing import Any
 from fxguard.errors import UsageError, describe
 from fxguard.rules import Rule
 
+# Older settings count cdist's rows. Each such name, with the entry that counts distances and its own default number.
+_CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}
+# Those numbers are of rows against this many others, which is the one shape that older probes tried.
+_CDIST_COLUMNS = 2048
+
 
 @dataclass(frozen=True)
 class Limit:
     most: int
-    of: str  # "rows" or "elements"
+    of: str  # the unit, such as "rows"; `_quantities` counts it
     what: str
-    source: str
+    basis: str  # "measured", "source", "reported", or "caller"
+    source: str  # the basis in words, which complete "the limit was ..."
     warning: bool = False
 
     @property
@@ -29,31 +35,82 @@ class Limit:
 
 def table(own: str | Path | Mapping[str, Any] | None = None) -> dict[str, Limit]:
     """`own` is a file from `fxguard probe`, or a mapping from a limit's name to its number or None."""
-    data = json.loads(resources.files(__package__).joinpath("limits.json").read_text("utf-8"))
-    limits = {
-        name: Limit(**{**entry, "source": data["sources"][entry["source"]]}) for name, entry in data["limits"].items()
-    }
-    source = "set by the caller"
+    limits = _shipped()
+    if own is None:
+        return limits
     if isinstance(own, (str, Path)):
-        try:
-            measured = json.loads(Path(own).read_bytes())
-            own, source = measured["limits"], f"measured on {measured['gpu']} with torch {measured['torch']}"
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UsageError(
-                f"cannot read limits from {str(own)!r}: {describe(error)}; make it with `fxguard probe`"
-            ) from error
-    if not isinstance(own, (Mapping, type(None))):
-        raise UsageError(f"limits must be a file from `fxguard probe` or a mapping, got {own!r}")
-    for name, most in (own or {}).items():
-        if name not in limits or not (most is None or (type(most) is int and most > 0)):
+        numbers, source = _read(own)
+        basis = "measured"
+    else:
+        numbers, basis, source = own, "caller", "set by the caller"
+    _validate(numbers, limits)
+    for name, most in numbers.items():
+        if name not in _CDIST_IN_ROWS:
+            _change(limits, name, most, basis, source)
+    _migrate_cdist(limits, numbers, basis, source)
+    _migrate_grid_sample(limits, numbers, basis)
+    return limits
+
+
+def _shipped() -> dict[str, Limit]:
+    data = json.loads(resources.files(__package__).joinpath("limits.json").read_text("utf-8"))
+    limits = {}
+    for name, entry in data["limits"].items():
+        source = data["bases"][entry["basis"]]
+        if note := entry.pop("note", ""):
+            source = f"{source}: {note}"
+        limits[name] = Limit(**entry, source=source)
+    return limits
+
+
+def _read(path: str | Path) -> tuple[Any, str]:
+    try:
+        measured = json.loads(Path(path).read_bytes())
+        return measured["limits"], f"measured on {measured['gpu']} with torch {measured['torch']}"
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"cannot read limits from {str(path)!r}: {describe(error)}; make it with `fxguard probe`"
+        ) from error
+
+
+def _validate(numbers: Any, limits: dict[str, Limit]) -> None:
+    if not isinstance(numbers, Mapping):
+        raise UsageError(f"limits must be a file from `fxguard probe` or a mapping, got {numbers!r}")
+    for name, most in numbers.items():
+        known = name in limits or name in _CDIST_IN_ROWS
+        if not known or not (most is None or (type(most) is int and most > 0)):
             raise UsageError(
                 f"bad limit {name!r}: {most!r}: give a positive number or None for any of {', '.join(limits)}"
             )
-        if most is None:
+
+
+def _change(limits: dict[str, Limit], name: str, most: int | None, basis: str, source: str) -> None:
+    if most is None:
+        del limits[name]
+    else:
+        limits[name] = replace(limits[name], most=most, basis=basis, source=source)
+
+
+def _migrate_cdist(limits: dict[str, Limit], numbers: Mapping[str, Any], basis: str, source: str) -> None:
+    for old_name, (name, old_default) in _CDIST_IN_ROWS.items():
+        rows = numbers.get(old_name, old_default)
+        # An older probe writes the default when it finds the limit still there, so that number says nothing new.
+        if rows == old_default or name in numbers:
+            continue
+        if rows is None:
             del limits[name]
-        else:
-            limits[name] = replace(limits[name], most=most, source=source)
-    return limits
+            continue
+        if basis == "caller":  # who may have found the number against far fewer columns, so it still caps the rows
+            limits[old_name] = replace(limits[name], most=rows, of="rows", basis=basis, source=source)
+        _change(limits, name, rows * _CDIST_COLUMNS, basis, f"{source}: {rows:,} rows against {_CDIST_COLUMNS:,}")
+
+
+def _migrate_grid_sample(limits: dict[str, Limit], numbers: Mapping[str, Any], basis: str) -> None:
+    """Older settings have one name for every grid. A lower number needs no help, as "grid-sample" covers them all."""
+    lifted = "grid-sample" in numbers and numbers["grid-sample"] is None
+    # A caller who lifts it means every grid. An older probe tried only 3x3, and so says nothing of larger ones.
+    if lifted and basis == "caller" and "grid-sample-large" not in numbers:
+        del limits["grid-sample-large"]
 
 
 @dataclass(frozen=True)

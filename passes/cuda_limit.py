@@ -1,29 +1,41 @@
 from __future__ import annotations
 
-import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch import fx
+from torch import fx, nn
 
-from fxguard.rules import Fault, Rewrite, Study
+from fxguard import tree
+from fxguard.rules import Call, Failure, Fault, Rewrite, Study, Value
+from fxguard.sizes import SizeSet
 
-from . import _limits
+from . import _gradients, _limits
 from ._arguments import by_name
-from .split_ops import ATTENTION, MULTI_HEAD, PARAMETERS, SplitRows, row_factors
+from ._demands import HALF_TYPES, Demand, Operand, demands
+from ._quantities import MULTI_HEAD, PARAMETERS, At, Given, count, first_input
+from .split_ops import SplitRows, smallest_piece
+
+_CUDA_ERROR_WORDS = ("cuda", "cudnn", "cusolver", "32-bit", "int_max", "attention", "mha_")
+_FAST_PATH_ADVICE = (
+    "for inference, call torch.backends.mha.set_fastpath_enabled(False), since torch's fused path bypasses a repair"
+)
 
 
 class CudaLimit(_limits.LimitRule):
     """One of torch's CUDA kernels meets its size limit.
 
     Point clouds, video and windowed attention fold other axes into the batch, so batch 4 works and batch 8 dies in
-    the kernel. Attention stops at 65,535 rows, also inside `MultiheadAttention` and `TransformerEncoderLayer`.
-    Padding, upsampling, fractional pooling, `grid_sample`, `eigvalsh` and `cdist` have limits too. They are predicted
-    from shapes, so `target="cuda"` needs no GPU.
+    the kernel. Attention stops at 65,535 rows or heads, also inside `MultiheadAttention` and
+    `TransformerEncoderLayer`. Padding, interpolation, fractional pooling, `grid_sample`, `eigh`, `eigvalsh` and
+    `cdist` have limits too. They are predicted from shapes, so `target="cuda"` needs no GPU. A limit of a backward
+    kernel counts only where a gradient flows through the op.
 
     The repair runs the op in pieces under the limit, with masks cut alongside. Dropout then draws other numbers than
-    one call would.
+    one call would. There is none for a single row that has too many elements, for a call with `out=`, or for
+    `MultiheadAttention` on its fused inference path.
 
     The setting `limits` takes a file from `fxguard probe`, or a mapping from a limit's name to its number, or to None
     if it is gone.
@@ -33,83 +45,123 @@ class CudaLimit(_limits.LimitRule):
     name = "cuda-limit"
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for call in study.calls(*PARAMETERS) if study.target == "cuda" else ():
+        if study.target != "cuda":
+            return
+        for call in study.calls(*PARAMETERS):
             given = by_name(PARAMETERS[call.name], call.args, call.kwargs)
-            x = call.inputs[0]
-            limit = self.table.get(_limit_name(call.name, given, x.channels_last, study.training))
-            if limit is not None:
-                factors = _measured(call.name, given, (call.outputs or [x])[0], limit.of, study.training)
-                yield Fault.at(
-                    call,
-                    call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most),
-                    limit.message,
-                    repair=SplitRows(call.name, limit.most, limit.of),
-                    suggestion=f"use a smaller batch, or split the call (the limit was {limit.source})",
-                    explains=[call.run.failure]
-                    if call.run.failure and study.device == "cuda" and _is_cuda_error(call.run.failure.message)
-                    else [],
-                    warning=limit.warning,
-                    evidence="predicted",
-                )
+            x = first_input(call.name, given)
+            known = self._known(call.name, given, Operand(_computed_in(call, x), x.channels_last, x.device))
+            for demand in known:
+                if demand.applies:
+                    yield from self._faults(study, call, given, demand, self._repair(call.name, demand, known))
+
+    def _faults(self, study: Study, call: Call, given: Given, demand: Demand, repair: SplitRows) -> Iterator[Fault]:
+        limit = self.table[demand.name]
+        has_fast_path = _has_fast_path(study, call, given)
+        is_inference = has_fast_path and not given["training"] and not _gradients.flows_through(study, call)
+        fast_path = is_inference and demand.name == "attention-flash"
+        if fast_path:  # which runs whole, whatever repair the call has for the sake of training
+            given = {**given, "query": _before_repair(given["query"])}
+        sizes = call.where(lambda at: count(demand.quantity, call.name, given, _as_floats(at)) > limit.most)
+        if not sizes or (demand.backward and not _gradients.flows_through(study, call)):
+            return
+
+        def fault(where: SizeSet, advice: str, repair: SplitRows | None = None) -> Fault:
+            return Fault.at(
+                call,
+                where,
+                limit.message,
+                repair=repair,
+                suggestion=f"{advice} (the limit was {limit.source})",
+                explains=_cuda_failures(study, call),
+                warning=limit.warning or demand.warning,
+                evidence="predicted",
+            )
+
+        if fast_path:
+            yield fault(sizes, _FAST_PATH_ADVICE)
+            return
+        stuck = sizes & call.where(
+            lambda at: smallest_piece(call.name, demand.quantity, given, _as_floats(at)) > limit.most
+        )
+        advice = "use a smaller batch, or split the call"
+        yield fault(sizes - stuck, f"{advice}; {_FAST_PATH_ADVICE}" if has_fast_path else advice, repair)
+        yield fault(stuck, "split the call yourself, since fxguard cannot cut it small enough")
 
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
         op = getattr(node.target, "__name__", "")
         if target != "cuda" or op not in PARAMETERS:
             return None
         given = by_name(PARAMETERS[op], args, kwargs)
-        x, result = given[PARAMETERS[op][0]], node.meta["example_value"]
-        result = result if isinstance(result, torch.Tensor) else result[0]
-        channels_last = x.dim() == 4 and x.shape[1] != 1 and x.stride(1) == 1
-        limit = self.table.get(_limit_name(op, given, bool(channels_last), result.requires_grad))
-        # Comparing a symbolic size leaves a guard, so a later batch that crosses the limit is compiled again.
-        if limit is None or not math.prod(_measured(op, given, result, limit.of, result.requires_grad)) > limit.most:
+        x = first_input(op, given)
+        if x.is_nested:
             return None
-        return Rewrite(SplitRows(op, limit.most, limit.of), limit.message, limit.warning)
+        result = tree.tensors(node.meta["example_value"])[0]  # its type is the one that autocast chose
+        channels_last = x.dim() == 4 and x.shape[1] != 1 and x.stride(1) == 1
+        known = self._known(op, given, Operand(result.dtype, bool(channels_last), x.device))
+        for demand in known:
+            if not demand.applies or (demand.backward and not _gradients.flows_through_node(node)):
+                continue
+            limit = self.table[demand.name]
+            # Comparing a symbolic size leaves a guard, so a later batch that crosses the limit is compiled again.
+            if count(demand.quantity, op, given) > limit.most:
+                if smallest_piece(op, demand.quantity, given) > limit.most:
+                    # The backend lists every rewrite as repaired, so this cannot be one.
+                    warnings.warn(f"{self.code} {limit.message}, and fxguard cannot split this call", stacklevel=1)
+                    return None
+                return Rewrite(self._repair(op, demand, known), limit.message, limit.warning or demand.warning)
+        return None
+
+    def _known(self, op: str, given: Given, operand: Operand) -> list[Demand]:
+        return [demand for demand in demands(op, given, operand) if demand.name in self.table]
+
+    def _repair(self, op: str, exceeded: Demand, known: list[Demand]) -> SplitRows:
+        """A call gets one repair for all modes and sizes, so it keeps every limit of the op."""
+        bound = self.table[exceeded.name].most, exceeded.quantity
+        others = {(self.table[demand.name].most, demand.quantity) for demand in known} - {bound}
+        return SplitRows(op, *bound, tuple(sorted(others)))
 
 
-def _is_cuda_error(message: str) -> bool:
-    return any(
-        word in message.lower() for word in ("cuda", "cudnn", "cusolver", "32-bit", "int_max", "attention", "mha_")
-    )
+def _as_floats(at: At) -> At:
+    """A product of lengths that all follow the batch can overflow numpy's integers."""
+
+    def length(recorded: Any) -> Any:
+        value = at(recorded)
+        return value.astype(float) if isinstance(value, np.ndarray) else value
+
+    return length
 
 
-def _limit_name(op: str, given: dict[str, Any], channels_last: bool, backward: bool) -> str:
-    x = given[PARAMETERS[op][0]]
-    rank, mode = len(x.shape), given.get("mode")
-    if op in (ATTENTION, MULTI_HEAD):
-        if rank != (4 if op == ATTENTION else 3) or (op == MULTI_HEAD and given.get("need_weights", True)):
-            return ""  # these take the plain path, which has no limit
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
-        if dtype in (torch.float16, torch.bfloat16):
-            return "attention-backward" if backward else "attention-flash"
-        return "attention-dropout" * (
-            dtype == torch.float32 and bool(given.get("dropout_p")) and given.get("training", True)
-        )
-    if op == "pad" and mode in ("reflect", "replicate"):
-        return (
-            f"{mode}-2d"
-            if rank == 4
-            else "reflect-1d" * (mode == "reflect" and rank == 3 and len(given["pad"]) == 2 and backward)
-        )
-    if op == "interpolate" and rank == 4 and not given.get("antialias"):
-        if mode == "bilinear":
-            return "bilinear" * (backward or channels_last)
-        return "nearest" * (mode in (None, "nearest") and backward and channels_last)
-    if op == "grid_sample":
-        through_cudnn = (
-            mode in (None, "bilinear") and given.get("padding_mode", "zeros") == "zeros" and given.get("align_corners")
-        )
-        return "grid-sample" * bool(rank == 4 and through_cudnn)
-    if op == "cdist":
-        return ("cdist-backward" if backward else "cdist") * (
-            given.get("p") == 1 and rank == len(given["x2"].shape) == 2
-        )
-    return {"fractional_max_pool2d": "fractional-pool" * (rank == 4), "linalg_eigvalsh": "eigvalsh"}.get(op, "")
+def _computed_in(call: Call, x: Value) -> torch.dtype:
+    """The type that attention computes in."""
+    autocast = call.autocast
+    # The caller's autocast for CUDA does not reach a run on the CPU, but says what the GPU will do.
+    if autocast is None and x.device is not None and x.device.type == "cpu" and torch.is_autocast_enabled("cuda"):
+        autocast = torch.get_autocast_dtype("cuda")
+    return x.dtype if autocast is None or x.dtype == torch.float64 else autocast
 
 
-def _measured(op: str, given: dict[str, Any], result: Any, of: str, backward: bool) -> tuple[Any, ...]:
-    """The lengths whose product the limit applies to."""
-    if of == "rows":
-        return row_factors(op, given)
-    counts_result = op == "interpolate" or (given["mode"] == "replicate" and backward)
-    return tuple((result if counts_result else given["input"]).shape)
+def _has_fast_path(study: Study, call: Call, given: Given) -> bool:
+    """Whether in inference the layer skips this call, unless it is watched, and reaches flash attention from C++."""
+    if call.name != MULTI_HEAD or not torch.backends.mha.get_fastpath_enabled():
+        return False
+    layer = study.model.get_submodule(call.site.module)
+    if not isinstance(layer, nn.MultiheadAttention) or not layer.batch_first or layer.num_heads % 2:
+        return False
+    query, key, value = (_before_repair(given[name]) for name in ("query", "key", "value"))
+    under_autocast = call.autocast is not None or torch.is_autocast_enabled("cuda")
+    return query is key is value and query.dtype in HALF_TYPES and not under_autocast
+
+
+def _before_repair(value: Value) -> Value:
+    """The whole tensor that a repair cut this piece from."""
+    while value.source is not None and value.source.by_repair and value.source.name in ("narrow", "clone"):
+        value = value.source.inputs[0]
+    return value
+
+
+def _cuda_failures(study: Study, call: Call) -> list[Failure]:
+    failure = call.run.failure
+    if failure and study.device == "cuda" and any(word in failure.message.lower() for word in _CUDA_ERROR_WORDS):
+        return [failure]
+    return []

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxguard.rules import Fault, Repair, Rewrite, Study
+from fxguard.rules import Call, Fault, Repair, Rewrite, Study
 
-from . import _cudnn, _limits
+from . import _cudnn, _gradients, _limits
 from .safe_norm import bind, traced_batch_norm
 
+# It is the gradients that overflow past these, so they count only where one flows.
 _OVERFLOWS = ("batch-norm-rows", "batch-norm-elements")
 
 
@@ -75,13 +76,16 @@ class LargeBatchNorm(_limits.LimitRule):
     def _repair(self) -> Repair:
         return WideBatchNorm(*(self.table[name].most if name in self.table else math.inf for name in _OVERFLOWS))
 
-    def _applicable(self, x: Any, training: bool) -> Iterator[tuple[_limits.Limit, tuple[Any, ...]]]:
-        """Each limit on this input, with the lengths whose product it applies to."""
-        names = [*_OVERFLOWS] * (x.dtype == torch.float16 and len(x.shape) > 2) + ["batch-norm-cudnn"] * (
-            len(x.shape) == 3
-        )
-        for limit in filter(None, map(self.table.get, names if training else ())):
-            yield limit, tuple(x.shape[:1] if limit.of == "rows" else x.shape)
+    def _applicable(self, x: Any) -> Iterator[tuple[str, _limits.Limit, tuple[Any, ...]]]:
+        """Each limit on this input to a layer in training, with the lengths whose product it applies to."""
+        names: list[str] = []
+        if x.dtype == torch.float16 and len(x.shape) > 2:
+            names += _OVERFLOWS
+        if len(x.shape) == 3:
+            names.append("batch-norm-cudnn")
+        for name in names:
+            if limit := self.table.get(name):
+                yield name, limit, tuple(x.shape[:1] if limit.of == "rows" else x.shape)
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:
@@ -89,24 +93,32 @@ class LargeBatchNorm(_limits.LimitRule):
                 yield Fault.at(
                     failure, failure.sizes, "cuDNN refuses this BatchNorm", repair=self._repair(), explains=[failure]
                 )
-        for call in study.calls("batch_norm") if study.target == "cuda" else ():
-            if call.function is F.batch_norm:
-                x, _, _, _, _, training, _, _ = bind(*call.args, **call.kwargs)
-                for limit, factors in self._applicable(x, training and study.training):
-                    yield Fault.at(
-                        call,
-                        call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most),
-                        limit.message,
-                        repair=self._repair(),
-                        suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",
-                        warning=limit.warning,
-                        evidence="predicted",
-                    )
+        if study.target == "cuda" and study.training:
+            for call in study.calls("batch_norm"):
+                if call.function is F.batch_norm:
+                    yield from self._predicted(study, call)
+
+    def _predicted(self, study: Study, call: Call) -> Iterator[Fault]:
+        x, _, _, _, _, training, _, _ = bind(*call.args, **call.kwargs)
+        if not training:
+            return
+        for name, limit, factors in self._applicable(x):
+            sizes = call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most)
+            if sizes and (name not in _OVERFLOWS or _gradients.flows_through(study, call)):
+                yield Fault.at(
+                    call,
+                    sizes,
+                    limit.message,
+                    repair=self._repair(),
+                    suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",
+                    warning=limit.warning,
+                    evidence="predicted",
+                )
 
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
         if target == "cuda" and node.target in (F.batch_norm, traced_batch_norm):
             x, _, _, _, _, training, _, _ = bind(*args, **kwargs)
-            for limit, factors in self._applicable(x, training):
-                if not limit.warning and math.prod(factors) > limit.most:
+            for name, limit, factors in self._applicable(x) if training else ():
+                if name in _OVERFLOWS and _gradients.flows_through_node(node) and math.prod(factors) > limit.most:
                     return Rewrite(self._repair(), limit.message)
         return None

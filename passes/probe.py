@@ -3,66 +3,34 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import _limits
+from ._probes import SHAPES, Probe
 
+WORKS, FAILS, OUT_OF_MEMORY, NOT_MEASURED = "works", "fails", "out of memory", "not measured"
+#: Tries one of `SHAPES`, by its name, at a number of rows.
+Attempt = Callable[[str, int], str]
 
-@dataclass(frozen=True)
-class Probe:
-    op: Callable[[Tensor], Tensor]
-    row: tuple[int, ...]
-    dtype: torch.dtype = torch.float32
-    backward: bool = False
-    elements: int = 1  # that one row adds to a limit on elements
-    channels_last: bool = False
+#: The first probe of each limit.
+PROBES = {name: probe for name, probe in SHAPES.items() if name == probe.limit}
 
-
-def _attention(x: Tensor, dropout: float = 0.0) -> Tensor:
-    return F.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
-
-
-def _flash(x: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return _attention(x)
-
-
-def _norm(x: Tensor) -> Tensor:
-    return torch.nn.BatchNorm1d(x.shape[1], device=x.device)(x)
-
-
-def _distances(x: Tensor) -> Tensor:
-    return torch.cdist(x, x.new_ones(2048, 3), p=1)
-
-
-_HALF, _IMAGE, _SMALL = torch.float16, (64, 256, 256), (64, 128, 128)
-PROBES = {
-    "attention-dropout": Probe(lambda x: _attention(x, 0.1), (2, 8, 16)),
-    "attention-backward": Probe(_attention, (2, 8, 16), torch.bfloat16, True),
-    "attention-flash": Probe(_flash, (2, 8, 16), torch.bfloat16),
-    "reflect-1d": Probe(lambda x: F.pad(x, (1, 1), "reflect"), (2, 3), backward=True),
-    "reflect-2d": Probe(lambda x: F.pad(x, (1,) * 4, "reflect"), _IMAGE, _HALF, False, 2**22),
-    "replicate-2d": Probe(lambda x: F.pad(x, (1,) * 4, "replicate"), _IMAGE, _HALF, True, 64 * 258 * 258),
-    "bilinear": Probe(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), _SMALL, _HALF, True, 2**22, True),
-    "nearest": Probe(lambda x: F.interpolate(x, scale_factor=2), _SMALL, _HALF, True, 2**22, True),
-    "fractional-pool": Probe(lambda x: F.fractional_max_pool2d(x, 2, output_size=2), (2, 4, 4)),
-    "eigvalsh": Probe(lambda x: torch.linalg.eigvalsh(x @ x.mT + torch.eye(4, device=x.device)), (4, 4)),
-    "grid-sample": Probe(lambda x: F.grid_sample(x, x.permute(0, 2, 3, 1).tanh(), align_corners=True), (2, 3, 3)),
-    "cdist": Probe(_distances, (3,)),
-    "cdist-backward": Probe(_distances, (3,), backward=True),
-    "batch-norm-rows": Probe(_norm, (8, 16), _HALF, True),
-    "batch-norm-elements": Probe(_norm, (256, 64), _HALF, True, 2**14),
-    "batch-norm-cudnn": Probe(_norm, (8, 16), backward=True),
-}
+# Only torch's own allocator raises OutOfMemoryError. The driver, cuDNN, cuBLAS and cuSOLVER say it in words.
+_MEMORY_WORDS = ("out of memory", "alloc_failed", "allocation_failed", "can't allocate memory", "bad_alloc")
+# Far above the rounding of half precision, and far below what a kernel that skips or mixes up rows leaves.
+_WRONG_VALUES = 0.1
+_FEWEST_ROWS = 2
+# Each attempt takes seconds. One that takes this long has hung the GPU.
+_MOST_SECONDS = 300
+# From this many units in a row, twice the limit would not fit in memory.
+_WIDE_ROW = 256
 
 
 def make_input(probe: Probe, rows: int, device: str) -> Tensor:
@@ -71,47 +39,102 @@ def make_input(probe: Probe, rows: int, device: str) -> Tensor:
 
 
 def attempt(probe: Probe, rows: int, device: str) -> str:
-    """ "works", "fails" or "out of memory"."""
+    """WORKS, FAILS or OUT_OF_MEMORY."""
     try:
-        x = make_input(probe, rows, device).requires_grad_(probe.backward)
-        y = probe.op(x)
-        if probe.backward:
-            y.backward(y.detach())
-        last = (x.grad if x.grad is not None else y)[-2:]
-        return "works" if last.isfinite().all() else "fails"
-    except torch.OutOfMemoryError:
-        return "out of memory"
-    except RuntimeError:
-        return "fails"
+        x = make_input(probe, rows, device)
+        last = _last_rows(probe, x)
+        if not last.isfinite().all():
+            return FAILS
+        if probe.repeatable:  # a kernel may leave the last rows unwritten, and raise nothing
+            alone = _last_rows(probe, x[-_FEWEST_ROWS:].clone())
+            if (last - alone).norm() > _WRONG_VALUES * alone.norm():
+                return FAILS
+        return WORKS
+    except (torch.OutOfMemoryError, MemoryError):
+        return OUT_OF_MEMORY
+    except RuntimeError as error:
+        return OUT_OF_MEMORY if any(words in str(error).lower() for words in _MEMORY_WORDS) else FAILS
 
 
-def _isolated(name: str, rows: int) -> str:
-    """In a process of its own, since some CUDA errors spoil every later call."""
-    done = subprocess.run(
-        [sys.executable, "-m", __name__, name, str(rows)], capture_output=True, text=True, check=False
-    )
-    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else "not measured"
+def _last_rows(probe: Probe, x: Tensor) -> Tensor:
+    """Of the result, or for a probe of backward, of the input's gradient."""
+    x = x.detach().requires_grad_(probe.backward)
+    with torch.set_grad_enabled(probe.backward):
+        result = probe.op(x)
+    if probe.backward:
+        result.backward(result.detach())
+        assert x.grad is not None
+        result = x.grad
+    return result[-_FEWEST_ROWS:].to(torch.float32, copy=True)
 
 
-def measure(name: str, most: int, run: Callable[[str, int], str] = _isolated) -> int | str | None:
-    """The limit on this GPU: `most` again, a lower number, None if it is gone, or the reason it is not known."""
-    per_row = PROBES[name].elements
-    good, bad = 2, most // per_row + 1
-    for rows in (good, bad - 1):
-        outcome = run(name, rows)
-        if outcome == "fails" and rows > 2:
-            bad = rows
-        elif outcome != "works":
-            return f"{outcome} at {rows} rows"
-        else:
-            good = rows
-    if good + 1 == bad and good == most // per_row:
-        beyond = [run(name, rows) for rows in (bad, 2 * bad + 1 if per_row == 1 else bad + 1)]
-        return most if "fails" in beyond else None if set(beyond) == {"works"} else f"{beyond[-1]} past the limit"
+def in_new_process(shape: str, sizes: Sequence[int], device: str = "cuda") -> list[str]:
+    """An attempt at each size in turn. Some CUDA errors spoil every later call, so only the last may be one to fail."""
+    command = [sys.executable, "-m", __name__, shape, device, *map(str, sizes)]
+    # fxguard may be importable only through this process's path, as it is from a checkout.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, check=False, env=environment, timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return [f"{NOT_MEASURED} (no answer in {_MOST_SECONDS} s)"] * len(sizes)
+    if done.returncode != 0:  # as when the system kills it for the memory that it takes
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        return [f"{NOT_MEASURED} (exit status {done.returncode}: {last_line})"] * len(sizes)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _isolated(shape: str, rows: int) -> str:
+    return in_new_process(shape, [rows])[0]
+
+
+class _Unknown(Exception):
+    """An attempt neither worked nor failed."""
+
+
+def measure(name: str, most: int, run: Attempt = _isolated) -> int | str | None:
+    """The limit on this GPU: the lowest over its shapes, None if it is gone, or the reason that it is not known."""
+    found, reasons = [], []
+    for shape, probe in SHAPES.items():
+        if probe.limit == name:
+            try:
+                found.append(_measure_shape(shape, probe, most, run))
+            except _Unknown as reason:
+                reasons.append(str(reason))
+    lowest = min((number for number in found if number is not None), default=None)
+    # Some of the shapes are enough to lower a limit, but it takes them all to confirm, raise or lift it.
+    if reasons and (lowest is None or lowest >= most):
+        return reasons[0]
+    return lowest
+
+
+def _measure_shape(shape: str, probe: Probe, most: int, run: Attempt) -> int | None:
+    def works(rows: int) -> bool:
+        outcome = run(shape, rows)
+        if outcome not in (WORKS, FAILS):
+            raise _Unknown(f"{outcome} at {rows} rows of {shape}")
+        return outcome == WORKS
+
+    edge = probe.most_rows(most)
+    if not works(edge):
+        if not works(_FEWEST_ROWS):
+            raise _Unknown(f"{shape} fails at any size")
+        good, bad = _FEWEST_ROWS, edge
+    elif not works(edge + 1):
+        return most
+    else:
+        good = edge + 1
+        bad = good + 1 if probe.elements >= _WIDE_ROW else 2 * good + 1
+        if works(bad):
+            return None
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if run(name, middle) == "works" else (good, middle)
-    return good * per_row
+        if works(middle):
+            good = middle
+        else:
+            bad = middle
+    return probe.amount(good)
 
 
 def measure_all() -> Iterator[tuple[str, int | str | None]]:
@@ -129,4 +152,5 @@ def document(results: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(attempt(PROBES[sys.argv[1]], int(sys.argv[2]), "cuda")))
+    _shape, _device, *_sizes = sys.argv[1:]
+    print(json.dumps([attempt(SHAPES[_shape], int(rows), _device) for rows in _sizes]))

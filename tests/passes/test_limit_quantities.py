@@ -1,0 +1,408 @@
+"""Each limit is applied to what its kernel counts, and only where that kernel runs."""
+
+import pytest
+import torch
+import torch._dynamo
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+import fxguard
+from fxguard.passes import _demands
+from support import Net, codes, rows, same, step
+
+X = torch.randn(4, 4)
+CUDA = {"target": "cuda", "device": "cpu"}
+MOST = 3_500_000  # past the highest limit below
+attention = F.scaled_dot_product_attention
+
+
+def failing(body, mode="eval", device="cpu", batch=MOST, **parts):
+    report = fxguard.check(Net(body, **parts).to(device), X.to(device), batch=batch, mode=mode, **CUDA)
+    assert not report.undecided and set(codes(report)) <= {"FXG401", "FXG403"}, report
+    return report.failing
+
+
+def spread(m, x, *shape):
+    """A tensor with a gradient, and this shape after its rows."""
+    return m.fc(x)[:, 0].view(-1, *[1] * len(shape)).expand(-1, *shape).contiguous()
+
+
+def sample(m, x, side, channels=1, dtype=torch.float32):
+    image, grid = spread(m, x, channels, 2, 2), spread(m, x, side, side, 2)
+    return F.grid_sample(image.to(dtype), grid.to(dtype), align_corners=True)
+
+
+def half_attention(m, x, **options):
+    return attention(*[spread(m, x, 2, 2, 8).bfloat16()] * 3, **options)
+
+
+def shrink(m, x, channels):
+    image = spread(m, x, channels, 32, 32).contiguous(memory_format=torch.channels_last)
+    return F.interpolate(image, size=2, mode="bilinear")
+
+
+DIRECT = {"compute_mode": "donot_use_mm_for_euclid_dist"}
+MASK = torch.ones(2, 2, dtype=torch.bool)
+# The first batch size that fails in eval and in training, or 0 if none does.
+FIRST_FAILURES = {
+    "3x3 grid": (lambda m, x: sample(m, x, 3), 1_376_236, 1_376_236),
+    "16x16 grid": (lambda m, x: sample(m, x, 16), 65_536, 65_536),
+    "too many channels for cuDNN": (lambda m, x: sample(m, x, 16, channels=1025), 0, 0),
+    "too many elements for cuDNN": (lambda m, x: sample(m, x, 128), 0, 0),
+    "bf16 grid": (lambda m, x: sample(m, x, 16, dtype=torch.bfloat16), 0, 0),
+    "cdist, p=3": (lambda m, x: torch.cdist(m.fc(x), x.new_ones(50_000, 4), p=3), 42_950, 42_950),
+    "cdist, batch second": (lambda m, x: torch.cdist(x.new_ones(50_000, 4), m.fc(x), p=1), 42_950, 42_950),
+    "cdist, all pairs": (lambda m, x: torch.cdist(m.fc(x), x, p=1), 46_341, 46_341),
+    "cdist, few columns": (lambda m, x: torch.cdist(m.fc(x), x.new_ones(8, 4), p=1), 0, 0),
+    "cdist by matmul": (lambda m, x: torch.cdist(m.fc(x), x.new_ones(50_000, 4)), 0, 0),
+    "cdist, no matmul": (lambda m, x: torch.cdist(m.fc(x), x.new_ones(50_000, 4), **DIRECT), 42_950, 42_950),
+    "cdist, 25 rows": (lambda m, x: torch.cdist(spread(m, x, 25, 1), x.new_ones(25, 1)), 3_435_974, 3_435_974),
+    "cdist, 26 rows": (lambda m, x: torch.cdist(spread(m, x, 26, 1), x.new_ones(25, 1)), 0, 0),
+    "cdist, batched": (lambda m, x: torch.cdist(spread(m, x, 128, 256), x.new_ones(256, 256), p=1.5), 65_536, 257),
+    "cdist, p=0": (lambda m, x: torch.cdist(spread(m, x, 128, 256), x.new_ones(256, 256), p=0), 65_536, 65_536),
+    "flash": (half_attention, 65_536, 65_536),
+    "a mask rules flash out": (lambda m, x: half_attention(m, x, attn_mask=MASK), 0, 65_536),
+    "a mask and dropout": (lambda m, x: half_attention(m, x, attn_mask=MASK, dropout_p=0.1), 65_536, 65_536),
+    "fp32 rows": (lambda m, x: attention(*[spread(m, x, 2, 2, 8)] * 3), 0, 0),
+    "heads": (lambda m, x: attention(*[spread(m, x, 2, 8)[None]] * 3), 65_536, 65_536),
+    "fp64 heads": (lambda m, x: attention(*[spread(m, x, 2, 8)[None].double()] * 3), 0, 0),
+    "eigh": (lambda m, x: torch.linalg.eigh(spread(m, x, 2, 1, 1)).eigenvalues, 32_768, 32_768),
+    "padded channels": (lambda m, x: F.pad(m.fc(x), (1, 1), "reflect"), 0, 65_536),
+    "pooled channels": (lambda m, x: F.fractional_max_pool2d(spread(m, x, 4, 4), 2, 2), 65_536, 65_536),
+    "pooled indices": (lambda m, x: F.fractional_max_pool2d(spread(m, x, 1, 4, 4), 2, 2, None, True), 65_536, 65_536),
+    "large input": (lambda m, x: shrink(m, x, 16), 131_072, 131_072),
+    "large input, few channels": (lambda m, x: shrink(m, x, 8), 0, 0),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_FAILURES)
+def test_the_first_size_that_fails(name):
+    body, *first = FIRST_FAILURES[name]
+    assert [failing(body, mode).first for mode in ("eval", "train")] == first
+
+
+def test_3d_attention_counts_where_this_torch_fuses_it():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        attention(*[torch.randn(7, 8, 16)] * 3)
+    fused = any("flash" in event.name for event in profile.events())
+    assert failing(lambda m, x: attention(*[spread(m, x, 2, 8)] * 3)).first == (65_536 if fused else 0)
+
+
+def test_older_versions_of_torch_escape_some_limits(monkeypatch):
+    monkeypatch.setattr(_demands, "FUSES_3D_ATTENTION", False)
+    monkeypatch.setattr(_demands, "BATCHES_LARGE_MATRICES", False)
+    assert not failing(lambda m, x: attention(*[spread(m, x, 2, 8)] * 3))
+    assert [failing(lambda m, x: torch.linalg.eigvalsh(spread(m, x, n, n))).first for n in (32, 33)] == [65_536, 0]
+
+
+@pytest.mark.parametrize(
+    ("started", "capability", "cudnn", "prefers"),
+    [(True, (9, 0), 91900, True), (True, (8, 0), 91900, False), (True, (9, 0), 91002, False), (False, None, 0, False)],
+)
+def test_flash_is_spared_only_on_a_gpu_known_to_prefer_cudnn(started, capability, cudnn, prefers, monkeypatch):
+    monkeypatch.setattr(_demands, "_CUDNN_TAKES_ANY_ROWS", True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability or pytest.fail("it starts CUDA"))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
+    assert _demands.prefers_cudnn_attention(torch.device("cuda")) == prefers
+    monkeypatch.setattr(_demands, "_CUDNN_TAKES_ANY_ROWS", False)
+    assert not _demands.prefers_cudnn_attention(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("width", "severity"), [(8, "warning"), (12, "error")])
+def test_such_a_gpu_gets_a_warning_for_heads_that_cudnn_takes(width, severity, monkeypatch):
+    monkeypatch.setattr(_demands, "prefers_cudnn_attention", lambda _: True)
+    model = Net(lambda m, x: attention(*[spread(m, x, 2, 2, width).bfloat16()] * 3))
+    assert [f.severity for f in fxguard.check(model, X, batch=70_000, mode="eval", **CUDA).findings] == [severity]
+
+
+def reflect(x):
+    return F.pad(x[:, None], (1, 1), "reflect")[:, 0, :4]
+
+
+def written_in_place(m, x):
+    result = torch.zeros_like(x)
+    result[:] = reflect(m.fc(x))
+    return result
+
+
+def put_aside(m, x):
+    m.penalty = reflect(m.fc(x)).sum()
+    return m.fc(x)
+
+
+FLOWS = {
+    "after a weight": (lambda m, x: reflect(m.fc(x)), True),
+    "written in place": (written_in_place, True),
+    "put aside for the loss": (put_aside, True),
+    "raw input": (lambda m, x: m.fc(reflect(x)), False),
+    "typed like a weight": (lambda m, x: m.fc(reflect(x.double().type_as(m.fc.weight))), False),
+    "frozen weight": (lambda m, x: m.fc(reflect(m.frozen(x))), False),
+    "detached before": (lambda m, x: m.fc(reflect(m.fc(x).detach())), False),
+    "detached after": (lambda m, x: m.fc(reflect(m.fc(x)).tanh().detach()), False),
+    "only its indices": (lambda m, x: m.fc(x) * reflect(m.fc(x)).max(1)[1][:, None], False),
+}
+
+
+def frozen():
+    return nn.Linear(4, 4).requires_grad_(False)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("name", FLOWS)
+def test_a_backward_limit_counts_only_where_a_gradient_flows(name, device):
+    body, flows = FLOWS[name]
+    assert failing(body, "train", device, frozen=frozen()).first == (65_536 if flows else 0)
+
+
+def test_no_gradient_flows_in_a_no_grad_block():
+    def body(m, x):
+        with torch.no_grad():
+            x = reflect(m.fc(x))
+        return m.fc(x)
+
+    assert not failing(body, "train")
+
+
+LOOKS_LIKE_NO_GRAD = pytest.mark.xfail(reason="the recorder sees its forward as a no_grad block", strict=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=LOOKS_LIKE_NO_GRAD)])
+def test_a_gradient_flows_through_a_checkpoint(reentrant):
+    assert failing(lambda m, x: checkpoint(reflect, m.fc(x), use_reentrant=reentrant) * 2, "train").first == 65_536
+
+
+def test_fp16_batch_norm_without_a_gradient_cannot_overflow_one():
+    norm = nn.BatchNorm1d(2, affine=False)
+    assert not failing(lambda m, x: m.norm(x.view(-1, 2, 2).half()), "train", norm=norm)
+    assert failing(lambda m, x: m.norm(m.fc(x).view(-1, 2, 2).half()), "train", norm=norm).first == 880_802
+
+
+def attend(m, x):
+    tokens = m.fc(x)[None]
+    return m.attention(tokens, tokens, tokens, need_weights=False)[0][0]
+
+
+def attend_under_autocast(m, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return attend(m, x)
+
+
+def attend_without_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        return attend(m, x)
+
+
+def test_autocast_counts_as_it_was_at_the_call():
+    layer = nn.MultiheadAttention(4, 1)
+    assert not failing(attend, "train", attention=layer)
+    assert failing(attend_under_autocast, "train", attention=layer).first == 65_536
+    with torch.autocast("cpu", torch.bfloat16):
+        assert failing(attend, "train", attention=layer).first == 65_536
+        assert not failing(attend_without_autocast, "train", attention=layer)
+
+
+def test_autocast_for_cuda_counts_in_a_run_on_the_cpu():
+    torch.set_autocast_enabled("cuda", True)  # as torch.autocast("cuda") does on a machine with a GPU
+    try:
+        assert failing(attend, "train", attention=nn.MultiheadAttention(4, 1)).first == 65_536
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+class Kernel(TorchFunctionMode):
+    """Notes how much of a quantity each call of an op has, by `count(first argument, result)`."""
+
+    def __init__(self, name, count):
+        super().__init__()
+        self.name, self.count, self.amounts = name, count, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") == self.name:
+            self.amounts.append(self.count((*args, *(kwargs or {}).values())[0], result))
+        return result
+
+
+def varied(m, x, *shape):
+    weights = torch.arange(1, torch.Size(shape).numel() + 1, device=x.device).view(shape).cos()
+    return (spread(m, x, *shape) + weights).sin()
+
+
+def grouped(m, x):
+    keys = varied(m, x, 3, 4)[None]
+    query = varied(m, x, 3, 3, 4).flatten(0, 1)[None]
+    return attention(query, keys, keys, attn_mask=query[0, :, :, :3], enable_gqa=True)
+
+
+def eigenvectors(m, x):
+    matrices = varied(m, x, 2, 2, 2) + torch.diag(torch.tensor([0.0, 5.0]))
+    values, vectors = torch.linalg.eigh(matrices, "U")
+    return values, vectors.square()
+
+
+DISTANCES = "cdist", lambda x, y: y.numel()
+HEADS = "scaled_dot_product_attention", lambda x, y: y.shape[-3]
+# The lowered limits, the first size past them, the op and its quantity, and the model.
+SPLITS = {
+    "all pairs": ({"cdist-distances": 50}, 8, DISTANCES, lambda m, x: torch.cdist(m.fc(x), x, p=3)),
+    "one long row": ({"cdist-distances": 7}, 8, DISTANCES, lambda m, x: torch.cdist(m.fc.bias[None], x, p=1)),
+    "matrices": ({"cdist-distances": 60}, 6, DISTANCES, lambda m, x: torch.cdist(varied(m, x, 3, 4), m.fc.weight)),
+    "large matrices": (
+        {"cdist-distances": 60},
+        4,
+        DISTANCES,
+        lambda m, x: torch.cdist(m.fc(x).expand(2, 1, -1, 4), torch.stack([x, x + 1]), p=1),
+    ),
+    "differences": (
+        {"cdist-backward-batched": 9 * 48},
+        6,
+        ("cdist", lambda x, y: (y.shape[:-2].numel() - 1) * 48),
+        lambda m, x: torch.cdist(varied(m, x, 2, 3, 4), m.fc.weight, p=1),
+    ),
+    "heads": ({"attention-heads": 5}, 6, HEADS, lambda m, x: attention(*[varied(m, x, 3, 4).expand(2, -1, 3, 4)] * 3)),
+    "grouped heads": ({"attention-heads": 16}, 6, HEADS, grouped),
+    "rows and heads": (
+        {"attention-heads": 5, "attention-dropout": 5},
+        6,
+        ("scaled_dot_product_attention", lambda x, y: max(y.shape[:2])),
+        lambda m, x: attention(*[varied(m, x, 3, 4) * x[:, 0].view(-1, 1, 1, 1)] * 3, dropout_p=1e-9),
+    ),
+    "eigh": ({"eigvalsh": 10}, 6, ("linalg_eigh", lambda x, y: x.shape[:-2].numel()), eigenvectors),
+    "large grid": (
+        {"grid-sample-large": 5},
+        6,
+        ("grid_sample", lambda x, y: len(y)),
+        lambda m, x: F.grid_sample(varied(m, x, 1, 3, 3), varied(m, x, 4, 4, 2), align_corners=True),
+    ),
+    "padded channels": (
+        {"reflect-1d-channels": 5},
+        6,
+        ("pad", lambda x, y: y.shape[1]),
+        lambda m, x: F.pad(m.fc(x)[None], (1, 1), "reflect"),
+    ),
+    "pooled channels": (
+        {"fractional-pool-channels": 5},
+        6,
+        ("fractional_max_pool2d_with_indices", lambda x, y: len(x)),
+        lambda m, x: F.fractional_max_pool2d(varied(m, x, 7, 7), 2, 3, return_indices=True),
+    ),
+}
+if _demands.FUSES_3D_ATTENTION:
+    SPLITS["3-d"] = ({"attention-heads": 5}, 6, HEADS, lambda m, x: attention(*[varied(m, x, 3, 4)] * 3))
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_the_pieces_are_under_the_limit(name):
+    limits, first, kernel, body = SPLITS[name]
+    model = Net(body)
+    patched, report = fxguard.transform(
+        model, X[:2], batch=12, mode="train", settings={"FXG401.limits": limits}, **CUDA
+    )
+    assert list(report.failing) == list(range(first, 13)) and report.ok and report.parity_holds, report
+    same(step(patched, rows(X, first - 1)), step(model, rows(X, first - 1)), exact=True)
+    with Kernel(*kernel) as pieces:
+        patched(*rows(X, 23))
+    assert len(pieces.amounts) > 1 and max(pieces.amounts) <= max(limits.values())
+    same(step(patched, rows(X, 23)), step(model, rows(X, 23)))
+
+
+def compile_for_cuda(model, limits):
+    torch.compiler.reset()
+    fxguard.backend_report(clear=True)
+    options = {"backend": "aot_eager", "target": "cuda", "settings": {"FXG401.limits": limits}}
+    return torch.compile(model, backend="fxguard", options=options, dynamic=True, fullgraph=True)
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_the_backend_repairs_from_the_same_size(name):
+    limits, first, _, body = SPLITS[name]
+    model = Net(body)
+    compiled = compile_for_cuda(model, limits)
+    for size, found in ((first - 1, []), (first, ["FXG401"])):
+        same(step(model, rows(X, size), compiled.forward), step(model, rows(X, size)))
+        assert codes(fxguard.backend_report()) == found
+
+
+@pytest.mark.parametrize(
+    "name", ["after a weight", "written in place", "raw input", "detached after", "only its indices"]
+)
+def test_the_backend_follows_the_gradient(name):
+    body, flows = FLOWS[name]
+    compile_for_cuda(Net(body), {"reflect-1d": 5})(*rows(X, 6))
+    assert bool(fxguard.backend_report().findings) == flows
+
+
+def test_the_backend_sees_an_autocast_inside_forward():
+    model = Net(attend_under_autocast, attention=nn.MultiheadAttention(4, 1))
+    compile_for_cuda(model, {"attention-backward": 5})(*rows(X, 6))
+    assert codes(fxguard.backend_report()) == ["FXG401"]
+
+
+@pytest.mark.parametrize("name", ["all pairs", "differences", "grouped heads", "eigh"])
+def test_a_patched_model_compiles_whole(name):
+    limits, _, _, body = SPLITS[name]
+    model = Net(body)
+    patched, _ = fxguard.transform(model, X[:2], batch=12, mode="train", settings={"FXG401.limits": limits}, **CUDA)
+    patched(X)  # a repair inside a lambda is put in place at its first call, which Dynamo cannot trace
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="aot_eager", dynamic=True, fullgraph=True)
+    same(step(patched, rows(X, 9), compiled.forward), step(model, rows(X, 9)))
+
+
+def test_one_repair_keeps_the_limits_of_both_modes():
+    model = Net(lambda m, x: torch.cdist(varied(m, x, 3, 4), m.fc.weight, p=1))
+    for forward, backward in ((8, 20), (20, 8)):  # the most matrices of 3x4 distances with 4 features
+        limits = {"cdist-distances": forward * 12, "cdist-backward-batched": (backward - 1) * 48}
+        _, report = fxguard.transform(model, X, batch=50, settings={"FXG401.limits": limits}, **CUDA)
+        assert report.failing.first == 9 and report.ok, report
+
+
+def test_cdist_by_matmul_is_never_cut():
+    model = Net(lambda m, x: torch.cdist(m.fc(x), x))
+    patched, report = fxguard.transform(model, X, batch=40, settings={"FXG401.limits": {"cdist-distances": 99}}, **CUDA)
+    assert list(report.failing) == list(range(10, 26)) and report.ok, report
+    with Kernel(*DISTANCES) as calls:
+        patched(*rows(X, 26))
+    assert calls.amounts == [26 * 26]
+
+
+def one_large_row(m, x):
+    return F.pad(m.fc(x)[None, None], (1, 1, 0, 0), "replicate")
+
+
+@pytest.mark.parametrize(
+    "body", [one_large_row, lambda m, x: torch.linalg.eigvalsh(x.view(-1, 2, 2), out=x.new_empty(len(x), 2))]
+)
+def test_what_cannot_be_cut_is_reported_without_a_repair(body):
+    settings = {"FXG401.limits": {"replicate-2d": 20, "eigvalsh": 5}}
+    _, report = fxguard.transform(Net(body), X, batch=12, mode="eval", settings=settings, **CUDA)
+    assert list(report.remaining) == list(range(6, 13)), report
+    assert [(finding.fixed, finding.repair) for finding in report.findings] == [(False, "")]
+
+
+def test_the_backend_warns_of_what_it_cannot_cut():
+    with pytest.warns(UserWarning, match="FXG401.*cannot split"):
+        compile_for_cuda(Net(one_large_row), {"replicate-2d": 20})(*rows(X, 6))
+    assert not fxguard.backend_report().findings
+
+
+@pytest.mark.parametrize("mode", ["eval", "both"])
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_a_repair_that_the_fast_path_would_bypass_is_not_claimed(fast_path, mode):
+    layer = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True).bfloat16()
+    x = torch.randn(12, 4, 16).bfloat16()
+    settings = {"FXG401.limits": {"attention-flash": 5}}
+    torch.backends.mha.set_fastpath_enabled(fast_path)
+    try:
+        patched, report = fxguard.transform(layer, x[:2], batch=12, mode=mode, settings=settings, **CUDA)
+        with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            patched.eval()(x)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    bypassed = any("native_multi_head" in event.name for event in profile.events())
+    assert bypassed == fast_path and report.failing.first == 6
+    assert report.ok != bypassed and all(finding.fixed != bypassed for finding in report.findings), report
+    assert ("set_fastpath_enabled" in str(report)) == bypassed
