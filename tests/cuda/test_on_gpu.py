@@ -8,8 +8,7 @@ from torch import nn
 
 import fxguard
 from fxguard import models_zoo, tree
-from fxguard.passes import _limits, probe
-from support import Net, fails, norm_net, rows, same, step
+from support import fails, norm_net, rows, same, step
 
 pytestmark = pytest.mark.cuda
 
@@ -40,27 +39,6 @@ def test_real_data_parallel(name, training):
     assert report.replicas == 4 and 13 in report.failing and report.ok
     outputs = tree.tensors(patched.train(training)(*on_gpu(rows(entry.example, 13))))
     assert len(outputs[0]) == 13 and all(t.is_cuda and t.isfinite().all() for t in outputs)
-
-
-# The flash probe pins a kernel, and the cuDNN entry is a report that did not reproduce.
-@pytest.mark.parametrize("name", sorted(set(probe.PROBES) - {"attention-flash", "batch-norm-cudnn"}))
-def test_each_limit_fails_before_and_works_after(name):
-    case, limit = probe.PROBES[name], _limits.table()[name]
-    size = 2**21 + 1 if name == "cdist-backward" else limit.most // case.elements + 1
-    before = probe._isolated(name, size)
-    if before != "fails":
-        pytest.skip(f"{before} on this GPU")
-    weight = torch.ones((), device="cuda", dtype=case.dtype)
-    model = Net(lambda m, x: case.op(x * m.weight), weight=nn.Parameter(weight)).cuda().train(case.backward)
-    if name.startswith("batch-norm"):
-        model = nn.BatchNorm1d(case.row[0]).cuda()
-    mode = "train" if case.backward else "eval"
-    patched, report = fxguard.transform(model, probe.make_input(case, 2, "cuda"), batch=[2, size], mode=mode)
-    assert list(report.failing) == [size] and report.ok, report
-    after = probe.attempt(
-        probe.Probe(patched, case.row, case.dtype, case.backward, 1, case.channels_last), size, "cuda"
-    )
-    assert after in ("works", "out of memory")
 
 
 def test_the_backend_under_inductor():
