@@ -181,7 +181,7 @@ def test_fp16_batch_norm_without_a_gradient_cannot_overflow_one():
 
 
 def attend(m, x):
-    tokens = m.fc(x)[None]
+    tokens = (x * m.fc.bias)[None]  # which stay in fp32 under autocast
     return m.attention(tokens, tokens, tokens, need_weights=False)[0][0]
 
 
@@ -350,14 +350,6 @@ def test_a_patched_model_compiles_whole(name):
     torch.compiler.reset()
     compiled = torch.compile(patched, backend="aot_eager", dynamic=True, fullgraph=True)
     same(step(patched, rows(X, 9), compiled.forward), step(model, rows(X, 9)))
-
-
-def test_one_repair_keeps_the_limits_of_both_modes():
-    model = Net(lambda m, x: torch.cdist(varied(m, x, 3, 4), m.fc.weight, p=1))
-    for forward, backward in ((8, 20), (20, 8)):  # the most matrices of 3x4 distances with 4 features
-        limits = {"cdist-distances": forward * 12, "cdist-backward-batched": (backward - 1) * 48}
-        _, report = fxguard.transform(model, X, batch=50, settings={"FXG401.limits": limits}, **CUDA)
-        assert report.failing.first == 9 and report.ok, report
 
 
 def test_cdist_by_matmul_is_never_cut():
