@@ -46,7 +46,7 @@ class Placement:
     def inputs(self, inputs: Inputs) -> Inputs:
         def place(_: tree.Path, leaf: object) -> object:
             if isinstance(leaf, PackedSequence):
-                return leaf.to(str(self.of_input(leaf.data)))
+                return leaf.to(self.of_input(leaf.data))  # type: ignore[arg-type]
             return leaf.to(self.of_input(leaf)) if isinstance(leaf, torch.Tensor) else leaf
 
         return tree.map_leaves(place, inputs, whole=PackedSequence)

@@ -8,6 +8,7 @@ from torch import nn
 
 import fxguard
 from fxguard import models_zoo, tree
+from fxguard.backend import backend
 from support import fails, norm_net, rows, same, step
 
 pytestmark = pytest.mark.cuda
@@ -26,7 +27,8 @@ def test_parity_for_the_zoo(name, precision, monkeypatch):
     _, report = fxguard.transform(
         entry.model.to("cuda", dtype), on_gpu(entry.example, dtype), batch=130, **entry.options
     )
-    assert report.parity_holds and {p.device for p in report.parity} == {"cuda"}
+    assert report.parity_holds and {p.device for p in report.parity} == {"cuda:0"}
+    assert not any("out of memory" in entry.note for entry in report.parity), report
     assert report.ok != entry.code.startswith("FXG3"), report
 
 
@@ -41,10 +43,19 @@ def test_real_data_parallel(name, training):
     assert len(outputs[0]) == 13 and all(t.is_cuda and t.isfinite().all() for t in outputs)
 
 
+def test_deeplab_is_repaired_with_defaults():
+    models = pytest.importorskip("torchvision.models")
+    model, x = models.get_model("deeplabv3_resnet50", weights_backbone=None), torch.randn(2, 3, 224, 224)
+    for example in (x, x.cuda()):
+        _, report = fxguard.transform(model.to(example.device), example)
+        assert list(report.failing) == [1] and report.ok, report
+        assert any(entry.device == "cuda:0" and entry.size == 1 and not entry.skipped for entry in report.parity)
+
+
 def test_the_backend_under_inductor():
     model, x = norm_net().cuda(), torch.randn(4, 4, device="cuda")
     patched, _ = fxguard.transform(copy.deepcopy(model), x, batch=4)
-    compiled = torch.compile(model, backend="fxguard", fullgraph=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)  # its name needs an installed package
     for size in (1, 4, 1):
         same(step(compiled, (x[:size],)), step(patched, (x[:size],)))
 

@@ -166,10 +166,7 @@ def test_no_gradient_flows_in_a_no_grad_block():
     assert not failing(body, "train")
 
 
-LOOKS_LIKE_NO_GRAD = pytest.mark.xfail(reason="the recorder sees its forward as a no_grad block", strict=True)
-
-
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=LOOKS_LIKE_NO_GRAD)])
+@pytest.mark.parametrize("reentrant", [False, True])
 def test_a_gradient_flows_through_a_checkpoint(reentrant):
     assert failing(lambda m, x: checkpoint(reflect, m.fc(x), use_reentrant=reentrant) * 2, "train").first == 65_536
 
