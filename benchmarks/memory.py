@@ -6,12 +6,27 @@ import sys
 import warnings
 
 import torch
+from torch import nn
 from torchvision.models import get_model
 
 import fxguard
 from fxguard import tree
 
 MODELS = {"resnet50": {}, "deeplabv3_resnet50": {"weights_backbone": None}, "vit_b_16": {}}
+
+
+def wide(frozen=False):
+    """1 GiB of weights and next to no activations, so that any copy of the weights shows."""
+    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
+    model[:-1].requires_grad_(not frozen)
+    return model, torch.randn(2, 4096)
+
+
+ONE_STEP = {
+    "resnet50": lambda: (get_model("resnet50"), torch.randn(8, 3, 224, 224)),
+    "wide": wide,
+    "wide-frozen": lambda: wide(frozen=True),
+}
 
 
 def train(model, x, optimizer=None):
@@ -61,18 +76,22 @@ def one_job(job):
         ids = torch.randint(100, (2, 128))
         assert fxguard.check(model, {"input_ids": ids, "labels": ids}, batch=10**6, device="cpu").ok
     else:
-        model, x = get_model("resnet50"), torch.randn(8, 3, 224, 224)
-        train(model, x) if job == "step" else fxguard.check(model, x, batch=10**6, device="cpu")
+        name, work = job.split()
+        model, x = ONE_STEP[name]()
+        train(model, x) if work == "step" else fxguard.check(model, x, batch=10**6, device="cpu")
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
+
+
+def peak_of(job):
+    return float(subprocess.check_output([sys.executable, __file__, job]))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     if sys.argv[1:]:
         sys.exit(one_job(sys.argv[1]))
-    step, check, llama = (
-        float(subprocess.check_output([sys.executable, __file__, job])) for job in ("step", "check", "llama")
-    )
-    print(f"peak resident memory, check / one training step: {check / step:.2f}")
-    print(f"a 7B Llama on the meta device: {llama:.2f} GiB")
+    for name in ONE_STEP:
+        ratio = peak_of(f"{name} check") / peak_of(f"{name} step")
+        print(f"{name}: peak resident memory, check / one training step: {ratio:.2f}")
+    print(f"a 7B Llama on the meta device: {peak_of('llama'):.2f} GiB")
     estimates("cpu", "2GiB")

@@ -15,7 +15,8 @@ from .batches import Epoch
 from .diagnose import Diagnosis, Key, diagnose
 from .emit.emit import emit, emit_in_place
 from .errors import UsageError, UsageTypeError, describe
-from .job import Job, Options, prepare
+from .job import Job, prepare
+from .options import Options
 from .parity import verify
 from .report.report import Report
 from .sizes import LARGEST, SizeSet

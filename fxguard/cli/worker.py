@@ -52,13 +52,14 @@ class _Progress(logging.Handler):
 def _work(request: Request, send: Send) -> None:
     import torch
 
-    from .. import api, job
+    from .. import api
+    from ..options import validate
     from ..trace.stack import blaming, definition
     from ..trace.subject import progress
     from . import sources
 
     options: Any = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])
-    job.validate(options)  # before the model is built, which may take minutes
+    validate(options)  # before the model is built, which may take minutes
     loaded = sources.load(request)
     options = {**loaded.options, **options}
     place = definition(type(loaded.model).forward, loaded.origin)

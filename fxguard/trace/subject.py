@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,7 @@ from .recorder import Recorder
 from .stack import definition
 from .weights import Spoilt, Weights
 
+_MOST_RESTARTS = 3  # of one run, before it copies every tensor; each may show only one more that is written to
 T = TypeVar("T")
 Work = Callable[[nn.Module, Inputs, Weights], T]
 
@@ -92,8 +94,9 @@ class Subject:
         Raises `machine.OutOfMemory` and `machine.DeviceLost`. `is_original` says that `work` does not alter the model
         or its values, so that a lost device is the model's own doing.
         """
-        while True:
+        for attempt in itertools.count():
             weights = Weights(self.written, self.device if self.placement.moves_weights else None)
+            weights.lends = attempt < _MOST_RESTARTS
             try:
                 with machine.watching():
                     result = self._execute_once(inputs, work, weights)
@@ -106,6 +109,7 @@ class Subject:
                 raise
             finally:
                 weights.release()
+        raise AssertionError
 
     def _execute_once(self, inputs: Callable[[], Inputs], work: Work[T], weights: Weights) -> T:
         copier = Copier(weights.substitute)

@@ -36,6 +36,7 @@ class Weights:
     def __init__(self, written: set[int], device: torch.device | None = None) -> None:
         """With `device`, every tensor is moved there."""
         self.written, self.device = written, device
+        self.lends = True
         self.lent: set[int] = set()
         self.copied_bytes = 0
         self._blocks: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -73,6 +74,8 @@ class Weights:
         key = storage, tensor.dtype
         if key not in self._blocks:
             block = tensor.as_strided((size // tensor.element_size(),), (1,), 0)
+            if not self.lends:
+                self.written.add(storage)
             if size <= _ALWAYS_COPIED or self.copied_bytes + size <= _ALLOWANCE or storage in self.written:
                 block = block.clone()
                 self.copied_bytes += size

@@ -263,6 +263,16 @@ def test_a_large_weight_is_copied_before_compiled_code_gets_it(lending, monkeypa
     assert fxguard.check(model, X, batch=3).ok and model.table.all()
 
 
+def test_a_large_tensor_that_is_new_for_each_run_ends_the_restarts(lending):
+    keep = SimpleQueue()  # so that no two have the same address
+
+    def example(size):
+        keep.put(cache := types.SimpleNamespace(total=torch.zeros(4)))
+        return torch.randn(size, 4), cache
+
+    assert fxguard.check(Net(lambda m, x, cache: m.fc(x) + cache.total.add_(1)), example, batch=2, mode="eval").ok
+
+
 def test_a_large_weight_that_is_only_read_is_not_copied():
     log = SimpleQueue()
 
