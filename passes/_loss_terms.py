@@ -7,7 +7,7 @@ terms, that sum may only be scaled and summed further. Anything else, and anythi
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fxguard import tree
 from fxguard.rules import Call, Value
@@ -17,17 +17,21 @@ def _spellings(*names: str) -> frozenset[str]:
     return frozenset(form.format(name) for name in names for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__"))
 
 
-_SUMS = _spellings("add", "sub", "subtract", "rsub")
+_DIFFERENCES = _spellings("sub", "subtract", "rsub")
+_SUMS = _spellings("add") | _DIFFERENCES
+_NEGATIONS = _spellings("neg")
 _PRODUCTS = _spellings("mul", "multiply")
 _QUOTIENTS = _spellings("div", "divide", "truediv", "true_divide") - {"__rdiv__", "__rtruediv__"}
 _JOINS = frozenset({"stack", "cat", "concat", "hstack"})
-_LINEAR = _spellings("neg", "sum", "mean", "squeeze", "unsqueeze") | {
+_LINEAR = _NEGATIONS | _spellings("sum", "mean", "squeeze", "unsqueeze") | {
     "view", "reshape", "flatten", "contiguous", "clone", "to", "type", "type_as", "float", "double", "half", "bfloat16",
     "cpu", "cuda", "detach", "data", "unbind", "__getitem__", "atleast_1d",
 }  # fmt: skip
 _KEEP_ZERO = _spellings("abs", "square", "sqrt", "relu", "tanh", "log1p")
 _POWERS = frozenset({"pow", "pow_", "__pow__", "__ipow__"})
+_SQUARES = _POWERS | {"square"}
 _HEALTH_TESTS = frozenset({"isnan", "isinf", "isfinite"})
+_TO_NUMBER = frozenset({"item", "__float__"})
 _DETACHING = frozenset({"detach", "data"})
 
 
@@ -36,6 +40,7 @@ class _Term(NamedTuple):
 
     value: Value
     alone: bool  # nothing has been added to it yet
+    negated: bool  # it has been subtracted, at some step
     since: int  # the position of the call that put the term there
 
 
@@ -62,82 +67,132 @@ class _Follower:
     def __init__(self, mean: Call) -> None:
         self.mean, self.run = mean, mean.run
         self.order = {call: position for position, call in enumerate(self.run.calls)}
-        self.returned = [leaf for _, leaf in tree.leaves(self.run.output)]
+        self.returned = list(tree.leaves(self.run.output))
         self.holders: dict[Value, _Term] = {}
+        self.logs: list[Any] = []  # numbers and tensors that are taken from a whole loss, which is right
 
     def reaches_a_loss(self) -> bool:
         start = self.order[self.mean]
-        self.holders[self.mean.outputs[0]] = _Term(self.mean.outputs[0], True, start)
+        self.holders[self.mean.outputs[0]] = _Term(self.mean.outputs[0], True, False, start)
         for call in self.run.calls[start + 1 :]:
             if terms := [self.holders[value] for value in call.inputs if value in self.holders]:
                 self.follow(call, terms)
-        return any([self.is_a_loss(term) for term in self.holders.values()])  # noqa: C419 (each must be looked at)
+        # Where the mean was empty, its NaN shows what the model keeps of it, through Python's arithmetic too.
+        if any(not any(nan is log for log in self.logs) for nan in self.run.stored_nans):
+            raise _Misused
+        losses = [term for term in self.holders.values() if self.is_a_loss(term)]
+        return bool(losses)
+
+    def paths(self, result: Any) -> list[tree.Path]:
+        """Where the model returns this very tensor or number."""
+        return [path for path, leaf in self.returned if leaf is result]
 
     def is_a_loss(self, term: _Term) -> bool:
         """Raises if the term ends in a feature, or in something that the model keeps, such as a running mean."""
-        value = term.value
-        is_returned = any(value is leaf for leaf in self.returned)
-        is_log = value.source is not None and value.source.name in _DETACHING and _is_single(self.mean.outputs[0])
-        if is_returned and not (_is_single(value) or is_log):
+        value, paths, is_number = term.value, self.paths(term.value), self.mean.outputs[0].rank == 0
+        if not paths:
+            if not any(self.order[user] > term.since for user in value.users):
+                raise _Misused
+            return False
+        if value.source is not None and value.source.name in _DETACHING and is_number:
+            return False  # a part of the loss, for the log
+        if not _is_single(value) or (value.rank and not is_number):
             raise _Misused
-        if not is_returned and not any(self.order[user] > term.since for user in value.users):
-            raise _Misused
-        return is_returned and not is_log
+        # Beside an output that is called a loss, one that is not is a measurement.
+        named = [path for path, _ in self.returned if "loss" in str(path).lower()]
+        return not term.alone or not named or any(path in named for path in paths)
 
     def follow(self, call: Call, terms: list[_Term]) -> None:
         if call.name in _HEALTH_TESTS or (call.by_repair and call.name in ("eq", "__eq__")):
             return
-        if call.name in ("item", "__float__"):  # a Python number can go anywhere, unless it is plainly returned
-            if not any(call.result is leaf for leaf in self.returned):
+        if call.name in (*_TO_NUMBER, *_DETACHING) and not terms[0].alone and self.paths(terms[0].value):
+            self.logs.append(call.result)
+            return
+        if call.name in _TO_NUMBER:  # a Python number can go anywhere, unless it is plainly returned
+            if not self.paths(call.result):
                 raise _Misused
             return
-        alone = self.stays_alone(call, terms)
+        negated = any(term.negated for term in terms) or self.negates(call)
+        alone = self.stays_alone(call, terms, negated)
         results = call.inputs[:1] if call.name == "__setitem__" else call.outputs
         if not results or (call.in_place and call.inputs[0].source is None):
             raise _Misused
         for value in results:
-            self.holders[value] = _Term(value, alone, self.order[call])
+            self.holders[value] = _Term(value, alone, negated, self.order[call])
 
-    def stays_alone(self, call: Call, terms: list[_Term]) -> bool:
+    def negates(self, call: Call) -> bool:
+        if call.name in _DIFFERENCES:
+            return call.inputs[0] not in self.holders or "rsub" in call.name
+        return call.name in _NEGATIONS or any(number < 0 for number in _numbers(call) if call.name in _PRODUCTS)
+
+    def stays_alone(self, call: Call, terms: list[_Term], negated: bool) -> bool:
         """Whether the call's result is still zero when the term is. Raises if the term does not drop out of it."""
         others = [value for value in call.inputs if value not in self.holders]
         alone, comes_first = all(term.alone for term in terms), call.inputs[0] in self.holders
         if call.name in _LINEAR and comes_first:
             return alone
         if call.name in _JOINS:
-            return self.is_added_to_nothing(others) and alone
+            return _are_nothing(others) and alone
         if call.name == "__setitem__" and _starts_as_zeros(call.inputs[0]):
             return False
         if not call.outputs or math.prod(call.outputs[0].shape) != math.prod(terms[0].value.shape):
             raise _Misused  # it is spread over a larger tensor
         if call.name in _SUMS:
-            if any(isinstance(operand, (int, float)) and operand for operand in call.args[:2]):
+            if any(_numbers(call)) or (negated and any(map(_has_a_constant, others))):
                 raise _Misused  # as in 1 - intersection / union, where no rows would cost a whole 1
-            return self.is_added_to_nothing(others) and alone
+            is_a_square = terms[0].value.source is not None and terms[0].value.source.name in _SQUARES
+            if call.name in _DIFFERENCES and alone and (any(map(_is_a_mean, others)) or (negated and is_a_square)):
+                raise _Misused  # a gap between two means, or a variance
+            return _are_nothing(others) and alone
         if call.name in _PRODUCTS and len(terms) == 1 and not any(map(_carries_data, others)):
             return alone
         if call.name in _QUOTIENTS and len(terms) == 1 and call.argument(0, "input") is terms[0].value:
             return alone
-        if alone and comes_first and (call.name in _KEEP_ZERO or _is_positive_power(call)):
+        if alone and comes_first and _keeps_zero(call):
             return True
         raise _Misused
 
-    def is_added_to_nothing(self, others: list[Value]) -> bool:
-        """Whether the other operands are all zeros. Raises unless each is that, or another term."""
-        terms = [value for value in others if not _is_zeros(value)]
-        for value in terms:
-            if not any(origin.name.startswith(("input", "parameter")) for origin in _origins(value)):
-                raise _Misused  # a constant, or what earlier steps have left
-        return not terms
+
+def _are_nothing(operands: list[Value]) -> bool:
+    """Whether these are all zeros. Raises unless each is that, or another term."""
+    terms = [value for value in operands if not _is_zeros(value)]
+    for value in terms:
+        if not any(origin.name.startswith(("input", "parameter")) for origin in _origins(value)):
+            raise _Misused  # a constant, or what earlier steps have left
+    return not terms
+
+
+def _numbers(call: Call) -> list[float]:
+    """The operands of an arithmetic call that are plain numbers."""
+    return [operand for operand in call.args[:2] if isinstance(operand, (int, float))]
+
+
+def _has_a_constant(value: Value) -> bool:
+    """Whether a sum has a number among its terms, as `loss + 1` has."""
+    call = value.source
+    if call is None or call.name not in _SUMS:
+        return False
+    return any(_numbers(call)) or any(map(_has_a_constant, call.inputs))
+
+
+def _is_a_mean(value: Value) -> bool:
+    call = value.source
+    if call is not None and call.name in _SQUARES | _DETACHING:
+        return _is_a_mean(call.inputs[0])
+    return call is not None and call.name in ("mean", "nanmean")
 
 
 def _is_single(value: Value) -> bool:
     return math.prod(value.shape) == 1
 
 
-def _is_positive_power(call: Call) -> bool:
-    exponent = call.argument(1, "exponent")
-    return call.name in _POWERS and isinstance(exponent, (int, float)) and exponent > 0
+def _keeps_zero(call: Call) -> bool:
+    if call.name in _POWERS:
+        exponent = call.argument(1, "exponent")
+        return isinstance(exponent, (int, float)) and exponent > 0
+    if call.name in ("clamp", "clip") and len(call.inputs) == 1:
+        return bool((call.argument(1, "min") or 0) <= 0 <= (call.argument(2, "max") or 0))
+    return call.name in _KEEP_ZERO
 
 
 def _starts_as_zeros(value: Value) -> bool:

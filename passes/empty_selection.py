@@ -22,6 +22,8 @@ from .empty_ops import (
 
 _EXTREMES = frozenset({"max", "min", "amax", "amin", "argmax", "argmin", "aminmax"})
 _DIVISIONS = frozenset({"/", "/=", "div", "div_", "divide", "true_divide"})
+_SUGGESTION = "skip this when the selection has no rows"
+_NO_ZERO = "; fxguard puts zero in its place only where that is shown to leave a term out of a loss"
 _MOST_RUNS = 8  # to look through for other calls at a site
 
 
@@ -58,7 +60,7 @@ class EmptySelection(Rule):
                     union(failure.sizes for failure in natural) or study.sizes,
                     f"An empty selection reaches {_callee(first).replace('/=', '/').replace('/', 'a division')}",
                     repair=_repair(study, first),
-                    suggestion="skip this when the selection has no rows",
+                    suggestion=_SUGGESTION + (_NO_ZERO if _is_a_mean(first) else ""),
                     explains=natural or failures,
                     warning=not natural,
                 )
@@ -83,6 +85,14 @@ def _is_about_no_rows(failure: Failure) -> bool:
     return by_data and failure.kind == "non-finite" and _callee(failure) in ("cross_entropy", "nll_loss")
 
 
+def _is_a_mean(failure: Failure) -> bool:
+    return _callee(failure) in (*_DIVISIONS, "mean", "nanmean") or _is_a_loss(failure)
+
+
+def _is_a_loss(failure: Failure) -> bool:
+    return _callee(failure).endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite"
+
+
 def _repair(study: Study, failure: Failure) -> Repair | None:
     call, name = failure.call, _callee(failure)
     repair: Repair
@@ -94,7 +104,7 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
         return _view(study, call)
     elif name in ("mean", "nanmean"):
         repair = EmptyMean()
-    elif name.endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite":
+    elif _is_a_loss(failure):
         repair = EmptyLoss()
     elif name in _EXTREMES and len(call.inputs) == 1:
         return EmptyExtreme() if _has_no_effect(study, failure) else None
@@ -102,7 +112,7 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
         repair = NoRows()
     else:
         return None
-    if not isinstance(repair, NoRows) and not _is_a_loss_term(study, failure):
+    if _is_a_mean(failure) and not _is_a_loss_term(study, failure):
         return None
     if not failure.site.repairable:
         return repair

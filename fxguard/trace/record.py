@@ -151,6 +151,7 @@ class Run:
     output: Any = field(default=None, repr=False)
     failure: Failure | None = None
     non_finite: dict[str, bool] = field(default_factory=dict)  # what was not finite afterwards: True if NaN
+    stored_nans: list[Any] = field(default_factory=list, repr=False)  # Values and floats left in the attributes
     digest: list[torch.Tensor] = field(default_factory=list, repr=False)  # a sample of each output's values
     reads: list[Call] = field(default_factory=list, repr=False)  # calls that let values steer shapes or Python
     extension: str | None = None  # compiled code that the run called

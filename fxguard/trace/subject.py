@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -197,6 +198,8 @@ class Subject:
                 machine.raise_if_machines(error, run.failure.site.module, run.failure.location)
             else:
                 run.non_finite = self._non_finite(model, output)
+                if any(run.non_finite.values()):
+                    run.stored_nans = [recorder.abstract(leaf) for leaf in _stored(model) if _has_nan(leaf)]
                 run.digest = [_digest(t) for t in tree.tensors(output) if t.layout == torch.strided and not t.is_nested]
             return run
 
@@ -241,6 +244,20 @@ def _is_finite(value: Any) -> bool:
     if not value.is_floating_point() or value.layout != torch.strided or value.dtype.itemsize < 2:
         return True
     return bool(value.detach().sum().isfinite() or value.isfinite().all())  # the sum needs no memory
+
+
+def _stored(model: nn.Module) -> Iterator[Any]:
+    """The tensors and numbers in the modules' attributes, and in the plain objects among those."""
+    for module in model.modules():
+        for _, leaf in tree.leaves(vars(module)):
+            is_holder = hasattr(leaf, "__dict__") and not isinstance(leaf, (torch.Tensor, nn.Module, type))
+            yield from (inner for _, inner in tree.leaves(vars(leaf) if is_holder else leaf))
+
+
+def _has_nan(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return not _is_finite(value) and bool(value.isnan().any())
 
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:

@@ -79,6 +79,17 @@ def running_in_python(m, base, term):
     return base + term
 
 
+def keeps_the_total(m, total):
+    m.last = total.item()
+    return total
+
+
+def kept_and_returned(m, base, term):
+    number = term.item()
+    m.recent = 0.1 * number
+    return base + term, number
+
+
 def kept(m, base, term):
     m.total = 0 + term.detach()
     return base + term
@@ -87,12 +98,15 @@ def kept(m, base, term):
 # Each is given the model, another loss, and a mean over the selected rows.
 TERMS = {
     "weighted": lambda m, base, term: base + 0.3 * term,
-    "negated": lambda m, base, term: (base - term) / 2,
+    "negated": lambda m, base, term: (2 * base - term) / 2,
     "a learnt weight": lambda m, base, term: base + term * m.fc.bias[0].exp(),
     "squared": lambda m, base, term: base + term.square().abs(),
     "stacked": lambda m, base, term: torch.stack([base, term]).sum(),
     "Python's sum": lambda m, base, term: sum([term, base]),
     "also logged": lambda m, base, term: {"loss": base + term, "part": term.detach(), "number": term.item()},
+    "clamped": lambda m, base, term: base + term.clamp(max=10),
+    "the total is kept": lambda m, base, term: keeps_the_total(m, base + term),
+    "among named losses": lambda m, base, term: {"loss_a": base, "loss_b": term},
     "in slots": lambda m, base, term: by_slots(base, term),
     "in place": lambda m, base, term: in_place(base, term),
 }
@@ -100,6 +114,11 @@ NOT_TERMS = {
     "under a log": lambda m, base, term: base - (term.abs() + 1e-8).log(),
     "from one": lambda m, base, term: base + (1 - term),
     "from one, later": lambda m, base, term: 1 - torch.stack([base, term]).mean(),
+    "from a sum with one": lambda m, base, term: base + 1 - term,
+    "a gap": lambda m, base, term: term - base,
+    "a variance": lambda m, base, term: 2 * base - term**2,
+    "a measurement beside the loss": lambda m, base, term: {"loss": base, "iou": term},
+    "kept and returned": kept_and_returned,
     "from ones": lambda m, base, term: torch.ones_like(term) - term,
     "a distance": lambda m, base, term: (base - term).square(),
     "a factor": lambda m, base, term: base * term,
