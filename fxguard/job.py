@@ -70,12 +70,14 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
     subject = Subject(inner, readings[0], modes[0], Placement(placement.CPU), stack.caller())
     if not subject.is_meta and any(t.is_meta for t in tensors(subject.example.inputs)):
         raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-    notes = _about_shared_state(subject)
+    reach = _reach(subject)
+    subject.written.update(reach.exposed)
+    notes = _about_shared_state(reach.shared)
     wrapper_moves = inner is not wrapper and bool(vars(wrapper).get("device_ids"))
     choices = placement.candidates(inner, subject.example.inputs, checked.device, wrapper_moves)
     with _refusing_a_lost_device():
         machine.ask(choices[0].gpu)  # an earlier error in this process must not be blamed on the model
-        subject = _placed(subject, choices)
+        subject = _placed(subject, choices, modes)
         chosen = readings[0]
         with contextlib.suppress(machine.OutOfMemory):  # the sweep will run out too, and say so
             subject = replace(subject, model=_materialised(subject))
@@ -112,20 +114,30 @@ def _refusing_a_lost_device() -> Iterator[None]:
         raise UsageError(f"the example function runs out of memory at a small size: {error}") from None
 
 
-def _about_shared_state(subject: Subject) -> list[str]:
+def _reach(subject: Subject) -> sandbox.Reach:
     objects = {inputs.name_of(path): leaf for path, leaf in leaves(subject.example.inputs)}
-    shared = sandbox.not_isolated({"": subject.model, **objects})
+    return sandbox.reach({"": subject.model, **objects})
+
+
+def _about_shared_state(shared: list[str]) -> list[str]:
     if not shared:
         return []
     more = f" and {len(shared) - _MOST_NAMES} more" if len(shared) > _MOST_NAMES else ""
     return [f"Not isolated, so a run that uses one may have changed it: {', '.join(shared[:_MOST_NAMES])}{more}."]
 
 
-def _placed(subject: Subject, choices: list[Placement]) -> Subject:
-    """The subject with the first placement at which the example runs, or with the likeliest if it runs at none."""
+def _placed(subject: Subject, choices: list[Placement], modes: tuple[bool, ...]) -> Subject:
+    """The subject at the first placement where the example runs in each mode; failing that, in the first mode."""
     if len(choices) == 1 or subject.is_meta:
         return replace(subject, placement=choices[0])
-    return subject.at_first_of(choices)[0]
+    best, obstacle = subject.at_first_of(choices)
+    if obstacle or len(modes) == 1:
+        return best
+    other, obstacle = replace(subject, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
+    if obstacle or other.placement == best.placement:
+        return best
+    moved, obstacle = subject.at_first_of([other.placement])
+    return best if obstacle else moved
 
 
 def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:

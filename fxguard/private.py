@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, FunctionType, SimpleNamespace
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import scatter_gather
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -75,13 +77,9 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 class OpWatcher(TorchDispatchMode):
-    """A dispatch mode that only looks on, so that control-flow operators and compiled submodules can run under it."""
+    """A dispatch mode that lets operators such as `cond` and `flex_attention` pass."""
 
     supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
 
 @functools.cache
@@ -108,6 +106,32 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
     ]
 
 
+def run_backward(outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor]) -> None:
+    """`torch.autograd.backward`, which would turn off the function modes for the Python code that it runs."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(cotangents), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+@contextlib.contextmanager
+def own_parametrization_cache() -> Iterator[None]:
+    """`parametrize.cached` goes by the id of a module, which a later copy may have too."""
+    outer, parametrize._cache = parametrize._cache, {}
+    try:
+        yield
+    finally:
+        parametrize._cache = outer
+
+
+def buffer_setter() -> str:
+    """Which method of `Module` is assigning to `_buffers`: "_apply", "register_buffer", "__setattr__" or another."""
+    if torch.compiler.is_compiling():
+        return "__setattr__"
+    frame = sys._getframe(2)
+    outer = frame.f_back.f_code.co_name if frame.f_back else ""
+    return "__setattr__" if outer == "__setattr__" else frame.f_code.co_name
+
+
 def default_device_setting() -> torch.device | None:
     """What `torch.set_default_device` was last given. `torch.get_default_device` would initialise CUDA."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
@@ -129,9 +153,10 @@ def pending_cuda_seed_restored() -> Iterator[None]:
     finally:
         vars(tracker).update(pending)
         if torch.cuda.is_initialized():
-            torch.cuda.seed_all()  # as a process that was given no seed starts
-            for call, _ in (*states, *filter(None, tracker.get_calls())):
-                call()
+            with contextlib.suppress(RuntimeError):  # the context may be lost
+                torch.cuda.seed_all()  # as a process that was given no seed starts
+                for call, _ in (*states, *filter(None, tracker.get_calls())):
+                    call()
 
 
 def scatter_with(cut: Callable[[torch.Tensor], Any], args: Any, kwargs: Any, replicas: int) -> Any:

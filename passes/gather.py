@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from fxguard import tree
-from fxguard.rules import Fault, Rule, Run, Site, Study, Value
+from fxguard.rules import Call, Fault, Rule, Run, Site, Study, Value
 from fxguard.trace.formula import Dim
+
+_LINES_AFTER = 2  # the making of a tensor, in which code that moves it to a GPU usually stands
 
 
 class Gather(Rule):
@@ -88,17 +90,23 @@ def _on_cpu(study: Study, run: Run) -> set[Value]:
     found: set[Value] = set()
     for call in run.calls:
         arguments = [leaf for _, leaf in tree.leaves((call.args, call.kwargs))]
-        if any(isinstance(argument, torch.device) for argument in arguments):
+        if call.name in ("cuda", "type") or any(isinstance(argument, torch.device) for argument in arguments):
             is_on_cpu = False  # such as `x.device`, which is the GPU wherever there is one
         elif any(isinstance(argument, str) and argument == "cpu" for argument in arguments):
-            is_on_cpu = any(literal in call.location.text() for literal in ('"cpu"', "'cpu'"))  # and no variable
+            is_literal = any(literal in call.location.text() for literal in ('"cpu"', "'cpu'"))
+            is_on_cpu = is_literal and not _minds_cuda(call)
         elif call.inputs:
-            is_on_cpu = call.name == "cpu" or (call.name != "cuda" and found.issuperset(call.inputs))
+            is_on_cpu = call.name == "cpu" or found.issuperset(call.inputs)
         else:
-            is_on_cpu = study.target == "cuda"  # it was made with no device
+            is_on_cpu = study.target == "cuda" and not _minds_cuda(call)  # it was made with no device
         if is_on_cpu:
             found.update(call.outputs)
     return found
+
+
+def _minds_cuda(call: Call) -> bool:
+    """Whether the code here may take another branch on a GPU, as with `if x.is_cuda: mask = mask.cuda()`."""
+    return any("cuda" in call.location.text(offset) for offset in range(_LINES_AFTER + 1))
 
 
 def _wrong_between_replicas(nodes: list[tuple[Run, Any]], dim: int) -> str:

@@ -20,7 +20,8 @@ CPU = torch.device("cpu")
 STICKY = "CUDA error: device-side assert triggered"
 # What the CPU's kernels say where CUDA's assert on the device.
 ASSERTED = (
-    "out of range in self", "out of bounds", "out of range", "between 0 and 1", "probability tensor", "p_in >= 0",
+    "out of range in self", "out of bounds", "index out of range", "tried to access index",
+    "between 0 and 1", "probability tensor", "p_in >= 0",
     "invalid multinomial", "Poisson rate", "valid range", "invalid max index", "number of ones in mask",
     "can not be negative", "Assertion is failed", "nonzero value", "Expected idx",
 )  # fmt: skip
@@ -37,6 +38,11 @@ class Machine:
         self.initialised = True
         if self.spoilt:
             raise RuntimeError(STICKY)
+
+    def set_generators(self, states):
+        self.use()  # a real generator asks its stream whether a graph is being captured
+        for generator, state in zip(self.generators, states, strict=True):
+            generator.set_state(state)
 
     def resolve(self, device):
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -175,7 +181,7 @@ def machine():
         "set_device": lambda device: setattr(state, "current", state.resolve(device).index),
         "device": state.on,
         "get_rng_state_all": lambda: [generator.get_state() for generator in state.generators],
-        "set_rng_state_all": lambda saved: [g.set_state(s) for g, s in zip(state.generators, saved, strict=True)],
+        "set_rng_state_all": state.set_generators,
         "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in state.generators],
         "seed_all": lambda: None,
     }

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .. import private
 
 
 class BufferView(dict[str, Tensor | None]):
@@ -20,16 +23,17 @@ class BufferView(dict[str, Tensor | None]):
         self.linked = {name for name, buffer in original.items() if buffer is not None}
 
     def __getitem__(self, name: str) -> Tensor | None:
-        if name in self.linked and self.original.get(name) is not None:
-            return self.original[name]
-        return dict.__getitem__(self, name)
+        own = dict.__getitem__(self, name)
+        theirs = self.original.get(name) if name in self.linked else None
+        return theirs if _are_alike(theirs, own) else own
 
     def __setitem__(self, name: str, buffer: Tensor | None) -> None:
-        dict.__setitem__(self, name, buffer)
-        if buffer is None:
-            self.linked.discard(name)
-        elif name in self.linked and self.original.get(name) is not None:
+        theirs = self.original.get(name) if name in self.linked else None
+        if theirs is not None and _is_an_update(theirs, buffer, private.buffer_setter()):
             self.original[name] = buffer
+        else:
+            self.linked.discard(name)
+        dict.__setitem__(self, name, buffer)
 
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name)
@@ -52,6 +56,20 @@ class BufferView(dict[str, Tensor | None]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
+
+
+def _are_alike(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return False
+    # A move to or from the meta device replaces the parameters too, so it parts the two models.
+    return a is b or is_lazy(a) or is_lazy(b) or (a.shape == b.shape and a.is_meta == b.is_meta)
+
+
+def _is_an_update(old: Tensor, new: Tensor | None, setter: str) -> bool:
+    """Whether both modules should get the new value, as from `to` or a forward, but not from an edit."""
+    if new is None or setter == "register_buffer" or not _are_alike(old, new):
+        return False
+    return setter == "_apply" or (old.dtype == new.dtype and old.device == new.device)
 
 
 class InheritedHook:

@@ -71,9 +71,21 @@ def _embedding_renorm(given: Arguments) -> None:
 
 def _class_targets(given: Arguments) -> None:
     scores, target = given["self"], given["target"]
+    if target.is_floating_point():  # class probabilities
+        return
     if "ignore_index" in given:
         target = target[target != given["ignore_index"]]
     _within(target, scores.size(1) if scores.dim() > 1 else scores.numel())
+
+
+def _one_hot(given: Arguments) -> None:
+    if given["num_classes"] != -1:
+        _within(given["self"], given["num_classes"])
+
+
+def _take_along_dim(given: Arguments) -> None:
+    table, dim = given["self"], given["dim"]
+    _within(given["indices"], table.numel() if dim is None else _length(table, dim), negative=True)
 
 
 def _unpool(given: Arguments) -> None:
@@ -128,7 +140,7 @@ def _assert_async(given: Arguments) -> None:
         raise RuntimeError(given.get("assert_msg") or "Expected Tensor with single nonzero value, but got zero")
 
 
-#: By aten's name for the op, less any underscores around it. Composite ops such as `one_hot` arrive as their parts.
+#: By aten's name for the op, less any underscores around it. Composite ops arrive whole only in inference mode.
 _TESTS: dict[str, Callable[[Arguments], None]] = {
     **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along_dim),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along_dim),
@@ -137,6 +149,9 @@ _TESTS: dict[str, Callable[[Arguments], None]] = {
     **dict.fromkeys(("embedding", "embedding_bag", "embedding_bag_forward_only"), _embedding),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"), _class_targets),
     **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpool),
+    **dict.fromkeys(("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"), _class_targets),
+    "one_hot": _one_hot,
+    "take_along_dim": _take_along_dim,
     "index_fill": _index_fill,
     "embedding_renorm": _embedding_renorm,
     "binary_cross_entropy": _binary_cross_entropy,

@@ -9,8 +9,10 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import gc
 import os
 import sys
+import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -26,7 +28,7 @@ from .. import private
 from ..emit.graph import plain_class, plain_state
 from ..emit.patch import RepairedMethod, cell_values, copy_function
 from ..emit.views import BufferView
-from .names import Names, is_library, is_library_function
+from .names import Names, is_cached_function, is_library, is_library_function
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
 _CONSTANTS = (
@@ -35,12 +37,13 @@ _CONSTANTS = (
 )  # fmt: skip
 # Instances of the classes in these packages are machinery, not state, and are often compared by identity.
 _MACHINERY = (
-    "logging", "threading", "_thread", "concurrent", "_contextvars", "re", "typing", "torch._", "torch.fx", "torch.jit",
+    "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
     "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph",
 )  # fmt: skip
 # Another thread or process is at the other end of these, and would never hear from a copy.
 _CHANNELS = ("queue", "multiprocessing", "asyncio")
 _TOO_LARGE = (Dataset, DataLoader, np.memmap)
+_LARGE_ARRAY = 2**26  # bytes
 _MAPPINGS = (OrderedDict, defaultdict, dict)
 
 
@@ -52,8 +55,8 @@ class Copier:
     def __init__(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """`substitute` gives each tensor's stand-in."""
         self.substitute = substitute
-        self.names = Names(self.named)
         self.shared: list[str] = []  # the objects with state that could not be copied
+        self.names = Names(self.named, self.shared)
         self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
         self._path: list[str] = []
 
@@ -68,7 +71,7 @@ class Copier:
     def release(self) -> None:
         """Let go of the copies now. A copier is a cycle, and would hold them until the next collection."""
         self._memo.clear()
-        self.names = Names(self.named)
+        self.names = Names(self.named, [])
 
     def copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -109,11 +112,12 @@ class Copier:
         if kind in weakref.ProxyTypes:  # it passes for its target in every test below
             raise _NotCopied
         if isinstance(value, torch.Tensor):
-            return self.substitute(value)
+            return self._tensor(value)
         if isinstance(value, nn.Module):
             return self._module(value)
         if isinstance(value, type):
             if not issubclass(value, enum.Enum):
+                self.names.notice_threads(value)
                 self.names.add_class(value)
             return value
         if kind is BufferView:
@@ -130,9 +134,16 @@ class Copier:
             base.__setitem__(result, self.copy(key), self._item(key, item))
         return result
 
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        result = self._keep(tensor, self.substitute(tensor))
+        for name, value in list(vars(tensor).items()):
+            if name not in vars(result) or result is tensor:  # a subclass may keep its data in an attribute
+                vars(result).setdefault(name, self._item(name, value))
+        return result
+
     def _module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
-            return copy.deepcopy(module)
+            return _scripted(module)
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
         vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})
@@ -149,6 +160,8 @@ class Copier:
             return self._function(value)
         if kind is RepairedMethod:
             return value.moved_to(self.copy(value.module), self.copy)
+        if is_cached_function(value):  # a run's tensors, and fake ones too, would stay in the caller's cache
+            return functools.lru_cache(**value.cache_parameters())(self.copy(value.__wrapped__))
         if kind is MethodType:
             return MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if kind is BuiltinMethodType:  # as in `log.append`, or `Function.apply`
@@ -181,6 +194,11 @@ class Copier:
         kind: Any = type(value)
         if isinstance(value, torch.Generator):
             return value if _is_default_generator(value) else value.clone_state()
+        if kind is threading.local:
+            result = self._keep(value, kind())
+            vars(result).update(self.copy(vars(value)))
+            return result
+        self.names.notice_threads(value)
         if isinstance(value, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
             return value
         if isinstance(value, np.ndarray) and not value.flags.writeable:
@@ -188,10 +206,9 @@ class Copier:
         if isinstance(value, _TOO_LARGE) or _belongs_to(kind, _CHANNELS):
             raise _NotCopied
         if isinstance(value, np.ndarray):
-            return value.copy(order="K")
+            return self._array(value)
         if isinstance(getattr(kind, "__del__", None), FunctionType):  # a copy's would release what the original holds
             raise _NotCopied
-        self.names.add_class(kind)
         base: Any = next((base for base in _MAPPINGS if isinstance(value, base)), object)
         try:
             result = self._keep(value, base.__new__(kind))
@@ -200,6 +217,15 @@ class Copier:
         if base is not object:
             self._mapping(value, base, result)
         self._copy_attributes(value, result)
+        self.names.add_class(kind)  # last, since the class may keep this very instance
+        return result
+
+    def _array(self, array: Any) -> Any:
+        if array.nbytes > _LARGE_ARRAY:
+            gc.collect()  # an earlier run's copy may be waiting in a cycle
+        result = self._keep(array, array.copy(order="K"))
+        for index in np.ndindex(array.shape) if array.dtype == object else ():
+            result[index] = self.copy(array[index])
         return result
 
     def _copy_attributes(self, value: Any, result: Any) -> None:
@@ -236,6 +262,14 @@ class Copier:
         except (TypeError, ValueError, AttributeError, RuntimeError, OSError):
             raise _NotCopied from None
         return result
+
+
+def _scripted(module: torch.jit.ScriptModule) -> nn.Module:
+    result = copy.deepcopy(module)
+    for weight in result.parameters():
+        if not weight.is_leaf:  # it is a clone, whose gradient would flow on to the original
+            weight.detach_().requires_grad_()
+    return result
 
 
 def _holds_state(function: FunctionType) -> bool:

@@ -101,8 +101,9 @@ def _run(
     run = Run(Case(size), subject.training, real=False, sizes=SizeSet([size]))
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
-            raise NeedsData("it holds lazy, sparse or quantised tensors")
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        if torch.nn.parameter.is_lazy(tensor) or not is_dense or tensor.is_quantized:
+            raise NeedsData("it holds lazy, sparse, nested or quantised tensors")
         return fakes.like(tensor, subject.placement.of_weight(tensor))
 
     with subject.faked(substitute, fake_inputs(subject, fakes, batch)) as (model, inputs):
@@ -158,8 +159,10 @@ class _Invoker:
             if private.is_foreign_operator(call.function):
                 raise NeedsData(f"it calls compiled code ({call.name})")
             return run(*args, **kwargs)
-        if call.selects or call.name in ("data_ptr", "numpy", "__array__"):
+        if call.selects or call.name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
             raise NeedsData(f"it reads its data ({call.name} at {call.location})")
+        if call.name == "__deepcopy__":  # it would copy the fake mode too, and corrupt the heap
+            return args[0].clone()
         self.follow_counts(call)
         if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
             return answer

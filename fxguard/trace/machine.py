@@ -44,7 +44,7 @@ class DeviceLost(BaseException):
 
 def raise_if_machines(error: BaseException, module: str = "", location: Location | None = None) -> None:
     """Raise OutOfMemory or DeviceLost if that is what `error` means, or what the model raised it for."""
-    for cause in (error, error.__cause__):
+    for cause in (error, error.__cause__, error.__context__):
         if any(words in str(cause) for words in _STICKY):
             raise DeviceLost(describe(cause or error), module, location) from None
         if isinstance(cause, (torch.OutOfMemoryError, MemoryError)) or any(words in str(cause) for words in _NO_MEMORY):

@@ -12,8 +12,10 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..emit.calls import nested_code
@@ -22,6 +24,7 @@ _UNBOUND = object()
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class whose attributes cannot be set
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NOT_RUN = ("__init__", "__new__", "__post_init__", "__annotate_func__")  # a forward does not build its model again
+_THREAD_PACKAGES = ("threading", "concurrent", "_thread")
 
 
 @functools.cache
@@ -42,11 +45,19 @@ def is_library_function(function: FunctionType) -> bool:
     return is_library(function.__globals__.get("__name__"))
 
 
+def is_cached_function(value: Any) -> bool:
+    """Whether this is one of the user's functions under `functools.lru_cache`."""
+    inner = value.__wrapped__ if type(value) is type(_usage) else None
+    return isinstance(inner, FunctionType) and not is_library_function(inner)
+
+
 class _Usage(NamedTuple):
     read: frozenset[str]  # globals
     assigned: frozenset[str]  # globals
     attributes: frozenset[str]
     assigned_attributes: frozenset[str]
+    constants: frozenset[str]  # which `getattr` may be given
+    imports: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,21 +65,27 @@ def _usage(code: CodeType) -> _Usage:
     steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
 
     def names(*operations: str) -> frozenset[str]:
-        return frozenset(step.argval for step in steps if step.opname in operations)
+        return frozenset(step.argval for step in steps if step.opname in operations and type(step.argval) is str)
 
     return _Usage(
         names("LOAD_GLOBAL"),
         names("STORE_GLOBAL", "DELETE_GLOBAL"),
-        names("LOAD_ATTR", "LOAD_METHOD"),
+        names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
         names("STORE_ATTR", "DELETE_ATTR"),
+        names("LOAD_CONST"),
+        names("IMPORT_NAME"),
     )
 
 
 class Names:
     """Collects the names that some code can reach, each with the copy that `copy(value, name)` makes of its value."""
 
-    def __init__(self, copy: Callable[[Any, str], Any]) -> None:
-        self.copy = copy
+    def __init__(self, copy: Callable[[Any, str], Any], shared: list[str]) -> None:
+        """A name that has to stay as it is goes into `shared`."""
+        self.copy, self.shared = copy, shared
+        self.uses_threads = False
+        self._called: set[str] = set()  # the method names that the code seen so far may call
+        self._waiting: dict[str, list[FunctionType]] = {}  # methods that nothing calls yet, such as a `fit`
         self.cells: set[int] = set()  # the closure cells that are among the names
         self._bindings: list[tuple[Any, str, Any]] = []  # a dict or an object, a name in it, and the copy
         self._watched: list[Any] = []  # classes and functions, to which a run may add attributes
@@ -84,17 +101,30 @@ class Names:
                 _bind(holder, name, value)
             yield
 
+    def notice_threads(self, value: Any) -> None:
+        if isinstance(value, ModuleType):
+            self.uses_threads |= value.__name__.partition(".")[0] in _THREAD_PACKAGES
+        else:
+            self.uses_threads |= issubclass(
+                value if isinstance(value, type) else type(value), (threading.Thread, Executor)
+            )
+
     def add_class(self, cls: type) -> None:
         for base in cls.__mro__ if self._is_new(cls, "bases") else ():
             if not base.__flags__ & _IMMUTABLE_TYPE and not is_library(base.__module__) and self._is_new(base, "body"):
                 self._add_attributes(base)
+            elif is_library(base.__module__) and self._is_new(base, "overridden"):
+                self._may_call(vars(base))  # a library's class calls the methods that override its own
 
     def add_globals(self, function: FunctionType) -> None:
         if is_library_function(function) or not self._is_new(function, "globals"):
             return
         usage = _usage(function.__code__)
+        self._may_call(usage.attributes | usage.constants)
+        self.uses_threads |= any(name.partition(".")[0] in _THREAD_PACKAGES for name in usage.imports)
+        in_use = _in_use_by_other_threads(function.__globals__)
         for name in sorted(usage.read | usage.assigned):
-            self._add(function.__globals__, name, name in usage.assigned)
+            self._add(function.__globals__, name, name in usage.assigned, is_busy=name in in_use)
             module = function.__globals__.get(name)
             if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `config.step += 1`
                 for attribute in sorted((usage.attributes | usage.assigned_attributes) & vars(module).keys()):
@@ -118,27 +148,52 @@ class Names:
             self._add_attributes(function)
             self.add_globals(function)
 
+    def _may_call(self, names: Iterable[str]) -> None:
+        self._called.update(names)
+        for name in sorted(self._called.intersection(self._waiting)):
+            for function in self._waiting.pop(name, ()):
+                self.add_function(function)
+
     def _add_attributes(self, holder: Any) -> None:
         self._watched.append(holder)
         for name, value in list(vars(holder).items()):
             function = value.fget if isinstance(value, property) else value
             function = function.__func__ if isinstance(function, (staticmethod, classmethod)) else function
             if isinstance(function, FunctionType):
-                if name not in _NOT_RUN:
+                if name not in _NOT_RUN and (name in self._called or name.startswith("__")):
                     self.add_function(function)
+                elif name not in _NOT_RUN:
+                    self._waiting.setdefault(name, []).append(function)
+            elif is_cached_function(value):
+                self._add(holder, name, False)
             elif not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
                 self._add(holder, name, True, f"{holder.__qualname__}.{name}")
 
-    def _add(self, holder: Any, name: str, may_be_assigned: bool, label: str = "") -> None:
+    def _add(self, holder: Any, name: str, may_be_assigned: bool, label: str = "", is_busy: bool = False) -> None:
         value = _look_up(holder, name)
         copy = value if value is _UNBOUND else self.copy(value, label or name)
         if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
-            self._bindings.append((holder, name, copy))
+            if not is_busy:
+                self._bindings.append((holder, name, copy))
+            else:  # what that thread writes meanwhile would be lost with the copy
+                self.shared.append(f"{name} (a global that another thread uses)")
 
     def _is_new(self, holder: Any, part: str) -> bool:
         is_new = (id(holder), part) not in self._seen
         self._seen.add((id(holder), part))
         return is_new
+
+
+def _in_use_by_other_threads(namespace: dict[str, Any]) -> set[str]:
+    """The globals that are named by code which other threads are in the middle of."""
+    names: set[str] = set()
+    for thread, innermost in sys._current_frames().items():
+        frame: FrameType | None = innermost if thread != threading.get_ident() else None
+        while frame is not None:
+            if frame.f_globals is namespace:
+                names.update(frame.f_code.co_names)
+            frame = frame.f_back
+    return names
 
 
 def _look_up(holder: Any, name: str) -> Any:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from .. import tree
+from .. import private, tree
 from . import machine, settings
 from .asserts import AssertGuard
 from .copier import Copier
 from .replicas import spans_replicas
-from .weights import Weights
+from .weights import Weights, is_plain
 
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
 _turn = threading.RLock()
@@ -44,16 +45,24 @@ def isolated() -> Iterator[None]:
 def running(copier: Copier) -> Iterator[None]:
     """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
     try:
-        with settings.restored(), copier.names.rebound():
+        with settings.restored(), _eagerly(), private.own_parametrization_cache(), copier.names.rebound():
             yield
     finally:
         copier.release()
         torch.clear_autocast_cache()  # it would keep this run's weights until the caller's autocast ends
 
 
+def _eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A compiled submodule would hide its calls and its writes, and its kernels cannot take fake tensors."""
+    may_be_compiled = "torch._dynamo" in sys.modules  # importing it takes seconds
+    return torch.compiler.set_stance("force_eager") if may_be_compiled else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def running_for_real(copier: Copier, weights: Weights, gpu: torch.device | None) -> Iterator[None]:
-    with running(copier), AssertGuard() if gpu else contextlib.nullcontext(), weights.guarded(), machine.watching(gpu):
+    # A model whose own weights are on the CPU may use a GPU too.
+    asserts = AssertGuard() if gpu or torch.cuda.is_initialized() else contextlib.nullcontext()
+    with running(copier), asserts, weights.guarded(), machine.watching(gpu):
         yield
 
 
@@ -65,13 +74,27 @@ def running_alone(kernel: Any, gpu: torch.device | None) -> contextlib.AbstractC
     return running_for_real(copier, weights, gpu)
 
 
-def not_isolated(roots: dict[str, Any]) -> list[str]:
-    """Names the objects with state that every run shares with the caller."""
-    copier = Copier(lambda tensor: tensor)
+class Reach(NamedTuple):
+    """What a run of a model can get at."""
+
+    shared: list[str]  # names the objects with state that cannot be copied
+    exposed: set[int]  # the storages that must not be lent
+
+
+def reach(roots: dict[str, Any]) -> Reach:
+    storages = set()
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if is_plain(tensor):
+            storages.add(private.storage_id(tensor))
+        return tensor
+
+    copier = Copier(note)
     for name, root in roots.items():
         copier.named(root, name)
+    uses_threads = copier.names.uses_threads  # whose writes no guard would see
     copier.release()
-    return copier.shared
+    return Reach(copier.shared, storages if uses_threads else set())
 
 
 def python_draws() -> Any:
@@ -98,7 +121,7 @@ def backward(output: Any) -> None:
     live = [t for t in tree.tensors(output) if t.requires_grad and t.layout == torch.strided and not t.is_nested]
     weights = [cotangent(t) for t in live]
     if live:
-        torch.autograd.backward(live, weights)
+        private.run_backward(live, weights)
 
 
 def cotangent(tensor: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,8 @@ def restored() -> Iterator[None]:
     finally:
         for setting, value in saved:
             if value is not _UNREADABLE and _read(setting) != value:
-                setting.write(value)
+                with contextlib.suppress(torch.AcceleratorError):  # a lost context has no current device
+                    setting.write(value)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,8 @@ def generators_restored() -> Iterator[None]:
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         if cuda is not None:
-            torch.cuda.set_rng_state_all(cuda)
+            with contextlib.suppress(RuntimeError):  # the context may be lost, which the report says
+                torch.cuda.set_rng_state_all(cuda)
 
 
 def seed(value: int = 0) -> None:

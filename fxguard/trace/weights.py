@@ -23,7 +23,9 @@ _ALWAYS_COPIED = 2**16  # bytes; biases and running statistics, which are cheape
 _ALLOWANCE = 2**24  # bytes of larger tensors that are copied too, so that a small model runs unwatched
 _WORTH_COLLECTING = 2**26  # bytes in a finished run's copy; a garbage collection takes about 0.1 s
 # These hand out the memory itself, and what happens to it then cannot be seen.
-_EXPOSING = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"})
+_EXPOSING = frozenset(
+    {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "untyped_storage", "storage"}
+)
 
 
 class Spoilt(BaseException):
@@ -58,8 +60,6 @@ class Weights:
             data = nn.Parameter(data, tensor.requires_grad)
         elif tensor.requires_grad and tensor.is_leaf:
             data.requires_grad_()
-        for name, value in vars(tensor).items():
-            vars(data).setdefault(name, value)  # a subclass may keep its data in an attribute
         self._made.append(weakref.ref(data))
         return data
 
@@ -67,7 +67,7 @@ class Weights:
         if self.device not in (None, tensor.device):
             self.copied_bytes += tensor.numel() * tensor.element_size()
             return tensor.to(self.device)
-        if not _is_plain(tensor) or tensor.is_inference():
+        if not is_plain(tensor) or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
             return tensor.clone()
         storage, size = private.storage_id(tensor), tensor.untyped_storage().nbytes()
         # Tensors that are views of one block of memory, as a cuDNN RNN's weights are, stay views of one block.
@@ -100,7 +100,7 @@ class Weights:
             yield
 
     def is_lent(self, tensor: Tensor) -> bool:
-        return bool(self.lent) and _is_plain(tensor) and private.storage_id(tensor) in self.lent
+        return bool(self.lent) and is_plain(tensor) and private.storage_id(tensor) in self.lent
 
     def writable(self, tensor: Tensor) -> Tensor:
         """`tensor` itself, unless its memory is the caller's."""
@@ -119,7 +119,7 @@ class Weights:
             raise Spoilt
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a shape over a block of memory."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return False
@@ -149,6 +149,9 @@ class _ExposureGuard(TorchFunctionMode):
         self.weights = weights
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _EXPOSING and args and isinstance(args[0], Tensor):
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")
+        if name in _EXPOSING and args and isinstance(args[0], Tensor):
             args = (self.weights.writable(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))

@@ -138,16 +138,35 @@ def test_replicas_are_freed_without_the_garbage_collector(parallel, inplace):
         gc.enable()
 
 
+def sent_to_the_cpu(m, x):
+    y = m.fc(x).to("cpu")
+    y = y.tanh()
+    return y * 2
+
+
+def follows_its_input(m, x):
+    mask = torch.ones(len(x))
+    return mask.cuda() if x.is_cuda else mask
+
+
+def made_with_no_device(m, x):
+    mask = torch.ones(len(x))
+    mask = mask.cumsum(0)
+    return mask * 2
+
+
 @pytest.mark.parametrize(
     ("body", "target", "fails"),
     [
         (lambda m, x: m.fc(x).argmax(1).cpu(), "cpu", True),
-        (lambda m, x: m.fc(x).to("cpu") * 2, "cpu", True),
-        (lambda m, x: torch.ones(len(x)), "cuda", True),
+        (sent_to_the_cpu, "cpu", True),
+        (made_with_no_device, "cuda", True),
         (lambda m, x: torch.ones(len(x), device=x.device), "cuda", False),
         (lambda m, x: torch.ones(len(x)).to(m.where), "cuda", False),
         (lambda m, x: m.fc(x).cpu().to(x.device), "cuda", False),
         (lambda m, x: m.fc(x).cpu().type_as(x), "cuda", False),
+        (lambda m, x: torch.ones(len(x)).type(x.type()), "cpu", False),
+        (follows_its_input, "cuda", False),
     ],
 )
 def test_an_output_on_the_cpu_is_foreseen_from_a_run_on_the_cpu(body, target, fails):

@@ -59,13 +59,14 @@ def test_a_cpu_model_that_makes_cpu_tensors_in_one_mode(gpu):
     assert "training mode ran on the CPU alone" in note and "same device" in note
 
 
-def test_a_cpu_model_with_a_kernel_for_cuda_alone_is_moved(gpu):
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_a_cpu_model_with_a_kernel_for_cuda_alone_is_moved(gpu, only_in_training):
     def body(m, x):
-        if not x.is_cuda:
+        if not x.is_cuda and (m.training or not only_in_training):
             raise NotImplementedError("Not implemented on the CPU")
         return m.net(x)
 
-    report = repaired(Net(body, net=norm_net()), X)
+    report = repaired(Net(body, net=norm_net()).eval(), X)
     assert report.device == "cuda:0" and "does not run with the model on the CPU" in report.notes[0]
 
 
@@ -144,6 +145,14 @@ def test_a_kernel_that_would_assert_is_never_launched(gpu, name):
     assert X.to(gpu).sum().isfinite()
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "one_hot"])
+def test_nor_in_inference_mode_or_from_a_model_on_the_cpu(gpu, name):
+    body, failing = ASSERTS[name]
+    inner = Net(torch.inference_mode()(body), table=nn.Embedding(5, 4)).to(gpu)
+    report = fxguard.check(Net(lambda m, x: inner(m.fc(x).to(gpu))), X, batch=7, mode="eval")
+    assert list(report.failing) == failing and not report.undecided, report
+
+
 def test_indices_that_are_fine_pass(gpu):
     def body(m, x):
         y, last = m.fc(x), torch.tensor([-1], device=x.device)
@@ -194,6 +203,7 @@ def test_no_copy_of_a_moved_model_outlives_its_run(gpu):
     ],
     ids=["grid_sample", "gru_cell", "flatten_parameters"],
 )
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
 def test_ops_with_no_fake_form_on_cuda_are_still_proven(gpu, body):
     with torch.device("meta"):
         model = Net(body, cell=nn.GRUCell(4, 4), rnn=nn.LSTM(4, 4, batch_first=True))

@@ -50,6 +50,27 @@ def test_an_edit_stays_with_its_model(name, edited):
     same(step(other, (X,)), before, exact=True)
 
 
+def fewer_channels(model):
+    for name in ("running_mean", "running_var"):
+        setattr(model[1], name, getattr(model[1], name)[:3])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        fewer_channels,
+        lambda m: m[1].register_buffer("running_mean", torch.ones(6)),
+        lambda m: m.to("meta"),
+        lambda m: m.load_state_dict(norm_net().double().state_dict(), assign=True),
+    ],
+)
+def test_buffers_of_another_kind_stay_with_the_patched_model(edit):
+    model = norm_net()
+    before = step(model, (X,))
+    edit(fxguard.transform(model, X, batch=2, device="cpu")[0])
+    same(step(model, (X,)), before, exact=True)
+
+
 @pytest.mark.parametrize("moved", [0, 1])
 def test_moving_either_model_moves_both(moved):
     model = norm_net()

@@ -3,6 +3,7 @@
 import collections
 import copy
 import ctypes
+import functools
 import gc
 import itertools
 import random
@@ -10,6 +11,7 @@ import sys
 import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -53,6 +55,11 @@ class Attributes(dict):
         self.__dict__ = self
 
 
+def with_count(holder):
+    holder.count = 0
+    return holder
+
+
 def count_up(holder):
     holder.count += 1
     return holder.count
@@ -71,6 +78,10 @@ STATES = {
     "namespace": (lambda: types.SimpleNamespace(count=0), count_up),
     "slots": (Slotted, count_up),
     "dict with attributes": (lambda: Attributes(0), count_up),
+    "thread-local": (lambda: with_count(threading.local()), count_up),
+    "on a tensor": (lambda: with_count(torch.zeros(1)), count_up),
+    "in an array of objects": (lambda: np.array([Slotted()]), lambda a: count_up(a[0])),
+    "cached function": (lambda: functools.cache(lambda: Slotted()), lambda f: count_up(f())),
     "deep in an object": (Forgetful, lambda f: count_up(f.inner.deeper)),
     "iterator": (lambda: iter(range(999)), next),
     "a list's method": (lambda: list(range(999)).pop, lambda pop: pop()),
@@ -133,6 +144,51 @@ def test_globals_class_attributes_and_defaults_are_isolated():
     assert (STEPS, LOG, ByName.calls, ByName.cache, ByName.forward.__defaults__) == (0, [], 0, {}, ([],))
     assert not hasattr(ByName, "last") and TEACHER is teacher
     assert teacher[1].num_batches_tracked == 0 and teacher[0].weight.grad is None
+
+
+TICKS = [0]
+
+
+def test_a_global_that_another_thread_writes_to_is_named_and_loses_nothing():
+    started, stop, own = threading.Event(), threading.Event(), [0]
+
+    def tick():
+        while not stop.wait(0.001):
+            TICKS[0] += 1
+            own[0] += 1
+            started.set()
+
+    thread = threading.Thread(target=tick)
+    thread.start()
+    started.wait()
+    try:
+        report = fxguard.check(Net(lambda m, x: m.fc(x) * len(TICKS)), X, batch=8)
+    finally:
+        stop.set()
+        thread.join()
+    assert own == TICKS and "TICKS (a global that another thread uses)" in report.notes[0]
+
+
+def test_a_method_that_forward_never_reaches_is_left_out():
+    class Trained(nn.Linear):
+        def fit(self):
+            return next(batches)
+
+    batches = (n for n in range(3))
+    assert not fxguard.check(Trained(4, 4), X, batch=2).notes
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_and_compiled_submodules(lending):
+    scripted, compiled = torch.jit.script(nn.Linear(4, 4)), torch.compile(norm_net(), backend="eager")
+    report = fxguard.check(nn.Sequential(scripted, compiled), X, batch=3)
+    assert list(report.failing) == [1] and scripted.weight.grad is None
+
+
+def test_a_forward_that_deep_copies_a_tensor():
+    report = fxguard.check(Net(lambda m, x: m.fc(x) + copy.deepcopy(torch.tensor(1.0))), X, batch=10**4)
+    gc.collect()
+    assert report.ok and not report.inferred
 
 
 def test_an_object_among_the_inputs_is_isolated():
@@ -223,6 +279,7 @@ WRITES = {
     "numpy": lambda w, x: w.detach().numpy().fill(3),
     "dlpack": lambda w, x: np.from_dlpack(w.detach()).fill(3),
     "at one size only": lambda w, x: len(x) == 3 and w.data.mul_(0.5),
+    "in a thread": lambda w, x: ThreadPoolExecutor().submit(w.data.mul_, 0.5).result(),
     "in TorchScript": lambda w, x: torch.jit.script(halve)(w.data),
     "in backward": lambda w, x: x.requires_grad and WritesInBackward.apply(x, w.data).sum().backward(retain_graph=True),
 }
@@ -245,6 +302,17 @@ def test_a_large_weight_is_copied_before_it_is_written_to(lending, name):
     same(model.table.detach(), before, exact=True)
     write(twin[0], model.fc(X[:3]))
     same(drained(log)[-1], twin[0].detach())  # and the run saw its own write
+
+
+def test_also_through_numpy_in_the_runs_own_backward(lending):
+    def body(m, x):
+        y = m.fc(x)
+        if y.requires_grad and not private.faking():
+            y.register_hook(lambda grad: m.table.detach().numpy().fill(0))
+        return y
+
+    model = Net(body, table=nn.Parameter(torch.ones(4, 4)))
+    assert fxguard.check(model, X, batch=3).ok and model.table.all()
 
 
 def test_a_large_weight_is_copied_before_compiled_code_gets_it(lending, monkeypatch):

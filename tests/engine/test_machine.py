@@ -35,6 +35,17 @@ def test_an_example_that_does_not_fit_decides_nothing(error, call):
     assert not report.findings and report.undecided == report.checked and "memory" in report.undecided.reason
 
 
+def test_nor_does_an_error_that_the_model_raises_for_it():
+    def body(m, x):
+        try:
+            raise torch.OutOfMemoryError
+        except RuntimeError:
+            raise ValueError("use a smaller batch")  # noqa: B904
+
+    report = fxguard.check(Net(body), X, batch=8)
+    assert not report.findings and report.undecided == report.checked
+
+
 def test_an_optional_run_that_does_not_fit_leaves_the_proof():
     report = fxguard.check(failing_from(6, NO_MEMORY[0]), X, batch=100)
     assert report.ok and not report.findings and report.ran.last == 5
