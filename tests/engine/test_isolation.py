@@ -55,8 +55,8 @@ class Attributes(dict):
         self.__dict__ = self
 
 
-def with_count(holder):
-    holder.count = 0
+def with_count(holder, count=0):
+    holder.count = count
     return holder
 
 
@@ -79,7 +79,7 @@ STATES = {
     "slots": (Slotted, count_up),
     "dict with attributes": (lambda: Attributes(0), count_up),
     "thread-local": (lambda: with_count(threading.local()), count_up),
-    "on a tensor": (lambda: with_count(torch.zeros(1)), count_up),
+    "on a tensor": (lambda: with_count(torch.zeros(1), Slotted()), lambda t: count_up(t.count)),
     "in an array of objects": (lambda: np.array([Slotted()]), lambda a: count_up(a[0])),
     "cached function": (lambda: functools.cache(lambda: Slotted()), lambda f: count_up(f())),
     "deep in an object": (Forgetful, lambda f: count_up(f.inner.deeper)),
