@@ -179,10 +179,12 @@ def test_a_method_that_forward_never_reaches_is_left_out():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_scripted_and_compiled_submodules(lending):
-    scripted, compiled = torch.jit.script(nn.Linear(4, 4)), torch.compile(norm_net(), backend="eager")
+def test_scripted_and_compiled_submodules():
+    graphs = SimpleQueue()
+    compiled = torch.compile(norm_net(), backend=lambda graph, inputs: graphs.put(graph) or graph)
+    scripted = torch.jit.script(nn.Linear(4, 4))
     report = fxguard.check(nn.Sequential(scripted, compiled), X, batch=3)
-    assert list(report.failing) == [1] and scripted.weight.grad is None
+    assert list(report.failing) == [1] and scripted.weight.grad is None and not drained(graphs)
 
 
 def test_a_forward_that_deep_copies_a_tensor():
