@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MMCV ?= .venv-mmcv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint test-libraries test-mmcv test-package test-cuda fuzz benchmark docs
@@ -9,7 +10,7 @@ demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -m "not libraries and not packaging"
+	$(BIN)/pytest -n $(WORKERS) -m "not libraries and not packaging"
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -23,7 +24,7 @@ test-libraries: $(VENV)/.models
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
-	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest tests/engine tests/passes tests/models_zoo tests/integration
+	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/cuda tests/passes tests/models_zoo tests/integration
 
 test-package: $(VENV)/.ready
 	$(BIN)/pytest -m packaging
