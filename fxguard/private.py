@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import logging
 import sys
 import threading
@@ -22,7 +23,7 @@ __all__ = ["TorchDispatchMode"]
 
 AdaptiveOutput = nn.modules.adaptive._ASMoutput
 BatchNormBase = nn.modules.batchnorm._BatchNorm
-BUFFERS = "_buffers"
+BUFFERS, PARAMETERS = "_buffers", "_parameters"
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
 _local = threading.local()
@@ -419,7 +420,8 @@ def reach_inside_ddp(backend: Any) -> None:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def needs_frame(callback: Any, wrapper: Any) -> bool:
-        is_stock = type(wrapper.module).forward.__module__.startswith("torch.nn.")
+        forward = inspect.getattr_static(type(wrapper.module), "forward")
+        is_stock = isinstance(forward, FunctionType) and forward.__module__.startswith("torch.nn.")
         return is_stock and not wrapper._use_python_reducer and _options_for(backend, callback) is not None
 
     def run(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 from .. import private
 from .graph import PatchedModule, plain_class, plain_state
 from .patch import RepairedMethod, cell_values, copy_function
-from .views import BufferView, InheritedHook
+from .views import BufferView, InheritedHook, NormParameters
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, deque)
@@ -93,6 +93,10 @@ class _Cloner:
             self.memo[id(state[name])] = self.table(name, state[name])
         vars(result).update({key: self.remap(value) for key, value in state.items()})
         private.forget_compiled_call(result)
+        if isinstance(module, private.BatchNormBase):
+            parameters, buffers = state[private.PARAMETERS], state[private.BUFFERS]
+            vars(result)[private.PARAMETERS] = NormParameters(result, parameters, buffers)
+            vars(result)[private.BUFFERS] = buffers
         return result
 
     def table(self, name: str, table: Any) -> Any:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from torch.nn.parameter import is_lazy
+import torch
+from torch import Tensor, nn
 
 from .. import private
 
 
 class BufferView(dict[str, Tensor | None]):
-    """The buffers of a patched module. The two modules have the same values, and each has its own set of names.
+    """The buffers of a patched module: the original's, apart from those that an edit has added, removed or reshaped.
 
     `Module.to` and many forwards replace a buffer rather than write to it, so sharing the tensors is not enough.
     """
@@ -20,16 +21,14 @@ class BufferView(dict[str, Tensor | None]):
     def __init__(self, original: dict[str, Tensor | None]) -> None:
         super().__init__(original.items())
         self.original = original
-        self.linked = {name for name, buffer in original.items() if buffer is not None}
+        self.linked = set(original)  # the names whose values are the original's
 
     def __getitem__(self, name: str) -> Tensor | None:
-        own = dict.__getitem__(self, name)
-        theirs = self.original.get(name) if name in self.linked else None
-        return theirs if _are_alike(theirs, own) else own
+        is_linked = name in self.linked and name in self.original
+        return self.original[name] if is_linked else dict.__getitem__(self, name)
 
     def __setitem__(self, name: str, buffer: Tensor | None) -> None:
-        theirs = self.original.get(name) if name in self.linked else None
-        if theirs is not None and _is_an_update(theirs, buffer, private.buffer_setter()):
+        if name in self.linked and _is_an_update(self.original.get(name), buffer, private.buffer_setter()):
             self.original[name] = buffer
         else:
             self.linked.discard(name)
@@ -58,18 +57,49 @@ class BufferView(dict[str, Tensor | None]):
         return dict, (), None, None, iter(self.items())
 
 
-def _are_alike(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None:
-        return False
-    # A move to or from the meta device replaces the parameters too, so it parts the two models.
-    return a is b or is_lazy(a) or is_lazy(b) or (a.shape == b.shape and a.is_meta == b.is_meta)
-
-
-def _is_an_update(old: Tensor, new: Tensor | None, setter: str) -> bool:
+def _is_an_update(old: Tensor | None, new: Tensor | None, setter: str) -> bool:
     """Whether both modules should get the new value, as from `to` or a forward, but not from an edit."""
-    if new is None or setter == "register_buffer" or not _are_alike(old, new):
+    if setter == "register_buffer":
         return False
-    return setter == "_apply" or (old.dtype == new.dtype and old.device == new.device)
+    if old is None or new is None:
+        return False
+    if old.is_meta != new.is_meta:  # such a move replaces the parameters too, so it parts the two models
+        return False
+    return setter == "_apply" or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+
+
+class NormParameters(dict[str, Any]):
+    """The parameters of a patched BatchNorm. While they are the original's, so is its very table of buffers.
+
+    A network reads the buffers of dozens of these in each forward, and a `BufferView` would cost a small ResNet
+    0.5% of its time. Pruning, slimming and the other edits of such a layer all begin with a parameter.
+    """
+
+    def __init__(self, layer: nn.Module, parameters: dict[str, Any], buffers: dict[str, Tensor | None]) -> None:
+        super().__init__(parameters)
+        self.layer, self.original, self.shared_buffers = weakref.ref(layer), parameters, buffers
+
+    def __setitem__(self, name: str, parameter: Any) -> None:
+        dict.__setitem__(self, name, parameter)
+        self._choose_buffers()
+
+    def __delitem__(self, name: str) -> None:
+        dict.__delitem__(self, name)
+        self._choose_buffers()
+
+    def _choose_buffers(self) -> None:
+        layer = None if torch.compiler.is_compiling() else self.layer()
+        if layer is None:
+            return
+        state, shared = vars(layer), self.shared_buffers
+        is_same = self.keys() == self.original.keys() and all(self[name] is self.original[name] for name in self)
+        if not is_same and state[private.BUFFERS] is shared:
+            state[private.BUFFERS] = shared.copy()
+        elif is_same and state[private.BUFFERS].keys() == shared.keys():  # as after `functional_call`
+            state[private.BUFFERS] = shared
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
 class InheritedHook:

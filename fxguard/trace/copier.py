@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, Dataset
 from .. import private
 from ..emit.graph import plain_class, plain_state
 from ..emit.patch import RepairedMethod, cell_values, copy_function
-from ..emit.views import BufferView
+from ..emit.views import BufferView, NormParameters
 from .names import Names, is_cached_function, is_library, is_library_function
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
@@ -120,7 +120,7 @@ class Copier:
                 self.names.notice_threads(value)
                 self.names.add_class(value)
             return value
-        if kind is BufferView:
+        if isinstance(value, (BufferView, NormParameters)):
             return self._mapping(value, dict)
         if isinstance(value, weakref.ref):
             return value if value() is None else self._weak_reference(value)
@@ -130,7 +130,7 @@ class Copier:
         result = self._keep(value, base() if result is None else result)
         if base is defaultdict:
             result.default_factory = self.copy(value.default_factory)
-        for key, item in list(value.items() if type(value) is BufferView else base.items(value)):
+        for key, item in list(value.items() if isinstance(value, BufferView) else base.items(value)):
             base.__setitem__(result, self.copy(key), self._item(key, item))
         return result
 

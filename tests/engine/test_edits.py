@@ -18,13 +18,12 @@ EDITS = {
     "weight norm by hook": lambda m: nn.utils.weight_norm(m.fc),
     "weight norm on an RNN": lambda m: nn.utils.weight_norm(m.rnn, "weight_hh_l0"),
     "spectral norm": lambda m: nn.utils.spectral_norm(m.fc),
-    "pruning a norm": lambda m: prune.l1_unstructured(m.net[1], "weight", 0.5),
-    "a parametrized buffer": lambda m: parametrize.register_parametrization(m.net[1], "running_var", nn.Identity()),
+    "pruning": lambda m: prune.l1_unstructured(m.fc, "weight", 0.5),
     "a second parametrization": lambda m: parametrize.register_parametrization(m.tied, "bias", nn.Tanh()),
     "removing one": lambda m: parametrize.remove_parametrizations(m.tied, "weight", leave_parametrized=False),
     "a new weight": lambda m: setattr(m.fc, "weight", nn.Parameter(torch.zeros(4, 4))),
     "no bias": lambda m: setattr(m.fc, "bias", None),
-    "a new buffer": lambda m: m.net[1].register_buffer("extra", torch.ones(1)),
+    "a new buffer": lambda m: m.fc.register_buffer("extra", torch.ones(1)),
     "a new child": lambda m: m.net.append(nn.Tanh()),
     "a hook": lambda m: m.fc.register_forward_hook(lambda module, args, out: out * 2),
 }
@@ -51,21 +50,32 @@ def test_an_edit_stays_with_its_model(name, edited):
 
 
 def fewer_channels(model):
-    for name in ("running_mean", "running_var"):
-        setattr(model[1], name, getattr(model[1], name)[:3])
+    norm = model.net[1]
+    norm.weight, norm.bias = (nn.Parameter(weight[:3].detach()) for weight in (norm.weight, norm.bias))
+    norm.running_mean, norm.running_var = norm.running_mean[:3], norm.running_var[:3]
+
+
+def scaled():
+    model = Net(lambda m, x: m.net(x) * m.scale, net=norm_net())
+    model.register_buffer("scale", torch.full((2,), 2.0))
+    return model
 
 
 @pytest.mark.parametrize(
     "edit",
     [
         fewer_channels,
-        lambda m: m[1].register_buffer("running_mean", torch.ones(6)),
+        lambda m: prune.l1_unstructured(m.net[1], "weight", 0.5),
+        lambda m: setattr(m, "scale", torch.ones(3)),
+        lambda m: m.register_buffer("scale", torch.ones(2)),
+        lambda m: m.register_buffer("extra", torch.ones(2)),
+        lambda m: parametrize.register_parametrization(m, "scale", nn.Identity()),
         lambda m: m.to("meta"),
-        lambda m: m.load_state_dict(norm_net().double().state_dict(), assign=True),
+        lambda m: m.load_state_dict(scaled().double().state_dict(), assign=True),
     ],
 )
-def test_buffers_of_another_kind_stay_with_the_patched_model(edit):
-    model = norm_net()
+def test_buffers_that_an_edit_replaces_stay_with_the_patched_model(edit):
+    model = scaled()
     before = step(model, (X,))
     edit(fxguard.transform(model, X, batch=2, device="cpu")[0])
     same(step(model, (X,)), before, exact=True)
@@ -75,7 +85,9 @@ def test_buffers_of_another_kind_stay_with_the_patched_model(edit):
 def test_moving_either_model_moves_both(moved):
     model = norm_net()
     both = model, fxguard.transform(model, X, batch=2, device="cpu")[0]
+    torch.func.functional_call(both[1].eval(), {k: v.clone() for k, v in model.state_dict().items()}, X)
     both[moved].double()
+    both[1].train()
     both[1](X.double())
     assert [*map(id, both[0].buffers())] == [*map(id, both[1].buffers())] and model[1].num_batches_tracked == 1
 
