@@ -203,7 +203,8 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
 def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
     """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
     try:
-        return _compare_or_run_out(check, plan, trusted)
+        with machine.watching():
+            return _compare_or_run_out(check, plan, trusted)
     except machine.OutOfMemory:
         return _skipped(check.subject, check.case.size, "out of memory")
 

@@ -14,8 +14,8 @@ from ..inputs import Example
 from ..repair import Site
 from ..report.location import Location
 from ..sizes import SizeSet
+from ..trace import machine
 from ..trace.formula import Dim
-from ..trace.machine import OutOfMemory
 from ..trace.record import Call, Case, Failure, Run, Value
 from .kernel import Kernel
 from .runner import Runner
@@ -106,8 +106,9 @@ class Study:
     def undecided_if_memory_runs_out(self, work: str) -> Iterator[None]:
         """For work that could have found a fault at any size."""
         try:
-            yield
-        except OutOfMemory as error:
+            with machine.watching():
+                yield
+        except machine.OutOfMemory as error:
             self.undecided.append((self.sizes, f"{work} ran out of memory ({error})"))
 
     def spare_time(self) -> Clock:

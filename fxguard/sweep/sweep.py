@@ -15,7 +15,7 @@ from .. import tree
 from ..batches import Batches
 from ..sizes import SizeSet, union
 from ..trace.formula import Dim, evaluate, fit
-from ..trace.machine import OutOfMemory
+from ..trace.machine import OutOfMemory, watching
 from ..trace.record import Case, Failure, Run
 from ..trace.recorder import NeedsData
 from .runner import Runner, standing_for
@@ -52,11 +52,8 @@ class _Sweep:
     def run(self) -> Study:
         study = self.study
         try:
-            if self.anchor():
-                self.vary_rows()
-                if not any(run.case.rows and run.failure and run.failure.sizes for run in self.runs):
-                    self.cover()
-                    self.vary_seed()
+            with watching():
+                self.decide()
         except NeedsData as reason:  # a model on the meta device
             if not self.runs and reason.run:
                 self.runs[standing_for(reason.run, SizeSet())] = None
@@ -72,6 +69,13 @@ class _Sweep:
                 else:
                     study.undecided.append(found)
         return study
+
+    def decide(self) -> None:
+        if self.anchor():
+            self.vary_rows()
+            if not any(run.case.rows and run.failure and run.failure.sizes for run in self.runs):
+                self.cover()
+                self.vary_seed()
 
     def at(self, size: int, thorough: bool = False, brief: bool = False) -> Run:
         run = standing_for(self.runner.run(Case(size), thorough, brief), self.sizes & [size])

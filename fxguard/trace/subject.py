@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +22,7 @@ from ..inputs import Example, Inputs
 from ..repair import Site
 from ..report.location import Location
 from ..sizes import SizeSet
-from . import machine, replicas, sandbox, settings
+from . import finite, machine, replicas, sandbox, settings
 from .copier import Copier
 from .placement import Placement
 from .record import Call, Case, Failure, Run
@@ -197,24 +196,15 @@ class Subject:
                 run.failure = recorder.failure(error, in_backward)
                 machine.raise_if_machines(error, run.failure.site.module, run.failure.location)
             else:
-                run.non_finite = self._non_finite(model, output)
+                run.non_finite = finite.non_finite(model, output, self.model)
                 if any(run.non_finite.values()):
-                    run.stored_nans = [recorder.abstract(leaf) for leaf in _stored(model) if _has_nan(leaf)]
+                    run.stored_nans = recorder.abstract(finite.stored_nans(model))
                 run.digest = [_digest(t) for t in tree.tensors(output) if t.layout == torch.strided and not t.is_nested]
             return run
 
         run = self.execute(case.size, lambda: self.inputs(case), record, is_original=case.force is None)
         run.seconds = time.perf_counter() - start
         return run
-
-    def _non_finite(self, model: nn.Module, output: Any) -> dict[str, bool]:
-        named = [(tree.spell("output", path), leaf) for path, leaf in tree.leaves(output)]
-        named = [(n, torch.tensor(v, device="cpu") if isinstance(v, float) else v) for n, v in named]
-        named += [(f"buffer {name}", buffer) for name, buffer in model.named_buffers()]
-        named += [(f"the gradient of {name}", p.grad) for name, p in model.named_parameters()]
-        found = {name: bool(t.isnan().any()) for name, t in named if not _is_finite(t)}
-        before = dict(self.model.named_buffers()) if found else {}
-        return {name: nan for name, nan in found.items() if _is_finite(before.get(name.removeprefix("buffer ")))}
 
     def blame(self, run: Run, name: str) -> Failure:
         """Find the call that first made the value `name` non-finite."""
@@ -236,28 +226,6 @@ class Subject:
 
 def _has_tame_backward(call: Call) -> bool:
     return call.name in _TAME and not call.is_kernel and all(v.dtype != torch.float16 for v in call.outputs)
-
-
-def _is_finite(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value) or value.is_nested:
-        return True
-    if not value.is_floating_point() or value.layout != torch.strided or value.dtype.itemsize < 2:
-        return True
-    return bool(value.detach().sum().isfinite() or value.isfinite().all())  # the sum needs no memory
-
-
-def _stored(model: nn.Module) -> Iterator[Any]:
-    """The tensors and numbers in the modules' attributes, and in the plain objects among those."""
-    for module in model.modules():
-        for _, leaf in tree.leaves(vars(module)):
-            is_holder = hasattr(leaf, "__dict__") and not isinstance(leaf, (torch.Tensor, nn.Module, type))
-            yield from (inner for _, inner in tree.leaves(vars(leaf) if is_holder else leaf))
-
-
-def _has_nan(value: Any) -> bool:
-    if isinstance(value, float):
-        return math.isnan(value)
-    return not _is_finite(value) and bool(value.isnan().any())
 
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:

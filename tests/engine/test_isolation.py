@@ -181,7 +181,9 @@ def test_a_method_that_forward_never_reaches_is_left_out():
 @pytest.mark.filterwarnings("ignore")
 def test_scripted_and_compiled_submodules():
     graphs = SimpleQueue()
-    compiled = torch.compile(norm_net(), backend=lambda graph, inputs: graphs.put(graph) or graph)
+    compiled = torch.compile(
+        Net(lambda m, x: m.net(x.sin()), net=norm_net()), backend=lambda graph, inputs: graphs.put(graph) or graph
+    )
     scripted = torch.jit.script(nn.Linear(4, 4))
     report = fxguard.check(nn.Sequential(scripted, compiled), X, batch=3)
     assert list(report.failing) == [1] and scripted.weight.grad is None and not drained(graphs)

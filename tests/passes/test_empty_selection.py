@@ -80,6 +80,8 @@ def running_in_python(m, base, term):
 
 
 def keeps_the_total(m, total):
+    m.cycle = []
+    m.cycle.append(m.cycle)
     m.last = total.item()
     return total
 
