@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -123,23 +124,31 @@ class EmptyExtreme(Repair):
         except (RuntimeError, IndexError):
             if input.numel():
                 raise
-        return call(self.stand_in(input), *args, **kwargs)
-
-    def stand_in(self, empty: Tensor) -> Tensor:
-        return empty.new_full([n or 1 for n in empty.shape], self.fill) + empty.sum().to(empty.dtype)
+        stand_in = input.new_full([n or 1 for n in input.shape], self.fill) + input.sum().to(input.dtype)
+        return call(stand_in, *args, **kwargs)
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return FarExtreme(FAR)(module, call, input, *args, **kwargs)
 
 
-class FarExtreme(EmptyExtreme):
-    """Another stand-in for the extreme of no rows: near `fill`, and not in the first row."""
+class FarExtreme(Repair):
+    """Another stand-in for the extreme of no rows: near `value`, and not in the first row.
 
-    def stand_in(self, empty: Tensor) -> Tensor:
-        rows = empty.new_tensor([self.fill, self.fill + 1, self.fill - 1])
-        axis = empty.shape.index(0)
-        shape = [n or 1 for d, n in enumerate(empty.shape) if d != axis]
-        return rows.expand(*shape, 3).movedim(-1, axis)
+    It is the reference of `EmptyExtreme`, and so shares no code with it.
+    """
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def __call__(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if input.numel():
+            return call(input, *args, **kwargs)
+        with contextlib.suppress(RuntimeError, IndexError):  # it works if the empty axis is not the one reduced
+            return call(input, *args, **kwargs)
+        rows = input.new_tensor([self.value, self.value + 1, self.value - 1])
+        axis = input.shape.index(0)
+        shape = [n or 1 for d, n in enumerate(input.shape) if d != axis]
+        return call(rows.expand(*shape, 3).movedim(-1, axis), *args, **kwargs)
 
 
 class NoRows(Repair):
