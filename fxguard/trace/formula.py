@@ -99,6 +99,8 @@ def fit(points: Sequence[tuple[int, int]]) -> Any | None:
     """The line through (size, length) points, or None if there is none."""
     (x0, y0), (x1, y1) = points[0], points[-1]
     slope = Fraction(y1 - y0, x1 - x0) if x1 != x0 else Fraction(0)
+    if slope < 0 and len(points) == 2:  # any two lengths that depend on the data lie on some line
+        return None
     if slope.denominator != 1 or any(y != y0 + slope * (x - x0) for x, y in points):
         return None
     return int(slope) * BATCH + int(y0 - slope * x0)

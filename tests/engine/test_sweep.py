@@ -8,6 +8,7 @@ from torch import nn
 
 import fxguard
 from fxguard import private
+from fxguard.trace.formula import BATCH, fit
 from support import Net, clean, codes, drained, fails, norm_net, rows
 
 X = torch.randn(4, 4)
@@ -160,3 +161,8 @@ def test_a_model_may_set_a_functions_forward_as_importing_dynamo_does():
         return Double.apply(x)
 
     clean(Net(body).eval(), X, batch=3, mode="eval")
+
+
+def test_a_length_that_falls_between_two_runs_is_not_extended_below_zero():
+    assert fit([(16, 748), (17, 48)]) is None
+    assert fit([(2, 62), (3, 61), (5, 59)]) == 64 - BATCH and fit([(2, 4), (3, 6)]) == 2 * BATCH
