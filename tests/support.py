@@ -1,12 +1,15 @@
 """What the tests share. `hold` keeps every rule to the same promises."""
 
 import copy
+import importlib
+import pkgutil
 
 import torch
 from torch import nn
 
 import fxguard
-from fxguard import tree
+from fxguard import passes, tree
+from fxguard.rules import Repair
 
 
 class Net(nn.Module):
@@ -75,6 +78,19 @@ def same(got, want, exact=False):
 def drained(queue):
     """What a model has put in a queue. A list would not do: each run gets its own copy of that."""
     return [queue.get() for _ in range(queue.qsize())]
+
+
+def repair_classes():
+    """The built-in repairs that a model can be given, by name."""
+    for info in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
+        importlib.import_module(info.name)
+
+    def subclasses(cls):
+        return [inner for direct in cls.__subclasses__() for inner in (direct, *subclasses(direct))]
+
+    ours = [cls for cls in subclasses(Repair) if cls.__module__.startswith("fxguard.passes.")]
+    # FarExtreme serves trials and a reference, and is never installed.
+    return {cls.__name__: cls for cls in ours if cls.__name__[0] != "_" and cls.__name__ != "FarExtreme"}
 
 
 def codes(report):

@@ -7,7 +7,6 @@ from importlib import resources
 from pathlib import Path
 
 import pytest
-import torch
 
 import fxguard
 from fxguard import Report, SizeSet, models_zoo
@@ -53,8 +52,6 @@ def test_other_json_is_refused(text, words):
 def test_what_format_1_stored_still_opens():
     stored = Report.from_json((STORED / "report-1.json").read_bytes())
     assert stored.ok and 117 in stored.failing and stored.findings[0].code == "FXG102"
-    for name, (model, inputs, expected) in torch.load(STORED / "models-1.pt", weights_only=False).items():
-        torch.testing.assert_close(model(*inputs), expected, rtol=1e-4, atol=1e-5, msg=name)
 
 
 def test_text_fits_80_columns_and_holds_no_control_code(report, nasty):

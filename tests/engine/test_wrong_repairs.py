@@ -1,7 +1,5 @@
 """Each repair class in a wrong variant: one that computes wrongly, and one that a rule chose wrongly."""
 
-import importlib
-import pkgutil
 from dataclasses import replace
 
 import pytest
@@ -10,23 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard import models_zoo, passes, tree
+from fxguard import models_zoo, tree
 from fxguard.passes import _rows, empty_selection
-from fxguard.rules import Repair
-from support import Net, norm_net
+from support import Net, norm_net, repair_classes
 
 X, SOME = torch.randn(4, 4), torch.tensor([1, 0, 1, 0])
-for info in pkgutil.iter_modules(passes.__path__):
-    importlib.import_module(f"{passes.__name__}.{info.name}")
-
-
-def subclasses(cls):
-    return [inner for direct in cls.__subclasses__() for inner in (direct, *subclasses(direct))]
-
-
-CLASSES = {
-    c.__name__: c for c in subclasses(Repair) if c.__module__.startswith("fxguard.passes.") and c.__name__[0] != "_"
-}
+CLASSES = repair_classes()
 
 
 class SpeltOut(nn.BatchNorm1d):
@@ -145,7 +132,7 @@ def assert_withdrawn(name, *arguments):
 
 
 def test_every_repair_class_has_a_case():
-    assert set(CASES) == set(CLASSES) - {"FarExtreme"}  # it serves trials and a reference, and is never installed
+    assert set(CASES) == set(CLASSES)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,0 +1,41 @@
+"""Models that a released version saved. See stored/README.md."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from fxguard import tree
+from support import repair_classes
+
+STORED = Path(__file__).parent.parent / "stored"
+SAVED = torch.load(STORED / "repairs-1.pt", weights_only=False)
+
+
+def load(content):
+    return torch.load(io.BytesIO(content), weights_only=False)
+
+
+def saved_again(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return load(file.getvalue())
+
+
+@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, saved_again], ids=["as is", "copied", "saved"])
+def test_a_saved_repair_still_gives_its_result(name, then):
+    content, inputs, expected = SAVED[name]
+    torch.testing.assert_close(tree.tensors(then(load(content))(*inputs)), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_every_repair_class_is_pinned():
+    assert {name.split()[0] for name in SAVED} == set(repair_classes())
+    assert all(name.split()[0].encode() in content for name, (content, _, _) in SAVED.items())
+
+
+def test_the_saved_zoo_still_gives_its_results():
+    for name, (model, inputs, expected) in torch.load(STORED / "models-1.pt", weights_only=False).items():
+        torch.testing.assert_close(model(*inputs), expected, rtol=1e-4, atol=1e-5, msg=name)
