@@ -15,7 +15,7 @@ import torch
 from catalogue import MODELS
 
 import fxguard
-from fxguard import tree
+from fxguard.core import tree
 
 SIZES = range(1, 6)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torchvision.models import get_model
 
 import fxguard
-from fxguard import tree
+from fxguard.core import tree
 
 MODELS = {"resnet50": {}, "deeplabv3_resnet50": {"weights_backbone": None}, "vit_b_16": {}}
 

@@ -1,6 +1,7 @@
 """Print rules.md from the rules' docstrings."""
 
-from fxguard import models_zoo, registry
+from fxguard import models_zoo
+from fxguard.diagnose import registry
 
 if __name__ == "__main__":
     rules = [rule for rule in registry.installed() if rule.code.startswith("FXG")]

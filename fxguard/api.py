@@ -10,18 +10,19 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
-from . import findings, memory, private
 from .batches import Epoch
-from .diagnose import Diagnosis, Key, diagnose
+from .core import private
+from .diagnose import findings
+from .diagnose.job import Job, prepare
+from .diagnose.options import Options
+from .diagnose.rounds import Diagnosis, Key, diagnose
 from .emit.emit import emit, emit_in_place
 from .errors import UsageError, UsageTypeError, describe
-from .job import Job, prepare
-from .options import Options
-from .parity import verify
 from .report.report import Report
+from .run import machine, memory
+from .run.sandbox import isolated
 from .sizes import LARGEST, SizeSet
-from .trace import machine
-from .trace.sandbox import isolated
+from .verify.parity import verify
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

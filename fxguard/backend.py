@@ -12,15 +12,16 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from . import private, registry, tree
+from .contract.faults import Rewrite, Rule
+from .core import private, tree
+from .core.location import Location
+from .diagnose import registry
 from .emit.nodes import node_name
 from .errors import UsageError
-from .report.location import Location
 from .report.model import Finding
 from .report.report import Report
-from .rule import Rewrite, Rule
+from .run.locate import caller
 from .sizes import LARGEST, SizeSet, union
-from .trace.stack import caller
 
 _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
 _lock = threading.Lock()

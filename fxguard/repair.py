@@ -1,15 +1,14 @@
-"""What a repair is, and where in a model it goes."""
+"""What a repair is, and where in a model it goes. Saved models name these classes by their import paths."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from .emit.calls import CallName
+if TYPE_CHECKING:
+    from torch import nn
 
 Function = Callable[..., Any]
 
@@ -28,6 +27,11 @@ class Repair:
     compared_with = "reference"
     #: False if results may differ from the original's even where the original works. Say how in `summary`.
     exact = True
+    #: False if it never looks at `module`. Its node in a graph then takes the call's own arguments and no more.
+    uses_module = True
+    #: True if it always makes the call as given, and changes only the result. Around a whole forward, such a repair
+    #: is the last node of the graph. Any other there keeps the forward Python.
+    only_changes_result = False
 
     def __call__(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -43,6 +47,24 @@ class Repair:
     def during_parity(self) -> contextlib.AbstractContextManager[Any]:
         """A context for both sides of a comparison with the reference, such as one that turns dropout off."""
         return contextlib.nullcontext()
+
+    def suits(self, callee: Function) -> bool:
+        """Whether this is right for any call of a torch function or a layer. It then outlasts a swap of its layer."""
+        return False
+
+
+@dataclass(frozen=True, order=True)
+class CallName:
+    """The `index`-th of `total` calls to `name` in a function, counting those in its lambdas and comprehensions.
+
+    Unlike an offset, this means the same in every Python version and survives edits elsewhere in the file.
+    """
+
+    name: str
+    index: int
+    total: int
+    attribute: bool = False  # written `receiver.name(...)`
+    operands: str = field(default="", compare=False)  # a digest of the code that makes them; see emit/calls.py
 
 
 @dataclass(frozen=True)
@@ -74,3 +96,7 @@ class Site:
     def caller(self) -> Site:
         """The call of the function that holds this site."""
         return Site(self.module, self.method, self.steps[:-1])
+
+
+#: Each repair, with the site that it goes to.
+Plan = Sequence[tuple[Site, Repair]]

@@ -1,8 +1,8 @@
 """Everything needed to write a rule. See docs/writing-a-rule.md."""
 
+from .contract.faults import Fault, Rewrite, Rule
+from .contract.records import Call, Case, Failure, Run, Value
 from .repair import Repair, Site
-from .rule import Fault, Rewrite, Rule
 from .sweep.study import Study
-from .trace.record import Call, Case, Failure, Run, Value
 
 __all__ = ["Call", "Case", "Failure", "Fault", "Repair", "Rewrite", "Rule", "Run", "Site", "Study", "Value"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .api import check
-from .options import Options
+from .diagnose.options import Options
 from .report.report import Report
 
 if TYPE_CHECKING:

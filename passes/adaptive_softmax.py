@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxguard.core.private import AdaptiveOutput as Output
 from fxguard.errors import UsageError
-from fxguard.private import AdaptiveOutput as Output
 from fxguard.rules import Call, Fault, Repair, Rule, Site, Study
 
 
@@ -53,6 +53,9 @@ class MaskedAdaptiveSoftmax(Repair):
 
     def rehearsal(self) -> Repair | None:
         return MaskedAdaptiveSoftmax(always=True)
+
+    def suits(self, callee: Any) -> bool:
+        return type(callee) is nn.AdaptiveLogSoftmaxWithLoss
 
 
 def _static(module: Any, x: Tensor, target: Tensor) -> Output:

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard import tree
+from fxguard.core import tree
 from fxguard.rules import Call, Fault, Rule, Study, Value
 
-from ._shapes import ELEMENTWISE
+from .shared.shapes import ELEMENTWISE
 
 _TABLES = frozenset({
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "cdist", "einsum", "outer", "linear", "addmm", "addmm_",

@@ -13,6 +13,7 @@ from fxguard.rules import Fault, Repair, Rule, Study
 class CrossAlong(Repair):
     summary = "crosses along the axis that it uses at other sizes"
     compared_with = "the formula by components"
+    uses_module = False
 
     def __init__(self, skipped: tuple[int, ...]) -> None:
         self.skipped = skipped  # the axes that follow the batch

@@ -9,7 +9,7 @@ import numpy as np
 from fxguard.errors import UsageError
 from fxguard.rules import Call, Fault, Rule, Study
 
-from ._rows import Rows
+from .shared.rows import Rows
 from .tail_split import TailSplit, declared_step, picks_divisor
 
 _TORCHVISION_STEP = 32

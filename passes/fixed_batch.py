@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fxguard.rules import Call, Failure, Fault, Rule, Study, Value
 from fxguard.sizes import SizeSet, union
 
-from ._shapes import is_literal, splits_rows
-from .empty_ops import requested_shape
+from .empty_selection.repairs import requested_shape
+from .shared.shapes import is_literal, splits_rows
 
 
 class FixedBatch(Rule):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fxguard import tree
+from fxguard.core import tree
+from fxguard.core.formula import Dim
 from fxguard.rules import Call, Fault, Rule, Run, Site, Study, Value
-from fxguard.trace.formula import Dim
 
 _LINES_AFTER = 2  # the making of a tensor, in which code that moves it to a GPU usually stands
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard import tree
+from fxguard.core import tree
 from fxguard.rules import Call, Failure, Fault, Rule, Run, Study, Value
 from fxguard.sizes import SizeSet, union
 
-from ._shapes import ELEMENTWISE, splits_rows
+from .shared.shapes import ELEMENTWISE, splits_rows
 
 _CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
 _SUGGESTION = "use a multiple with drop_last=True, or handle the remainder"

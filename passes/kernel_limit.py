@@ -5,14 +5,15 @@ from typing import Any
 
 from fxguard.rules import Fault, Repair, Rule, Study
 
-from ._arguments import by_key
-from ._kernels import outcomes, suspects
-from ._rows import Rows
+from .shared.arguments import by_key
+from .shared.kernels import outcomes, suspects
+from .shared.rows import Rows
 
 
 class SplitKernel(Repair):
     summary = "runs in pieces under the limit"
     compared_with = "row by row"
+    uses_module = False
 
     def __init__(self, rows: Rows, limit: int) -> None:
         self.rows, self.limit = rows, limit

@@ -10,8 +10,8 @@ from torch import fx
 
 from fxguard.rules import Call, Fault, Repair, Rewrite, Study
 
-from . import _cudnn, _gradients, _limits
-from .safe_norm import bind, traced_batch_norm
+from .batch_norm.repairs import bind, traced_batch_norm
+from .shared import cudnn, gradients, limits
 
 # It is the gradients that overflow past these, so they count only where one flows.
 _OVERFLOWS = ("batch-norm-rows", "batch-norm-elements")
@@ -20,6 +20,7 @@ _OVERFLOWS = ("batch-norm-rows", "batch-norm-elements")
 class WideBatchNorm(Repair):
     summary = "keeps whole-batch statistics, computes large fp16 batches in fp32, and carries on if cuDNN refuses"
     compared_with = "fp64 formula"
+    uses_module = False
 
     def __init__(self, rows: float, elements: float) -> None:
         self.rows, self.elements = rows, elements
@@ -32,9 +33,9 @@ class WideBatchNorm(Repair):
             and x.dim() > 2
             and (x.shape[0] > self.rows or x.numel() > self.elements)
         ):
-            return _cudnn.batch_norm(call, *bound)
+            return cudnn.batch_norm(call, *bound)
         wide = [None if t is None else t.float() for t in (mean, var, weight, bias)]
-        y = _cudnn.batch_norm(call, x.float(), wide[0], wide[1], wide[2], wide[3], True, momentum, eps)
+        y = cudnn.batch_norm(call, x.float(), wide[0], wide[1], wide[2], wide[3], True, momentum, eps)
         if mean is not None and mean.dtype != torch.float32:
             mean.copy_(wide[0])
             var.copy_(wide[1])
@@ -56,8 +57,11 @@ class WideBatchNorm(Repair):
     def rehearsal(self) -> Repair | None:
         return WideBatchNorm(1, 1)
 
+    def suits(self, callee: Any) -> bool:
+        return callee is F.batch_norm
 
-class LargeBatchNorm(_limits.LimitRule):
+
+class LargeBatchNorm(limits.LimitRule):
     """BatchNorm meets a limit of cuDNN.
 
     Past 880,801 rows or 2^31 elements torch leaves cuDNN, and fp16 gradients then overflow silently. Users of older
@@ -76,7 +80,7 @@ class LargeBatchNorm(_limits.LimitRule):
     def _repair(self) -> Repair:
         return WideBatchNorm(*(self.table[name].most if name in self.table else math.inf for name in _OVERFLOWS))
 
-    def _applicable(self, x: Any) -> Iterator[tuple[str, _limits.Limit, tuple[Any, ...]]]:
+    def _applicable(self, x: Any) -> Iterator[tuple[str, limits.Limit, tuple[Any, ...]]]:
         """Each limit on this input to a layer in training, with the lengths whose product it applies to."""
         names: list[str] = []
         if x.dtype == torch.float16 and len(x.shape) > 2:
@@ -89,7 +93,7 @@ class LargeBatchNorm(_limits.LimitRule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:
-            if failure.call and failure.call.function is F.batch_norm and _cudnn.is_refusal(failure.message):
+            if failure.call and failure.call.function is F.batch_norm and cudnn.is_refusal(failure.message):
                 yield Fault.at(
                     failure, failure.sizes, "cuDNN refuses this BatchNorm", repair=self._repair(), explains=[failure]
                 )
@@ -104,7 +108,7 @@ class LargeBatchNorm(_limits.LimitRule):
             return
         for name, limit, factors in self._applicable(x):
             sizes = call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most)
-            if sizes and (name not in _OVERFLOWS or _gradients.flows_through(study, call)):
+            if sizes and (name not in _OVERFLOWS or gradients.flows_through(study, call)):
                 yield Fault.at(
                     call,
                     sizes,
@@ -119,6 +123,6 @@ class LargeBatchNorm(_limits.LimitRule):
         if target == "cuda" and node.target in (F.batch_norm, traced_batch_norm):
             x, _, _, _, _, training, _, _ = bind(*args, **kwargs)
             for name, limit, factors in self._applicable(x) if training else ():
-                if name in _OVERFLOWS and _gradients.flows_through_node(node) and math.prod(factors) > limit.most:
+                if name in _OVERFLOWS and gradients.flows_through_node(node) and math.prod(factors) > limit.most:
                     return Rewrite(self._repair(), limit.message)
         return None

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxguard import private, tree
+from fxguard.core import private, tree
 from fxguard.rules import Fault, Repair, Rule, Site, Study, Value
 
 
 class ScalarsTo1d(Repair):
     summary = "returns each scalar as a 1-d tensor, at every size, with one dtype on all replicas"
     compared_with = "scalars wrapped one by one"
+    only_changes_result = True
     exact = False
     rank = 1  # more where DataParallel joins along a later axis
 

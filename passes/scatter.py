@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from fxguard import tree
-from fxguard.inputs import Example, Inputs, name_of
+from fxguard.core import tree
 from fxguard.rules import Case, Fault, Repair, Rule, Run, Site, Study
+from fxguard.run.example import Example, Inputs, name_of
 from fxguard.sizes import SizeSet
 
 

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fxguard.rules import Call, Fault, Repair, Rule, Run, Site, Study
 
-from ._forcing import forced_runs
+from .shared.forcing import forced_runs
 
 
 class KeepAxes(Repair):
     summary = "squeezes the axes that it squeezes at other sizes"
     compared_with = "an explicit reshape"
+    uses_module = False
 
     def __init__(self, kept: dict[int, tuple[int, ...]]) -> None:
         self.kept = kept  # by the input's rank, since one line may squeeze several tensors

@@ -10,14 +10,15 @@ from fxguard.rules import Call, Fault, Repair, Rule, Site, Study
 from fxguard.sizes import SizeSet
 from fxguard.sweep.kernel import Kernel
 
-from ._arguments import Key, by_key, call_with
-from ._kernels import outcomes, suspects
-from ._rows import Rows
+from .shared.arguments import Key, by_key, call_with
+from .shared.kernels import outcomes, suspects
+from .shared.rows import Rows
 
 
 class TailSplit(Repair):
     summary = "whole steps go in one call and the rest in a second"
     compared_with = "row by row"
+    uses_module = False
 
     def __init__(self, rows: Rows, step: int, argument: Key | None = None, pads: bool = False) -> None:
         self.rows, self.step = rows, step

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fxguard import private
+from fxguard.core import private
 
 CPU = torch.device("cpu")
 STICKY = "CUDA error: device-side assert triggered"

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard import passes, tree
+from fxguard import passes
+from fxguard.core import tree
 from fxguard.rules import Repair
 
 

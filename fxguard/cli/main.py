@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
+from ..core.files import atomic
 from ..errors import UsageError
-from ..files import atomic
 from ..report.suffixes import SUFFIXES
 from ..version import __version__
 from . import notation
@@ -131,7 +131,7 @@ def report(**flags: Any) -> None:
 @click.argument("code")
 def explain(code: str) -> None:
     """Describe one rule, by code or name."""
-    from .. import registry
+    from ..diagnose import registry
 
     with _errors():
         rule = registry.lookup(code, registry.installed())
@@ -142,7 +142,7 @@ def explain(code: str) -> None:
 @main.command()
 def rules() -> None:
     """List the rules."""
-    from .. import registry
+    from ..diagnose import registry
 
     with _errors():
         _table([(rule.code, rule.name, rule.title()) for rule in registry.installed()], ("code", "name", "finds"))
@@ -151,7 +151,7 @@ def rules() -> None:
 @main.command()
 def zoo() -> None:
     """List the small faulty models, which are named zoo:NAME."""
-    from .. import registry
+    from ..diagnose import registry
 
     models = registry.bundled("models_zoo")
     entries = {name: models.load(name) for name in models.names()}
@@ -167,13 +167,13 @@ def probe(output: str) -> None:
     """
     import torch
 
-    from .. import registry
+    from ..diagnose import registry
 
     with _errors():
         _require_writable(output)
         if not torch.cuda.is_available():
             raise UsageError("the probe needs a CUDA GPU, and there is none")
-        prober, results = registry.bundled("passes.probe"), {}
+        prober, results = registry.bundled("passes.cuda_limit.measure"), {}
         for name, results[name] in prober.measure_all():
             click.echo(f"{name}: {'gone' if results[name] is None else results[name]}", err=True)
         with atomic(output) as stream:

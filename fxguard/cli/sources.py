@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import registry
+from ..core.location import Location
+from ..diagnose import registry
 from ..errors import UsageError, describe
-from ..report.location import Location
-from ..trace.stack import definition, is_users
+from ..run.locate import definition, is_users
 from . import libraries
 from .notation import InputSpec
 from .request import Request

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..batches import Batches, parse
+from ..core.location import Location
 from ..errors import UsageError
-from ..report.location import Location
 from ..report.model import Finding, Undecided
 from ..report.report import Report
 from ..report.words import printable

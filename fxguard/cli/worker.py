@@ -53,9 +53,9 @@ def _work(request: Request, send: Send) -> None:
     import torch
 
     from .. import api
-    from ..options import validate
-    from ..trace.stack import blaming, definition
-    from ..trace.subject import progress
+    from ..diagnose.options import validate
+    from ..run.locate import blaming, definition
+    from ..run.program import progress
     from . import sources
 
     options: Any = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])

@@ -18,23 +18,12 @@ from typing import Any
 
 from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
 
+from ..repair import CallName  # saved models name it by this path too
+
 _VERSION = sys.version_info[:2]
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
 _DIVISIONS = (BinaryOp.TRUE_DIVIDE, BinaryOp.INPLACE_TRUE_DIVIDE)
 CELL_PREFIX = "_fxguard_hook_"
-
-
-@dataclass(frozen=True, order=True)
-class CallName:
-    """The `index`-th of `total` calls to `name` in a function, counting those in its lambdas and comprehensions.
-
-    Unlike an offset, this means the same in every Python version and survives edits elsewhere in the file.
-    """
-
-    name: str
-    index: int
-    total: int
-    attribute: bool = False  # written `receiver.name(...)`
 
 
 @dataclass

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
-from .. import private
+from ..core import private
 from .graph import PatchedModule, plain_class, plain_state
 from .patch import RepairedMethod, cell_values, copy_function
 from .views import BufferView, InheritedHook, NormParameters

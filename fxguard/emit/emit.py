@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import fx, nn
 
+from ..repair import Plan
 from .clone import clone
 from .graph import drop_graph, give_graph
-from .patch import Plan, install, repairs_in
+from .patch import install, repairs_in
 
 
 def emit(model: nn.Module, plan: Plan) -> nn.Module:

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from torch import fx, nn
 
-from .. import private
+from ..core import private
 from ..errors import PatchError
 from .nodes import FORWARD, SELF, Layout, node_name, python_forward
 from .patch import RepairedMethod, copy_function, original_class, repairs_in

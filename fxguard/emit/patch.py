@@ -20,11 +20,10 @@ import torch
 from torch import nn
 
 from ..errors import PatchError
-from ..repair import Function, Repair, Site, Step
-from .calls import CallName, redirect
+from ..repair import CallName, Function, Plan, Repair, Step
+from .calls import redirect
 
 Edit = tuple[tuple[Step, ...], Repair]
-Plan = Sequence[tuple[Site, Repair]]
 _DIVISIONS = {"/": operator.truediv, "/=": operator.itruediv}
 
 

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 
-from .. import private, tree
+from ..core import private, tree
 from .calls import CELL_PREFIX, nested_code
 from .nodes import SELF, ByReference, Layout, RepairedCall, unpack
 from .patch import Edit, Hook, RepairedMethod, cell_values, copy_function, original_class

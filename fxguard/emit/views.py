@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import private
+from ..core import private
 
 
 class BufferView(dict[str, Tensor | None]):

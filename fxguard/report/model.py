@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..core.location import Location
 from ..sizes import SizeSet
-from .location import Location
 
 
 class Undecided(SizeSet):

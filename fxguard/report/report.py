@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.files import atomic
 from ..errors import UsageError
-from ..files import atomic
 from . import html, markdown, sarif, storage, text
 from .model import Results
 from .suffixes import SUFFIXES

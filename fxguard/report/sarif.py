@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ..core.location import Location
 from ..version import __version__
 from . import words
-from .location import Location
 from .model import Finding, Results
 
 

@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
-from .. import private, tree
+from ..contract.records import Call, Value
+from ..core import private, tree
 from ..errors import describe
-from ..inputs import Inputs, take
 from ..repair import Site
+from ..run import machine, sandbox
+from ..run.example import Inputs, take
+from ..run.locate import extension_name, is_users, profiled
+from ..run.program import progress
+from ..run.sandbox import cotangent
 from ..sizes import LARGEST, SizeSet
-from ..trace import machine, sandbox
-from ..trace.record import Call, Value
-from ..trace.sandbox import cotangent
-from ..trace.stack import extension_name, is_users, profiled
-from ..trace.subject import progress
 from .survey import UNKNOWN, Clock, Effort, Label, Pattern, survey
 
 WRONG_VALUES = "wrong values"
@@ -267,7 +267,7 @@ class Kernel:
                 names = set(frame.f_code.co_names)
                 found.update(["compiled"] if names & {"ops", "data_ptr", "numpy"} else [])
                 found.update(["python"] if names & _SIZE_WORDS else [])
-            elif event == "call" and frame.f_globals.get("__name__") == "torch._ops":
+            elif event == "call" and frame.f_globals.get("__name__") == private.OPS_MODULE:
                 passed_on = frame.f_back is not None and frame.f_back.f_code.co_name == "__torch_dispatch__"
                 found.update([] if passed_on else ["compiled"])
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import private, tree
-from ..inputs import Inputs
+from ..contract.records import Call, Case, Failure, Run, Value
+from ..core import private, tree
+from ..core.formula import Dim, evaluate
 from ..repair import Function, Repair, Site
+from ..run.example import Inputs
+from ..run.program import Subject
+from ..run.recorder import NeedsData
 from ..sizes import SizeSet
-from ..trace.formula import Dim, evaluate
-from ..trace.record import Call, Case, Failure, Run, Value
-from ..trace.recorder import NeedsData
-from ..trace.subject import Subject
 from .kernel import WRONG_VALUES, Kernel
 from .survey import UNKNOWN, Clock
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .. import tree
-from ..emit.patch import Plan
-from ..repair import Site
+from ..contract.records import Case, Failure, Run
+from ..core import tree
+from ..repair import Plan, Site
+from ..run import symbolic
+from ..run.program import Subject
 from ..sizes import SizeSet
-from ..trace import fake
-from ..trace.record import Case, Failure, Run
-from ..trace.subject import Subject
 from .kernels import Kernels
 
 
@@ -45,7 +44,7 @@ class Runner:
 
     def run_without_data(self, size: int) -> Run:
         if size not in self.concrete:
-            self.concrete[size] = fake.run_concrete(self.subject, size, self.evidence(), self.boundary())
+            self.concrete[size] = symbolic.run_concrete(self.subject, size, self.evidence(), self.boundary())
         return self.judge(self.concrete[size], self.subject)
 
     def run_symbolic(self, hint: int, sizes: SizeSet) -> Run:
@@ -54,7 +53,7 @@ class Runner:
                 break
         else:
             guarded = hint not in self.ran
-            run = fake.run_symbolic(self.subject, hint, sizes | [hint], self.evidence(), self.boundary(), guarded)
+            run = symbolic.run_symbolic(self.subject, hint, sizes | [hint], self.evidence(), self.boundary(), guarded)
             run.valid_for = run.sizes
             self.symbolic.append(run)
         return self.judge(run, self.subject)
@@ -63,13 +62,13 @@ class Runner:
         """A run with extra repairs, which is not kept."""
         subject = self.subject.with_repairs(plan)
         if subject.is_meta:
-            return self.judge(fake.run_concrete(subject, case.size, self.evidence(), None), subject)
+            return self.judge(symbolic.run_concrete(subject, case.size, self.evidence(), None), subject)
         return self.judge(subject.run(case), subject)
 
     def evidence(self) -> list[Run]:
         return [*self.real.values(), *self.concrete.values()]
 
-    def boundary(self) -> fake.Boundary | None:
+    def boundary(self) -> symbolic.Boundary | None:
         return None if self.subject.is_meta else self.kernels.stand_in
 
     def judge(self, run: Run, subject: Subject) -> Run:

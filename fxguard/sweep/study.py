@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from ..batches import Batches
-from ..emit.patch import Plan
-from ..inputs import Example
-from ..repair import Site
-from ..report.location import Location
+from ..contract.records import Call, Case, Failure, Run, Value
+from ..core.formula import Dim
+from ..core.location import Location
+from ..repair import Plan, Site
+from ..run import machine
+from ..run.example import Example
 from ..sizes import SizeSet
-from ..trace import machine
-from ..trace.formula import Dim
-from ..trace.record import Call, Case, Failure, Run, Value
 from .kernel import Kernel
 from .runner import Runner
 from .survey import Clock

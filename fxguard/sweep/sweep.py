@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import tree
 from ..batches import Batches
+from ..contract.records import Case, Failure, Run
+from ..core import tree
+from ..core.formula import Dim, evaluate, fit
+from ..run.machine import OutOfMemory, watching
+from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
-from ..trace.formula import Dim, evaluate, fit
-from ..trace.machine import OutOfMemory, watching
-from ..trace.record import Case, Failure, Run
-from ..trace.recorder import NeedsData
 from .runner import Runner, standing_for
 from .study import Study
 from .survey import UNKNOWN, Clock, Effort, survey

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
-from fxguard import private
+from fxguard.core import private
 from support import Net, codes, drained, norm_net
 
 X = torch.randn(4, 4)
@@ -214,7 +214,7 @@ def test_ops_with_no_fake_form_on_cuda_are_still_proven(gpu, body):
 @contextlib.contextmanager
 def precision(setting):
     """Set TF32 through either of torch's interfaces. `isolated` puts both back."""
-    with fxguard.trace.sandbox.isolated():
+    with fxguard.run.sandbox.isolated():
         exec(f"torch.backends.{setting}")
         yield
 
@@ -257,7 +257,7 @@ def test_initialising_and_losing_a_real_context():
         assert fxguard.transform(norm_net(), x, batch=4, device="cpu")[1].ok and not torch.cuda.is_initialized()
 
         def body(m, x):
-            if not fxguard.private.faking() and len(x) == 1:
+            if not fxguard.core.private.faking() and len(x) == 1:
                 with _disable_current_modes():  # out of the guard's sight, as a kernel of the model's own is
                     x[torch.tensor([9], device=x.device)]
             return m.fc(x)

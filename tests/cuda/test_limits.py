@@ -8,16 +8,17 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard.passes import _limits, _probes, probe
+from fxguard.passes.cuda_limit import measure, probe_calls
+from fxguard.passes.shared import limits
 from support import Net
 
 pytestmark = pytest.mark.cuda
 
 # "batch-norm-cudnn" is a report that did not reproduce.
-SHAPES = [name for name in probe.SHAPES if name != "batch-norm-cudnn"]
-FIRST_SHAPES = [name for name in SHAPES if name in probe.PROBES]
+SHAPES = [name for name in measure.SHAPES if name != "batch-norm-cudnn"]
+FIRST_SHAPES = [name for name in SHAPES if name in measure.PROBES]
 # fxguard puts no repair inside its own modules, so the models call a copy of the probes that is loaded as a user's.
-USER_SHAPES = runpy.run_path(_probes.__file__, run_name="user_probes")["SHAPES"]
+USER_SHAPES = runpy.run_path(probe_calls.__file__, run_name="user_probes")["SHAPES"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,45 +27,45 @@ def free_memory():
     torch.cuda.empty_cache()
 
 
-def check_edge(shape, device, limits=None):
+def check_edge(shape, device, lowered=None):
     """The op works at the last size under its limit, and fails at the next."""
-    case = probe.SHAPES[shape]
-    limit = _limits.table(limits)[case.limit]
+    case = measure.SHAPES[shape]
+    limit = limits.table(lowered)[case.limit]
     sizes = [case.most_rows(limit.most), case.most_rows(limit.most) + 1]
     if case.spoils_context:
-        under, over = probe.in_new_process(shape, sizes, device)
+        under, over = measure.in_new_process(shape, sizes, device)
     else:
-        under, over = (probe.attempt(case, size, device) for size in sizes)
-    assert under == probe.WORKS, f"{under} at {sizes[0]} rows"
-    as_measured = limit.basis == "measured" and shape in probe.PROBES and torch.__version__.startswith("2.11.")
-    if over == probe.WORKS and not as_measured:
+        under, over = (measure.attempt(case, size, device) for size in sizes)
+    assert under == measure.WORKS, f"{under} at {sizes[0]} rows"
+    as_measured = limit.basis == "measured" and shape in measure.PROBES and torch.__version__.startswith("2.11.")
+    if over == measure.WORKS and not as_measured:
         pytest.xfail(f"this GPU and torch take {sizes[1]} rows; the limit was {limit.source}")
-    assert over == probe.FAILS, f"{over} at {sizes[1]} rows"
+    assert over == measure.FAILS, f"{over} at {sizes[1]} rows"
 
 
-def check_repair(shape, device, limits=None):
+def check_repair(shape, device, lowered=None):
     """The first size past the limit is found, and works once it is repaired."""
     case = USER_SHAPES[shape]
-    size = case.most_rows(_limits.table(limits)[case.limit].most) + 1
+    size = case.most_rows(limits.table(lowered)[case.limit].most) + 1
     # fxguard may run the original at the failing size, which must not spoil the context for the tests to come.
     studied_on = "cpu" if case.spoils_context else device
     # A weight for each element of a row: the gradient of a single one is a sum that mostly cancels.
-    scale = nn.Parameter(torch.ones_like(probe.make_input(case, 1, studied_on)))
+    scale = nn.Parameter(torch.ones_like(measure.make_input(case, 1, studied_on)))
     model = Net(lambda m, x: case.op(x * m.scale), scale=scale).to(studied_on).train(case.backward)
     patched, report = fxguard.transform(
         model,
-        probe.make_input(case, 2, studied_on),
+        measure.make_input(case, 2, studied_on),
         batch=[2, size],
         mode="train" if case.backward else "eval",
         device=studied_on,
         target="cuda",
-        settings={"cuda-limit.limits": limits, "large-batch-norm.limits": limits},
+        settings={"cuda-limit.limits": lowered, "large-batch-norm.limits": lowered},
     )
     # Not `failing`: on a GPU that prefers cuDNN, flash attention's limit is a warning.
     assert [(list(finding.sizes), finding.fixed) for finding in report.findings] == [([size], True)], report
     assert report.ok and report.parity_holds, report
-    outcome = probe.attempt(replace(case, op=patched.to(device)), size, device)
-    assert outcome == probe.WORKS, f"{outcome} at {size} rows"
+    outcome = measure.attempt(replace(case, op=patched.to(device)), size, device)
+    assert outcome == measure.WORKS, f"{outcome} at {size} rows"
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard import models_zoo, tree
+from fxguard import models_zoo
 from fxguard.backend import backend
+from fxguard.core import tree
 from support import fails, norm_net, rows, same, step
 
 pytestmark = pytest.mark.cuda

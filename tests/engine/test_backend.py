@@ -119,7 +119,7 @@ def test_an_unknown_dynamo_is_named(monkeypatch):
 
     monkeypatch.delattr(TorchInGraphFunctionVariable, "_get_handlers")
     with pytest.raises(RuntimeError, match="does not know the Dynamo.*fxguard.compile"):
-        fxguard.private.intercept_in_dynamo([], None, dict)
+        fxguard.core.private.intercept_in_dynamo([], None, dict)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard import models_zoo, private
-from fxguard.trace import settings, weights
+from fxguard import models_zoo
+from fxguard.core import private
+from fxguard.run import settings, weights
 from support import Net, drained, norm_net, same
 
 X = torch.randn(4, 4)
@@ -330,7 +331,7 @@ def test_a_large_weight_is_copied_before_compiled_code_gets_it(lending, monkeypa
                 ctypes.memset(table.data_ptr(), 0, table.nbytes)
         return m.fc(x)
 
-    monkeypatch.setattr(fxguard.trace.stack, "_TRUSTED", fxguard.trace.stack._TRUSTED - {"sys"})
+    monkeypatch.setattr(fxguard.run.locate, "_TRUSTED", fxguard.run.locate._TRUSTED - {"sys"})
     model = Net(body, table=nn.Parameter(torch.ones(4, 4)))
     assert fxguard.check(model, X, batch=3).ok and model.table.all()
 

@@ -7,7 +7,7 @@ import torch
 
 import fxguard
 import pretend_gpu
-from fxguard import private
+from fxguard.core import private
 from support import Net, codes, drained, norm_net
 
 X = torch.randn(4, 4)

@@ -5,7 +5,7 @@ import torch
 
 import fxguard
 from fxguard import models_zoo
-from fxguard.passes.safe_norm import SafeBatchNorm
+from fxguard.passes.batch_norm.repairs import SafeBatchNorm
 from fxguard.passes.tail_split import TailSplit
 from support import Net, norm_net
 

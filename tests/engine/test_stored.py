@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fxguard import tree
+from fxguard.core import tree
 from support import repair_classes
 
 STORED = Path(__file__).parent.parent / "stored"

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard import private
-from fxguard.trace.formula import BATCH, fit
+from fxguard.core import private
+from fxguard.core.formula import BATCH, fit
 from support import Net, clean, codes, drained, fails, norm_net, rows
 
 X = torch.randn(4, 4)

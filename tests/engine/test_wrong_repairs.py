@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard import models_zoo, tree
-from fxguard.passes import _rows, empty_selection
+from fxguard import models_zoo
+from fxguard.core import tree
+from fxguard.passes.empty_selection import rule
+from fxguard.passes.shared.rows import Rows
 from support import Net, norm_net, repair_classes
 
 X, SOME = torch.randn(4, 4), torch.tensor([1, 0, 1, 0])
@@ -149,7 +151,7 @@ def test_wrong_arithmetic_is_withdrawn(name, monkeypatch):
     def verify(diagnosis):  # some rules try their repair themselves, and would decline it before parity could
         with monkeypatch.context() as patch:
             patch.setattr(CLASSES[name], "__call__", wrong)
-            return fxguard.parity.verify(diagnosis)
+            return fxguard.verify.parity.verify(diagnosis)
 
     monkeypatch.setattr(fxguard.api, "verify", verify)
     assert_withdrawn(name, *build())
@@ -172,7 +174,7 @@ CHOICES = {
 
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_wrong_setting_is_withdrawn(name, monkeypatch):
-    apply = fxguard.diagnose._apply
+    apply = fxguard.diagnose.rounds._apply
 
     def misled(*args):
         for found in apply(*args):
@@ -180,7 +182,7 @@ def test_a_wrong_setting_is_withdrawn(name, monkeypatch):
                 CHOICES[name](found.fault.repair)
             yield found
 
-    monkeypatch.setattr(fxguard.diagnose, "_apply", misled)
+    monkeypatch.setattr(fxguard.diagnose.rounds, "_apply", misled)
     assert_withdrawn(name, *CASES[name][0]())
 
 
@@ -194,13 +196,13 @@ def test_an_eval_path_that_is_not_the_running_statistics_is_withdrawn():
     ("name", "refuses"), [("TailSplit", lambda n: n > 4 and n % 4), ("SplitKernel", lambda n: n > 4)]
 )
 def test_splitting_rows_that_depend_on_each_other_is_withdrawn(name, refuses, monkeypatch):
-    monkeypatch.setattr(_rows.Rows, "of", lambda kernel: _rows.Rows({0: 0}))
+    monkeypatch.setattr(Rows, "of", lambda kernel: Rows({0: 0}))
     assert_withdrawn(name, *with_kernel(kernel(refuses, lambda x: x.cumsum(0))))
 
 
 def test_that_also_where_the_limit_is_too_large_to_run(monkeypatch):
-    monkeypatch.setattr(_rows.Rows, "of", lambda kernel: _rows.Rows({0: 0}))
-    monkeypatch.setattr(fxguard.parity, "_MOST_BYTES", 0)
+    monkeypatch.setattr(Rows, "of", lambda kernel: Rows({0: 0}))
+    monkeypatch.setattr(fxguard.verify.parity, "_MOST_BYTES", 0)
     assert_withdrawn("SplitKernel", *with_kernel(kernel(lambda n: n > 5000, lambda x: x.cumsum(0)), batch=6000))
 
 
@@ -215,12 +217,12 @@ def test_that_also_where_the_limit_is_too_large_to_run(monkeypatch):
 )
 def test_an_extreme_that_reaches_an_output(body, monkeypatch):
     assert not repairs(transform(*selecting(body))[0])
-    monkeypatch.setattr(empty_selection, "_has_no_effect", lambda *_: True)
+    monkeypatch.setattr(rule, "_has_no_effect", lambda *_: True)
     assert_withdrawn("EmptyExtreme", *selecting(body))
 
 
 def test_no_rows_for_a_kernel_that_sums_over_rows_is_withdrawn(monkeypatch):
-    monkeypatch.setattr(empty_selection, "_keeps_rows", lambda *_: True)
+    monkeypatch.setattr(rule, "_keeps_rows", lambda *_: True)
     call = kernel(lambda n: not n, lambda x: x.sum(0))
     model, example, _ = selecting(lambda m, y, k: call(y[k]))
     assert_withdrawn("NoRows", model, example, {"mode": "eval"})

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 import fxguard
-import fxguard.job
-from fxguard import registry
+import fxguard.diagnose.job
 from fxguard.cli.main import main
+from fxguard.diagnose import registry
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +46,7 @@ def test_the_rule_reference_is_current(capsys):
 
 def test_every_option_and_flag_is_documented():
     api, cli = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "cli.md"))
-    assert [name for name in (*fxguard.job.Options.__annotations__, *fxguard.__all__) if name not in api] == []
+    assert [name for name in (*fxguard.diagnose.job.Options.__annotations__, *fxguard.__all__) if name not in api] == []
     assert [
         p.opts[-1]
         for c in main.commands.values()

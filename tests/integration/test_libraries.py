@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import fxguard
-from fxguard import private
 from fxguard.cli import sources
 from fxguard.cli.request import Request
+from fxguard.core import private
 from support import Net, clean, codes, fails, hold, norm_net, rows, step
 
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fxguard
-from fxguard import models_zoo, registry, tree
+from fxguard import models_zoo
+from fxguard.core import tree
+from fxguard.diagnose import registry
 from support import codes, fails, rows, same, step
 
 # A size at which the original shows its fault on the CPU, with the example's rows in turn.

@@ -10,7 +10,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import fxguard
-from fxguard.passes import _cudnn, _limits, probe
+from fxguard.passes.cuda_limit import measure
+from fxguard.passes.shared import cudnn, limits
 from support import Net, clean, codes, rows, same, step
 
 X = torch.randn(4, 4)
@@ -91,13 +92,13 @@ def test_a_probe_can_show_a_limit_gone(tmp_path):
 
 @pytest.mark.parametrize(("real", "found"), [(1000, 1000), (300, 300), (10**9, None)])
 def test_the_probe_confirms_lowers_or_lifts_a_limit(real, found):
-    assert probe.measure("eigvalsh", 1000, lambda _, n: "works" if n <= real else "fails") == found
+    assert measure.measure("eigvalsh", 1000, lambda _, n: "works" if n <= real else "fails") == found
 
 
 def test_every_limit_has_a_probe_that_runs():
-    assert set(probe.PROBES) == set(_limits.table())
-    small = {name: p for name, p in probe.PROBES.items() if p.elements < 2**20}
-    assert {probe.attempt(p, 2, "cpu") for p in small.values()} == {"works"}
+    assert set(measure.PROBES) == set(limits.table())
+    small = {name: p for name, p in measure.PROBES.items() if p.elements < 2**20}
+    assert {measure.attempt(p, 2, "cpu") for p in small.values()} == {"works"}
 
 
 def cloud(dtype=torch.float32):
@@ -124,7 +125,7 @@ def test_when_cudnn_refuses_buffers_move_once_and_it_warns_once(monkeypatch):
         raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
 
     monkeypatch.setattr(torch, "batch_norm", refusing)
-    _cudnn._warn_once.cache_clear()
+    cudnn._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

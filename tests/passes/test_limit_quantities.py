@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import fxguard
-from fxguard.passes import _demands
+from fxguard.passes.cuda_limit import demands
 from support import Net, codes, rows, same, step
 
 X = torch.randn(4, 4)
@@ -91,8 +91,8 @@ def test_3d_attention_counts_where_this_torch_fuses_it():
 
 
 def test_older_versions_of_torch_escape_some_limits(monkeypatch):
-    monkeypatch.setattr(_demands, "FUSES_3D_ATTENTION", False)
-    monkeypatch.setattr(_demands, "BATCHES_LARGE_MATRICES", False)
+    monkeypatch.setattr(demands, "FUSES_3D_ATTENTION", False)
+    monkeypatch.setattr(demands, "BATCHES_LARGE_MATRICES", False)
     assert not failing(lambda m, x: attention(*[spread(m, x, 2, 8)] * 3))
     assert [failing(lambda m, x: torch.linalg.eigvalsh(spread(m, x, n, n))).first for n in (32, 33)] == [65_536, 0]
 
@@ -102,18 +102,18 @@ def test_older_versions_of_torch_escape_some_limits(monkeypatch):
     [(True, (9, 0), 91900, True), (True, (8, 0), 91900, False), (True, (9, 0), 91002, False), (False, None, 0, False)],
 )
 def test_flash_is_spared_only_on_a_gpu_known_to_prefer_cudnn(started, capability, cudnn, prefers, monkeypatch):
-    monkeypatch.setattr(_demands, "_CUDNN_TAKES_ANY_ROWS", True)
+    monkeypatch.setattr(demands, "_CUDNN_TAKES_ANY_ROWS", True)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability or pytest.fail("it starts CUDA"))
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
-    assert _demands.prefers_cudnn_attention(torch.device("cuda")) == prefers
-    monkeypatch.setattr(_demands, "_CUDNN_TAKES_ANY_ROWS", False)
-    assert not _demands.prefers_cudnn_attention(torch.device("cuda"))
+    assert demands.prefers_cudnn_attention(torch.device("cuda")) == prefers
+    monkeypatch.setattr(demands, "_CUDNN_TAKES_ANY_ROWS", False)
+    assert not demands.prefers_cudnn_attention(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(("width", "severity"), [(8, "warning"), (12, "error")])
 def test_such_a_gpu_gets_a_warning_for_heads_that_cudnn_takes(width, severity, monkeypatch):
-    monkeypatch.setattr(_demands, "prefers_cudnn_attention", lambda _: True)
+    monkeypatch.setattr(demands, "prefers_cudnn_attention", lambda _: True)
     model = Net(lambda m, x: attention(*[spread(m, x, 2, 2, width).bfloat16()] * 3))
     assert [f.severity for f in fxguard.check(model, X, batch=70_000, mode="eval", **CUDA).findings] == [severity]
 
@@ -287,7 +287,7 @@ SPLITS = {
         lambda m, x: F.fractional_max_pool2d(varied(m, x, 7, 7), 2, 3, return_indices=True),
     ),
 }
-if _demands.FUSES_3D_ATTENTION:
+if demands.FUSES_3D_ATTENTION:
     SPLITS["3-d"] = ({"attention-heads": 5}, 6, HEADS, lambda m, x: attention(*[varied(m, x, 3, 4)] * 3))
 
 

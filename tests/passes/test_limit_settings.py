@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fxguard
-from fxguard.passes import _limits
+from fxguard.passes.shared import limits
 from support import Net, same
 
 # What the first `fxguard probe` writes where it finds every limit as shipped.
@@ -36,7 +36,7 @@ def written(tmp_path):
 
 
 def numbers(own=None):
-    return {name: limit.most for name, limit in _limits.table(own).items()}
+    return {name: limit.most for name, limit in limits.table(own).items()}
 
 
 def first_failure(body, limits, mode="eval"):
@@ -55,7 +55,7 @@ def large_grid(m, x):
 def test_the_docs_give_each_limit_s_basis():
     page = (Path(__file__).parents[2] / "docs" / "cuda.md").read_text("utf-8")
     documented = dict(re.findall(r"^\| `([\w-]+)` \|.*\| (Measured|Source|Reported)[^|]*\|$", page, re.MULTILINE))
-    assert documented == {name: limit.basis.title() for name, limit in _limits.table().items()}
+    assert documented == {name: limit.basis.title() for name, limit in limits.table().items()}
 
 
 def test_a_finding_says_when_its_limit_was_not_measured():
@@ -69,8 +69,8 @@ def test_an_older_probe_that_confirmed_everything_changes_nothing(written):
 
 @pytest.mark.parametrize(("name", "mode"), [("cdist", "eval"), ("cdist-backward", "train")])
 def test_older_numbers_for_cdist_are_rows_against_2048(name, mode, written):
-    for limits in (written({name: 1000}), {name: 1000}):
-        assert [first_failure(against(n), limits, mode) for n in (2048, 4096)] == [1001, 501]
+    for table in (written({name: 1000}), {name: 1000}):
+        assert [first_failure(against(n), table, mode) for n in (2048, 4096)] == [1001, 501]
     assert first_failure(against(1024), written({name: 1000}), mode) == 2001
     assert first_failure(against(1024), {name: 1000}, mode) == 1001  # a caller's number still caps the rows
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fxguard
-from fxguard import tree
+from fxguard.core import tree
 from support import Net, clean, hold
 
 X = torch.randn(4, 4)

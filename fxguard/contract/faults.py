@@ -1,0 +1,99 @@
+"""What a rule is: it reads a `Study` and yields `Fault`s."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..core.location import Location
+from ..repair import Function, Repair, Site
+from ..sizes import SizeSet
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..sweep.study import Study
+    from .records import Call, Failure, Run
+
+
+@dataclass(eq=False)
+class Fault:
+    """One cause of trouble at one site. The engine merges faults that differ only in their sizes."""
+
+    site: Site
+    location: Location
+    sizes: SizeSet
+    message: str  # reads well before "at batch 1"
+    run: Run | None = None  # the run that shows it
+    repair: Repair | None = None
+    suggestion: str = ""
+    detail: str = ""
+    explains: Sequence[Failure] = ()  # the failures that it causes, which are then not reported again
+    warning: bool = False  # worth knowing, but its sizes do not count as failing
+    evidence: str | None = None  # "reproduced", "predicted" or "inferred"; by default, what `run` gives
+    whole_batch: bool = False  # `sizes` are before the split over replicas
+
+    @staticmethod
+    def at(place: Call | Failure, sizes: SizeSet, message: str, **fields: Any) -> Fault:
+        """A fault at a recorded call, or where a failure surfaced."""
+        operands = getattr(place, "inputs", None) or getattr(place, "operands", None)
+        fields.setdefault("detail", f"input {operands[0].spell(place.run.size)}" if operands else "")
+        return Fault(place.site, place.location, sizes, message, place.run, **fields)
+
+
+@dataclass
+class Rewrite:
+    """What the torch.compile backend should do with one node."""
+
+    repair: Repair
+    message: str = ""  # if set, the node fails as compiled and this becomes a finding
+    warning: bool = False
+    #: The repair takes a tensor as its keyword `state`. One is kept for each tensor that arrives at `state_key`.
+    state_key: torch.fx.Node | None = None
+    new_state: Callable[[], torch.Tensor] | None = field(default=None, repr=False)
+
+
+class Rule:
+    """Finds one kind of fault. The docstring is the user's page for it, and dataclass fields are its settings."""
+
+    code: ClassVar[str]
+    name: ClassVar[str]
+    #: Functions that raise while Dynamo traces them, each with a stand-in that does not. See docs/compile.md.
+    stand_ins: ClassVar[Mapping[Function, Function]] = {}
+
+    def find(self, study: Study) -> Iterable[Fault]:
+        raise NotImplementedError
+
+    def rewrite(
+        self, node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str
+    ) -> Rewrite | None:
+        """Look at one node of a graph that is being compiled. `args` and `kwargs` hold its fake tensors."""
+        return None
+
+    @classmethod
+    def explanation(cls) -> str:
+        return inspect.cleandoc(cls.__doc__ or cls.name)
+
+    @classmethod
+    def title(cls) -> str:
+        return cls.explanation().splitlines()[0].rstrip(".")
+
+
+class UnknownFailure(Rule):
+    """The model fails at some sizes, for a reason that no rule knows.
+
+    The finding gives the sizes, the module, the line and the error. A failure is an exception in forward or backward,
+    a NaN or infinity in an output, gradient or buffer, or an output whose rank differs from that at other sizes.
+
+    Not repaired. It cannot be turned off: a failure whose own rule is ignored is reported here.
+    """
+
+    code = "FXG001"
+    name = "failure"
+
+    def find(self, study: Study) -> Iterable[Fault]:
+        verbs = {"raises": "The model raises", "non-finite": "A value is not finite", "shape": "An output changes rank"}
+        for failure in study.failures:
+            yield Fault.at(failure, failure.sizes, verbs.get(failure.kind, "Values are wrong"), explains=[failure])

@@ -1,0 +1,83 @@
+"""How far apart two results are, and how far rounding alone can put them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..contract.records import Call
+from . import tree
+
+TF32_ROUNDING = 2.0**-11  # it keeps ten bits of the fraction
+
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+_PRODUCTS = frozenset({
+    "linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "addmm_", "addbmm", "baddbmm",
+    "baddbmm_", "einsum", "tensordot", "linalg_matmul", "linalg_multi_dot", "cdist", "affine_grid", "lstm_cell",
+    "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention", "multi_head_attention_forward",
+})  # fmt: skip
+
+
+def uses_tf32(calls: Iterable[Call]) -> bool:
+    """Whether CUDA would compute any of these calls in TF32, under torch's present settings.
+
+    Only `fp32_precision` is read. It follows the older `allow_tf32` flags too, which raise once both have been used.
+    """
+    backends: Any = torch.backends
+    conv, rnn, matmul = (
+        op.fp32_precision == "tf32" for op in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    )
+    if not backends.cudnn.enabled:  # torch's own convolutions and recurrences are matrix products
+        conv = rnn = matmul
+    for call in calls:
+        if not any(value.dtype == torch.float32 for value in call.outputs):
+            continue
+        is_convolution = call.name.startswith("conv") or call.is_kernel  # there is no telling what a kernel does
+        is_product = call.name in _PRODUCTS or call.is_kernel
+        if (conv and is_convolution) or (matmul and is_product) or (rnn and call.name in _RECURRENT):
+            return True
+    return False
+
+
+def rounding(tensor: torch.Tensor, tf32: bool) -> float:
+    return TF32_ROUNDING if tf32 and tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps
+
+
+def jittered(tensor: torch.Tensor, tf32: bool) -> torch.Tensor:
+    """The tensor, off by a few roundings."""
+    if not tensor.is_floating_point():
+        return tensor
+    signs = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(tensor)
+    return tensor * (1 + 2 * rounding(tensor, tf32) * signs)
+
+
+def error(got: dict[Any, Any], want: dict[Any, Any], missing_is_zero: bool) -> float:
+    """The largest relative root-mean-square error among the entries. Infinite if any differs in kind."""
+
+    def size(tensor: torch.Tensor) -> float:
+        tensor = tensor.abs().nan_to_num(0, 0, 0)
+        return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / max(tensor.numel(), 1) ** 0.5
+
+    worst, floor = 0.0, None
+    for key in got.keys() | want.keys():
+        a, b = got.get(key), want.get(key)
+        if missing_is_zero:
+            a, b = (torch.zeros_like(other) if one is None else one for one, other in ((a, b), (b, a)))  # type: ignore[arg-type]
+        if isinstance(a, float) and isinstance(b, float):
+            a, b = torch.tensor(a, device="cpu"), torch.tensor(b, device="cpu")
+        if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+            if type(a) is not type(b) or a != b:
+                return math.inf
+        elif (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+            return math.inf
+        elif not torch.equal(a, b):
+            if not (a.is_floating_point() or a.is_complex()) or not torch.equal(a.isfinite(), b.isfinite()):
+                return math.inf
+            if floor is None:  # a gradient that is zero in theory is pure rounding, so weigh it against the others
+                sizes = [size(t) for t in tree.tensors(want) if t.is_floating_point()]
+                floor = (0.1 if missing_is_zero else 1e-6) * max(sizes, default=0.0) + 1e-30
+            worst = max(worst, size(a - b) / max(size(b), floor))
+    return worst

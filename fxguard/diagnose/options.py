@@ -1,0 +1,94 @@
+"""The options of `check` and `transform`, checked and with their defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import torch
+
+from .. import batches
+from ..contract.faults import Rule
+from ..errors import UsageError, UsageTypeError
+from ..run.memory import Budget
+from ..sizes import SizeSet
+from . import registry
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `check` and `transform`. docs/api.md describes each."""
+
+    example_kwargs: Mapping[str, Any] | None
+    batch: Any
+    batch_dim: Any
+    replicas: int | None
+    mode: Literal["both", "train", "eval"]
+    device: str | torch.device | None
+    target: Literal["cpu", "cuda"] | None
+    select: str | Iterable[str] | None
+    ignore: str | Iterable[str] | None
+    rules: Iterable[Rule | type[Rule]]
+    settings: Mapping[str, Any] | None
+    time_limit: float
+    memory: str | int | None
+    optimizer: str | None
+
+
+class Checked(NamedTuple):
+    requested: SizeSet | None
+    epoch: batches.Epoch | None
+    replicas: int | None
+    mode: str
+    device: torch.device | None
+    target: str
+    time_limit: float
+    rules: list[Rule]
+    budget: Budget | None
+
+
+def validate(options: Mapping[str, Any]) -> Checked:
+    """Check the options that do not depend on the model."""
+    if unknown := set(options) - set(Options.__annotations__):
+        raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
+    requested, epoch = (None, None) if options.get("batch") is None else batches.parse(options["batch"])
+    replicas = None if options.get("replicas") is None else batches.positive(options["replicas"], "replicas")
+    mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
+    device = _device(options.get("device"))
+    target = _one_of("target", options.get("target") or _default_target(device), ("cpu", "cuda"))
+    seconds = options.get("time_limit", 60)
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= 0:
+        raise UsageError(f"time_limit must be a number of seconds, zero or more, got {seconds!r}")
+    rules = registry.choose(
+        options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
+    )
+    budget = Budget.parse(options.get("memory"), options.get("optimizer"))
+    return Checked(requested, epoch, replicas, mode, device, target, min(seconds, 1e9), rules, budget)
+
+
+def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
+    if value not in allowed:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {value!r}")
+    return str(value)
+
+
+def _default_target(device: torch.device | None) -> str:
+    if device is not None:
+        return device.type
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _device(name: str | torch.device | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f'device must be "cpu" or a CUDA device such as "cuda:0", got {name!r}')
+    if device.type == "cuda" and (device.index or 0) >= (torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        raise UsageError(
+            f'device="{name}", but no such CUDA GPU is available: pass device="cpu", with target="cuda" to apply '
+            "CUDA's size limits without one"
+        )
+    return device

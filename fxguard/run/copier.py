@@ -1,0 +1,302 @@
+"""Copy all the state that a run of a model can reach.
+
+`copy.deepcopy` will not do: it leaves closures and hooks pointing at the original, lets `__getstate__` drop state,
+doubles the weights, and gives up at the first lock or open file. Here what cannot be copied is shared, and named.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import gc
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from ..core import private
+from ..emit.graph import plain_class, plain_state
+from ..emit.patch import RepairedMethod, cell_values, copy_function
+from ..emit.views import BufferView, NormParameters
+from .names import Names, is_cached_function, is_library, is_library_function
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
+_CONSTANTS = (
+    ModuleType, CodeType, enum.Enum, os.PathLike, np.dtype, np.generic, torch.Size, torch.Stream, torch.Event,
+    torch.ScriptObject, property,
+)  # fmt: skip
+# Instances of the classes in these packages are machinery, not state, and are often compared by identity.
+_MACHINERY = (
+    "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
+    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph",
+)  # fmt: skip
+# Another thread or process is at the other end of these, and would never hear from a copy.
+_CHANNELS = ("queue", "multiprocessing", "asyncio")
+_TOO_LARGE = (Dataset, DataLoader, np.memmap)
+_LARGE_ARRAY = 2**26  # bytes
+_MAPPINGS = (OrderedDict, defaultdict, dict)
+
+
+class _NotCopied(Exception):
+    pass
+
+
+class Copier:
+    def __init__(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`substitute` gives each tensor's stand-in."""
+        self.substitute = substitute
+        self.shared: list[str] = []  # the objects with state that could not be copied
+        self.names = Names(self.named, self.shared)
+        self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
+        self._path: list[str] = []
+
+    def named(self, value: Any, name: str) -> Any:
+        """A copy of a value that is not reached through another."""
+        outer, self._path = self._path, [name] if name else []
+        try:
+            return self.copy(value)
+        finally:
+            self._path = outer
+
+    def release(self) -> None:
+        """Let go of the copies now. A copier is a cycle, and would hold them until the next collection."""
+        self._memo.clear()
+        self.names = Names(self.named, [])
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in self._memo:
+            self._keep(value, value)  # what a cycle sees, unless the copy can be made before it is filled
+            try:
+                self._keep(value, self._convert(value))
+            except (_NotCopied, RecursionError):
+                self._keep(value, value)
+                self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")
+        return self._memo[id(value)][1]
+
+    def _keep(self, value: Any, result: Any) -> Any:
+        self._memo[id(value)] = value, result
+        return result
+
+    def _item(self, key: Any, value: Any) -> Any:
+        if type(value) in _ATOMS or type(key) is not str or key == private.CHILDREN:
+            return self.copy(value)
+        self._path.append(key)
+        try:
+            return self.copy(value)
+        finally:
+            self._path.pop()
+
+    def _convert(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _MAPPINGS:
+            return self._mapping(value, kind)
+        if kind in (list, set):
+            result = self._keep(value, kind())
+            (result.extend if kind is list else result.update)([self.copy(item) for item in value])
+            return result
+        if kind in (tuple, frozenset):
+            items = [self.copy(item) for item in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else kind(items)
+        if kind in weakref.ProxyTypes:  # it passes for its target in every test below
+            raise _NotCopied
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, type):
+            if not issubclass(value, enum.Enum):
+                self.names.notice_threads(value)
+                self.names.add_class(value)
+            return value
+        if isinstance(value, (BufferView, NormParameters)):
+            return self._mapping(value, dict)
+        if isinstance(value, weakref.ref):
+            return value if value() is None else self._weak_reference(value)
+        return self._callable(value) if callable(value) else self._instance(value)
+
+    def _mapping(self, value: Any, base: Any, result: Any = None) -> Any:
+        result = self._keep(value, base() if result is None else result)
+        if base is defaultdict:
+            result.default_factory = self.copy(value.default_factory)
+        for key, item in list(value.items() if isinstance(value, BufferView) else base.items(value)):
+            base.__setitem__(result, self.copy(key), self._item(key, item))
+        return result
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        result = self._keep(tensor, self.substitute(tensor))
+        for name, value in list(vars(tensor).items()):
+            if name not in vars(result) or result is tensor:  # a subclass may keep its data in an attribute
+                vars(result).setdefault(name, self._item(name, value))
+        return result
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, torch.jit.ScriptModule):
+            return _scripted(module)
+        result = self._keep(module, object.__new__(plain_class(module)))
+        self.names.add_class(type(result))
+        vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})
+        private.forget_compiled_call(result)
+        return result
+
+    def _weak_reference(self, reference: Any) -> Any:
+        target = self.copy(reference())  # the memo keeps it alive
+        return reference if target is reference() else weakref.ref(target)
+
+    def _callable(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is RepairedMethod:
+            return value.moved_to(self.copy(value.module), self.copy)
+        if is_cached_function(value):  # a run's tensors, and fake ones too, would stay in the caller's cache
+            return functools.lru_cache(**value.cache_parameters())(self.copy(value.__wrapped__))
+        if kind is MethodType:
+            return MethodType(self.copy(value.__func__), self.copy(value.__self__))
+        if kind is BuiltinMethodType:  # as in `log.append`, or `Function.apply`
+            owner = self.copy(value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        return self._instance(value)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        is_global = function.__globals__.get(function.__name__) is function
+        if is_global or not _holds_state(function):
+            self.names.add_function(function)
+            return function
+        old = function.__closure__ or ()
+        unseen = [id(cell) not in self._memo and id(cell) not in self.names.cells for cell in old]
+        for cell, is_new in zip(old, unseen, strict=True):
+            if is_new:  # functions that share a variable go on sharing it
+                self._keep(cell, CellType())
+        cells = [self._memo.get(id(cell), (cell, cell))[1] for cell in old]
+        result = self._keep(function, copy_function(function, function.__code__, cells))
+        for name, cell, new, is_new in zip(function.__code__.co_freevars, old, cells, unseen, strict=True):
+            if is_new and cell != CellType():
+                new.cell_contents = self._item(name, cell.cell_contents)
+        result.__defaults__ = self.copy(function.__defaults__)
+        result.__kwdefaults__ = self.copy(function.__kwdefaults__)
+        vars(result).update(self.copy(vars(function)))
+        self.names.add_globals(function)
+        return result
+
+    def _instance(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if isinstance(value, torch.Generator):
+            return value if _is_default_generator(value) else value.clone_state()
+        if kind is threading.local:
+            result = self._keep(value, kind())
+            vars(result).update(self.copy(vars(value)))
+            return result
+        self.names.notice_threads(value)
+        if isinstance(value, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
+            return value
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            return value
+        if isinstance(value, _TOO_LARGE) or _belongs_to(kind, _CHANNELS):
+            raise _NotCopied
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(getattr(kind, "__del__", None), FunctionType):  # a copy's would release what the original holds
+            raise _NotCopied
+        base: Any = next((base for base in _MAPPINGS if isinstance(value, base)), object)
+        try:
+            result = self._keep(value, base.__new__(kind))
+        except TypeError:  # part of its state is in C
+            return self._rebuilt(value)
+        if base is not object:
+            self._mapping(value, base, result)
+        self._copy_attributes(value, result)
+        self.names.add_class(kind)  # last, since the class may keep this very instance
+        return result
+
+    def _array(self, array: Any) -> Any:
+        if array.nbytes > _LARGE_ARRAY:
+            gc.collect()  # an earlier run's copy may be waiting in a cycle
+        result = self._keep(array, array.copy(order="K"))
+        for index in np.ndindex(array.shape) if array.dtype == object else ():
+            result[index] = self.copy(array[index])
+        return result
+
+    def _copy_attributes(self, value: Any, result: Any) -> None:
+        if type(value).__dictoffset__:
+            object.__setattr__(result, "__dict__", self.copy(object.__getattribute__(value, "__dict__")))
+        for slot in _slots(type(value)):
+            try:
+                item = slot.__get__(value)
+            except AttributeError:  # it is not set
+                continue
+            slot.__set__(result, self._item(slot.__name__, item))
+
+    def _rebuilt(self, value: Any) -> Any:
+        """A copy by the protocol that pickle uses."""
+        try:
+            recipe = value.__reduce_ex__(4)
+        except Exception:
+            raise _NotCopied from None
+        if isinstance(recipe, str):  # it is known by its name
+            return value
+        build, arguments = recipe[:2]
+        state, items, pairs = (*recipe[2:], None, None, None)[:3]
+        arguments = self.copy(arguments)
+        try:
+            result = self._keep(value, build(*arguments))
+            if state is not None and hasattr(result, "__setstate__"):
+                result.__setstate__(self.copy(state))
+            elif state is not None:
+                vars(result).update(self.copy(state))
+            for item in items or ():
+                result.append(self.copy(item))
+            for key, item in pairs or ():
+                result[self.copy(key)] = self.copy(item)
+        except (TypeError, ValueError, AttributeError, RuntimeError, OSError):
+            raise _NotCopied from None
+        return result
+
+
+def _scripted(module: torch.jit.ScriptModule) -> nn.Module:
+    result = copy.deepcopy(module)
+    for weight in result.parameters():
+        if not weight.is_leaf:  # it is a clone, whose gradient would flow on to the original
+            weight.detach_().requires_grad_()
+    return result
+
+
+def _holds_state(function: FunctionType) -> bool:
+    held = [*cell_values(function), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if is_library_function(function):
+        return any(type(value) not in _ATOMS for value in held)
+    return bool(function.__closure__ or vars(function) or any(type(value) not in _ATOMS for value in held))
+
+
+def _is_default_generator(generator: torch.Generator) -> bool:
+    """Runs seed these, and put them back afterwards."""
+    return any(generator is default for default in (torch.default_generator, *torch.cuda.default_generators))
+
+
+@functools.lru_cache(maxsize=4096)
+def _belongs_to(kind: type, packages: tuple[str, ...]) -> bool:
+    home = f"{kind.__module__}."
+    return any(home.startswith(name if name.endswith("_") else f"{name}.") for name in packages)
+
+
+def _is_singleton(value: Any) -> bool:
+    """Whether a library keeps this very object under a name, as it does a sentinel or a registry."""
+    home = type(value).__module__
+    namespace = getattr(sys.modules.get(home), "__dict__", {})
+    return is_library(home) and any(value is other for other in list(namespace.values()))
+
+
+def _slots(kind: type) -> list[Any]:
+    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

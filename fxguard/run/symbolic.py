@@ -1,0 +1,282 @@
+"""Run a model on fake tensors, so that one run stands for every size that takes the same path."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..contract.records import Call, Case, Run, Value
+from ..core import private, tree
+from ..core.formula import Dim, satisfying
+from ..errors import describe
+from ..sizes import SizeSet
+from . import settings
+from .example import Inputs
+from .program import Subject
+from .recorder import NeedsData, Recorder
+
+#: Gives a kernel's result on fake arguments without calling it.
+Boundary = Callable[[Call, private.Fakes, tuple[Any, ...], dict[str, Any]], Any]
+
+# Their result's first axis is their inputs', and the rest of it does not depend on that axis.
+_ROW_WISE = frozenset({
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "batch_norm",
+    "group_norm", "layer_norm", "linear", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "relu",
+    "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh", "dropout", "add", "add_",
+    "sub", "mul", "mul_",
+})  # fmt: skip
+_INDEXING = frozenset({"embedding", "__getitem__", "index_select", "gather", "one_hot", "cross_entropy", "scatter"})
+_LOGICAL = frozenset({"any", "all", "equal", "allclose"})
+_PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+
+def run_symbolic(
+    subject: Subject, hint: int, sizes: SizeSet, real: Sequence[Run], boundary: Boundary | None, guarded: bool
+) -> Run:
+    """Run with a symbolic batch that is `hint` wherever the code must choose.
+
+    The result stands for those of `sizes` at which it would have chosen alike. Raises NeedsData if the model cannot
+    run without data. `guarded` also watches for compiled code on a path that no real run has taken.
+    """
+    fakes = private.Fakes()
+    run = _run(subject, fakes, fakes.batch(hint), hint, real, boundary, guarded)
+    try:
+        run.sizes = satisfying([g for g in fakes.guards() if _on_batch_alone(g)], sizes)
+    except NotImplementedError as error:
+        raise NeedsData(str(error)) from error
+    if run.failure:
+        run.failure.sizes = run.sizes
+    return run
+
+
+def run_concrete(subject: Subject, size: int, real: Sequence[Run], boundary: Boundary | None) -> Run:
+    """Run at one size without allocating it. With no `boundary`, kernels that are plain Python run on the fakes."""
+    return _run(subject, private.Fakes(), size, size, real, boundary, guarded=True)
+
+
+def _on_batch_alone(guard: Any) -> bool:
+    return all(symbol.name.startswith("s") for symbol in guard.free_symbols)
+
+
+def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
+    example, placement = subject.example, subject.placement
+    if not example.can_be_symbolic:
+        return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), example.at(batch))
+
+    def convert(path: tree.Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
+        channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
+        order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
+        return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), _strides(shape, order))
+
+    return tree.map_leaves(convert, example.inputs)
+
+
+def _strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def _run(
+    subject: Subject,
+    fakes: private.Fakes,
+    batch: Any,
+    size: int,
+    real: Sequence[Run],
+    boundary: Boundary | None,
+    guarded: bool,
+) -> Run:
+    subject.announce(size)
+    start = time.perf_counter()
+    run = Run(Case(size), subject.training, real=False, sizes=SizeSet([size]))
+
+    def substitute(tensor: torch.Tensor) -> torch.Tensor:
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        if torch.nn.parameter.is_lazy(tensor) or not is_dense or tensor.is_quantized:
+            raise NeedsData("it holds lazy, sparse, nested or quantised tensors")
+        return fakes.like(tensor, subject.placement.of_weight(tensor))
+
+    with subject.faked(substitute, fake_inputs(subject, fakes, batch)) as (model, inputs):
+        recorder = Recorder(run, model, subject.origin, _Invoker(fakes, real, boundary))
+        recorder.watch_extensions = guarded
+        settings.seed()
+        try:
+            with fakes.active(), symbolic_len([n for r in real for n in r.namespaces]):
+                recorder.forward(model, inputs)
+        except Exception as error:
+            if private.is_fake_limitation(error):
+                raise NeedsData(describe(error)) from error
+            run.failure = recorder.failure(error, backward=False)
+        except NeedsData as error:
+            error.run = run
+            raise
+    run.seconds = time.perf_counter() - start
+    return run
+
+
+@contextlib.contextmanager
+def symbolic_len(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
+    """The built-in `len` must return an int, which would pin the batch. Shadow it in the model's Python modules."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() and private.faking() else len(value)
+
+    shadowed = []
+    try:
+        for namespace in namespaces:
+            if "len" not in namespace:
+                shadowed.append(namespace)
+                namespace["len"] = length
+        yield
+    finally:
+        for namespace in shadowed:
+            namespace.pop("len", None)
+
+
+class _Invoker:
+    """Makes the calls of a fake run, and skips those whose result is already known."""
+
+    def __init__(self, fakes: private.Fakes, real: Sequence[Run], boundary: Boundary | None) -> None:
+        self.fakes, self.real, self.boundary = fakes, [run for run in real if run.real], boundary
+        self.earlier = [run for run in real if run.size > 1 and not run.raised][:1]
+        self.known: dict[Any, Any] = {}
+        self.counting: set[Call] = set()  # calls whose values count up to the batch size
+
+    def __call__(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if call.is_kernel:
+            if self.boundary is not None:
+                return self.boundary(call, self.fakes, args, kwargs)
+            if private.is_foreign_operator(call.function):
+                raise NeedsData(f"it calls compiled code ({call.name})")
+            return run(*args, **kwargs)
+        if call.selects or call.name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
+            raise NeedsData(f"it reads its data ({call.name} at {call.location})")
+        if call.name == "__deepcopy__":  # it would copy the fake mode too, and corrupt the heap
+            return args[0].clone()
+        self.follow_counts(call)
+        if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
+            return answer
+        if call.name in _ROW_WISE and (result := self.as_in_real_run(call, args)) is not None:
+            return result
+        run = functools.partial(self.on_any_device, run)
+        key = _signature((args, tuple(kwargs.items())))
+        changes_input = call.name.endswith("_") and not call.name.endswith("__")
+        if key is None or not call.inputs or changes_input:
+            return run(*args, **kwargs)
+        key = call.function, key  # deep models repeat the same few calls, whose guards are already in place
+        if key not in self.known:
+            result = run(*args, **kwargs)
+            if isinstance(result, torch.Tensor) and private.is_plain_fake(result) and not result.requires_grad:
+                self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
+            return result
+        return args[0] if self.known[key] is None else self.fakes.alias(self.known[key])
+
+    def on_any_device(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Some ops, such as `grid_sample`, have no fake form on CUDA. That for the CPU gives the same shapes."""
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            gpus = [tensor.device for tensor in tree.tensors((args, kwargs)) if tensor.is_cuda]
+            if not gpus or not private.lacks_fake_form(error):
+                raise
+        args, kwargs = tree.map_tensors(lambda t: self.fakes.like(t, "cpu"), (args, kwargs))
+        return tree.map_tensors(lambda t: self.fakes.like(t, gpus[0]), run(*args, **kwargs))
+
+    def as_in_real_run(self, call: Call, args: tuple[Any, ...]) -> Any:
+        """What the same call returned in an earlier run, with this run's first axis.
+
+        This saves torch's symbolic arithmetic, and a convolution's guard at 16 rows, where it picks another kernel.
+        """
+        x, twin = call.argument(0, ""), next((t for run in self.earlier if (t := run.by_key.get(call.key))), None)
+        if not isinstance(x, Value) or x.rank < 2 or twin is None or not isinstance(twin.result, Value):
+            return None
+        if call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank:
+            return None
+        rows, then, result = x.shape[0], twin.inputs[0].shape[0], twin.result
+        if not isinstance(rows, Dim) or not _is_multiple(rows.formula) or then < 2 or result.shape[:1] != (then,):
+            return None
+        if _constants(call) != _constants(twin) or result.strides[:1] != (math.prod(result.shape[1:]),):
+            return None
+        for value, old in zip(call.inputs, twin.inputs, strict=True):
+            batched = value.rank == x.rank and getattr(value.shape[0], "formula", None) == rows.formula
+            if _fixed(value)[batched:] != old.shape[batched:] or (value.dtype, value.strides) != (
+                old.dtype,
+                old.strides,
+            ):
+                return None
+            if not batched and not _ignores_rows(call, value, x):
+                return None
+        if twin.in_place:
+            return args[0]
+        key = rows.formula, result.shape, result.strides, result.dtype
+        if key not in self.known:
+            shape = (args[0].shape[0], *result.shape[1:])
+            self.known[key] = self.fakes.empty(shape, result.dtype, args[0].device, result.strides)
+        return self.fakes.alias(self.known[key])
+
+    def follow_counts(self, call: Call) -> None:
+        """Fakes have no values, so they cannot tell when `table[arange(B)]` runs off the table's end."""
+        if call.name in ("arange", "tensor", "full", "randperm") and any(isinstance(a, Dim) for a in call.args[:2]):
+            self.counting.add(call)
+        elif counted := [v for v in call.inputs if v.source in self.counting]:
+            table = next((v for v in call.inputs if v not in counted), counted[0])
+            if call.name in _INDEXING and not any(isinstance(n, Dim) for n in table.shape) and table not in counted:
+                raise NeedsData(f"it indexes a fixed table by row number ({call.location})")
+            if not any(v.dtype.is_floating_point for v in call.inputs):
+                self.counting.add(call)
+
+    def replay(self, call: Call) -> bool | None:
+        """The answer that every real run gave to a question such as `x.isnan().any()`, which no size can change."""
+        source = call if call.name in _LOGICAL else call.inputs[0].source
+        if source is None or source.name not in _LOGICAL or any(v.source in self.counting for v in source.inputs):
+            return None
+        answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real if not run.raised}
+        return answers.pop() if len(answers) == 1 else None
+
+
+def _fixed(value: Value) -> tuple[int | None, ...]:
+    return tuple(None if isinstance(n, Dim) else n for n in value.shape)
+
+
+def _is_multiple(formula: Any) -> bool:
+    parts = formula.args if formula.is_Mul else [formula]
+    return all(part.is_Symbol or (part.is_Integer and part > 0) for part in parts)
+
+
+def _constants(call: Call) -> list[Any]:
+    """The arguments other than tensors. A length that follows the batch equals nothing."""
+    leaves = tree.leaves((call.args, call.kwargs))
+    return [(p, Value if isinstance(v, Value) else object() if isinstance(v, Dim) else v) for p, v in leaves]
+
+
+def _ignores_rows(call: Call, weight: Value, x: Value) -> bool:
+    """Whether an operand without the batch axis also leaves that axis alone."""
+    if call.name.startswith("conv"):
+        return weight.rank <= x.rank  # otherwise the input has no batch axis, and its first one is channels
+    return call.name == "linear" or weight.rank < x.rank or (weight.rank == x.rank and weight.shape[0] == 1)
+
+
+def _signature(node: Any) -> Any:
+    """All that a call's result can depend on, hashable; None if that is unknown."""
+    if isinstance(node, torch.Tensor):
+        if not private.is_plain_fake(node):
+            return None
+        return tuple(map(_signature, (*node.shape, *node.stride()))), node.dtype, node.device, node.requires_grad
+    if isinstance(node, torch.SymInt):
+        return private.expression(node)[0]
+    if isinstance(node, _PLAIN):
+        return type(node), node
+    if isinstance(node, (tuple, list, slice)):
+        parts = tuple(map(_signature, (node.start, node.stop, node.step) if isinstance(node, slice) else node))
+        return None if None in parts else (type(node), parts)
+    return None

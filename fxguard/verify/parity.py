@@ -1,0 +1,273 @@
+"""Compare the patched model with the original, or where the original fails, with each repair's own reference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..contract.faults import Fault
+from ..contract.records import Case
+from ..core import closeness, tree
+from ..diagnose.rounds import Diagnosis, Key
+from ..emit.emit import emit
+from ..emit.patch import install
+from ..errors import describe
+from ..repair import Function, Plan, Repair
+from ..report.model import Difference, Parity
+from ..run import machine, placement, sandbox, settings
+from ..run.example import Inputs, fresh
+from ..run.program import Subject
+from ..sizes import SizeSet, union
+from ..sweep.study import Study
+
+_PARTS = ("outputs", "gradients", "buffers")
+_MOST_BYTES, _MOST_SECONDS = 2**32, 60.0
+
+
+@dataclass(frozen=True)
+class _Check:
+    subject: Subject  # without repairs
+    case: Case
+    original_is_wrong: bool  # even if it raises nothing and stays finite
+    tf32: bool  # whether the model has ops that run in TF32
+    rehearsal: bool = False
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """Made once, since an example function may draw from a generator of its own."""
+        return self.subject.inputs(self.case)
+
+
+@dataclass
+class _Outcome:
+    parts: dict[str, dict[Any, Any]] = field(default_factory=dict)
+    error: str = ""
+
+    @property
+    def has_nan(self) -> bool:
+        return any(t.isnan().any() for t in tree.tensors(self.parts))
+
+
+def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
+    """The parity table, and the repairs that must be withdrawn, each with what gave it away."""
+    table = []
+    silent = any(f.key in diagnosis.plan and _is_silent(f.fault) for f in diagnosis.found)
+    for study, subject in _subjects(diagnosis):
+        failing = union(failure.sizes for failure in study.failures if silent)
+        for check in _checks(diagnosis, study, subject):
+            if isinstance(check, Parity):
+                table.append(check)
+                continue
+            entry = _compare(check, diagnosis.repairs)
+            if not entry.ok and check.case.size in failing and not check.original_is_wrong:
+                # A size that fails for one choice of rows may hide a silent fault for another.
+                check = replace(check, original_is_wrong=True)
+                entry = _compare(check, diagnosis.repairs)
+            table.append(entry)
+            if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
+                why = entry.note or f"it differs from {entry.against}"
+                where = "" if subject.device == diagnosis.job.placement.device else f" on {subject.device}"
+                return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode{where} {why}")
+    return table, {}
+
+
+def _subjects(diagnosis: Diagnosis) -> Iterator[tuple[Study, Subject]]:
+    """Each mode where the model is, and then on the GPU if it can be moved there. If not, a note says why."""
+    job, studies = diagnosis.job, diagnosis.rounds[0].studies
+    for study in studies:
+        yield study, job.subject(study.training)
+    for study in studies if job.parity_on_gpu else ():
+        subject, obstacle = job.subject(study.training).at_first_of(placement.on_gpu(job.example.inputs))
+        if obstacle:
+            mode = "training" if study.training else "eval"
+            diagnosis.notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
+        else:
+            yield study, subject
+
+
+def _checks(diagnosis: Diagnosis, study: Study, subject: Subject) -> Iterator[_Check | Parity]:
+    """The example, each fault's own case, and the sizes on both sides of its first boundaries."""
+    runner = study.runner
+    if runner.reference is None:
+        yield _skipped(subject, study.example.size, "the model cannot run here")
+        return
+    tf32 = bool(subject.placement.gpu) and closeness.uses_tf32(study.calls())
+    faults = [f.fault for f in diagnosis.found if f.training == study.training]
+    repaired = [f.fault for f in diagnosis.found if f.training == study.training and f.key in diagnosis.plan]
+    silent = union(f.sizes for f in faults if f.repair and _is_silent(f))
+    left = union(
+        f.fault.sizes for f in diagnosis.rounds[-1].found if f.training == study.training and not f.fault.warning
+    )
+    cases = {Case(subject.example.size): None}
+    for fault in repaired:
+        if fault.run and fault.run.case != Case(fault.run.size):
+            cases[fault.run.case] = None
+    for sizes in dict.fromkeys(f.sizes for f in _merged(repaired)):
+        cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, study.sizes.last))))
+    for case in sorted(cases, key=lambda case: case.size):
+        small = case.size <= max(subject.example.size, 2)
+        if small or (case.size <= runner.largest_within(_MOST_BYTES) and runner.seconds_for(case.size) < _MOST_SECONDS):
+            yield _Check(subject, case, case.size in silent, tf32)
+        else:
+            yield _skipped(subject, case.size, "too large to run here")
+    if any(f.repair and f.repair.rehearsal() for f in repaired):
+        yield _Check(subject, Case(max(subject.example.size, 2)), True, tf32, rehearsal=True)
+
+
+def _is_silent(fault: Fault) -> bool:
+    """Whether the original may run and stay finite, and still be wrong."""
+    return not fault.explains or any(failure.kind not in ("raises", "non-finite") for failure in fault.explains)
+
+
+def _merged(faults: Sequence[Fault]) -> list[Fault]:
+    by_site: dict[Any, Any] = {}
+    for fault in faults:
+        first = by_site.setdefault((fault.site, type(fault.repair)), replace(fault))
+        first.sizes |= fault.sizes
+    return list(by_site.values())
+
+
+def _boundaries(failing: SizeSet, largest: int) -> list[int]:
+    """Both sides of where the failures start, of where they first stop, and of where they start again."""
+    start = failing.first
+    stop = (SizeSet(range(start, largest + 1)) - failing).first
+    again = failing.above(stop).first if stop else 0
+    sizes = (start - 1, start, start + 1, stop - 1, stop, again)
+    return [n for n in dict.fromkeys(sizes) if 0 < n <= largest]
+
+
+def _skipped(subject: Subject, size: int, why: str) -> Parity:
+    return Parity(size, "train" if subject.training else "eval", str(subject.device), "nothing", note=f"skipped: {why}")
+
+
+class _Reference(Repair):
+    """Runs a repair's reference. `jitter` puts its result off by a few roundings, as any right rewrite's may be."""
+
+    def __init__(self, repair: Repair, jitter: Function | None = None) -> None:
+        self.repair, self.jitter = repair, jitter
+
+    def __call__(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.repair.reference(module, call, *args, **kwargs)
+        return tree.map_tensors(self.jitter, result) if self.jitter else result
+
+
+def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
+    subject, case = check.subject, check.case
+    subject.announce(case.size)
+
+    def step(model: nn.Module, inputs: Inputs, _: Any) -> _Outcome:
+        leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
+        if subject.training and not any(p.requires_grad for p in leaves.values()):
+            floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
+            leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
+            inputs = tree.map_tensors(torch.clone, inputs)
+        if emitted:
+            model = emit(model, plan)
+        else:
+            install(model, plan)
+        settings.seed(case.seed)
+        try:
+            with contextlib.ExitStack() as stack:
+                for context in (*(repair.during_parity for _, repair in contexts), *filter(None, [case.force])):
+                    stack.enter_context(context())
+                output = model(*inputs[0], **inputs[1])
+                sandbox.backward(output)
+        except Exception as error:
+            machine.raise_if_machines(error)
+            return _Outcome(error=describe(error))
+        outputs: dict[Any, Any] = {
+            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (torch.Tensor, int, float, str))
+        }
+        parts = {
+            "outputs": {"type": type(output).__name__, **outputs},
+            "gradients": {name: p.grad for name, p in leaves.items() if p.grad is not None},
+            "buffers": dict(model.named_buffers()),
+        }
+        return _Outcome(tree.map_tensors(_comparable, parts))
+
+    return subject.execute(case.size, lambda: fresh(check.inputs), step, is_original=not plan)
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor.to_dense()
+
+
+def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
+    """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
+    try:
+        with machine.watching():
+            return _compare_or_run_out(check, plan, trusted)
+    except machine.OutOfMemory:
+        return _skipped(check.subject, check.case.size, "out of memory")
+
+
+def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
+    subject, case = check.subject, check.case
+    if check.rehearsal:
+        plan = [(site, repair.rehearsal() or repair) for site, repair in plan]
+    everything = [*plan, *trusted]
+
+    def references(repairs: Plan, jitter: Function | None = None) -> Plan:
+        return [(site, _Reference(repair, jitter)) for site, repair in repairs]
+
+    want = None if check.original_is_wrong or not all(r.exact for _, r in everything) else _run(check, ())
+    original = want is not None and not want.error and not (want.has_nan and everything)
+    if want is None or not original:
+        want = _run(check, references(everything), contexts=everything)
+    got = _run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
+    against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
+    note = "made to act at this size" if check.rehearsal else "rows of the example rearranged" if case.rows else ""
+    note = "a selection forced" if case.force else note
+    entry = Parity(
+        case.size, "train" if subject.training else "eval", str(subject.device), against or "the original", note=note
+    )
+    if want.error and got.error:
+        return _skipped(subject, case.size, "the model still fails here")
+    if want.error or got.error:
+        side = "the reference" if want.error else "the patched model"
+        return replace(entry, outputs=Difference(math.inf, 0.0), note=f"{side} raises {want.error or got.error}")
+
+    floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
+    # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
+    rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
+    floor = 0.0 if original and subject.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
+    errors = {part: closeness.error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
+    tolerances = dict.fromkeys(_PARTS, floor)
+    if any(floor < error < math.inf for error in errors.values()):
+        # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.
+        jitter = functools.partial(closeness.jittered, tf32=check.tf32)
+        noisy = _run(check, ()) if original else _run(check, references(everything, jitter), contexts=everything)
+        for part in _PARTS if not noisy.error else ():
+            noise = closeness.error(noisy.parts[part], want.parts[part], part == "gradients")
+            tolerances[part] = max(floor, min(16 * noise, max(0.02, 32 * rounding)))
+    compared = [part for part in _PARTS if want.parts[part] or got.parts[part]]
+    differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
+    return replace(entry, **differences)
+
+
+def _culprits(check: _Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
+    """The repairs that fail this check by themselves, or all of them if it takes several."""
+    plan = diagnosis.plan
+    if entry.against == "the original" and not _compare(check, ()).ok:
+        return []  # the copy differs with no repair in it
+
+    def fails(keys: Sequence[Key]) -> bool:
+        chosen = [(key[0], plan[key]) for key in keys]
+        others = [(key[0], repair) for key, repair in plan.items() if key not in keys]
+        return not _compare(check, chosen, [] if entry.against == "the original" else others).ok
+
+    lacking = [key for key in plan if key[1].reference is Repair.reference]
+    found: list[Key] = []
+    for kind in dict.fromkeys(key[1] for key in plan) if not lacking else ():
+        keys = [key for key in plan if key[1] is kind]
+        if fails(keys):
+            found += ([key for key in keys if fails([key])] if 1 < len(keys) <= 8 else []) or keys
+    return lacking or found or list(plan)

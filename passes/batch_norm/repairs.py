@@ -1,0 +1,229 @@
+"""The run-time ops of the `batch-norm` rule, for torch's own normalisations."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fxguard.core import tree
+from fxguard.core.private import exporting, in_backward
+from fxguard.emit.patch import original_class
+from fxguard.rules import Repair
+
+from ..shared import cudnn
+from . import stray
+
+_TRIAL_ROWS = 256  # enough that a biased and an unbiased variance agree
+_STEPS_IN_A_ROUND, _MOST_ROUNDS = 50, 100  # enough for a momentum of 0.001
+_NEAR = 0.05  # running statistics in 16 bits come no nearer
+
+
+def is_single(shape: Any) -> Any:
+    return len(shape) > 1 and shape[0] * math.prod(shape[2:]) == 1
+
+
+class SafeBatchNorm(Repair):
+    summary = "uses its running statistics at that size; other sizes are bit-identical"
+    compared_with = "fp64 formula"
+    zeroed_at = -1  # the version of `age` when a real batch last reset it
+    history = ""  # for the reference alone: R for each real batch, s for each single value
+
+    def __init__(self, gradient: str = "auto", counts: bool = False, low_level: bool = False) -> None:
+        self.gradient, self.age = gradient, stray.new_age()
+        self.counts = counts  # the module has just added one to `num_batches_tracked`
+        self.low_level = low_level  # the call is `torch.batch_norm`, whose arguments come in another order
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "zeroed_at"}
+
+    def acts_on(self, *args: Any, **kwargs: Any) -> bool:
+        x, _, _, _, _, training, _, _ = self._bind(args, kwargs)
+        return bool(training and is_single(x.shape))
+
+    def _bind(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
+
+    def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
+        if len(args) == 8 and state is None and not is_compiling() and args[0].shape[0] > 1:
+            # A stock layer with a real batch. This path is kept short, since every step of a run pays for it.
+            if self.age._version != self.zeroed_at and args[5] and not in_backward():
+                self.zeroed_at = self.age.zero_()._version
+            try:
+                return call(*args)
+            except RuntimeError as error:
+                return cudnn.after_refusal(error, *args)
+        x, mean, var, weight, bias, training, momentum, eps = bound = self._bind(args, kwargs)
+        # The compile backend keeps the state for us, or passes False where it cannot.
+        age = self.age if state is None else state
+        gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
+        if training and exporting() and math.prod(x.shape[2:]) == 1:
+            return _without_branches(
+                x, mean, var, weight, bias, momentum, eps, module.num_batches_tracked if self.counts else None
+            )
+        if not training or not is_single(x.shape):
+            if training and gradient == "auto" and not exporting():
+                stray.note_real_batch(age)
+            return call(*args, **kwargs) if self.low_level else cudnn.batch_norm(call, *bound)
+        if mean is None:  # the value is its own mean
+            zeros = x.new_zeros(x.shape[1], dtype=x.dtype if weight is None else weight.dtype)
+            return F.batch_norm(x * 0, zeros, zeros + 1, weight, bias, False, 0.0, eps)
+        if self.counts:
+            module.num_batches_tracked.sub_(1)
+        # Copies, since a real batch may update the statistics before this call's backward reads them.
+        return F.batch_norm(stray.gate(x, age, gradient), mean.clone(), var.clone(), weight, bias, False, 0.0, eps)
+
+    def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, mean, var, weight, bias, training, _, eps = self._bind(args, kwargs)
+        if not training or x.numel() != x.shape[1]:
+            self.history += "R" * training
+            return call(*args, **kwargs)
+        y = x.double().flatten()
+        if mean is None:
+            y = y - y
+        else:
+            stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
+            self.history += "s"
+            y = ((y.detach() if stopped else y) - mean.double()) / (var.double() + eps).sqrt()
+            if self.counts:
+                module.num_batches_tracked -= 1
+        y = y if weight is None else y * weight.double()
+        return (y if bias is None else y + bias.double()).to(x.dtype).view(x.shape)
+
+
+def bind(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Any, ...]:
+    return input, running_mean, running_var, weight, bias, training, momentum, eps
+
+
+def _bind_low_level(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: Any,
+    eps: float,
+    cudnn_enabled: bool,
+) -> tuple[Any, ...]:
+    return input, running_mean, running_var, weight, bias, training, momentum, eps
+
+
+def _without_branches(
+    x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, momentum: float, eps: float, counter: Any
+) -> Tensor:
+    """`torch.export` assumes that a dynamic batch is at least 2 and drops any test of it, so select by value."""
+    values = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+    rows = torch.ones_like(values[:, 0]).sum()
+    mean = values.sum(0) / rows
+    var = (values - mean).square().sum(0) / rows
+    if running_mean is not None:
+        real = rows > 1
+        old_mean, old_var = running_mean.clone(), running_var.clone()
+        running_mean.copy_(old_mean + real * momentum * (mean.detach() - old_mean))
+        running_var.copy_(old_var + real * momentum * (var.detach() * rows / (rows - 1).clamp(min=1) - old_var))
+        mean, var = torch.where(real, mean, old_mean), torch.where(real, var, old_var)
+        if counter is not None:
+            counter.sub_((~real).to(counter.dtype))
+    y = (values - mean) * (var + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype).view(x.shape)
+
+
+class SafeNormModule(Repair):
+    """For a layer with running statistics whose forward spells the normalisation out."""
+
+    summary = "takes its own eval path at that size, which uses the running statistics"
+    compared_with = "the layer in eval mode"
+    history = ""  # for the reference alone: R for each real batch, s for each single value
+
+    def __init__(self, gradient: str) -> None:
+        self.gradient, self.age = gradient, stray.new_age()
+
+    def __call__(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not module.training or x.numel() != module.running_mean.numel():
+            if module.training:
+                stray.note_real_batch(self.age)
+            return call(x, *args, **kwargs)
+        frozen = _stand_in(module, training=False)
+        return type(frozen).forward(frozen, stray.gate(x, self.age, self.gradient), *args, **kwargs)
+
+    def reference(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        training, single = module.training, x.shape.numel() == len(module.running_mean.flatten())
+        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
+        self.history += "Rs"[single] * training
+        if single and training and not _learns_its_eval_path(module, x, args, kwargs):
+            raise ValueError("its eval path does more than use the running statistics in place of the batch's")
+        module.training = training and not single
+        try:
+            return call(x.detach() if stopped and single and training else x, *args, **kwargs)
+        finally:
+            module.training = training
+
+
+def _stand_in(layer: Any, training: bool) -> Any:
+    """The layer with statistics of its own, since other threads may be using it."""
+    result = object.__new__(original_class(layer))
+    statistics = {name: None if buffer is None else buffer.clone() for name, buffer in layer._buffers.items()}
+    vars(result).update(vars(layer), training=training, _buffers=statistics)
+    return result
+
+
+def _learns_its_eval_path(layer: Any, x: Tensor, args: Any, kwargs: Any) -> bool:
+    """Whether training on one batch, over and over, makes eval mode give for that batch what training mode does."""
+    trained = _stand_in(layer, training=True)
+    noise = torch.randn(_TRIAL_ROWS, *x.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    batch = (2 * noise + 1).to(x)
+
+    def per_sample(value: Tensor) -> Tensor:  # such as the class of a conditional layer
+        return value.expand(_TRIAL_ROWS, *value.shape[1:]) if value.shape[:1] == (1,) else value
+
+    args, kwargs = tree.map_tensors(per_sample, (args, kwargs))
+    forward = type(trained).forward
+    with torch.no_grad():
+        for _ in range(_MOST_ROUNDS):
+            for _ in range(_STEPS_IN_A_ROUND):
+                learnt = forward(trained, batch.clone(), *args, **kwargs).float()
+            frozen = forward(_stand_in(trained, training=False), batch.clone(), *args, **kwargs).float()
+            if (frozen - learnt).norm() <= _NEAR * learnt.norm():
+                return True
+    return False
+
+
+class SafeGroupNorm(Repair):
+    summary = "gives that sample what it gets in a larger batch, which is the bias"
+    compared_with = "the sample in a batch of two"
+    uses_module = False
+
+    def acts_on(self, input: Any, num_groups: int, *args: Any, **kwargs: Any) -> bool:
+        return bool(input.shape[0] == 1 and math.prod(input.shape) == num_groups)
+
+    def __call__(self, module: Any, call: Any, /, input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Any:
+        if not self.acts_on(input, num_groups):
+            return call(input, num_groups, *args, **kwargs)
+        return torch.group_norm(input, num_groups, *args, **kwargs)  # only the functional wrapper objects
+
+    def reference(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return call(torch.cat([input, input]), *args, **kwargs)[: len(input)]
+
+
+def traced_batch_norm(*args: Any, **kwargs: Any) -> Tensor:
+    """What Dynamo puts in the graph in place of `F.batch_norm`, which would raise before any backend is called."""
+    return SafeBatchNorm("pass")(None, F.batch_norm, *args, **kwargs)
+
+
+def traced_group_norm(*args: Any, **kwargs: Any) -> Tensor:
+    return SafeGroupNorm()(None, F.group_norm, *args, **kwargs)
