@@ -16,9 +16,9 @@ from .contract.faults import Rewrite, Rule
 from .core import private, tree
 from .core.location import Location
 from .diagnose import registry
-from .emit.nodes import node_name
-from .errors import UsageError
-from .report.model import Finding
+from .emit.rewrite import rewrite_call
+from .errors import UsageError, describe
+from .report.model import Finding, Undecided
 from .report.report import Report
 from .run.locate import caller
 from .sizes import LARGEST, SizeSet, union
@@ -27,6 +27,7 @@ _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
 _lock = threading.Lock()
 _findings: dict[tuple[Any, ...], Finding] = {}
 _compiled: set[int] = set()
+_undecided: dict[str, SizeSet] = {}  # by the reason
 _states: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
@@ -73,12 +74,14 @@ def backend_report(clear: bool = False) -> Report:
     """What the backend has found and repaired in this process. Its sizes are those that graphs were compiled at."""
     with _lock:
         findings, sizes = tuple(_findings.values()), SizeSet(_compiled)
+        undecided = Undecided.of(union(_undecided.values()), "; ".join(_undecided))
         if clear:
+            _undecided.clear()
             _findings.clear()
             _compiled.clear()
     note = "The backend sees only the sizes that it compiles, and runs no parity check. fxguard.compile does both."
     failing = union(finding.sizes for finding in findings if finding.severity == "error")
-    return Report("torch.compile", sizes, failing, SizeSet(), findings=findings, transformed=True, notes=(note,))
+    return Report("torch.compile", sizes, failing, SizeSet(), undecided, findings, transformed=True, notes=(note,))
 
 
 def _rules(options: Mapping[str, Any]) -> list[Rule]:
@@ -91,7 +94,7 @@ def _batch_size(graph_module: fx.GraphModule) -> int:
     """The first axis of the graph's first input that is not a weight or a buffer."""
     for node in graph_module.graph.find_nodes(op="placeholder"):
         value = node.meta.get("example_value")
-        if isinstance(value, torch.Tensor) and value.dim() and not re.search("_parameters_|_buffers_", node.name):
+        if isinstance(value, torch.Tensor) and value.dim() and not private.is_weight_input(node):
             rows = value.shape[0]
             return min(max(private.expression(rows)[1] or 1 if isinstance(rows, torch.SymInt) else rows, 1), LARGEST)
     return 1
@@ -106,9 +109,9 @@ def _repair(
     state_inputs: dict[fx.Node, fx.Node] = {}
     for node in [n for n in graph.nodes if n.op == "call_function"]:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("example_value"))
-        rewrites = [(rule, r) for rule in rules if (r := rule.rewrite(node, args, dict(kwargs), target))]
+        rewrites = [(rule, r) for rule in rules if (r := _ask(rule, node, args, dict(kwargs), target, size))]
         for rule, rewrite in reversed(rewrites):
-            node.target = _wrapped(rewrite, node.target)
+            rewrite_call(node, [((), rewrite.repair)], None)
             key = rewrite.state_key
             if is_root and key is not None and key in placeholders:
                 if key not in state_inputs:
@@ -124,12 +127,15 @@ def _repair(
     return wanted
 
 
-def _wrapped(rewrite: Rewrite, function: Any) -> Callable[..., Any]:
-    def repaired(*args: Any, **kwargs: Any) -> Any:
-        return rewrite.repair(None, function, *args, **kwargs)  # type: ignore[arg-type]
-
-    repaired.__name__ = node_name(rewrite.repair)
-    return repaired
+def _ask(rule: Rule, node: fx.Node, args: Any, kwargs: dict[str, Any], target: str, size: int) -> Rewrite | None:
+    """A rule that raises must not end the user's compilation, nor pass for one that found nothing."""
+    try:
+        return rule.rewrite(node, args, kwargs, target)
+    except Exception as error:
+        reason = f"the rule {rule.code} ({rule.name}) raised {describe(error)}"
+        with _lock:
+            _undecided[reason] = _undecided.get(reason, SizeSet()) | [size]
+        return None
 
 
 def _record(rule: Rule, rewrite: Rewrite, node: fx.Node, size: int) -> None:
@@ -140,8 +146,7 @@ def _record(rule: Rule, rewrite: Rewrite, node: fx.Node, size: int) -> None:
         if not file.startswith(os.path.dirname(torch.__file__) + os.sep)
     ]
     location = own[-1] if own else caller() or Location("<unknown>", 0)
-    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
-    module = ".".join(re.findall(r"\w+", re.sub(r"^L\['\w+'\]|\._modules|getattr|L\['\w+'\]", "", path)))
+    module, kind = private.module_of(node)
     key = rule.code, module, location
     with _lock:
         sizes = SizeSet([size]) | (_findings[key].sizes if key in _findings else ())

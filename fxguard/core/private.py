@@ -8,6 +8,7 @@ import functools
 import inspect
 import logging
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ __all__ = ["TorchDispatchMode"]
 AdaptiveOutput = nn.modules.adaptive._ASMoutput
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 BUFFERS, CHILDREN, PARAMETERS = "_buffers", "_modules", "_parameters"
+GRAPH, CODE = "_graph", "_code"  # of a GraphModule
+REPLICATE = "_replicate_for_data_parallel"
 CALL_IMPL = "_call_impl"  # the method of `Module` that runs its hooks and its forward
 OPS_MODULE = "torch._ops"  # whose code makes each call of `torch.ops.x.y`
 #: Modules whose code only passes a call along.
@@ -55,6 +58,11 @@ def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def buffer_slots(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
+
+
+def slot_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Where `Module.__getattr__` looks, in its order."""
+    return [vars(module).get(name, {}) for name in (PARAMETERS, BUFFERS, CHILDREN)]
 
 
 #: How often a tensor has been written to.
@@ -348,6 +356,36 @@ def expression(size: torch.SymInt) -> tuple[Any, Any]:
     return size.node._expr, size.node.hint
 
 
+fx_assert = torch._assert
+
+
+def graph_of(module: nn.Module) -> torch.fx.Graph:
+    """A GraphModule's graph, even if its class has given the name `graph` to something else."""
+    return vars(module)[GRAPH]
+
+
+def code_of(module: nn.Module) -> str:
+    return vars(module)[CODE]
+
+
+def regenerate_code(module: nn.Module) -> Any:
+    """The part of `GraphModule.recompile` that leaves the class alone."""
+    code = graph_of(module).python_code("self")
+    vars(module).update({CODE: code.src, "_lineno_map": code._lineno_map})
+    return code
+
+
+def keywords_of_export() -> list[str] | None:
+    """The names of the keyword inputs, if `torch.export` is asking a module for its graph in order to interpret it."""
+    frame: FrameType | None = sys._getframe(2)
+    if frame is None or frame.f_code is not torch.fx.Interpreter.__init__.__code__:
+        return None
+    frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__") != "torch.export._trace":
+        return None
+    return list(frame.f_locals["kwargs"]) if "kwargs" in frame.f_locals else None
+
+
 def compile_forward(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     return torch.fx.graph_module._forward_from_src(source, namespace)
 
@@ -363,6 +401,22 @@ def outside_tracing() -> Iterator[None]:
     """Make real, ordinary tensors, even while a graph is being compiled or in inference mode."""
     with torch.utils._python_dispatch._disable_current_modes(), torch.inference_mode(False):
         yield
+
+
+def outside_transforms() -> Any:
+    """A context that allows a write to a tensor which `torch.func.grad` or `vmap` was not given."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else torch._C._DisableFuncTorch()
+
+
+def is_weight_input(node: torch.fx.Node) -> bool:
+    """Whether this placeholder of Dynamo's is a parameter or a buffer."""
+    return "_parameters_" in node.name or "_buffers_" in node.name
+
+
+def module_of(node: torch.fx.Node) -> tuple[str, Any]:
+    """The path and class of the module in which a node of Dynamo's was made."""
+    source, cls = [("", None), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    return ".".join(re.findall(r"\w+", re.sub(r"L\['\w+'\]|\._modules|getattr", "", source))), cls
 
 
 def editable_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

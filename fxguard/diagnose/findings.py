@@ -10,7 +10,8 @@ from torch import fx, nn
 
 from ..contract.faults import UnknownFailure
 from ..emit.clone import clone
-from ..emit.graph import give_graph, is_traced
+from ..emit.graph import give_graph
+from ..emit.plain import is_traced
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
 from ..run.machine import RESTART, DeviceLost

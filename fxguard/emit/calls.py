@@ -19,6 +19,7 @@ from typing import Any
 from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
 
 from ..repair import CallName  # saved models name it by this path too
+from .operands import Operands, differ
 
 _VERSION = sys.version_info[:2]
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
@@ -33,6 +34,7 @@ class _Call:
     load: Instr | None  # the instruction that leaves the callee on the stack
     name: str
     attribute: bool
+    operands: str
 
 
 class _Parsed:
@@ -45,7 +47,8 @@ class _Parsed:
         totals, seen = Counter(call.name for call in ordered), Counter[str]()
         self.names: dict[int, CallName] = {}
         for call in ordered:
-            self.names[id(call)] = CallName(call.name, seen[call.name], totals[call.name], call.attribute)
+            index, total = seen[call.name], totals[call.name]
+            self.names[id(call)] = CallName(call.name, index, total, call.attribute, call.operands)
             seen[call.name] += 1
 
 
@@ -70,7 +73,7 @@ def _find_calls(body: Bytecode) -> Iterator[_Call]:
     depth, at_label = 0, dict[Label, int]()
     pushed: dict[int, Instr] = {}  # the latest instruction to leave a value at each depth
     joined: set[int] = set()  # instructions whose value is one arm of a conditional expression
-    previous = None
+    previous, operands = None, Operands()
     for item in body:
         if isinstance(item, TryBegin) and isinstance(item.target, Label) and isinstance(item.stack_depth, int):
             at_label[item.target] = item.stack_depth + 1 + item.push_lasti
@@ -80,15 +83,16 @@ def _find_calls(body: Bytecode) -> Iterator[_Call]:
         elif isinstance(item, Instr):
             if isinstance(item.arg, Label):
                 at_label.setdefault(item.arg, depth + item.stack_effect(jump=True))
-            depth += item.stack_effect(jump=False)
+            before, depth = depth, depth + item.stack_effect(jump=False)
+            operands.see(item, before, depth)
             if item.name in _CALLS:
                 load = pushed.get(depth + (_VERSION >= (3, 11) or item.name == "CALL_METHOD"))
                 usable = load is not None and id(load) not in joined
                 attribute = load is not None and load.name in ("LOAD_ATTR", "LOAD_METHOD")
-                yield _Call(body, item, load if usable else None, _loaded_name(load), attribute)
+                yield _Call(body, item, load if usable else None, _loaded_name(load), attribute, operands.digest(depth))
             elif _is_call(item.name, item.arg):
                 in_place = item.name.startswith("INPLACE") or item.arg == BinaryOp.INPLACE_TRUE_DIVIDE
-                yield _Call(body, item, item, "/=" if in_place else "/", False)
+                yield _Call(body, item, item, "/=" if in_place else "/", False, operands.digest(depth))
             if item.name == "PUSH_NULL" and _VERSION >= (3, 13) and previous is not None:
                 pushed[depth] = previous
             elif item.name.startswith(("LOAD_", "CALL", "BINARY_", "STORE_FAST_LOAD")):
@@ -114,24 +118,53 @@ def original_code(code: CodeType) -> CodeType:
 
 
 def call_at(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
-    """The call that a frame of `code`, which is `outer` or nested in it, is making at `offset`."""
+    """The call that a frame of `code`, which is `outer` or nested in it, is making at `offset`.
+
+    None if it is making none, or one that cannot be redirected.
+    """
     key = id(outer), id(code), offset
     if key not in _answers:
         _answers[key] = _look_up(outer, code, offset)
     return _answers[key]
 
 
-def _look_up(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
+def _table(outer: CodeType) -> dict[int, list[CallName | None]]:
+    """The calls of each code object in `outer`, in the order of their instructions."""
     if id(outer) not in _tables:
-        parsed = _Parsed(outer)
-        table = {key: [parsed.names[id(c)] if c.load else None for c in calls] for key, calls in parsed.calls.items()}
+        try:
+            parsed = _Parsed(outer)
+            calls = parsed.calls.items()
+            table = {key: [parsed.names[id(call)] if call.load else None for call in group] for key, group in calls}
+        except Exception:  # as on a Python that is newer than `bytecode`; faults there are found but not repaired
+            table = {}
         _tables[id(outer)] = outer, table
+    return _tables[id(outer)][1]
+
+
+def _look_up(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
+    calls = _table(outer).get(id(code))
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     at = bisect.bisect_right([i.offset for i in instructions], offset) - 1
     at += instructions[at].opname == "PRECALL"
-    if not _is_call(instructions[at].opname, instructions[at].arg):
+    if not calls or not _is_call(instructions[at].opname, instructions[at].arg):
         return None
-    return _tables[id(outer)][1][id(code)][sum(_is_call(i.opname, i.arg) for i in instructions[:at])]
+    return calls[sum(_is_call(i.opname, i.arg) for i in instructions[:at])]
+
+
+def lines_of_calls(code: CodeType) -> dict[CallName, int]:
+    """The line of each call that the code itself makes."""
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    offsets = [i.offset for i in dis.get_instructions(code) if _is_call(i.opname, i.arg)]
+    calls = zip(_table(code).get(id(code), ()), offsets, strict=False)
+    return {name: lines[offset] or 0 for name, offset in calls if name}
+
+
+def require_unchanged(code: CodeType, names: tuple[CallName, ...]) -> None:
+    """Raises LookupError unless the code has each of these calls, with the operands that it had."""
+    present = {name: name.operands for calls in _table(code).values() for name in calls if name}
+    for name in names:
+        if differ(name.operands, present[name]):
+            raise LookupError(name)
 
 
 @functools.cache

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from ..core import private
-from .graph import PatchedModule, plain_class, plain_state
-from .patch import RepairedMethod, cell_values, copy_function
+from .hooks import cell_values, copy_function
+from .patch import RepairedMethod
+from .plain import is_emitted, parametrized_as, plain_class, plain_state
 from .views import BufferView, InheritedHook, NormParameters
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -85,13 +87,16 @@ class _Cloner:
     def module(self, module: nn.Module) -> nn.Module:
         if isinstance(module, torch.jit.ScriptModule):
             return module
-        foreign = isinstance(module, fx.GraphModule) and not isinstance(module, PatchedModule)
+        foreign = isinstance(module, fx.GraphModule) and not is_emitted(module)
         result = self.memo[id(module)] = object.__new__(type(module) if foreign else _own_class(module))
         state = dict(vars(module)) if foreign else plain_state(module)
         for name in private.table_names(module):  # first, so that a hook's handle follows its table
             self.alive.append(state[name])
             self.memo[id(state[name])] = self.table(name, state[name])
         vars(result).update({key: self.remap(value) for key, value in state.items()})
+        for slot in slots_of(type(module)):
+            with contextlib.suppress(AttributeError):  # it is not set
+                slot.__set__(result, self.remap(slot.__get__(module)))
         private.forget_compiled_call(result)
         if isinstance(module, private.BatchNormBase):
             parameters, buffers = state[private.PARAMETERS], state[private.BUFFERS]
@@ -136,6 +141,11 @@ class _Cloner:
 
 
 def _own_class(module: nn.Module) -> type[nn.Module]:
-    """torch gives a parametrized module a class of its own, and edits that class to add or remove a parametrization."""
-    cls = plain_class(module)
-    return type(cls.__name__, cls.__bases__, dict(vars(cls))) if parametrize.is_parametrized(module) else cls
+    if isinstance(module, fx.GraphModule):
+        return plain_class(module)
+    return parametrized_as(module, parametrize.type_before_parametrizations(module))
+
+
+def slots_of(cls: type) -> list[Any]:
+    declaring = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

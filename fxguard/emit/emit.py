@@ -1,54 +1,89 @@
-"""Build the patched model from the original and a plan of repairs."""
+"""Build the patched model from the original and a plan of repairs.
+
+Every repair goes into the bytecode of its module's methods, so that it holds however they are called. Each forward
+on the way to one is then traced if it can be, and there the graph runs instead, with a node for the repair.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
 from torch import fx, nn
 
+from ..core import private
 from ..repair import Plan
+from .build import Earlier, build
 from .clone import clone
-from .graph import drop_graph, give_graph
-from .patch import install, repairs_in
+from .graph import adopt, give_graph
+from .layers import carries_repairs, is_stock
+from .names import ARGUMENTS, STAYS_PYTHON
+from .patch import install
+from .plain import drop_graph, is_emitted
+from .scan import Untraceable
+from .traced import Arguments
 
 
-def emit(model: nn.Module, plan: Plan) -> nn.Module:
-    """A GraphModule that shares the model's weights, with one graph per traceable module on the way to a repair."""
+@dataclass(frozen=True)
+class Graphs:
+    """Which graphs to make, beyond those on the way to a repair, and how. Modules go by their paths."""
+
+    also: Collection[str] = ()
+    arguments: Mapping[str, Arguments] = field(default_factory=dict)  # as each is called on the example
+    obstacle: str = ""  # if set, every Python forward stays Python, for this reason
+
+
+def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Module:
+    """A GraphModule that shares the model's weights."""
+    graphs = graphs or Graphs()
+    repaired = [path for path, module in model.named_modules() if carries_repairs(module) or is_emitted(module)]
+    paths = on_the_way(model, [*repaired, *(site.module for site, _ in plan), *graphs.also])
+    earlier = _earlier_graphs(model, paths)
     patched = clone(model)
-    graphs = _drop_graphs(patched, plan)
-    install(patched, plan)
-    _give_graphs(patched, graphs | {id(patched)}, set(), shown=False)
+    _install(patched, plan, earlier)
+    for path in reversed(paths):
+        module = patched.get_submodule(path)
+        if path in graphs.arguments:
+            vars(module)[ARGUMENTS] = graphs.arguments[path]
+        if graphs.obstacle and (not path or not is_stock(module)):
+            vars(module)[STAYS_PYTHON] = graphs.obstacle
+        if private.GRAPH in vars(module) or private.CODE in vars(module):
+            vars(module)[STAYS_PYTHON] = "belongs to a module with an attribute that a GraphModule needs for itself"
+        elif not path or path in earlier:
+            give_graph(module, earlier.get(path))
+        elif not is_stock(module):
+            with contextlib.suppress(Untraceable):  # it keeps its class
+                adopt(module, build(module), None)
     return patched
 
 
 def emit_in_place(model: nn.Module, plan: Plan) -> None:
     """Repair the model itself. Only modules that were GraphModules already are given a new graph."""
-    graphs = _drop_graphs(model, plan)
+    earlier = _earlier_graphs(model, on_the_way(model, [site.module for site, _ in plan]))
     try:
-        install(model, plan)
+        _install(model, plan, earlier)
     finally:
-        for module in list(model.modules()):
-            if id(module) in graphs:
-                give_graph(module)
+        for path in reversed(earlier):
+            give_graph(model.get_submodule(path), earlier[path])
 
 
-def _drop_graphs(model: nn.Module, plan: Plan) -> set[int]:
-    """Turn the GraphModules on the way to a repair into plain modules, whose forward can take repairs."""
-    paths = {".".join(site.module.split(".")[:n]) for site, _ in plan for n in range(site.module.count(".") + 2)}
-    modules = [m for m in map(model.get_submodule, paths | {""}) if isinstance(m, fx.GraphModule)]
-    for module in modules:
-        drop_graph(module)
-    return set(map(id, modules))
+def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
+    """The paths of the root, of these modules and of all that hold one of them. Parents come first."""
+    wanted = {id(model.get_submodule(path)) for path in targets}
+    return [
+        path for path, module in model.named_modules() if not path or any(id(m) in wanted for m in module.modules())
+    ]
 
 
-def _give_graphs(module: nn.Module, required: set[int], seen: set[int], shown: bool) -> None:
-    """`shown` says that the parent has a graph, in which a repaired child should not look like a stock layer."""
-    on_the_way = id(module) in required or any(map(repairs_in, module.modules()))
-    if id(module) in seen or not on_the_way:
-        return
-    seen.add(id(module))
-    needed = id(module) in required or (shown and bool(repairs_in(module)))
-    # A lazy module changes its own class on its first call.
-    if needed and id(module) not in required and isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        return
-    traced = give_graph(module, only_if_traceable=not needed)
-    for child in module.children():
-        _give_graphs(child, required, seen, traced or (shown and isinstance(module, (nn.ModuleList, nn.ModuleDict))))
+def _earlier_graphs(model: nn.Module, paths: Iterable[str]) -> dict[str, Earlier]:
+    modules = {path: model.get_submodule(path) for path in paths}
+    return {path: Earlier.of(module) for path, module in modules.items() if isinstance(module, fx.GraphModule)}
+
+
+def _install(model: nn.Module, plan: Plan, graph_paths: Iterable[str]) -> None:
+    """Only a plain module's forward can take repairs."""
+    for module in map(model.get_submodule, graph_paths):
+        if isinstance(module, fx.GraphModule):
+            drop_graph(module)
+    install(model, plan)

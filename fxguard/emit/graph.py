@@ -1,92 +1,96 @@
 """Make a module a `GraphModule` without taking anything away from it.
 
 The module's class becomes a subclass of both `GraphModule` and its own class, so attributes, methods and hooks keep
-working. Saved models name `restore` and `Source` by their import paths.
+working. Saved models name `restore` and `Source` by this module's import path.
 """
 
 from __future__ import annotations
 
 import copy
-import importlib
+import functools
 import inspect
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
-from typing import Any, cast
+from collections.abc import Sequence
+from types import FunctionType, MethodType
+from typing import Any
 
+import torch
 from torch import fx, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..core import private
-from ..errors import PatchError
-from .nodes import FORWARD, SELF, Layout, node_name, python_forward
-from .patch import RepairedMethod, copy_function, original_class, repairs_in
-from .tracer import trace
+from .build import Built, Earlier, build, build_python
+from .clone import clone
+from .layers import carries_repairs, swapped_layers
+from .names import ADDED, CLASS, CODE, FORWARD, LAYERS, SOURCE, TRACED, original_class
+from .patch import RepairedMethod, refuse_scripting
+from .plain import Source as Source
+from .plain import Unregistered, bare_class, derive, drop_graph, has_only_its_graph, parametrized_as
+from .plain import plain_class as plain_class
+from .plain import plain_state as plain_state
+from .scan import Untraceable
+from .views import InheritedHook
 
-_STATE = "_fxguard_graph_state"
-
-
-@dataclass(frozen=True)
-class Source:
-    """A forward that exists only as a graph, because fx made it or a user edited it, in a form that pickles."""
-
-    base: type[nn.Module]
-    code: str
-    modules: dict[str, str]
-    objects: dict[str, Any]
-
-    @staticmethod
-    def of(module: fx.GraphModule, base: type[nn.Module]) -> Source:
-        with module._graph.on_generate_code(lambda _: list):  # without the fallback to a forward it no longer has
-            code = module._graph.python_code("self")
-        modules = {name: value.__name__ for name, value in code.globals.items() if isinstance(value, ModuleType)}
-        objects = {name: v for name, v in code.globals.items() if name not in modules and name in code.src}
-        return Source(base, code.src, modules, objects)
-
-    def build(self) -> type[nn.Module]:
-        namespace = {**self.objects, **{name: importlib.import_module(path) for name, path in self.modules.items()}}
-        body = {"forward": private.compile_forward(self.code, namespace), SELF: property(lambda module: module)}
-        return type(self.base.__name__, (self.base,), {**body, "_fxguard_source": self})
+_FORWARD_AS_EMITTED = "_fxguard_emitted_forward"
+_GRAPH_MODULE_NAMES = [name for name in vars(fx.GraphModule) if not name.startswith("_")]
 
 
-class PatchedModule(fx.GraphModule):
-    """The base of every emitted class."""
+class PatchedModule(Unregistered, fx.GraphModule):
+    """The base of every emitted class. Each module has a class of its own, as each GraphModule does."""
 
-    _fxguard_class: type[nn.Module]
-    _fxguard_code: str  # as emitted, to tell whether the graph has been edited since
     _fxguard_forward = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Code such as Sequential's slicing calls `self.__class__(...)`; DataParallel's replicas pass no arguments.
-        return cls._fxguard_class(*args, **kwargs) if args or kwargs else object.__new__(cls)
+        return getattr(cls, CLASS)(*args, **kwargs) if args or kwargs else object.__new__(cls)
+
+    def __init__(self) -> None:
+        """`type(patched)()` makes a new model of the original class, as it does with arguments."""
+        object.__setattr__(self, "__class__", original_class(self))
+        type(self).__init__(self)
 
     @property
     def _fxguard_self(self) -> nn.Module:
         return self
 
+    @property
+    def graph(self) -> fx.Graph:
+        keywords = private.keywords_of_export()
+        return private.graph_of(_up_to_date(self)) if keywords is None else _one_call(self, keywords)
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
+
+    @property
+    def code(self) -> str:
+        return private.code_of(_up_to_date(self))
+
     def recompile(self) -> Any:
-        cls: Any = type(self)
-        code = self._graph.python_code("self")
-        self._code, self._lineno_map = code.src, code._lineno_map
-        forward: Any = private.compile_forward(code.src, {**code.globals, "python_forward": python_forward})
-        python: Any = vars(self).get(FORWARD)
-        if isinstance(python, RepairedMethod) and not is_traced(self) and not _is_edited(self):
-            forward = copy_function(cast(FunctionType, _repaired_forward), _repaired_forward.__code__, ())
-        if python is None and not _is_edited(self):
-            forward.__signature__ = inspect.signature(cls._fxguard_class.forward)
-        elif not _is_edited(self):
-            receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-            forward.__signature__ = inspect.Signature([receiver, *inspect.signature(python).parameters.values()])
-        cls.forward = forward
+        cls, state = next(base for base in type(self).__mro__ if CLASS in vars(base)), vars(self)
+        code = private.regenerate_code(self)
+        if has_only_its_graph(self):
+            cls.forward = private.compile_forward(code.src, code.globals)  # type: ignore[attr-defined]
+            if state.get("forward") is state.get(FORWARD):
+                state.pop("forward", None)
+        else:
+            cls.forward = vars(cls)[_FORWARD_AS_EMITTED]  # type: ignore[attr-defined]
         return code
 
     def _replicate_for_data_parallel(self) -> Any:
-        return self._fxguard_class._replicate_for_data_parallel(self)
+        return getattr(original_class(self), private.REPLICATE)(self)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript compiles source code, so it is given the model as that was written."""
+        if any(carries_repairs(module) or swapped_layers(module) for module in self.modules()):
+            refuse_scripting()
+        twin = clone(self)
+        for table in (vars(module)[name] for module in twin.modules() for name in private.CALL_HOOKS):
+            InheritedHook.unwrap_all(table)
+        return getattr(twin, "__prepare_scriptable__", lambda: twin)()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = plain_class(self)
-        plain = object.__new__(cls)
-        vars(plain).update(plain_state(self))
-        state = plain.__getstate__()
-        return restore, (vars(cls).get("_fxguard_source", cls),), state
+        return restore, (vars(cls).get(SOURCE, cls),), _state_for_copies(self, cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.__reduce_ex__(2)
@@ -97,18 +101,20 @@ class PatchedModule(fx.GraphModule):
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _, (cls,), state = self.__reduce_ex__(2)
-        memo[id(self)] = result = restore(copy.deepcopy(cls, memo))
-        result.__setstate__(copy.deepcopy(state, memo))
+        cls = bare_class(self)
+        result = memo[id(self)] = object.__new__(parametrized_as(self, cls))
+        result.__setstate__(copy.deepcopy(_state_for_copies(self, cls), memo))
+        give_graph(result, Earlier.of(self, memo))
         return result
 
     def __str__(self) -> str:
-        return repr(self)
+        return original_class(self).__str__(self)
 
 
-def _repaired_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What the one-node graph of a repaired module comes to, in fewer Python calls: they show in a small model."""
-    return self._fxguard_forward.run(*args, **kwargs)
+def _state_for_copies(module: nn.Module, cls: type[nn.Module]) -> Any:
+    plain = object.__new__(cls)
+    vars(plain).update(plain_state(module))
+    return plain.__getstate__()
 
 
 def restore(cls: type[nn.Module] | Source) -> nn.Module:
@@ -116,109 +122,126 @@ def restore(cls: type[nn.Module] | Source) -> nn.Module:
     base: Any = cls.build() if isinstance(cls, Source) else cls
 
     def set_state(module: Any, state: dict[str, Any]) -> None:
-        module.__class__ = base
+        object.__setattr__(module, "__class__", base)
         module.__setstate__(state)
         give_graph(module)
 
-    return object.__new__(type(base.__name__, (base,), {"__setstate__": set_state, "_fxguard_class": base}))
+    def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What the state gets if it holds the bound forward, as accelerate's wrappers do."""
+        return type(module).forward(module, *args, **kwargs)
+
+    return object.__new__(derive(base, {"__setstate__": set_state, "forward": forward, CLASS: base}))
 
 
-def _is_edited(module: fx.GraphModule) -> bool:
-    return vars(type(module)).get("_fxguard_code", module._code) != module._code
+def give_graph(module: nn.Module, earlier: Earlier | None = None) -> None:
+    """Make the module a GraphModule, in place. If its forward must stay Python, its graph is one call of that."""
+    try:
+        built = build(module, earlier)
+    except Untraceable:
+        built = build_python(module)
+    adopt(module, built, earlier)
 
 
-def plain_class(module: nn.Module) -> type[nn.Module]:
-    """A class with the module's forward that is not a GraphModule."""
-    if not isinstance(module, fx.GraphModule):
-        return type(module)
-    if isinstance(module, PatchedModule) and not _is_edited(module):
-        return original_class(module)
-    if not is_traced(module):
-        raise PatchError("an edited graph that still calls the Python forward cannot be copied: wrap the model instead")
-    base = original_class(module) if isinstance(module, PatchedModule) else nn.Module
-    return Source.of(module, getattr(getattr(base, "_fxguard_source", None), "base", base)).build()
+def adopt(module: nn.Module, built: Built, earlier: Earlier | None) -> None:
+    """Make `built` the module's graph."""
+    base, state = type_before_parametrizations(module), vars(module)
+    added = {key: value for key, value in private.graph_module_state().items() if not _has_own(module, key)}
+    if earlier is not None and earlier.meta is not None:
+        added["meta"] = dict(earlier.meta)
+    cls = derive(base, _class_body(module, base, built), PatchedModule)
+    object.__setattr__(module, "__class__", parametrized_as(module, cls))
+    state.update({**added, ADDED: tuple(added), private.GRAPH: built.graph})
+    if built.layers:
+        state[LAYERS] = built.layers
+    if FORWARD not in state and "forward" in state:
+        # A Python forward is called as before. A graph takes its place, and falls back on it.
+        state[FORWARD] = state["forward"] if built.traced is None else state.pop("forward")
+    if built.code is None:
+        state.pop(FORWARD, None)
+    built.graph.owning_module = module  # type: ignore[assignment]
+    PatchedModule.recompile(module)  # type: ignore[arg-type]
 
 
-def plain_state(module: nn.Module) -> dict[str, Any]:
-    """The module's attributes, less those that came with a graph."""
-    state = dict(vars(module))
-    if isinstance(module, fx.GraphModule):
-        for key in (*state.pop(_STATE, ()), "_graph", "_code"):
-            state.pop(key, None)
-        python = state.pop(FORWARD, None)
-        if python is not None and not _is_edited(module):
-            state["forward"] = python
-    return state
-
-
-def drop_graph(module: nn.Module) -> None:
-    cls, state = plain_class(module), plain_state(module)
-    vars(module).clear()
-    vars(module).update(state)
-    module.__class__ = cls
-
-
-def give_graph(module: nn.Module, only_if_traceable: bool = False) -> bool:
-    """Make the module a GraphModule, in place. Returns whether its forward could be traced."""
-    traced = trace(module)
-    if traced is None and only_if_traceable:
-        return False
-    graph, layout = traced or (_opaque_graph(), Layout())
-    _annotate(graph, module, layout)
-    base = type(module)
+def _class_body(module: nn.Module, base: type[nn.Module], built: Built) -> dict[str, Any]:
     # transformers looks a model up by its class's full name; fx and Dynamo take torch's names for stock behaviour.
     home = __name__ if base.__module__.startswith("torch.") else base.__module__
-    body = {"__module__": home, "__qualname__": base.__qualname__, "_fxguard_class": base}
-    for name in ("graph", "code"):
-        if hasattr(module, name):  # the model's own attribute wins
-            body[name] = inspect.getattr_static(base, name, _Absent())
-    cls = type(base.__name__, (PatchedModule, base), body)
-    extra = {key: value for key, value in private.graph_module_state().items() if not hasattr(module, key)}
-    state = vars(module)
-    state.update(extra, _graph=graph, **{_STATE: tuple(extra)})
-    if "forward" in state:
-        state[FORWARD] = state.pop("forward")
-    module.__class__ = cls
-    emitted: Any = module
-    graph.owning_module = emitted
-    emitted.recompile()
-    cls._fxguard_code = emitted._code  # type: ignore[attr-defined]
-    return traced is not None
+    body = {"__module__": home, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    forward = built.forward or _python_forward(module, base)
+    body |= {CLASS: base, TRACED: built.traced, CODE: built.code, _FORWARD_AS_EMITTED: forward}  # type: ignore[dict-item]
+    for name in _GRAPH_MODULE_NAMES:
+        if _has_own(module, name):  # the model's own attribute wins
+            body[name] = _OwnAttribute(name)  # type: ignore[assignment]
+    return body
 
 
-def is_traced(module: fx.GraphModule) -> bool:
-    return not module._graph.find_nodes(op="call_function", target=python_forward)
+def _python_forward(module: nn.Module, base: type[nn.Module]) -> Any:
+    """The class's forward for a module with no traced graph. fx's tracer calls it, even if the instance has its own."""
+    forward, own = inspect.getattr_static(base, "forward"), vars(module).get(FORWARD, vars(module).get("forward"))
+    if not isinstance(own, RepairedMethod) or not isinstance(forward, FunctionType):
+        return forward
+    if isinstance(own.run, MethodType):
+        return own.run.__func__
+
+    @functools.wraps(forward)
+    def repaired(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, FORWARD)(*args, **kwargs)
+
+    return repaired
 
 
-class _Absent:
-    """Hides an inherited property, so that the lookup goes on to the instance."""
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        raise AttributeError
+def _has_own(module: nn.Module, name: str) -> bool:
+    is_in_a_table = any(name in table for table in private.slot_tables(module))
+    return is_in_a_table or name in vars(module) or hasattr(type(module), name)
 
 
-def _opaque_graph() -> fx.Graph:
+class _OwnAttribute:
+    """An attribute of the model's that has the name of one of GraphModule's, such as a graph network's `graph`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None:
+            return self
+        if self.name == "graph" and (keywords := private.keywords_of_export()) is not None:
+            return _one_call(module, keywords)
+        inherited = inspect.getattr_static(original_class(module), self.name, self)
+        if self.name in vars(module) and not hasattr(inherited, "__set__"):
+            return vars(module)[self.name]
+        if inherited is self:
+            return vars(module)[self.name] if self.name in vars(module) else module.__getattr__(self.name)
+        return inherited.__get__(module, type(module)) if hasattr(inherited, "__get__") else inherited
+
+    def __set__(self, module: Any, value: Any) -> None:
+        inherited = inspect.getattr_static(original_class(module), self.name, None)
+        if hasattr(inherited, "__set__"):
+            inherited.__set__(module, value)
+        else:
+            vars(module)[self.name] = value
+
+
+def _up_to_date(module: Any) -> Any:
+    """The module, traced again if it has been changed in a way that its graph assumed it would not be."""
+    traced = getattr(type(module), TRACED)
+    if traced is None or has_only_its_graph(module) or torch.compiler.is_compiling():
+        return module
+    if not traced.assumptions.hold_for(module):
+        drop_graph(module)
+        give_graph(module)
+    return module
+
+
+def _one_call(module: nn.Module, keywords: Sequence[str]) -> fx.Graph:
+    """The graph that `torch.export` gets.
+
+    It interprets a GraphModule's graph instead of calling the module. That would skip the hooks, an assigned forward
+    and the test of the graph's assumptions, and it passes keyword inputs by position.
+    """
+
+    def call(inputs: list[Any]) -> Any:
+        count = len(inputs) - len(keywords)
+        return module(*inputs[:count], **dict(zip(keywords, inputs[count:], strict=True)))
+
     graph = fx.Graph()
-    args, kwargs = graph.placeholder("*args"), graph.placeholder("**kwargs")
-    graph.output(graph.call_function(python_forward, (graph.create_node("get_attr", SELF), args, kwargs)))
+    graph.output(graph.call_function(call, (graph.placeholder("*inputs"),)))
     return graph
-
-
-def _annotate(graph: fx.Graph, module: nn.Module, layout: Layout) -> None:
-    """List the repairs at or below this module above its code, and test the layout that the graph assumes."""
-    notes: dict[str, None] = {}
-    for path, inner in module.named_modules():
-        for repair in repairs_in(inner):
-            notes[f"# fxguard: {node_name(repair)} in {path or 'self'!r}\n"] = None
-    lines = list(notes)
-    inputs = "".join(f"{node.name}, " for node in graph.find_nodes(op="placeholder"))
-    test = f"if {layout.changed()}: return python_forward(self, ({inputs}), {{}})\n" * bool(layout.changed())
-
-    def transform(body: list[str]) -> list[str]:
-        renames = [
-            node.name for node in graph.find_nodes(op="placeholder") if node.name != str(node.target).lstrip("*")
-        ]
-        start = max((i + 1 for i, line in enumerate(body) if line.split(" = ")[0] in renames), default=0)
-        return [*lines, *body[:start], test, *body[start:]]
-
-    graph.on_generate_code(lambda _: transform)

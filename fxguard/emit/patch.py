@@ -1,137 +1,27 @@
-"""Install repairs on a module by giving it its own copies of the methods that lead to them.
+"""The installer for Python code: give a module its own copies of the methods that lead to its repairs.
 
-Nothing shared is changed: not the class, not the helper functions, not torch. Saved models name `RepairedMethod`
-by its import path.
+Nothing shared is changed: not the class, not the helper functions, not torch. Saved models name `RepairedMethod`,
+`Replicator` and `refuse_scripting` by their import paths.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import inspect
-import operator
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from types import CellType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
+from ..core import private
 from ..errors import PatchError
-from ..repair import CallName, Function, Plan, Repair, Step
-from .calls import redirect
-
-Edit = tuple[tuple[Step, ...], Repair]
-_DIVISIONS = {"/": operator.truediv, "/=": operator.itruediv}
-
-
-class Hook:
-    """Stands between one call and its callee."""
-
-    def __init__(self, module: nn.Module, name: CallName | None, edits: Sequence[Edit]) -> None:
-        self.module = module
-        self.edits = edits
-        self.attribute = name.name if name and name.attribute else None
-        self.division = _DIVISIONS.get(name.name) if name else None
-        self.repairs = [repair for steps, repair in edits if not steps]
-        deeper: dict[tuple[str, str], list[Edit]] = {}
-        for steps, repair in edits:
-            if steps:
-                deeper.setdefault((steps[0].home, steps[0].function), []).append((steps, repair))
-        self.helpers = [_Helper(module, group) for group in deeper.values()]
-
-    def __call__(self, target: Any, *operand: Any) -> Any:
-        if self.division is not None:
-            return self.run(self.division, target, *operand)
-        if self.attribute is not None:
-            if isinstance(target, torch.Tensor):
-                return functools.partial(self.run, getattr(torch.Tensor, self.attribute), target)
-            target = getattr(target, self.attribute)
-        if len(self.edits) == len(self.repairs) == 1:
-            return functools.partial(self.repairs[0].__call__, self.module, target)
-        return functools.partial(self.run, target)
-
-    def run(self, call: Function, /, *args: Any, **kwargs: Any) -> Any:
-        for helper in self.helpers:
-            call = helper.swap(call)
-            if args and isinstance(args[0], (FunctionType, MethodType)):  # as in checkpoint(helper, x)
-                args = (helper.swap(args[0]), *args[1:])
-        return self.wrap(call)(*args, **kwargs)
-
-    def wrap(self, call: Function) -> Function:
-        for repair in self.repairs:
-            call = functools.partial(repair.__call__, self.module, call)
-        return call
-
-
-class _Helper:
-    """Swaps one function for a copy that holds hooks, whenever it is about to be called."""
-
-    def __init__(self, module: nn.Module, edits: Sequence[Edit]) -> None:
-        first = edits[0][0][0]
-        self.home, self.name = first.home, first.function
-        by_call: dict[Any, list[Edit]] = {}
-        for steps, repair in edits:
-            by_call.setdefault(steps[0].call, []).append((steps[1:], repair))
-        self.hooks = {name: Hook(module, name, by_call[name]) for name in sorted(by_call)}
-        # Dynamo cannot trace the making of a copy, so make the likely ones now.
-        self.known: list[tuple[Any, Any]] = []
-        owners = [sys.modules.get(self.home), *(c for c in type(module).__mro__ if c.__module__ == self.home)]
-        for function in filter(None, (getattr(owner, "__dict__", {}).get(self.name) for owner in owners)):
-            try:
-                self.swap(getattr(function, "__func__", function))
-            except PatchError:  # a namesake; the real callee is checked when it arrives
-                continue
-
-    def swap(self, callee: Any) -> Any:
-        if isinstance(callee, MethodType):
-            return functools.partial(self.swap(callee.__func__), callee.__self__)
-        for original, replacement in self.known:
-            if callee is original:
-                return replacement
-        if isinstance(callee, FunctionType):
-            replacement = self.rewrite(callee)
-            if len(self.known) < 8:  # closures are made anew on each call, and must not pile up
-                self.known.append((callee, replacement))
-            return replacement
-        if isinstance(callee, functools.partial):
-            return functools.partial(self.swap(callee.func), *callee.args, **callee.keywords)
-        method = inspect.getattr_static(type(callee), "__call__", None)
-        is_object = isinstance(method, FunctionType) and self.name == "__call__"
-        return functools.partial(self.swap(method), callee) if is_object else callee
-
-    def rewrite(self, function: FunctionType, depth: int = 0) -> FunctionType:
-        """A copy of the function, or of the decorators around it. Returns `function` if it is some other one."""
-        code, cells = function.__code__, list(function.__closure__ or ())
-        if (function.__globals__.get("__name__", ""), code.co_name) == (self.home, self.name):
-            try:
-                code = redirect(code, id(code), tuple(self.hooks))
-            except LookupError as error:
-                raise PatchError(
-                    f"{self.home}.{self.name} has changed since it was repaired: run fxguard.transform on the "
-                    "current code and load the weights into the result"
-                ) from error
-            return copy_function(function, code, [*cells, *map(CellType, self.hooks.values())])
-        for i, value in enumerate(cell_values(function)):
-            nested = isinstance(value, FunctionType) and depth < 8
-            if nested and (inner := self.rewrite(value, depth + 1)) is not value:
-                return copy_function(function, code, [*cells[:i], CellType(inner), *cells[i + 1 :]])
-        return function
-
-
-def cell_values(function: FunctionType) -> list[Any]:
-    return [None if cell == CellType() else cell.cell_contents for cell in function.__closure__ or ()]
-
-
-def copy_function(function: FunctionType, code: Any, cells: Iterable[CellType], namespace: Any = None) -> FunctionType:
-    namespace = function.__globals__ if namespace is None else namespace
-    result = FunctionType(code, namespace, function.__name__, function.__defaults__, tuple(cells))
-    result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
-    result.__annotations__ = function.__annotations__
-    vars(result).update(vars(function))
-    return result
+from ..repair import Function, Plan, Repair
+from .hooks import Edit, Hook
+from .hooks import cell_values as cell_values
+from .hooks import copy_function as copy_function
+from .names import original_class as original_class
 
 
 class RepairedMethod:
@@ -142,15 +32,15 @@ class RepairedMethod:
         self.module, self.name, self.edits, self.own = module, name, list(edits), own
         method = own or MethodType(getattr(original_class(module), name), module)
         self.__wrapped__, self.__name__ = method, name
-        hook = Hook(module, None, edits)
-        for helper in hook.helpers:
+        self.__globals__ = getattr(method, "__globals__", {})  # where fx's tracer looks for functions to keep whole
+        for helper in Hook(module, None, edits).helpers:
             function: Any = getattr(method, "__func__", None)
             rewritten = helper.rewrite(function) if isinstance(function, FunctionType) else function
             if rewritten is function:
-                raise PatchError(f"{type(module).__name__}.{name} no longer runs {helper.home}.{helper.name}")
+                raise PatchError(f"{type(module).__name__}.{name} no longer runs {helper}")
             method = MethodType(rewritten, module)
-        self.inner, self.around = method, hook.repairs
-        self.run = hook.wrap(method)
+        around = [(steps, repair) for steps, repair in edits if not steps]
+        self.run = functools.partial(Hook(module, None, around).run, method) if around else method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
@@ -169,13 +59,13 @@ class RepairedMethod:
 
 
 class Replicator:
-    """Replaces `_replicate_for_data_parallel`, so that a replica's methods run on the replica's weights."""
+    """Makes the module's replicas for DataParallel, so that a replica's methods run on the replica's weights."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
     def __call__(self) -> nn.Module:
-        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
+        replica: nn.Module = getattr(type(self.module), private.REPLICATE)(self.module)
         for key, value in list(vars(replica).items()):
             if isinstance(value, RepairedMethod):  # the repairs themselves are shared, and so is their state
                 vars(replica)[key] = ReplicaMethod(replica, value)
@@ -197,12 +87,12 @@ class ReplicaMethod:
             raise ReferenceError(f"the replica that {method.name} belongs to is gone")
         return RepairedMethod(replica, method.name, method.edits, method.own).run(*args, **kwargs)
 
-    run = __call__
 
-
-def original_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class before it was given a graph."""
-    return getattr(type(module), "_fxguard_class", type(module))
+def refuse_scripting() -> NoReturn:
+    raise PatchError(
+        "this model cannot be scripted, because fxguard has repaired it and a repair is Python code. Use torch.export "
+        "or torch.compile, or script an unrepaired model with the same state_dict."
+    )
 
 
 def install(model: nn.Module, plan: Plan) -> None:
@@ -219,9 +109,17 @@ def install(model: nn.Module, plan: Plan) -> None:
             edits, own = own.edits + edits, own.own
         built.append(RepairedMethod(module, name, edits, own))
     for method in built:  # nothing is touched until everything is known to fit
-        vars(method.module).update({method.name: method, "_replicate_for_data_parallel": Replicator(method.module)})
+        state = vars(method.module)
+        state[method.name] = method
+        state[private.REPLICATE] = Replicator(method.module)
+        state["__prepare_scriptable__"] = refuse_scripting
+
+
+def repaired_methods(module: nn.Module) -> list[RepairedMethod]:
+    """The module's own. One with a graph may hold its forward under two names."""
+    return list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, RepairedMethod)))
 
 
 def repairs_in(module: nn.Module) -> list[Repair]:
     """The repairs in this module's own methods."""
-    return [r for value in vars(module).values() if isinstance(value, RepairedMethod) for _, r in value.edits]
+    return [repair for method in repaired_methods(module) for _, repair in method.edits]

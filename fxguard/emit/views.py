@@ -111,6 +111,15 @@ class InheritedHook:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.hook(*args, **kwargs) if self.key in self.table else None
 
+    @staticmethod
+    def unwrap_all(hooks: dict[int, Any]) -> None:
+        """Leave a table with the hooks that are still in force, as they were registered."""
+        for key, hook in list(hooks.items()):
+            if isinstance(hook, InheritedHook) and hook.key in hook.table:
+                hooks[key] = hook.hook
+            elif isinstance(hook, InheritedHook):
+                del hooks[key]
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Copies and saved models have no tie to the original, and take nothing of it along."""
         return InheritedHook, (self.hook, dict.fromkeys(self.table.keys() & {self.key}), self.key)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fxguard.core import tree
+from fxguard.core import private, tree
 from fxguard.core.private import exporting, in_backward
 from fxguard.emit.patch import original_class
 from fxguard.rules import Repair
@@ -45,14 +45,18 @@ class SafeBatchNorm(Repair):
         x, _, _, _, _, training, _, _ = self._bind(args, kwargs)
         return bool(training and is_single(x.shape))
 
+    def suits(self, callee: Any) -> bool:
+        return callee is (torch.batch_norm if self.low_level else F.batch_norm)
+
     def _bind(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
 
     def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
-        if len(args) == 8 and state is None and not is_compiling() and args[0].shape[0] > 1:
+        if len(args) == 8 and state is None and not is_compiling() and (not args[5] or args[0].shape[0] > 1):
             # A stock layer with a real batch. This path is kept short, since every step of a run pays for it.
-            if self.age._version != self.zeroed_at and args[5] and not in_backward():
-                self.zeroed_at = self.age.zero_()._version
+            if args[5] and private.version(self.age) != self.zeroed_at and not in_backward():
+                stray.note_real_batch(self.age)
+                self.zeroed_at = private.version(self.age)
             try:
                 return call(*args)
             except RuntimeError as error:
@@ -61,10 +65,9 @@ class SafeBatchNorm(Repair):
         # The compile backend keeps the state for us, or passes False where it cannot.
         age = self.age if state is None else state
         gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
+        counter = getattr(module, "num_batches_tracked", None) if self.counts else None  # a swapped layer may have none
         if training and exporting() and math.prod(x.shape[2:]) == 1:
-            return _without_branches(
-                x, mean, var, weight, bias, momentum, eps, module.num_batches_tracked if self.counts else None
-            )
+            return _without_branches(x, mean, var, weight, bias, momentum, eps, counter)
         if not training or not is_single(x.shape):
             if training and gradient == "auto" and not exporting():
                 stray.note_real_batch(age)
@@ -72,8 +75,8 @@ class SafeBatchNorm(Repair):
         if mean is None:  # the value is its own mean
             zeros = x.new_zeros(x.shape[1], dtype=x.dtype if weight is None else weight.dtype)
             return F.batch_norm(x * 0, zeros, zeros + 1, weight, bias, False, 0.0, eps)
-        if self.counts:
-            module.num_batches_tracked.sub_(1)
+        if counter is not None:
+            counter.sub_(1)
         # Copies, since a real batch may update the statistics before this call's backward reads them.
         return F.batch_norm(stray.gate(x, age, gradient), mean.clone(), var.clone(), weight, bias, False, 0.0, eps)
 
@@ -177,7 +180,9 @@ class SafeNormModule(Repair):
 def _stand_in(layer: Any, training: bool) -> Any:
     """The layer with statistics of its own, since other threads may be using it."""
     result = object.__new__(original_class(layer))
-    statistics = {name: None if buffer is None else buffer.clone() for name, buffer in layer._buffers.items()}
+    statistics = {
+        name: None if buffer is None else buffer.clone() for name, buffer in private.buffer_slots(layer).items()
+    }
     vars(result).update(vars(layer), training=training, _buffers=statistics)
     return result
 
@@ -210,6 +215,9 @@ class SafeGroupNorm(Repair):
 
     def acts_on(self, input: Any, num_groups: int, *args: Any, **kwargs: Any) -> bool:
         return bool(input.shape[0] == 1 and math.prod(input.shape) == num_groups)
+
+    def suits(self, callee: Any) -> bool:
+        return callee is F.group_norm
 
     def __call__(self, module: Any, call: Any, /, input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Any:
         if not self.acts_on(input, num_groups):

@@ -20,7 +20,8 @@ def new_age() -> torch.Tensor:
 
 def note_real_batch(age: torch.Tensor) -> None:
     if not private.in_backward():
-        age.zero_()
+        with private.outside_transforms():
+            age.zero_()
 
 
 def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
@@ -33,7 +34,8 @@ def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
     if gradient == "stop":
         return x.detach() + (x - x.detach()) * 0
     if not private.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
-        age.add_(1)
+        with private.outside_transforms():
+            age.add_(1)
     if not x.requires_grad:
         return x
     passes = age > MEMORY

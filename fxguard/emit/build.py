@@ -1,0 +1,109 @@
+"""Make a module's graph, with a node for each of its repairs. The module itself is left alone."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import fx, nn
+
+from ..core import private
+from ..errors import describe
+from ..repair import Repair
+from .forward import compile_forward
+from .hooks import NodeTarget, op_name
+from .names import ADDED, ARGUMENTS, SELF, SOURCE, STAYS_PYTHON, original_class
+from .nodes import python_forward
+from .patch import repairs_in
+from .plain import has_only_its_graph, is_emitted
+from .rewrite import rewrite_graph
+from .scan import Untraceable
+from .traced import Traced, from_graph
+from .tracer import trace
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The graph that a module had before it was copied or repaired."""
+
+    graph: fx.Graph  # a copy
+    is_only_form: bool  # no Python forward does the same, so this graph is to be kept rather than traced again
+    meta: dict[str, Any] | None  # the GraphModule's
+
+    @staticmethod
+    def of(module: fx.GraphModule, memo: dict[int, Any] | None = None) -> Earlier:
+        memo = {} if memo is None else memo
+        graph = copy.deepcopy(private.graph_of(module))
+        for node in graph.nodes:
+            if isinstance(node.target, NodeTarget):  # it may keep state
+                node.target = copy.deepcopy(node.target, memo)
+        is_fxs = not is_emitted(module) or "meta" in vars(module)[ADDED]
+        return Earlier(graph, has_only_its_graph(module), module.meta if is_fxs else None)
+
+
+@dataclass(frozen=True)
+class Built:
+    graph: fx.Graph
+    code: str | None  # None if the graph is to be the module's only forward
+    traced: Traced | None = None  # None for one call of the Python forward
+    forward: FunctionType | None = None
+    layers: dict[str, Sequence[Repair]] = field(default_factory=dict)
+
+
+def build(module: nn.Module, earlier: Earlier | None = None) -> Built:
+    """Raises Untraceable."""
+    traced = unrepaired_graph(module, earlier)
+    try:
+        layers = rewrite_graph(traced, module)
+        if hasattr(original_class(module), SOURCE):
+            return Built(traced.graph, None, traced, layers=layers)
+        _list_deeper_repairs(traced.graph, module)
+        code = traced.graph.python_code("self")
+        return Built(traced.graph, code.src, traced, compile_forward(traced, code.src, code.globals), layers)
+    except Untraceable:
+        raise
+    except Exception as error:  # the Python forward is always right
+        raise Untraceable(f"gives a graph that fx cannot compile ({describe(error)})") from error
+
+
+def unrepaired_graph(module: nn.Module, earlier: Earlier | None = None) -> Traced:
+    """Raises Untraceable."""
+    cls = original_class(module)
+    if earlier is not None and earlier.is_only_form:
+        return from_graph(copy.deepcopy(earlier.graph), getattr(cls, SOURCE).code, cls.forward)  # type: ignore[arg-type]
+    if STAYS_PYTHON in vars(module):
+        raise Untraceable(vars(module)[STAYS_PYTHON])
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        raise Untraceable("is that of a lazy module, which changes its class when it first runs")
+    traced = trace(module, vars(module).get(ARGUMENTS, {}))
+    meta = {node.name: node.meta for node in earlier.graph.nodes} if earlier else {}
+    for node in traced.graph.nodes:
+        node.meta = {**meta.get(node.name, {}), **node.meta}
+    return traced
+
+
+def build_python(module: nn.Module) -> Built:
+    """One node, which calls the Python forward."""
+    graph = fx.Graph()
+    args, kwargs = graph.placeholder("*args"), graph.placeholder("**kwargs")
+    graph.output(
+        graph.call_function(python_forward, (graph.create_node("get_attr", SELF, name="module"), args, kwargs))
+    )
+    _list_deeper_repairs(graph, module, with_own=True)
+    return Built(graph, graph.python_code("self").src)
+
+
+def _list_deeper_repairs(graph: fx.Graph, module: nn.Module, with_own: bool = False) -> None:
+    """Start the graph's code with a comment for each repair at or below the module that is not one of its nodes."""
+    shown = {id(r) for node in graph.nodes if isinstance(node.target, NodeTarget) for r in node.target.repairs}
+    comments = [
+        f"# fxguard: {op_name(repair)} in {path or 'self'!r}\n"
+        for path, inner in module.named_modules()
+        for repair in repairs_in(inner)
+        if id(repair) not in shown and (with_own or not (inner is module and repair.only_changes_result))
+    ]
+    if comments:
+        graph.on_generate_code(lambda _: lambda body: [*dict.fromkeys(comments), *body])

@@ -1,0 +1,76 @@
+"""A module's graph, with what it takes for granted and where in the Python code each node comes from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import fx, nn
+
+from ..repair import Site, Step
+from .calls import lines_of_calls
+
+#: For each parameter of a forward, what it is passed if that is None, True or False. Any other value is `...`.
+Arguments = dict[str, Any]
+
+_ASSIGNED = re.compile(r"(?:^|;)\s*(\w+)(?: ?: [^=]+)? = ")
+
+
+@dataclass
+class Assumptions:
+    """Python conditions that hold when a graph is traced. While one does not, the Python forward runs instead."""
+
+    about_module: dict[str, None] = field(default_factory=dict)  # in terms of `self` and `objects`
+    about_arguments: dict[str, None] = field(default_factory=dict)  # in terms of the forward's parameters
+    objects: dict[str, Any] = field(default_factory=dict)
+
+    def name_for(self, value: Any) -> str:
+        """What a condition calls this very object."""
+        name = next((name for name, other in self.objects.items() if other is value), None)
+        name = name or f"_fxguard_object_{len(self.objects)}"
+        self.objects[name] = value
+        return name
+
+    def hold_for(self, module: nn.Module) -> bool:
+        try:
+            return all(eval(condition, {**self.objects, "self": module}) for condition in self.about_module)
+        except (AttributeError, KeyError):  # what it speaks of has been removed
+            return False
+
+
+@dataclass
+class Traced:
+    graph: fx.Graph
+    function: Any = None  # the forward; None for a graph that fx made, or that a user has edited
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    nodes: dict[Site, list[fx.Node]] = field(default_factory=dict)  # a site in a loop has several
+    inlined: set[Site] = field(default_factory=set)  # the methods, and the calls of them, that have no node
+    lines: dict[str, int] = field(default_factory=dict)  # by each node's name, its line in the forward's file
+
+    def nodes_at(self, site: Site) -> tuple[list[fx.Node], tuple[Step, ...]]:
+        """The nodes that make the call at a site of this module, and the site's steps that lie inside their callee."""
+        for count in range(len(site.steps), 0, -1):
+            if nodes := self.nodes.get(Site("", site.method, site.steps[:count])):
+                return nodes, site.steps[count:]
+        return self.nodes.get(Site("", site.method), []) if not site.steps else [], ()
+
+
+def nodes_by_line(graph: fx.Graph, source: str) -> dict[int, fx.Node]:
+    """The node that each line of fx's code for the graph computes."""
+    waiting = {node.name: node for node in graph.nodes if node.op != "placeholder"}
+    found = {}
+    for number, text in enumerate(source.split("\n"), start=1):
+        if name := next((name for name in _ASSIGNED.findall(text) if name in waiting), None):
+            found[number] = waiting.pop(name)
+    return found
+
+
+def from_graph(graph: fx.Graph, source: str, forward: FunctionType) -> Traced:
+    """For a graph that is there already. Sites are then in `forward`, which is compiled from the graph's `source`."""
+    by_line = nodes_by_line(graph, source)
+    steps = {Step("", "forward", None, line): line for line in by_line}
+    steps.update({Step("", "forward", call): line for call, line in lines_of_calls(forward.__code__).items()})
+    nodes = {Site("", "forward", (step,)): [by_line[line]] for step, line in steps.items() if line in by_line}
+    return Traced(graph, nodes=nodes)
