@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import io
 import pkgutil
 
 import torch
@@ -74,6 +75,12 @@ def fails(model, inputs):
 
 def same(got, want, exact=False):
     torch.testing.assert_close(got, want, **({"rtol": 0, "atol": 0} if exact else {"rtol": 1e-3, "atol": 1e-4}))
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def drained(queue):

@@ -369,21 +369,31 @@ def code_of(module: nn.Module) -> str:
 
 
 def regenerate_code(module: nn.Module) -> Any:
-    """The part of `GraphModule.recompile` that leaves the class alone."""
+    """The part of `GraphModule.recompile` that leaves the class alone. Lines of the forward are mapped to no nodes."""
     code = graph_of(module).python_code("self")
-    vars(module).update({CODE: code.src, "_lineno_map": code._lineno_map})
+    vars(module).update({CODE: code.src, "_lineno_map": {}})
     return code
 
 
+def is_read_as_fx_graph() -> bool:
+    """For a getter of `graph`: whether its caller takes the attribute for a GraphModule's."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    frame = sys._getframe(2)
+    home = frame.f_globals.get("__name__") or ""
+    readers = ("torch.export.", "torch._export.", "torch._dynamo.output_graph")
+    return frame.f_code is torch.fx.Interpreter.__init__.__code__ or home.startswith(readers)
+
+
 def keywords_of_export() -> list[str] | None:
-    """The names of the keyword inputs, if `torch.export` is asking a module for its graph in order to interpret it."""
-    frame: FrameType | None = sys._getframe(2)
-    if frame is None or frame.f_code is not torch.fx.Interpreter.__init__.__code__:
+    """For a getter of `graph`: the names of the keyword inputs, if `torch.export` is about to interpret the graph."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (frame.f_globals.get("__name__") or "").startswith("fxguard.emit."):
+        frame = frame.f_back
+    if frame.f_code is not torch.fx.Interpreter.__init__.__code__ or frame.f_back is None:
         return None
-    frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__") != "torch.export._trace":
-        return None
-    return list(frame.f_locals["kwargs"]) if "kwargs" in frame.f_locals else None
+    is_export = frame.f_back.f_globals.get("__name__") == "torch.export._trace" and "kwargs" in frame.f_back.f_locals
+    return list(frame.f_back.f_locals["kwargs"]) if is_export else None
 
 
 def compile_forward(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:

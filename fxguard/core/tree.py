@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.fx.immutable_collections import immutable_dict
 
 Path = tuple[Any, ...]
 
@@ -37,7 +38,7 @@ def rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
     if isinstance(node, (tuple, list)):
         values = [value for _, value in items]
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-    if type(node) is dict:
+    if type(node) in (dict, immutable_dict):  # which is what fx's Interpreter passes
         return dict(items)
     result: Any = copy.copy(node)
     for key, value in items:

@@ -179,7 +179,35 @@ def redirect(code: CodeType, _identity: int, names: tuple[CallName, ...]) -> Cod
     cells = [f"{CELL_PREFIX}{i}" for i in range(len(names))]
     for name, cell in zip(names, cells, strict=True):
         _insert_hook(calls[name], cell)
-    known = {id(call.instr): name for name, call in calls.items()}
+    return _assemble(code, parsed, cells)
+
+
+@functools.cache
+def redirect_identity_tests(code: CodeType, _identity: int) -> CodeType:
+    """A copy of `code` with one more free variable, in which `a is b` is `hook(a, b)`. No object can overload that."""
+    parsed, cell = _Parsed(code), f"{CELL_PREFIX}0"
+    for body in parsed.bodies.values():
+        for test in [item for item in body if isinstance(item, Instr) and _is_identity_test(item)]:
+            at, location = _index(body, test), test.location
+            if test.name == "IS_OP":  # which goes on to compare the answer with True
+                body[at:at] = [*_invoke(cell, 2, location), _constant(True, location)]
+            else:
+                body[at:at] = [_constant(None, location), *_invoke(cell, 2, location)]
+                test.name = test.name.replace("NOT_NONE", "FALSE").replace("NONE", "TRUE")
+    return _assemble(code, parsed, [cell])
+
+
+def _constant(value: Any, location: Any) -> Instr:
+    return Instr("LOAD_CONST", value, location=location)
+
+
+def _is_identity_test(instr: Instr) -> bool:
+    return instr.name == "IS_OP" or instr.name.endswith("_NONE")
+
+
+def _assemble(code: CodeType, parsed: _Parsed, cells: list[str]) -> CodeType:
+    """The edited copy of `code`, in which each call keeps its name."""
+    known = {id(call.instr): parsed.names[id(call)] for calls in parsed.calls.values() for call in calls if call.load}
     table: dict[int, list[CallName | None]] = {}
 
     def assemble(source: CodeType) -> CodeType:
@@ -229,6 +257,18 @@ def _index(body: Bytecode, instr: Instr) -> int:
     return next(i for i in range(len(body)) if body[i] is instr)
 
 
+def _invoke(cell: str, operands: int, location: Any) -> list[Instr]:
+    """Call the hook on the top of the stack. From 3.11 the first operand rides in the slot for `self`."""
+    steps: list[tuple[str, Any]] = [("LOAD_DEREF", FreeVar(cell))]
+    if _VERSION < (3, 11):
+        steps += [("ROT_N", operands + 1), ("CALL_FUNCTION", operands)]
+    else:
+        steps += [("SWAP", depth) for depth in range(operands + 1, 1, -1)]
+        steps += [("PRECALL", operands - 1)] if _VERSION == (3, 11) else []
+        steps += [("CALL", operands - 1)]
+    return [Instr(name, arg, location=location) for name, arg in steps]
+
+
 def _insert_hook(call: _Call, cell: str) -> None:
     load, body = call.load, call.body
     assert load is not None
@@ -236,17 +276,9 @@ def _insert_hook(call: _Call, cell: str) -> None:
     def op(name: str, *arg: Any) -> Instr:
         return Instr(name, *arg, location=load.location)
 
-    def invoke(operands: int) -> list[Instr]:
-        """Call the hook on the top of the stack. From 3.11 the first operand rides in the slot for `self`."""
-        hook = op("LOAD_DEREF", FreeVar(cell))
-        if _VERSION < (3, 11):
-            return [hook, op("ROT_N", operands + 1), op("CALL_FUNCTION", operands)]
-        swaps = [op("SWAP", n) for n in range(operands + 1, 1, -1)]
-        return [hook, *swaps, *([op("PRECALL", operands - 1)] if _VERSION == (3, 11) else []), op("CALL", operands - 1)]
-
     at = _index(body, load)
     if call.name in ("/", "/="):
-        *setup, last = invoke(2)
+        *setup, last = _invoke(cell, 2, load.location)
         load.set(last.name, last.arg)
         body[at:at] = setup
         return
@@ -259,7 +291,7 @@ def _insert_hook(call: _Call, cell: str) -> None:
             call.instr.set("CALL_FUNCTION", call.instr.arg)
     elif flagged or load.name == "LOAD_METHOD":  # the load filled both of the callee's slots
         null = [op("PUSH_NULL")] if _VERSION >= (3, 13) else [op("PUSH_NULL"), op("SWAP", 2)]
-    body[at : at + 1] = [*kept, *invoke(1), *null]
+    body[at : at + 1] = [*kept, *_invoke(cell, 1, load.location), *null]
 
 
 def _pass_cells(body: Bytecode, load_code: Instr, cells: list[str], had_closure: bool) -> None:

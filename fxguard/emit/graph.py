@@ -54,8 +54,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
 
     @property
     def graph(self) -> fx.Graph:
-        keywords = private.keywords_of_export()
-        return private.graph_of(_up_to_date(self)) if keywords is None else _one_call(self, keywords)
+        return _fx_graph(self)
 
     @graph.setter
     def graph(self, graph: fx.Graph) -> None:
@@ -158,6 +157,8 @@ def adopt(module: nn.Module, built: Built, earlier: Earlier | None) -> None:
         state[FORWARD] = state["forward"] if built.traced is None else state.pop("forward")
     if built.code is None:
         state.pop(FORWARD, None)
+    # The TorchScript exporter to ONNX takes any model with a `graph` for a scripted one, and asks it for its names.
+    vars(built.graph).update(inputs=tuple, outputs=tuple)
     built.graph.owning_module = module  # type: ignore[assignment]
     PatchedModule.recompile(module)  # type: ignore[arg-type]
 
@@ -203,8 +204,8 @@ class _OwnAttribute:
     def __get__(self, module: Any, owner: Any = None) -> Any:
         if module is None:
             return self
-        if self.name == "graph" and (keywords := private.keywords_of_export()) is not None:
-            return _one_call(module, keywords)
+        if self.name == "graph" and private.is_read_as_fx_graph():
+            return _fx_graph(module)
         inherited = inspect.getattr_static(original_class(module), self.name, self)
         if self.name in vars(module) and not hasattr(inherited, "__set__"):
             return vars(module)[self.name]
@@ -218,6 +219,11 @@ class _OwnAttribute:
             inherited.__set__(module, value)
         else:
             vars(module)[self.name] = value
+
+
+def _fx_graph(module: nn.Module) -> fx.Graph:
+    keywords = private.keywords_of_export()
+    return private.graph_of(_up_to_date(module)) if keywords is None else _one_call(module, keywords)
 
 
 def _up_to_date(module: Any) -> Any:

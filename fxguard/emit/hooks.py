@@ -44,7 +44,7 @@ class Hook:
         self.helpers = [Helper(module, group) for group in deeper.values()]
         self.only = self.repairs[0].__call__ if len(edits) == len(self.repairs) == 1 else None
         # A call that spells out a helper's name means that helper. Others may have several callees.
-        self.named = [helper for helper in self.helpers if name and helper.name == name.name]
+        self.names_a_helper = name is not None and any(helper.name == name.name for helper in self.helpers)
 
     def __call__(self, target: Any, *operand: Any) -> Any:
         if self.division is not None:
@@ -55,15 +55,15 @@ class Hook:
             return functools.partial(self.run, getattr(torch.Tensor, self.attribute), target)
         else:
             callee = getattr(target, self.attribute)
-        if self.named and (self.attribute is None or isinstance(target, ModuleType)):
-            self._require_helper(callee)
+        is_by_name = self.names_a_helper and (self.attribute is None or isinstance(target, ModuleType))
+        if is_by_name and isinstance(callee, FunctionType) and not self.reaches_a_helper(callee):
+            raise PatchError(f"{self.helpers[0]} has been moved or replaced since it was repaired: {_REDO}")
         if self.only is not None and nn.Module.__call__ is _CALL_OUTSIDE_TRACING:  # `run` would show in a small model
             return functools.partial(self.only, self.module, callee)
         return functools.partial(self.run, callee)
 
-    def _require_helper(self, callee: Any) -> None:
-        if isinstance(callee, FunctionType) and all(helper.swap(callee) is callee for helper in self.named):
-            raise PatchError(f"{self.named[0]} has been moved or replaced since it was repaired: {_REDO}")
+    def reaches_a_helper(self, callee: FunctionType) -> bool:
+        return any(helper.swap(callee) is not callee for helper in self.helpers)
 
     def run(self, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         for helper in self.helpers:

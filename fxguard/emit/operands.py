@@ -18,6 +18,7 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "BUILD_", "COMPARE_OP", "UNPACK_")
 _WITH_OPERAND = ("LOAD_", "KW_NAMES", *_OPERATORS)
 _STARTS_A_VALUE = ("LOAD_", "PUSH_NULL", "BUILD_")
+_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "SWAP": 2}  # with how many slots each moves, at least
 _DIGEST_BYTES = 8
 
 
@@ -39,14 +40,17 @@ class Operands:
         # An instruction such as an unpacking pushes parts of the value that was on top.
         start = here if instr.name.startswith(_STARTS_A_VALUE) else self._starts.get(depth_before, here)
         self._starts.update(dict.fromkeys(range(depth_before + 1, depth_after + 1), start))
+        if instr.name in _ROTATIONS:  # as in `a, b = x, y`
+            slots = range(depth_before + 1 - _ROTATIONS[instr.name], depth_before + 1)
+            self._starts.update(dict.fromkeys(slots, self._starts.get(slots[0], here)))
         slot = depth_before
-        for stores, name in variables_of(instr):
+        for stores, name in _variables_of(instr):
             if stores:
-                self._variables[name] = self._digest(slot, self._variables.get(name, ""))
+                self._variables[name] = self._digest(slot, f"{slot} {self._variables.get(name)}")
                 slot -= 1
             else:
                 self._tokens.append(self._variables.get(name, name))
-        if instr.name.startswith(_WITH_OPERAND) and not variables_of(instr):
+        if instr.name.startswith(_WITH_OPERAND) and not _variables_of(instr):
             self._tokens.append(_token(instr))
 
     def digest(self, slot: int) -> str:
@@ -58,13 +62,13 @@ class Operands:
         return hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).hexdigest()
 
 
-def variables_of(instr: Any) -> list[tuple[bool, str]]:
+def _variables_of(instr: Instr) -> list[tuple[bool, str]]:
     """The local variables that an instruction uses, each with whether it stores to it. From 3.13 there may be two."""
     words = instr.name.split("_")
     if "FAST" not in words and "DEREF" not in words:
         return []
     stores = [word != "LOAD" for word in words if word in ("LOAD", "STORE", "DELETE")]
-    names = instr.arg if isinstance(instr.arg, tuple) else (instr.arg,)
+    names: Any = instr.arg if isinstance(instr.arg, tuple) else (instr.arg,)
     return [(store, getattr(name, "name", name)) for store, name in zip(stores, names, strict=False)]
 
 

@@ -32,7 +32,6 @@ class RepairedMethod:
         self.module, self.name, self.edits, self.own = module, name, list(edits), own
         method = own or MethodType(getattr(original_class(module), name), module)
         self.__wrapped__, self.__name__ = method, name
-        self.__globals__ = getattr(method, "__globals__", {})  # where fx's tracer looks for functions to keep whole
         for helper in Hook(module, None, edits).helpers:
             function: Any = getattr(method, "__func__", None)
             rewritten = helper.rewrite(function) if isinstance(function, FunctionType) else function
@@ -44,6 +43,12 @@ class RepairedMethod:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Tracers and exporters take a forward for a function."""
+        if name not in ("__code__", "__globals__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": 1, "module": self.module, "name": self.name, "edits": self.edits, "own": self.own}

@@ -25,8 +25,10 @@ def installed(model: nn.Module) -> Plan:
 
 def obstacle(model: nn.Module, site: Site, repair: Repair) -> str:
     """Why the repair cannot be put at that site, or nothing if it can."""
-    if not site.repairable:
+    if site.method is None:
         return "the call is not made by a method of the model, or by a function that one calls"
+    if not site.repairable:
+        return "the way to it leads through bytecode that fxguard cannot edit"
     try:
         install(clone(model.get_submodule(site.module)), [(replace(site, module=""), repair)])
     except PatchError as error:

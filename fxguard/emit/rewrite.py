@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import fx, nn
@@ -48,6 +49,9 @@ def rewrite_call(node: fx.Node, edits: Sequence[Edit], module: nn.Module | None)
         raise Untraceable(f"has a repair around its call of {node.target!r}")
     callee = node.target.function if isinstance(node.target, ByReference) else node.target
     _retarget(node, callee, edits, module)
+    hook: Any = node.target.hook  # type: ignore[union-attr]
+    if isinstance(callee, FunctionType) and hook.helpers and not hook.reaches_a_helper(callee):
+        raise Untraceable(f"no longer calls {hook.helpers[0]}")
 
 
 def _retarget(node: fx.Node, callee: Any, edits: Sequence[Edit], module: nn.Module | None) -> None:

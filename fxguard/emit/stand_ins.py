@@ -22,8 +22,9 @@ import torch
 from torch import fx, nn
 
 from ..core import private
+from .assumptions import Chain
 from .nodes import unpack
-from .scan import Chain, Untraceable
+from .scan import Untraceable
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -95,7 +96,7 @@ class Value(StandIn):
         if is_setting and not isinstance(self.fxg_held, torch.Tensor):
             held = _plain_attribute(self.fxg_held, name)
         node = tracer.node("call_function", getattr, (self, name), is_pure=held is not UNKNOWN, touches=False)
-        return tracer.attribute(Value(tracer, node, held, (*self.fxg_chain, name) if self.fxg_chain else ()))
+        return Value(tracer, node, held, (*self.fxg_chain, name) if self.fxg_chain else ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
         return self.fxg_tracer.call_value(self, args, kwargs)
@@ -165,9 +166,10 @@ class Global(StandIn):
 
     def __getattr__(self, name: str) -> Any:
         holder, tracer = self.fxg_value, self.fxg_tracer
-        is_constant = getattr(holder, "__name__", "") in ("torch", "math")
-        source = None if is_constant else lambda: f"{tracer.assumptions.name_for(holder)}.{name}"
-        return tracer.outside(getattr(holder, name), f"{self.fxg_name}.{name}", source)
+        value, home = getattr(holder, name), getattr(holder, "__name__", "")
+        is_fixed = home in ("torch", "math") or (home.startswith("torch.") and callable(value))
+        source = None if is_fixed else lambda: f"{tracer.assumptions.name_for(holder)}.{name}"
+        return tracer.outside(value, f"{self.fxg_name}.{name}", source)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.fxg_tracer.call(self.fxg_value, args, kwargs)
@@ -209,9 +211,9 @@ class Module(StandIn):
         if found is UNKNOWN:
             held = next((table[name] for table in private.slot_tables(module) if name in table), UNKNOWN)
             if isinstance(held, nn.Module):
-                return tracer.attribute(Module(tracer, held, chain))
+                return Module(tracer, held, chain)
         node = tracer.node("get_attr", ".".join(chain[1:]), is_pure=held is not UNKNOWN)
-        return tracer.attribute(Value(tracer, node, held, chain))
+        return Value(tracer, node, held, chain)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
         return self.fxg_tracer.call_module(self, args, kwargs)
@@ -220,8 +222,18 @@ class Module(StandIn):
         module = self.fxg_held
         if hasattr(type(module), "__bool__") or not self.fxg_is((nn.Module, *_LISTS, *_MAPS), "__len__"):
             self.fxg_refuse()
-        self.fxg_tracer.assume(self.fxg_chain, "{}" if module else "not {}")
+        self.fxg_tracer.assumptions.add(self.fxg_chain, "{}" if module else "not {}")
         return bool(module)
+
+    def fxg_has(self, name: str) -> bool:
+        """`hasattr`, where no code of the model's decides it."""
+        module = self.fxg_held
+        found = inspect.getattr_static(module, name, UNKNOWN)
+        if isinstance(found, property) or not self.fxg_is((nn.Module,), "__getattr__"):
+            self.fxg_refuse()
+        has = found is not UNKNOWN or any(name in table for table in private.slot_tables(module))
+        self.fxg_tracer.assumptions.add_if_untouched(self.fxg_chain, "hasattr({},", f"{name!r}) is {has}")
+        return has
 
     def fxg_is(self, classes: tuple[type, ...], method: str) -> bool:
         """Whether the module has this method from one of these classes of torch's."""
@@ -229,7 +241,7 @@ class Module(StandIn):
 
     def fxg_children(self) -> dict[str, Any]:
         names = list(private.child_slots(self.fxg_held))
-        self.fxg_tracer.assume(self.fxg_chain, f"[*{{}}.{private.CHILDREN}] ==", repr(names))
+        self.fxg_tracer.assumptions.add(self.fxg_chain, f"[*{{}}.{private.CHILDREN}] ==", repr(names))
         return {name: self.__getattr__(name) for name in names}
 
     def fxg_container(self, method: str) -> Any:

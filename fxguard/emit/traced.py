@@ -7,37 +7,16 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from torch import fx, nn
+from torch import fx
 
 from ..repair import Site, Step
+from .assumptions import Assumptions
 from .calls import lines_of_calls
 
 #: For each parameter of a forward, what it is passed if that is None, True or False. Any other value is `...`.
 Arguments = dict[str, Any]
 
 _ASSIGNED = re.compile(r"(?:^|;)\s*(\w+)(?: ?: [^=]+)? = ")
-
-
-@dataclass
-class Assumptions:
-    """Python conditions that hold when a graph is traced. While one does not, the Python forward runs instead."""
-
-    about_module: dict[str, None] = field(default_factory=dict)  # in terms of `self` and `objects`
-    about_arguments: dict[str, None] = field(default_factory=dict)  # in terms of the forward's parameters
-    objects: dict[str, Any] = field(default_factory=dict)
-
-    def name_for(self, value: Any) -> str:
-        """What a condition calls this very object."""
-        name = next((name for name, other in self.objects.items() if other is value), None)
-        name = name or f"_fxguard_object_{len(self.objects)}"
-        self.objects[name] = value
-        return name
-
-    def hold_for(self, module: nn.Module) -> bool:
-        try:
-            return all(eval(condition, {**self.objects, "self": module}) for condition in self.about_module)
-        except (AttributeError, KeyError):  # what it speaks of has been removed
-            return False
 
 
 @dataclass

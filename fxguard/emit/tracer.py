@@ -8,35 +8,39 @@ No code of the model's runs, apart from the forward and the methods of its own t
 from __future__ import annotations
 
 import builtins
+import copy
 import functools
 import inspect
 import operator
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from ..core import private
-from ..core.location import Location
 from ..errors import describe
-from ..repair import Site
-from .calls import nested_code
+from .assumptions import Chain
+from .calls import redirect_identity_tests
 from .hooks import NodeTarget, cell_values, copy_function
 from .names import FORWARD, SELF, original_class
 from .nodes import ByReference
+from .origins import Origins
 from .patch import RepairedMethod
-from .scan import SINGLETONS, Chain, Untraceable, scan
-from .sites import Frame, steps_of
+from .scan import Untraceable, scan
 from .stand_ins import LITERALS, UNKNOWN, Global, Module, StandIn, Super, Value, is_literal
 from .traced import Arguments, Traced
 
 _MOST_NODES = 20_000  # a loop that unrolls past this is better left a loop
 # These only arrange or count their arguments, so they can run on stand-ins.
 _ARRANGING = (enumerate, zip, reversed, len, range, list, tuple, slice, sum, getattr, float, int, min, max)
+# These are false unless one of torch's tools is running the model.
+_UNDER_A_TOOL = (
+    torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling, torch.compiler.is_exporting,
+)  # fmt: skip
 _FRAME_READERS = (super, locals, globals, vars, eval, exec, dir)
 
 
@@ -51,7 +55,7 @@ def trace(module: nn.Module, arguments: Arguments) -> Traced:
     except Exception as error:  # anything at all: the Python forward is always right
         refusal = error if isinstance(error, Untraceable) else Untraceable(f"raises {describe(error)} when traced")
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if id(frame.f_code) in tracer.codes and not refusal.file:
+            if id(frame.f_code) in tracer.origins.codes and not refusal.file:
                 refusal.file, refusal.line = frame.f_code.co_filename, line
         raise refusal from None
 
@@ -62,9 +66,7 @@ class Tracer:
         self.traced = Traced(fx.Graph())
         self.graph, self.assumptions = self.traced.graph, self.traced.assumptions
         self.root = Module(self, module, ("self",))
-        self.codes: dict[int, str | None] = {}  # what runs on stand-ins, with its name if it is a method of the class
-        self.tested: dict[Chain, set[Any]] = {}  # the attributes that `is` is used on
-        self.touched: set[Chain] = set()  # what has been handed to code that may have changed it
+        self.origins = Origins(self.traced)
         self.rebound: set[fx.Node] = set()  # fx writes `a += b` back into a's variable, which a number must not be
         self.pure: list[fx.Node] = []  # to be dropped if only an assumption needed them
         self.kept: list[tuple[Any, list[Any]]] = []  # lists and dicts that a callee may hold on to, with their items
@@ -121,9 +123,9 @@ class Tracer:
         if not isinstance(function, FunctionType) or hasattr(nn.Module, name):
             return None
         if own is None:
-            self.assume(("self",), f"{name!r} not in {{}}.__dict__")
+            self.assumptions.add(("self",), f"{name!r} not in {{}}.__dict__")
         elif isinstance(own, RepairedMethod) and not own.own:
-            self.assume(("self", name), "{} is", self.assumptions.name_for(own))
+            self.assumptions.add(("self", name), "{} is", self.assumptions.name_for(own))
         else:
             return None
         return functools.partial(self.inline, function, name)
@@ -132,35 +134,26 @@ class Tracer:
         """Run a function of the class, or of a base, on stand-ins."""
         if hasattr(function, "__wrapped__"):
             raise Untraceable(f"has a decorator on `{function.__name__}`")
-        if frames := self._frames():
-            self.traced.inlined.update([self._site(frames), Site("", method)])
-        found, code = scan(function.__code__), function.__code__
-        self.codes.update({id(inner): None for inner in nested_code(code)})
-        self.codes[id(code)] = method
-        bound = inspect.signature(function).bind(self.root, *args, **kwargs)
-        for chain, constants in found.tested.items():
-            if len(chain) > 1:
-                self.tested.setdefault(("self", *chain[1:]), set()).update(constants)
-            elif chain[0] in bound.arguments:
-                bound.arguments[chain[0]] = self._settled(bound.arguments[chain[0]], constants)
         if not all(map(is_literal, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))):
             raise Untraceable(f"calls `{function.__name__}`, which has a default that fx cannot write")
-        return self._on_stand_ins(function, found.globals)(*bound.args, **bound.kwargs)
+        on_stand_ins = self._on_stand_ins(function)
+        self.origins.enter(on_stand_ins.__code__, method)
+        return on_stand_ins(self.root, *args, **kwargs)
 
-    def _on_stand_ins(self, function: FunctionType, names: set[str]) -> FunctionType:
+    def _on_stand_ins(self, function: FunctionType) -> FunctionType:
         """A copy of the function whose globals and free variables are stand-ins."""
-        name_for, scope = self.assumptions.name_for, {**vars(builtins), **function.__globals__}
+        name_for, scope, code = self.assumptions.name_for, {**vars(builtins), **function.__globals__}, function.__code__
         namespace: dict[str, Any] = {"__name__": function.__globals__.get("__name__")}  # a site names it
-        for name in sorted(names & scope.keys()):
+        for name in sorted(scan(code) & scope.keys()):
             source = (lambda: f"{name_for(function.__globals__)}[{name!r}]") if name in function.__globals__ else None
             namespace[name] = self.outside(scope[name], name, source)
         cells = []
-        variables = zip(function.__code__.co_freevars, function.__closure__ or (), cell_values(function), strict=True)
-        for name, cell, value in variables:
-            cells.append(CellType(self.outside(value, name, lambda: f"{name_for(cell)}.cell_contents")))
+        for name, cell, value in zip(code.co_freevars, function.__closure__ or (), cell_values(function), strict=True):
+            source = None if name == "__class__" else lambda: f"{name_for(cell)}.cell_contents"
+            cells.append(CellType(self.outside(value, name, source)))
             if name == "__class__" and scope["super"] is super:
                 namespace["super"] = functools.partial(self._super, value)
-        return copy_function(function, function.__code__, cells, namespace)
+        return copy_function(function, redirect_identity_tests(code, id(code)), [*cells, CellType(self._is)], namespace)
 
     def _super(self, cls: type, *args: Any) -> Super:
         if args and (len(args) != 2 or not isinstance(args[0], Global) or args[1] is not self.root):
@@ -170,9 +163,9 @@ class Tracer:
 
     def outside(self, value: Any, name: str, source: Callable[[], str] | None) -> Any:
         """A stand-in for what is not the module's. `source` spells where to look it up again, if it could change."""
+        if source is not None and (is_literal(value) or isinstance(value, FunctionType)):  # Dynamo compares no others
+            self.assumptions.about_module[f"{source()} is {self.assumptions.name_for(value)}"] = None
         if is_literal(value):
-            if source is not None:
-                self.assumptions.about_module[f"{source()} is {self.assumptions.name_for(value)}"] = None
             return value
         if isinstance(value, ModuleType) or (callable(value) and not isinstance(value, nn.Module)):
             return Global(self, value, name)
@@ -180,51 +173,60 @@ class Tracer:
 
     # Assumptions.
 
-    def assume(self, chain: Chain, condition: str, operand: str = "") -> None:
-        """`condition` has `{}` for what the chain leads to, and is followed by `operand`."""
-        text = f"{condition.format(_spell(chain))} {operand}".rstrip()
-        conditions = self.assumptions.about_module if chain[0] == "self" else self.assumptions.about_arguments
-        conditions[text] = None
-
     def assume_equal(self, chain: Chain, value: Any) -> None:
         if _is_singleton(value):
             self._assume_identity(chain, operator.is_, value)
         else:
-            self._require_untouched(chain)
-            self.assume(chain, "{} ==", self.assumptions.name_for(list(value) if type(value) is list else value))
+            self.assumptions.add_if_untouched(chain, "{} ==", self.assumptions.name_for(copy.deepcopy(value)))
 
     def _assume_identity(self, chain: Chain, test: Any, constant: Any) -> None:
-        self._require_untouched(chain)
         known = len(self.assumptions.about_arguments)
         words = "is" if test is operator.is_ else "is not"
-        self.assume(chain, f"{{}} {words}", repr(constant))
+        self.assumptions.add_if_untouched(chain, f"{{}} {words}", repr(constant))
         if len(self.assumptions.about_arguments) > known:  # for a tool that runs the graph and not the module
             holds = self.node("call_function", test, (self.placeholders[chain[0]], constant))
             self.node("call_function", private.fx_assert, (holds, f"this graph is for `{chain[0]} {words} {constant}`"))
 
-    def _require_untouched(self, chain: Chain) -> None:
-        """An assumption is tested before the forward starts."""
-        if any(chain[:length] in self.touched for length in range(1, len(chain) + 1)):
-            raise Untraceable(f"depends on `{'.'.join(chain)}`, which an earlier call may have changed")
-
-    def attribute(self, stand_in: Value | Module) -> Any:
-        constants = self.tested.get(stand_in.fxg_chain)
-        return self._settled(stand_in, constants) if constants else stand_in
-
-    def _settled(self, value: Any, constants: set[Any]) -> Any:
-        """What gives the same answer under `is` as the real value will."""
+    def _is(self, left: Any, right: Any) -> bool:
+        """What `left is right` will be for the real values."""
+        value, constant = (right, left) if _is_singleton(left) else (left, right)
+        if not _is_singleton(constant) and (isinstance(left, StandIn) or isinstance(right, StandIn)):
+            raise Untraceable("uses `is` with something other than None, True or False")
+        if not isinstance(value, (Value, Module)):
+            return left is right
         if isinstance(value, Value) and _is_singleton(value.fxg_held):
-            return value.fxg_pinned()
-        if isinstance(value, (Value, Module)):
-            if value.fxg_held is UNKNOWN or not value.fxg_chain:
-                value.fxg_refuse()
-            for constant in sorted(constants, key=repr):
-                self._assume_identity(value.fxg_chain, operator.is_not, constant)
-        return value
+            return value.fxg_pinned() is constant
+        if value.fxg_held is UNKNOWN or not value.fxg_chain:
+            value.fxg_refuse()
+        self._assume_identity(value.fxg_chain, operator.is_not, constant)
+        return False
+
+    def _answer(self, function: Any, args: Sequence[Any]) -> Any:
+        """The result of a question that an assumption can answer, or UNKNOWN."""
+        if any(function is other for other in _UNDER_A_TOOL):
+            self.assumptions.about_module[f"not {self.assumptions.name_for(function)}()"] = None
+            return False
+        if not args or not isinstance(args[0], Module):
+            return UNKNOWN
+        module, *others = args
+        if function is hasattr and type(others[0]) is str:
+            return module.fxg_has(others[0])
+        if function is getattr and len(others) == 2 and type(others[0]) is str:
+            return getattr(module, others[0]) if module.fxg_has(others[0]) else others[1]
+        if function is isinstance:
+            classes = tuple(cls.fxg_value for cls in (others[0] if type(others[0]) is tuple else others))
+            answer = isinstance(module.fxg_held, classes)
+            self.assumptions.add(
+                module.fxg_chain, "isinstance({},", f"{self.assumptions.name_for(classes)}) is {answer}"
+            )
+            return answer
+        return UNKNOWN
 
     # Nodes.
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (answer := self._answer(function, args)) is not UNKNOWN:
+            return answer
         values = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Value)]
         has_default = function is getattr and len(args) > 2  # it would never show: a stand-in has every attribute
         is_arranging = any(function is other for other in _ARRANGING) and not has_default
@@ -237,7 +239,7 @@ class Tracer:
         home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
         is_torchs = home.partition(".")[0] in ("torch", "builtins", "math", "_operator")
         if not is_torchs and not isinstance(function, NodeTarget):
-            _refuse_containers(args, kwargs)
+            self._refuse_containers(args, kwargs)
         has_its_name = any(getattr(owner, name, None) is function for owner in (sys.modules.get(home), torch))
         target = function if has_its_name or isinstance(function, (NodeTarget, ByReference)) else ByReference(function)
         return Value(self, self.node("call_function", target, args, kwargs))
@@ -245,25 +247,31 @@ class Tracer:
     def call_module(self, module: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         if module is self.root:
             raise Untraceable("calls itself")
-        _refuse_containers(args, kwargs)
-        self.touched.add(module.fxg_chain)
+        self._refuse_containers(args, kwargs)
+        self.assumptions.touched.add(module.fxg_chain)
         return Value(self, self.node("call_module", module.fxg_path, args, kwargs))
 
     def call_method(self, module: Module, name: str, /, *args: Any, **kwargs: Any) -> Value:
-        _refuse_containers(args, kwargs)
+        self._refuse_containers(args, kwargs)
         return Value(self, self.node("call_method", name, (module, *args), kwargs))
 
     def call_value(self, callee: Value, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         node = callee.fxg_node
         if node.target is not getattr or node.users or node in self.rebound:
-            _refuse_containers(args, kwargs)
+            self._refuse_containers(args, kwargs)
             return Value(self, self.node("call_method", "__call__", (callee, *args), kwargs))
         receiver, name = node.args
         if not hasattr(torch.Tensor, str(name)):
-            _refuse_containers(args, kwargs)
+            self._refuse_containers(args, kwargs)
         self._erase(node)
-        self.touched.add(callee.fxg_chain[:-1] if callee.fxg_chain[:1] == ("self",) else ())
+        self.assumptions.touched.add(callee.fxg_chain[:-1] if callee.fxg_chain[:1] == ("self",) else ())
         return Value(self, self.node("call_method", name, (receiver, *args), kwargs))
+
+    def _refuse_containers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """A node is given a new list each time, so a variable would not show what the callee did to the list."""
+        for passed in (arg for arg in (*args, *kwargs.values()) if type(arg) in (list, dict)):
+            if any(_holds(value, passed) for frame, _, _ in self.origins.frames() for value in frame.f_locals.values()):
+                raise Untraceable("passes a list or dict of its own to code that may change it")
 
     def node(
         self,
@@ -284,15 +292,14 @@ class Tracer:
         node = self.graph.create_node(op, target, *converted, name="self_" if target == "self" else None)
         if is_pure:
             self.pure.append(node)
-        if frames := self._frames():
-            self._place(node, frames)
+        self.origins.add(node)
         return node
 
     def argument(self, value: Any, touches: bool = True) -> Any:
         """The value as a node's argument. `touches` says that the node may change it."""
         is_attribute = isinstance(value, (Value, Module)) and value.fxg_chain[:1] == ("self",)
         if touches and is_attribute and not is_literal(value.fxg_held) and not isinstance(value.fxg_held, torch.Tensor):
-            self.touched.add(value.fxg_chain)
+            self.assumptions.touched.add(value.fxg_chain)
         if isinstance(value, Value):
             if value.fxg_node in self.rebound:
                 raise Untraceable("reads a variable again after `+=` or the like on another name for it")
@@ -315,41 +322,11 @@ class Tracer:
         if node not in self.rebound:
             self.rebound.add(node)
             self.graph.erase_node(node)
-            for nodes in self.traced.nodes.values():
-                nodes[:] = [other for other in nodes if other is not node]
-
-    # Where each node comes from.
-
-    def _frames(self) -> list[Frame]:
-        """Those that run on stand-ins, innermost first."""
-        frames = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not Tracer.run.__code__:
-            if id(frame.f_code) in self.codes:
-                frames.append((frame, frame.f_lasti, frame.f_lineno))
-            frame = frame.f_back
-        return frames
-
-    def _site(self, frames: Sequence[Frame]) -> Site:
-        """The site that a run of the model gives this call: it starts at the innermost method."""
-        methods = [self.codes[id(frame.f_code)] for frame, _, _ in frames]
-        depth = next(i for i, method in enumerate(methods) if method)
-        return Site("", methods[depth], steps_of(frames[: depth + 1][::-1]))
-
-    def _place(self, node: fx.Node, frames: Sequence[Frame]) -> None:
-        self.traced.nodes.setdefault(self._site(frames), []).append(node)
-        file = frames[-1][0].f_code.co_filename
-        self.traced.lines[node.name] = next(line for frame, _, line in frames if frame.f_code.co_filename == file)
-        node.stack_trace = "".join(_frame_text(frame.f_code, line) for frame, _, line in reversed(frames))
-
-
-def _frame_text(code: CodeType, line: int) -> str:
-    text = Location(code.co_filename, line).text().strip()
-    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {text}\n'
+            self.origins.remove(node)
 
 
 def _is_singleton(value: Any) -> bool:
-    return any(value is constant for constant in SINGLETONS)
+    return value is None or type(value) is bool
 
 
 def _is_method_of(cls: type, function: Any) -> bool:
@@ -357,18 +334,10 @@ def _is_method_of(cls: type, function: Any) -> bool:
     return isinstance(function, FunctionType) and any(vars(base).get(function.__name__) is function for base in bases)
 
 
-def _refuse_containers(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """A node is given a new list each time, so what the callee does to it would be lost."""
-    if any(type(arg) in (list, dict) for arg in (*args, *kwargs.values())):
-        raise Untraceable("passes a list or dict of its own to code that may change it")
+def _holds(container: Any, wanted: Any) -> bool:
+    is_container = type(container) in (list, tuple, dict)
+    return container is wanted or (is_container and any(_holds(item, wanted) for item in _items(container)))
 
 
 def _items(container: Any) -> list[Any]:
     return list(container.values() if type(container) is dict else container)
-
-
-def _spell(chain: Chain) -> str:
-    text = chain[0]
-    for name in chain[1:]:
-        text = f"{text}.{name}" if name.isidentifier() else f"getattr({text}, {name!r})"
-    return text

@@ -1,13 +1,15 @@
-"""Call redirection. Needs no torch, so that it can run on every supported Python."""
+"""All that reads or edits bytecode. Needs no torch, so that it can run on every supported Python."""
 
 import contextlib
 import math
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 
-from fxguard.emit.calls import call_at, nested_code, redirect
+from fxguard.emit.calls import call_at, nested_code, redirect, redirect_identity_tests, require_unchanged
+from fxguard.emit.scan import Untraceable, scan
 
 frames = []
 
@@ -145,3 +147,64 @@ def test_a_large_function_keeps_its_lines_and_can_be_profiled():
     assert list(code.co_lines())[-1][1] == len(code.co_code)
     hook = types.CellType(lambda _: lambda x: sys._getframe(1).f_lineno)
     assert types.FunctionType(code, scope, None, None, (hook,))(1) == 604
+
+
+def anchor(source):
+    """The name of the call of `spy` in a function with this body."""
+    function = function_with(source)
+    frames.clear()
+    function(1, 2)
+    return function.__code__, call_at(function.__code__, *frames[0])
+
+
+@pytest.mark.parametrize(
+    ("other", "is_changed"),
+    [
+        ("\n\nc, d = x + 1, y\nunused = abs(y)\nfor i in range(2):\n    z = spy(c, k=[1, 2][i])", False),
+        ("a, b = x + 2, y\nfor i in range(2):\n    z = spy(a, k=[1, 2][i])", True),
+        ("a, b = x - 1, y\nfor i in range(2):\n    z = spy(a, k=[1, 2][i])", True),
+        ("a, b = x + 1, y\nfor i in range(2):\n    z = spy(b, k=[1, 2][i])", True),
+        ("a, b = x + 1, y\nfor i in range(2):\n    z = spy(a, j=[1, 2][i])", True),
+        ("a, b = x + 1, y\nfor i in range(1):\n    z = spy(a, k=[1, 2][i])", True),
+    ],
+)
+def test_an_anchor_notices_what_feeds_its_call(other, is_changed):
+    _, name = anchor("a, b = x + 1, y\nfor i in range(2):\n    z = spy(a, k=[1, 2][i])")
+    code, _ = anchor(other)
+    with pytest.raises(LookupError) if is_changed else contextlib.nullcontext():
+        require_unchanged(code, (name,))
+    require_unchanged(code, (replace(name, operands=""), replace(name, operands="2.7:0")))  # there is no telling
+
+
+def function_with(body):
+    scope = {"spy": spy}
+    exec("def f(x, y):\n    " + body.replace("\n", "\n    "), scope)
+    return scope["f"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return 1 if x is None else 2",
+        "return 1 if x is not None else 2",
+        "return x is not None, x is y",
+        "return [1 for _ in range(2) if x is None]",
+        "return (lambda: (x if y else y) is None)()",
+        "for x in (x, x):\n    if x is None: continue\n    y += 1\nreturn y",
+        "while x is not None: x = y = None\nreturn y",
+    ],
+)
+def test_each_identity_test_asks_the_hook(body):
+    function, like_none = function_with(body), object()
+    hook = types.CellType(lambda a, b: (None if a is like_none else a) is b)
+    code = redirect_identity_tests(function.__code__, id(function.__code__))
+    copy = types.FunctionType(code, function.__globals__, None, None, (hook,))
+    assert copy(like_none, 5) == function(None, 5) != function(5, 5) == copy(5, 5)
+
+
+@pytest.mark.parametrize("body", ["try: return x\nexcept KeyError: return y", "with x: return y", "global z; z = 1"])
+def test_a_scan_refuses_what_no_graph_can_hold(body):
+    with pytest.raises(Untraceable) as raised:
+        scan(function_with(body).__code__)
+    assert raised.value.line >= 2
+    assert scan(function_with("return [sum(i for i in y) for _ in spy(x)]").__code__) == {"sum", "spy"}

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxguard
 from fxguard import models_zoo
-from fxguard.errors import PatchError
-from support import Net, norm_net, same, step
+from support import Net, norm_net, reloaded, same, step
 
 X = torch.randn(4, 4)
 ONE = X[:1]
@@ -26,12 +24,6 @@ def patch(model, example=X, **options):
     patched, report = fxguard.transform(model, example, batch=4, device="cpu", **options)
     assert report.ok and list(report.failing) == [1], report
     return patched
-
-
-def reloaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 class Traceable(nn.Module):
@@ -68,15 +60,6 @@ def test_it_is_a_graph_module_with_the_same_parts(model):
     assert patched.net(ONE).shape == (1, 2) and len(patched.net[:2]) == 2 and isinstance(patched.net[1], nn.BatchNorm1d)
     with pytest.raises(ValueError, match="more than 1 value"):
         model(ONE)
-
-
-def test_nothing_is_frozen_into_the_graph(model):
-    patched = patch(model)
-    for either in (model, patched):
-        either.eval()
-        either.scale, either.extra = 3.0, nn.Tanh()
-        either.net.append(nn.Softmax(1))
-    same(patched(X, torch.ones(2)), model(X, torch.ones(2)), exact=True)
 
 
 class Pooled(nn.Module):
@@ -123,14 +106,6 @@ def test_it_loads_in_a_new_process(tmp_path):
         "assert torch.equal(m(x), y) and y.isfinite().all()"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-
-
-def test_a_repair_refuses_code_that_has_changed(monkeypatch):
-    entry = models_zoo.load("pooled_classifier")
-    patched = patch(entry.model, entry.example, inplace=True)
-    monkeypatch.setattr(type(patched), "forward", Traceable.forward)
-    with pytest.raises(PatchError, match="no longer runs"):
-        reloaded(patched)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fxguard.core import tree
-from support import repair_classes
+from support import reloaded, repair_classes
 
 STORED = Path(__file__).parent.parent / "stored"
 SAVED = torch.load(STORED / "repairs-1.pt", weights_only=False)
@@ -18,14 +18,8 @@ def load(content):
     return torch.load(io.BytesIO(content), weights_only=False)
 
 
-def saved_again(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    return load(file.getvalue())
-
-
 @pytest.mark.parametrize("name", SAVED)
-@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, saved_again], ids=["as is", "copied", "saved"])
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, reloaded], ids=["as is", "copied", "saved"])
 def test_a_saved_repair_still_gives_its_result(name, then):
     content, inputs, expected = SAVED[name]
     torch.testing.assert_close(tree.tensors(then(load(content))(*inputs)), expected, rtol=1e-3, atol=1e-4)
