@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,19 +10,17 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
-from .batches import Epoch
 from .core import private
 from .diagnose import findings
-from .diagnose.job import Job, prepare
+from .diagnose.advice import with_advice
+from .diagnose.job import prepare
 from .diagnose.options import Options
-from .diagnose.rounds import Diagnosis, Key, diagnose
+from .diagnose.rounds import diagnose
 from .emit.emit import emit, emit_in_place
-from .errors import UsageError, UsageTypeError, describe
+from .errors import UsageError, UsageTypeError
 from .report.report import Report
-from .run import machine, memory
 from .run.sandbox import isolated
-from .sizes import LARGEST, SizeSet
-from .verify.parity import verify
+from .verify.parity import diagnose_and_verify
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,10 +34,10 @@ def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> 
     or a DataLoader. docs/api.md has the other options.
     """
     with isolated():
-        diagnosis = diagnose(prepare(model, example, options), thorough=False)
+        diagnosis = diagnose(prepare(model, example, options), prove_again=False)
         if diagnosis.lost:
             return findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False)
-        return _finish(findings.build(diagnosis), diagnosis)
+        return with_advice(findings.build(diagnosis), diagnosis)
 
 
 def transform(
@@ -56,24 +54,15 @@ def transform(
         raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
     with isolated():
         job = prepare(model, example, options)
-        if job.subject(True).is_meta:
+        if job.program(True).is_meta:
             raise UsageError("a repair cannot be verified on the meta device: use fxguard.check, or load the weights")
-        withdrawn: dict[Key, str] = {}
-        while True:
-            diagnosis = diagnose(job, thorough=True, withdrawn=withdrawn)
-            try:
-                parity, wrong = ([], {}) if diagnosis.lost else verify(diagnosis)
-            except machine.DeviceLost as lost:
-                diagnosis.lost = lost
-            if diagnosis.lost:
-                report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
-                return (model if inplace else emit(model, [])), report
-            if not wrong:
-                break
-            withdrawn.update(wrong)
+        diagnosis, parity = diagnose_and_verify(job)
+        if diagnosis.lost:
+            report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
+            return (model if inplace else emit(model, [])), report
         plan = [(replace(s, module=".".join(filter(None, (job.prefix, s.module)))), r) for s, r in diagnosis.repairs]
         patched = emit(model, plan)
-        report = _finish(findings.build(diagnosis, patched, parity, withdrawn), diagnosis)
+        report = with_advice(findings.build(diagnosis, patched, parity), diagnosis)
         if inplace:
             emit_in_place(model, plan)
     return (model if inplace else patched), report
@@ -107,58 +96,3 @@ def as_pass(rule: str, example: Any = None, **options: Unpack[Options]) -> Calla
 
     run.__name__ = run.__qualname__ = f"fxguard:{rule}"
     return run
-
-
-def _finish(report: Report, diagnosis: Diagnosis) -> Report:
-    job = diagnosis.job
-    if job.batches.epoch:
-        report = replace(report, notes=(*_about_epoch(report, job, job.batches.epoch), *report.notes))
-    if job.budget:
-        training = bool(job.budget.optimizer) or job.modes == (True,)
-        runs = [run for study in diagnosis.rounds[0].studies for run in study.runs]
-        compiled = any(
-            r.extension or r.needs_data or any(private.is_foreign_operator(c.function) for c in r.calls) for r in runs
-        )
-        subject = job.subject(training).with_repairs(diagnosis.repairs)
-        try:
-            report = replace(
-                report, memory=memory.estimate(subject, job.budget, not compiled and not job.example.lists)
-            )
-        except machine.DeviceLost as lost:
-            report = replace(report, notes=(*report.notes, f"Memory was not estimated: {lost}. {machine.RESTART}"))
-        except (Exception, machine.OutOfMemory) as error:
-            report = replace(report, notes=(*report.notes, f"Memory was not estimated: {describe(error)}"))
-    return report
-
-
-def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
-    """Say which step of the epoch fails, and which nearby batch sizes would need no patch."""
-    notes = []
-    for position, size in enumerate(epoch.steps):
-        step = "The last step of each epoch" if position or size != epoch.batch_size else "Each full step"
-        for finding in [f for f in report.findings if f.severity == "error" and size in f.sizes][:1]:
-            samples = f"{size} sample{'s' * (size != 1)}{' per rank' * (epoch.ranks > 1)}"
-            notes.append(f"{step} has {samples} and fails in {finding.module or report.model} ({finding.location}).")
-    if not notes:
-        return (
-            []
-            if report.undecided
-            else [f"Every step of the epoch works: {' and '.join(map(str, epoch.steps))} samples."]
-        )
-    span = range(max(epoch.batch_size - 64, 1), min(epoch.batch_size + 64, LARGEST) + 1)
-    steps: Mapping[int, tuple[int, ...]] = {n: replace(epoch, batch_size=n).steps for n in span}
-    batches = replace(job.batches, requested=SizeSet(size for sizes in steps.values() for size in sizes), epoch=None)
-    diagnosis = diagnose(replace(job, batches=batches, time_limit=job.time_limit / 4), thorough=False)
-    if diagnosis.lost:
-        return [*notes, f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
-    nearby = findings.build(diagnosis)
-    unsafe = nearby.failing | nearby.undecided
-    safe = [n for n, sizes in steps.items() if sizes and not unsafe & sizes]
-    nearest = [n for n in safe if n < epoch.batch_size][-1:] + [n for n in safe if n > epoch.batch_size][:1]
-    if nearest:
-        notes.append(f"Nearest batch sizes that are safe with no patch: {' and '.join(map(str, nearest))}.")
-    else:
-        notes.append("No batch size within 64 of this one is known to be safe with no patch.")
-    if len(epoch.steps) == 2 and epoch.steps[0] not in report.failing:
-        notes.append("drop_last=True also avoids it.")
-    return notes

@@ -1,8 +1,23 @@
-"""Everything needed to write a rule. See docs/writing-a-rule.md."""
+"""Everything needed to write a rule. See docs/writing-a-rule.md.
 
-from .contract.faults import Fault, Rewrite, Rule
-from .contract.records import Call, Case, Failure, Run, Value
+A saved model imports this for its repairs, so nothing here may import the analysis.
+"""
+
+from . import runtime
+from .contract.cover import Cover as Run
+from .contract.cover import Failure
+from .contract.faults import Evidence, Fault, Rewrite, Rule
+from .contract.kernel import Kernel, Probes
+from .contract.records import Call, Case, Kind, Role, Value
+from .contract.study import Study
+from .core import tree
+from .core.formula import Dim
+from .core.location import Location
+from .errors import UsageError
 from .repair import Repair, Site
-from .sweep.study import Study
+from .sizes import SizeSet, union
 
-__all__ = ["Call", "Case", "Failure", "Fault", "Repair", "Rewrite", "Rule", "Run", "Site", "Study", "Value"]
+__all__ = [
+    "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Location", "Probes", "Repair", "Rewrite",
+    "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree", "union",
+]  # fmt: skip

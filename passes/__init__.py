@@ -1,4 +1,5 @@
-"""The built-in rules, one to a file. Files that start with an underscore hold what several rules share.
+"""The built-in rules. A small one is a file, a large one is a package, and `shared` holds what several use.
 
-Saved models name the `Repair` classes here by import path, so those paths and their attributes must stay.
+They import only `fxguard.rules`, as a rule in another package would. Saved models name the `Repair` classes here by
+import path, so those paths and their attributes must stay; the files that only re-export keep older paths working.
 """

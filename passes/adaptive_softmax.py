@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxguard.core.private import AdaptiveOutput as Output
-from fxguard.errors import UsageError
-from fxguard.rules import Call, Fault, Repair, Rule, Site, Study
+from fxguard.rules import Call, Fault, Repair, Rule, Site, Study, UsageError, runtime
+
+Output = runtime.AdaptiveOutput
 
 
 class MaskedAdaptiveSoftmax(Repair):
@@ -58,7 +58,7 @@ class MaskedAdaptiveSoftmax(Repair):
         return type(callee) is nn.AdaptiveLogSoftmaxWithLoss
 
 
-def _static(module: Any, x: Tensor, target: Tensor) -> Output:
+def _static(module: Any, x: Tensor, target: Tensor) -> Any:
     """Every tail on every row, masked afterwards: more arithmetic, but no shape depends on the data."""
     output, head_index = x.new_zeros(target.shape), target
     for cluster, tail in enumerate(module.tail):
@@ -104,7 +104,7 @@ class AdaptiveSoftmax(Rule):
             if inside:
                 sites.setdefault(replace(call.site, steps=call.site.steps[: inside[0]]), call)
         for site, call in sites.items():
-            module = study.model.get_submodule(site.module)
+            module = study.module(site.module)
             if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss) and any(
                 p.requires_grad for p in module.tail.parameters()
             ):

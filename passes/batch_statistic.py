@@ -3,7 +3,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Rule, Study
+from fxguard.rules import Call, Fault, Kind, Rule, Study
+
+from .shared.complaints import is_about_nan
 
 
 class BatchStatistic(Rule):
@@ -20,13 +22,11 @@ class BatchStatistic(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:
-            if failure.kind == "values":
+            if failure.kind is Kind.VALUES:
                 continue
             # A NaN may also surface as an error, in a distribution's own checks.
             suspects = [call for call in failure.ancestors() if _is_over_one_value(call)]
-            if suspects and (
-                failure.kind == "non-finite" or "nan" in failure.message.lower() or "invalid" in failure.message
-            ):
+            if suspects and (failure.kind is Kind.NON_FINITE or is_about_nan(failure)):
                 call = suspects[0]
                 yield Fault.at(
                     call,

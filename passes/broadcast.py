@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard.core import tree
-from fxguard.rules import Call, Fault, Rule, Study, Value
+from fxguard.rules import Call, Fault, Rule, Study, Value, tree
 
 from .shared.shapes import ELEMENTWISE
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fxguard.errors import UsageError
-from fxguard.rules import Call, Fault, Rule, Study
+from fxguard.rules import Call, Evidence, Fault, Rule, Study, UsageError
 
-from .shared.rows import Rows
-from .tail_split import TailSplit, declared_step, picks_divisor
+from .shared.steps import declared_step, picks_divisor
+from .shared.suspects import rows_of
+from .tail_split import TailSplit
 
 _TORCHVISION_STEP = 32
 
@@ -44,7 +44,7 @@ class DivisorCliff(Rule):
         for call in study.calls():
             if call.is_kernel and (step := _default_step(call)):
                 sizes = call.where(lambda at: _is_cliff(at(call.inputs[0].shape[0]), step))
-                rows = Rows.of(study.kernel(call)) if self.split and sizes else None
+                rows = rows_of(study.kernel(call)) if self.split and sizes else None
                 yield Fault.at(
                     call,
                     sizes,
@@ -52,7 +52,7 @@ class DivisorCliff(Rule):
                     warning=True,
                     repair=FastTail(rows, step) if rows else None,
                     suggestion="turn on the setting divisor-cliff.split",
-                    evidence="predicted",
+                    evidence=Evidence.PREDICTED,
                 )
 
 

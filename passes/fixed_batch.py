@@ -2,10 +2,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Failure, Fault, Rule, Study, Value
-from fxguard.sizes import SizeSet, union
+from fxguard.rules import Call, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, union
 
-from .empty_selection.repairs import requested_shape
+from .shared.arguments import requested_shape
 from .shared.shapes import is_literal, splits_rows
 
 
@@ -31,18 +30,15 @@ class FixedBatch(Rule):
                 leads = call.outputs and call.outputs[0].shape[:1] == call.inputs[0].shape[:1] == (size,)
                 if failures or (size > 2 and leads) or (size > 1 and _output_ignores_the_batch(study, call)):
                     sizes = union(twin.run.sizes for twin in twins) - [size]
-                    fault = Fault.at(
-                        call, sizes, f"{call.name}() has batch size {size} written into it", explains=failures
-                    )
-                    fault.suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
-                    yield fault
+                    message = f"{call.name}() has batch size {size} written into it"
+                    suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
+                    yield Fault.at(call, sizes, message, suggestion=suggestion, explains=failures)
         for failure in study.failures:
-            if failure.kind == "raises" and (constant := _constant_operand(study, failure)):
+            if failure.kind is Kind.RAISES and (constant := _constant_operand(study, failure)):
                 origin = _origin(constant)
-                what = (
-                    constant.name if isinstance(origin, Value) and origin is constant else getattr(origin, "name", "")
-                )
-                what = f"The tensor from {what}()" if isinstance(origin, Call) else what[:1].upper() + what[1:]
+                what = origin.name[:1].upper() + origin.name[1:]
+                if isinstance(origin, Call):
+                    what = f"The tensor from {origin.name}()"
                 yield Fault.at(
                     origin if isinstance(origin, Call) else failure,
                     failure.sizes | _silently_broadcast(study, failure),
@@ -90,9 +86,9 @@ def _constant_operand(study: Study, failure: Failure) -> Value | None:
         return None
     for value in failure.operands:
         source, roots = value.source, _roots(value)
-        if any(root.name.startswith("input") for root in roots) or (source and any(study.varying(source, value))):
+        if any(root.role is Role.INPUT for root in roots) or (source and any(study.varying(source, value))):
             continue
-        is_weight = any(root.name.startswith("parameter") for root in roots)
+        is_weight = any(root.role is Role.PARAMETER for root in roots)
         if is_weight and failure.call and failure.call.name in ("linear", "matmul", "embedding", "conv2d"):
             continue
         if any(n == size if is_weight or size == 1 else n and n % size == 0 for n in value.shape[:2]):

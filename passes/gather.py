@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from fxguard.core import tree
-from fxguard.core.formula import Dim
-from fxguard.rules import Call, Fault, Rule, Run, Site, Study, Value
+from fxguard.rules import Call, Dim, Fault, Rule, Run, Site, Study, Value, tree
 
 _LINES_AFTER = 2  # the making of a tensor, in which code that moves it to a GPU usually stands
 

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.core import tree
-from fxguard.rules import Call, Failure, Fault, Rule, Run, Study, Value
-from fxguard.sizes import SizeSet, union
+from fxguard.rules import Call, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, tree, union
 
+from .shared.complaints import is_about_unpacking
 from .shared.shapes import ELEMENTWISE, splits_rows
 
 _CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
@@ -55,6 +55,7 @@ class Groups(Rule):
             if (
                 len(call.args) == 4
                 and call.outputs
+                and all(isinstance(argument, numbers.Integral) for argument in call.args[1:])
                 and call.args[2] == call.args[3]
                 and study.varying(call, call.inputs[0])[call.args[1]]
             ):
@@ -81,7 +82,7 @@ def _axis(call: Call) -> int | None:
         return dim % call.inputs[0].rank
     index = [item for _, item in tree.leaves(call.args[1])] if call.name == "__getitem__" else []
     for axis, item in enumerate(index):
-        if item != slice(None):
+        if not tree.same(item, slice(None)):
             return axis if isinstance(item, slice) else None
     return None
 
@@ -103,11 +104,11 @@ def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
 
 
 def _cause(study: Study, failure: Failure, cuts: list[_Cut]) -> Call | None:
-    if failure.call and failure.kind == "raises" and splits_rows(study, failure.call):
+    if failure.call and failure.kind is Kind.RAISES and splits_rows(study, failure.call):
         return failure.call
     before = set(failure.ancestors()) if cuts else set()
     for cut in cuts:
-        if not failure.call and cut.calls[-1].location == failure.location and "unpack" in failure.message:
+        if not failure.call and cut.calls[-1].location == failure.location and is_about_unpacking(failure):
             return cut.calls[-1]
         if cut.is_uneven and before.intersection(cut.calls) and _is_even_elsewhere(study, cut):
             return cut.calls[0]
@@ -160,7 +161,8 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
         by_key.setdefault(cut.calls[0].key, []).append((cut, lossy, sum(used) == rows))
     for group in (group for key, group in by_key.items() if key not in overlapping):
         lossy = union(sizes for _, sizes, _ in group)
-        whole = union((c.calls[0].run.sizes - sizes) | ([c.calls[0].run.size] * exact) for c, sizes, exact in group)
+        whole = union(c.calls[0].run.sizes - sizes for c, sizes, _ in group)
+        whole |= [c.calls[0].run.size for c, _, exact in group if exact]
         if lossy and whole.last > max(lossy.first, 1) and any(exact for _, _, exact in group):
             call = next(cut for cut, sizes, _ in group if sizes).calls[0]
             failures = [c.calls[0].run.failure for c, sizes, _ in group if sizes and c.calls[0].run.failure]

@@ -6,8 +6,8 @@ from typing import Any
 from fxguard.rules import Fault, Repair, Rule, Study
 
 from .shared.arguments import by_key
-from .shared.kernels import outcomes, suspects
 from .shared.rows import Rows
+from .shared.suspects import rows_of, suspects
 
 
 class SplitKernel(Repair):
@@ -60,11 +60,11 @@ class KernelLimit(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for suspect in suspects(study):
-            failed = outcomes(suspect.kernel)
+            failed = suspect.probes.failed
             limit = min((rows for rows in failed if failed[rows]), default=0) - 1
             if limit > 1 and limit in failed and all(bad == (rows > limit) for rows, bad in failed.items()):
-                rows = Rows.of(suspect.kernel)
-                fault = Fault.at(
+                rows = rows_of(suspect.kernel)
+                yield Fault.at(
                     suspect.failures[0],
                     suspect.sizes,
                     f"{suspect.kernel.name} takes at most {limit:,} rows",
@@ -72,6 +72,5 @@ class KernelLimit(Rule):
                     suggestion="use a smaller batch, or split the call",
                     explains=suspect.failures,
                     evidence=suspect.evidence,
+                    site=suspect.site,
                 )
-                fault.site = suspect.site
-                yield fault

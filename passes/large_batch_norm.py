@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxguard.rules import Call, Fault, Repair, Rewrite, Study
+from fxguard.rules import Call, Evidence, Fault, Repair, Rewrite, Study
 
 from .batch_norm.repairs import bind, traced_batch_norm
-from .shared import cudnn, gradients, limits
+from .shared import complaints, cudnn, gradients, limits
 
 # It is the gradients that overflow past these, so they count only where one flows.
 _OVERFLOWS = ("batch-norm-rows", "batch-norm-elements")
@@ -93,7 +93,7 @@ class LargeBatchNorm(limits.LimitRule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:
-            if failure.call and failure.call.function is F.batch_norm and cudnn.is_refusal(failure.message):
+            if failure.call and failure.call.function is F.batch_norm and complaints.is_cudnn_refusal(failure):
                 yield Fault.at(
                     failure, failure.sizes, "cuDNN refuses this BatchNorm", repair=self._repair(), explains=[failure]
                 )
@@ -116,7 +116,7 @@ class LargeBatchNorm(limits.LimitRule):
                     repair=self._repair(),
                     suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",
                     warning=limit.warning,
-                    evidence="predicted",
+                    evidence=Evidence.PREDICTED,
                 )
 
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxguard.core import private, tree
-from fxguard.rules import Fault, Repair, Rule, Site, Study, Value
+from fxguard.rules import Fault, Repair, Rule, Site, Study, Value, runtime, tree
 
 
 class ScalarsTo1d(Repair):
@@ -25,7 +24,7 @@ class ScalarsTo1d(Repair):
 
     def __call__(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
-        tensors = [*tree.tensors((args, kwargs)), *itertools.islice(private.weights(module), 1)]
+        tensors = [*tree.tensors((args, kwargs)), *itertools.islice(runtime.weights(module), 1)]
         device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
         real = torch.float64 if any(t.dtype == torch.float64 for t in tensors[-1:]) else torch.float32
         shape, types = (1,) * self.rank, {"float": real, "int": torch.int64, "bool": torch.bool}

@@ -5,10 +5,7 @@ from typing import Any
 
 import torch
 
-from fxguard.core import tree
-from fxguard.rules import Case, Fault, Repair, Rule, Run, Site, Study
-from fxguard.run.example import Example, Inputs, name_of
-from fxguard.sizes import SizeSet
+from fxguard.rules import Case, Fault, Repair, Rule, Run, Site, SizeSet, Study, tree
 
 
 class Scatter(Rule):
@@ -31,9 +28,9 @@ class Scatter(Rule):
         if study.batches.replicas == 1 or dim is None or study.example.raised or not study.example.calls:
             return
         yield from _idle_replicas(study)
-        for path, problem, sizes in _miscut(study, study.inputs, dim):
+        for path, problem, sizes in _miscut(study, dim):
             suggestion = "keep constants in the model as buffers, and pass batched tensors in tuples or dicts"
-            yield _fault(study, sizes, f"DataParallel cannot scatter {name_of(path)}, {problem},", suggestion)
+            yield _fault(study, sizes, f"DataParallel cannot scatter {tree.input_name(path)}, {problem},", suggestion)
 
 
 def _fault(study: Study, sizes: SizeSet, message: str, suggestion: str) -> Fault:
@@ -50,7 +47,7 @@ def _reached(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, torch.Tens
 
 
 def _idle_replicas(study: Study) -> Iterator[Fault]:
-    """Inputs with no tensor among them are copied for every device, and torch pads the others to match."""
+    """tree.Inputs with no tensor among them are copied for every device, and torch pads the others to match."""
     batches, (args, kwargs) = study.batches, study.inputs.inputs
     sizes = batches.requested - batches.using_more_than(batches.replicas - 1)
     in_args, in_kwargs = (bool(list(_reached(group, ()))) for group in (args, kwargs))
@@ -62,8 +59,9 @@ def _idle_replicas(study: Study) -> Iterator[Fault]:
         yield _fault(study, sizes, message, "pass every input by keyword, or set drop_last=True")
 
 
-def _miscut(study: Study, example: Example, dim: int) -> Iterator[tuple[tree.Path, str, SizeSet]]:
+def _miscut(study: Study, dim: int) -> Iterator[tuple[tree.Path, str, SizeSet]]:
     """Each input that a replica does not get as the model expects, what is wrong with it, and at which sizes."""
+    example = study.inputs
     every, several = study.batches.requested, study.batches.using_more_than(1)
     tensors = dict(_reached(example.inputs, ()))
     for samples in sorted(example.lists, key=str):
@@ -93,11 +91,11 @@ def _harmed_by_cutting(study: Study, path: tree.Path, tensor: torch.Tensor, dim:
     return study.batches.using_more_than(len(tensor.chunk(replicas, dim)))
 
 
-def _trial(study: Study, change: Callable[[Inputs], Inputs]) -> Run:
+def _trial(study: Study, change: Callable[[tree.Inputs], tree.Inputs]) -> Run:
     return study.trial(Case(study.example.size), [(Site(""), _ChangedInputs(change))])
 
 
-def _raises(study: Study, change: Callable[[Inputs], Inputs]) -> bool:
+def _raises(study: Study, change: Callable[[tree.Inputs], tree.Inputs]) -> bool:
     return _trial(study, change).raised
 
 
@@ -117,7 +115,7 @@ def _matters(study: Study, path: tree.Path, change: Callable[[Any], Any]) -> boo
 class _ChangedInputs(Repair):
     """Calls the model as a replica is called."""
 
-    def __init__(self, change: Callable[[Inputs], Inputs]) -> None:
+    def __init__(self, change: Callable[[tree.Inputs], tree.Inputs]) -> None:
         self.change = change
 
     def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:

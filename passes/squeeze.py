@@ -118,6 +118,10 @@ def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
 
 
 def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -> bool:
+    if not all(study.can_repair(site) for site, _ in plan):  # so there is no trying it without the squeeze
+        if not run.failure:
+            study.undecided.append((study.reach(run), "a squeeze drops the rows' axis where no repair can be tried"))
+        return run.failure is not None
     witness = study.witness(run)
     if witness is None:
         return run.failure is not None

@@ -1,18 +1,16 @@
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from fxguard.rules import Call, Fault, Repair, Rule, Site, Study
-from fxguard.sizes import SizeSet
-from fxguard.sweep.kernel import Kernel
+from fxguard.rules import Call, Evidence, Fault, Kernel, Probes, Repair, Rule, Site, SizeSet, Study
 
 from .shared.arguments import Key, by_key, call_with
-from .shared.kernels import outcomes, suspects
 from .shared.rows import Rows
+from .shared.steps import declared_step, picks_divisor
+from .shared.suspects import rows_of, suspects
 
 
 class TailSplit(Repair):
@@ -64,10 +62,9 @@ class SteppedKernel(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for suspect in suspects(study):
-            if found := _step(suspect.kernel):
-                fault = _fault(suspect.failures[0], suspect.sizes, suspect.kernel, *found)
-                fault.site, fault.explains, fault.evidence = suspect.site, suspect.failures, suspect.evidence
-                yield fault
+            if found := _step(suspect.probes):
+                fields: Any = {"site": suspect.site, "explains": suspect.failures, "evidence": suspect.evidence}
+                yield _fault(suspect.failures[0], suspect.sizes, suspect.kernel, *found, **fields)
         yield from self._declared(study)
         failed = {failure.site for failure in study.failures}
         for call in study.example.calls:
@@ -92,13 +89,11 @@ class SteppedKernel(Rule):
         kernel = study.kernel(call)
         if call.result is None and not picks_divisor(call) and (step := declared_step(call)):  # it cannot run here
             sizes = _with_a_tail(call, step)
-            yield Fault.at(call, sizes, _message(call.name, step), evidence="predicted", suggestion=_SUGGESTION)
+            yield Fault.at(call, sizes, _message(call.name, step), evidence=Evidence.PREDICTED, suggestion=_SUGGESTION)
         elif kernel and kernel.axes and any(value.selected for value in call.inputs):
-            kernel.survey(max(4 * kernel.rows, 256), study.spare_time())
-            if found := _step(kernel):  # other data may select a number of rows that no run has
-                fault = _fault(call, study.sizes, kernel, *found)
-                fault.warning = True
-                yield fault
+            probes = study.probe(kernel, max(4 * kernel.rows, _SELECTED_ROWS))
+            if found := _step(probes):  # other data may select a number of rows that no run has
+                yield _fault(call, study.sizes, kernel, *found, warning=True)
 
     def _on_another_path(self, study: Study) -> Iterator[Fault]:
         """Some modules call their kernel only on CUDA, and plain torch ops on the CPU."""
@@ -115,6 +110,7 @@ class SteppedKernel(Rule):
                 yield Fault(Site(path), study.location(path), sizes, message, warning=True, suggestion="check on a GPU")
 
 
+_SELECTED_ROWS = 256  # enough to pass the usual steps several times
 _SUGGESTION = "set drop_last=True with a batch size that is a multiple of the step, or split the call"
 
 
@@ -127,18 +123,18 @@ def _message(name: str, step: int) -> str:
     return f"{name} needs whole steps of {step} rows"
 
 
-def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool) -> Fault:
-    rows = Rows.of(kernel)
+def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool, **fields: Any) -> Fault:
+    rows = rows_of(kernel)
     repair = TailSplit(rows, step, _argument(kernel, step), pads) if rows else None
     suggestion = (
         _SUGGESTION if rows else "its rows depend on each other, so choose sizes that are a multiple of the step"
     )
-    return Fault.at(place, sizes, _message(kernel.name, step), repair=repair, suggestion=suggestion)
+    return Fault.at(place, sizes, _message(kernel.name, step), repair=repair, suggestion=suggestion, **fields)
 
 
-def _step(kernel: Kernel) -> tuple[int, bool] | None:
+def _step(probes: Probes) -> tuple[int, bool] | None:
     """The step that accounts for every probe, and whether fewer rows than one step fail too."""
-    failed = outcomes(kernel)
+    failed = probes.failed
     first_bad, first_good = (min((n for n in failed if failed[n] is x), default=0) for x in (True, False))
     for step, pads in ((first_bad - 1, False), (first_good, True)):
         expected = {n: (pads or n > step) and n % step != 0 for n in failed} if step > 1 else {}
@@ -158,23 +154,4 @@ def _argument(kernel: Kernel, step: int) -> Key | None:
                 return key if kernel.fails_forward(step + 1) else None
             except Exception:
                 continue
-    return None
-
-
-def picks_divisor(call: Call) -> bool:
-    """Whether the kernel lowers its step to a divisor of the rows, as detectron2's does, and so takes any number."""
-    return hasattr(call.function, "_cal_im2col_step")
-
-
-def declared_step(call: Call) -> int | None:
-    """The call's `im2col_step`, which is what every deformable library names it."""
-    try:
-        names = list(inspect.signature(call.function.forward).parameters.values())
-    except (AttributeError, TypeError, ValueError):
-        return None
-    has_context = bool(names) and names[0].name in ("ctx", "context", "self")
-    for position, parameter in enumerate(names[has_context:]):
-        if parameter.name == "im2col_step":
-            step = call.argument(position, parameter.name, parameter.default)
-            return step if type(step) is int and step > 0 else None
     return None

@@ -173,11 +173,11 @@ def probe(output: str) -> None:
         _require_writable(output)
         if not torch.cuda.is_available():
             raise UsageError("the probe needs a CUDA GPU, and there is none")
-        prober, results = registry.bundled("passes.cuda_limit.measure"), {}
-        for name, results[name] in prober.measure_all():
-            click.echo(f"{name}: {'gone' if results[name] is None else results[name]}", err=True)
+        measured: dict[str, Any] = {}
+        for rule in registry.installed():
+            measured.update(rule.measure(lambda line: click.echo(line, err=True)))
         with atomic(output) as stream:
-            stream.write(json.dumps(prober.document(results), indent=2).encode())
+            stream.write(json.dumps(measured, indent=2).encode())
 
 
 def _run(flags: dict[str, Any], repair: bool) -> None:

@@ -1,0 +1,1 @@
+"""What the engine and the rules say to each other. `fxguard.rules` exports it."""

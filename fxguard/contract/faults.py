@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..core.location import Location
 from ..repair import Function, Repair, Site
 from ..sizes import SizeSet
+from .cover import Cover, Failure
+from .records import Call, Kind, Word
+from .study import Study
 
 if TYPE_CHECKING:
     import torch
 
-    from ..sweep.study import Study
-    from .records import Call, Failure, Run
+
+class Evidence(Word):
+    """How a fault is known."""
+
+    REPRODUCED = "reproduced"
+    PREDICTED = "predicted"  # from shapes
+    INFERRED = "inferred"  # from probes at other sizes
 
 
 @dataclass(eq=False)
@@ -26,21 +34,22 @@ class Fault:
     location: Location
     sizes: SizeSet
     message: str  # reads well before "at batch 1"
-    run: Run | None = None  # the run that shows it
+    run: Cover | None = None  # the run that shows it
     repair: Repair | None = None
     suggestion: str = ""
     detail: str = ""
     explains: Sequence[Failure] = ()  # the failures that it causes, which are then not reported again
     warning: bool = False  # worth knowing, but its sizes do not count as failing
-    evidence: str | None = None  # "reproduced", "predicted" or "inferred"; by default, what `run` gives
+    evidence: Evidence | None = None  # by default, what `run` gives
     whole_batch: bool = False  # `sizes` are before the split over replicas
 
     @staticmethod
     def at(place: Call | Failure, sizes: SizeSet, message: str, **fields: Any) -> Fault:
-        """A fault at a recorded call, or where a failure surfaced."""
-        operands = getattr(place, "inputs", None) or getattr(place, "operands", None)
-        fields.setdefault("detail", f"input {operands[0].spell(place.run.size)}" if operands else "")
-        return Fault(place.site, place.location, sizes, message, place.run, **fields)
+        """A fault at a recorded call, or where a failure surfaced. Any field may be given, `site` and `run` too."""
+        operands = place.inputs if isinstance(place, Call) else place.operands
+        detail = f"input {operands[0].spell(place.run.size)}" if operands else ""
+        fields = {"site": place.site, "location": place.location, "run": place.run, "detail": detail, **fields}
+        return Fault(sizes=sizes, message=message, **fields)
 
 
 @dataclass
@@ -72,6 +81,10 @@ class Rule:
         """Look at one node of a graph that is being compiled. `args` and `kwargs` hold its fake tensors."""
         return None
 
+    def measure(self, show: Callable[[str], None]) -> Mapping[str, Any]:
+        """What `fxguard probe` should write to its file about this machine's GPU. `show` prints a line of progress."""
+        return {}
+
     @classmethod
     def explanation(cls) -> str:
         return inspect.cleandoc(cls.__doc__ or cls.name)
@@ -94,6 +107,13 @@ class UnknownFailure(Rule):
     name = "failure"
 
     def find(self, study: Study) -> Iterable[Fault]:
-        verbs = {"raises": "The model raises", "non-finite": "A value is not finite", "shape": "An output changes rank"}
         for failure in study.failures:
-            yield Fault.at(failure, failure.sizes, verbs.get(failure.kind, "Values are wrong"), explains=[failure])
+            yield Fault.at(failure, failure.sizes, _HEADLINES[failure.kind], explains=[failure])
+
+
+_HEADLINES = {
+    Kind.RAISES: "The model raises",
+    Kind.NON_FINITE: "A value is not finite",
+    Kind.SHAPE: "An output changes rank",
+    Kind.VALUES: "Values are wrong",
+}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -25,10 +25,6 @@ class Dim(int):
         result = super().__new__(cls, value)
         result.formula = formula
         return result
-
-    @property
-    def is_linear(self) -> bool:
-        return is_polynomial(self.formula)
 
 
 def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -57,10 +53,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def evaluate(formula: Any, sizes: Array) -> Any:
-    """The formula at each size. Raises NotImplementedError for an operation that has no array form."""
-    if formula.is_Symbol:
-        return sizes
+def evaluate(formula: Any, values: Mapping[Any, Array]) -> Any:
+    """The formula at these values of its symbols. Raises NotImplementedError for any other symbol or operation."""
+    if formula.is_Symbol and formula in values:
+        return values[formula]
     if formula in (sympy.true, sympy.false):
         return bool(formula)
     if formula.is_Number:
@@ -69,29 +65,34 @@ def evaluate(formula: Any, sizes: Array) -> Any:
     if operation is None:
         raise NotImplementedError(f"cannot evaluate {formula}")
     with np.errstate(all="ignore"):
-        return operation(*(evaluate(part, sizes) for part in formula.args))
+        return operation(*(evaluate(part, values) for part in formula.args))
 
 
-def is_polynomial(formula: Any) -> bool:
+def _is_polynomial(formula: Any) -> bool:
     if formula.is_Atom:
         return True
-    return bool(formula.is_Add or formula.is_Mul or formula.is_Pow) and all(map(is_polynomial, formula.args))
+    return bool(formula.is_Add or formula.is_Mul or formula.is_Pow) and all(map(_is_polynomial, formula.args))
 
 
 def satisfying(guards: Sequence[Any], sizes: SizeSet) -> SizeSet:
     for guard in dict.fromkeys(guards):
         if sizes and not _holds_throughout(guard, sizes):
             values = sizes.array()
-            sizes = SizeSet(values[np.broadcast_to(evaluate(guard, values), values.shape)])
+            sizes = SizeSet(values[np.broadcast_to(evaluate(guard, {BATCH: values}), values.shape)])
     return sizes
 
 
 def _holds_throughout(guard: Any, sizes: SizeSet) -> bool:
     """A shortcut for the usual guard, which compares two linear terms: only the two ends need a look."""
-    if not guard.is_Relational or not is_polynomial(guard.lhs) or not is_polynomial(guard.rhs) or guard.has(sympy.Pow):
+    if (
+        not guard.is_Relational
+        or not _is_polynomial(guard.lhs)
+        or not _is_polynomial(guard.rhs)
+        or guard.has(sympy.Pow)
+    ):
         return False
-    ends = np.array([sizes.first, sizes.last])
-    signs = np.sign(evaluate(guard.lhs, ends) - evaluate(guard.rhs, ends) + 0 * ends)
+    ends = {BATCH: np.array([sizes.first, sizes.last])}
+    signs = np.broadcast_to(np.sign(evaluate(guard.lhs, ends) - evaluate(guard.rhs, ends)), 2)
     return bool(signs[0] == signs[1] and np.all(evaluate(guard, ends)))
 
 

@@ -10,9 +10,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 Path = tuple[Any, ...]
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # `(args, kwargs)`
 
 
 class Leaf:
@@ -70,6 +72,43 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (),
 
 def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
     return map_leaves(lambda _, leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, node)
+
+
+def substitute(node: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """`node` with `function` applied to all that is of this kind, also in slices.
+
+    A container that refuses its new items becomes a plain tuple or dict.
+    """
+    if isinstance(node, kind):
+        return function(node)
+    if isinstance(node, slice):
+        return slice(*substitute((node.start, node.stop, node.step), kind, function))
+    items = children(node)
+    if items is None:
+        return node
+    items = [(key, substitute(item, kind, function)) for key, item in items]
+    try:
+        return rebuild(node, items)
+    except Exception:
+        return tuple(item for _, item in items) if isinstance(node, (tuple, list)) else dict(items)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two arguments are known to be equal. `==` may give an array, or raise."""
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return type(a) is type(b) and a.dtype == b.dtype and np.array_equal(a, b)
+    try:
+        equal = a == b
+    except Exception:
+        return False
+    return isinstance(equal, (bool, np.bool_)) and bool(equal)
+
+
+def input_name(path: Path) -> str:
+    """For a path in `Inputs`: "input 0", "input mask"."""
+    return spell(f"input {path[1]}", path[2:])
 
 
 def spell(root: str, path: Path) -> str:

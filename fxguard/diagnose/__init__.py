@@ -1,0 +1,1 @@
+"""From arguments to findings: sweep, apply the rules, repair, and sweep again."""

@@ -12,20 +12,27 @@ from torch import nn
 
 from ..batches import Batches
 from ..contract.faults import Rule
-from ..contract.records import Case
+from ..contract.records import Case, Trace, values_in
 from ..core import private
 from ..core.location import Location
-from ..core.tree import children, leaves, tensors
+from ..core.policy import Policy
+from ..core.tree import children, input_name, leaves, tensors
+from ..emit import plan
 from ..errors import UsageError, UsageTypeError
+from ..repair import Repair, Site
 from ..run import locate, machine, placement, sandbox
-from ..run.example import Example, Inputs, name_of, readings_of
+from ..run.example import Example, readings_of
 from ..run.memory import Budget
 from ..run.placement import Placement
-from ..run.program import Subject
+from ..run.program import Program
+from ..run.real import run_real
 from ..run.replicas import is_stock, tells_its_replicas
 from ..sizes import SizeSet
 from .options import Options, validate
 
+POLICY = Policy()
+_DEFAULT_BATCH = 256
+_LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
 _MOST_NAMES = 8  # in one note
 
 
@@ -41,14 +48,19 @@ class Job:
     target: str
     rules: list[Rule]
     time_limit: float
+    policy: Policy
     budget: Budget | None
     origin: Location | None
     notes: tuple[str, ...]
-    written: set[int]  # see Subject
+    errors: tuple[str, ...]  # fxguard's own, while it settled this
+    installed: frozenset[tuple[Site, type[Repair]]]  # the repairs that the model already has
+    written: set[int]  # see Program
 
-    def subject(self, training: bool) -> Subject:
-        subject = Subject(self.model, self.example, training, self.placement, self.origin, written=self.written)
-        return replace(subject, shares_statistics=self.batches.shares_statistics)
+    def program(self, training: bool) -> Program:
+        return Program(
+            self.model, self.example, training, self.placement, self.policy, self.origin,
+            shares_statistics=self.batches.shares_statistics, written=self.written,
+        )  # fmt: skip
 
 
 def prepare(model: Any, example: Any, options: Options) -> Job:
@@ -62,35 +74,43 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
     requested, replicas = checked.requested, checked.replicas or wrapper_replicas
     modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[checked.mode]
     dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
-    likely = (2, 4, 8, 1, *((requested.first, requested.last) if requested and requested.last <= 1024 else ()))
+    likely = list(_LIKELY_EXAMPLES)
+    if requested and requested.last <= POLICY.largest_example:
+        likely += [requested.first, requested.last]
     with _refusing_a_lost_device():
         readings = readings_of(
             example, options.get("example_kwargs"), options.get("batch_dim"), tuple(dict.fromkeys(likely)), dim
         )
-    subject = Subject(inner, readings[0], modes[0], Placement(placement.CPU), locate.caller())
-    if not subject.is_meta and any(t.is_meta for t in tensors(subject.example.inputs)):
+    program = Program(inner, readings[0], modes[0], Placement(placement.CPU), POLICY, locate.caller())
+    if not program.is_meta and any(t.is_meta for t in tensors(program.example.inputs)):
         raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-    reach = _reach(subject)
-    subject.written.update(reach.exposed)
-    notes = _about_shared_state(reach.shared)
     wrapper_moves = inner is not wrapper and bool(vars(wrapper).get("device_ids"))
-    choices = placement.candidates(inner, subject.example.inputs, checked.device, wrapper_moves)
+    choices = placement.candidates(inner, program.example.inputs, checked.device, wrapper_moves)
+    program, notes, errors, installed = replace(program, placement=choices[0]), [], [], []
     with _refusing_a_lost_device():
         machine.ask(choices[0].gpu)  # an earlier error in this process must not be blamed on the model
-        subject = _placed(subject, choices, modes)
-        chosen = readings[0]
-        with contextlib.suppress(machine.OutOfMemory):  # the sweep will run out too, and say so
-            subject = replace(subject, model=_materialised(subject))
-            chosen = _choose_reading(subject, readings)
-    if subject.placement.moves_weights and not choices[0].moves_weights:
-        notes.append(f"Checked on {subject.device}, since the example does not run with the model on the CPU.")
-    requested = requested or SizeSet(range(1, max(256, chosen.size) + 1))
+        try:
+            with machine.own_code():
+                notes += _isolate(program)
+                installed += [(site, type(repair)) for site, repair in plan.installed(inner)]
+                program = _placed(program, choices, modes)
+                if program.is_lazy:  # the caller's stays lazy
+                    program = replace(program, model=program.try_forward()[0])
+                program = replace(program, example=_choose_reading(program, readings))
+        except machine.OutOfMemory:  # the sweep will run out too, and say so
+            pass
+        except machine.OwnError as error:
+            errors.append(machine.reason(error, "preparing the model"))
+    if program.placement.moves_weights and not choices[0].moves_weights:
+        notes.append(f"Checked on {program.device}, since the example does not run with the model on the CPU.")
+    requested = requested or SizeSet(range(1, max(_DEFAULT_BATCH, program.example.size) + 1))
     shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
-    sizes = Batches(requested, replicas, checked.epoch, _scatter_axis(wrapper, chosen), shares_statistics)
-    parity_on_gpu = checked.device is None and not subject.placement.gpu and torch.cuda.is_available()
+    sizes = Batches(requested, replicas, checked.epoch, _scatter_axis(wrapper, program.example), shares_statistics)
+    parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
     return Job(
-        subject.model, prefix, chosen, sizes, modes, subject.placement, parity_on_gpu, checked.target, checked.rules,
-        checked.time_limit, checked.budget, subject.origin, tuple(notes), subject.written,
+        program.model, prefix, program.example, sizes, modes, program.placement, parity_on_gpu, checked.target,
+        checked.rules, checked.time_limit, POLICY, checked.budget, program.origin, tuple(notes), tuple(errors),
+        frozenset(installed), program.written,
     )  # fmt: skip
 
 
@@ -114,29 +134,28 @@ def _refusing_a_lost_device() -> Iterator[None]:
         raise UsageError(f"the example function runs out of memory at a small size: {error}") from None
 
 
-def _reach(subject: Subject) -> sandbox.Reach:
-    objects = {name_of(path): leaf for path, leaf in leaves(subject.example.inputs)}
-    return sandbox.reach({"": subject.model, **objects})
-
-
-def _about_shared_state(shared: list[str]) -> list[str]:
+def _isolate(program: Program) -> list[str]:
+    """Keep the weights that no guard can watch from being lent. Gives a note on the state that runs cannot copy."""
+    objects = {input_name(path): leaf for path, leaf in leaves(program.example.inputs)}
+    shared, exposed = sandbox.reach({"": program.model, **objects})
+    program.written.update(exposed)
     if not shared:
         return []
     more = f" and {len(shared) - _MOST_NAMES} more" if len(shared) > _MOST_NAMES else ""
     return [f"Not isolated, so a run that uses one may have changed it: {', '.join(shared[:_MOST_NAMES])}{more}."]
 
 
-def _placed(subject: Subject, choices: list[Placement], modes: tuple[bool, ...]) -> Subject:
-    """The subject at the first placement where the example runs in each mode; failing that, in the first mode."""
-    if len(choices) == 1 or subject.is_meta:
-        return replace(subject, placement=choices[0])
-    best, obstacle = subject.at_first_of(choices)
+def _placed(program: Program, choices: list[Placement], modes: tuple[bool, ...]) -> Program:
+    """The program at the first placement where the example runs in each mode; failing that, in the first mode."""
+    if len(choices) == 1 or program.is_meta:
+        return program
+    best, obstacle = program.at_first_of(choices)
     if obstacle or len(modes) == 1:
         return best
-    other, obstacle = replace(subject, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
+    other, obstacle = replace(program, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
     if obstacle or other.placement == best.placement:
         return best
-    moved, obstacle = subject.at_first_of([other.placement])
+    moved, obstacle = program.at_first_of([other.placement])
     return best if obstacle else moved
 
 
@@ -147,36 +166,19 @@ def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:
     return next(iter(example.axes.values()), 0)
 
 
-def _materialised(subject: Subject) -> nn.Module:
-    """A lazy model has no shapes until it has run, so study a copy that has. The caller's stays lazy."""
-    if not any(map(nn.parameter.is_lazy, (*subject.model.parameters(), *subject.model.buffers()))):
-        return subject.model
-
-    def forward(copy: nn.Module, given: Inputs, _: Any) -> nn.Module:
-        try:
-            with torch.no_grad():
-                copy(*given[0], **given[1])
-        except Exception:  # the sweep will meet the same error and report it
-            return subject.model
-        return copy
-
-    size = subject.example.size
-    return subject.execute(size, lambda: subject.inputs(Case(size)), forward)
-
-
-def _choose_reading(subject: Subject, readings: list[Example]) -> Example:
-    if len(readings) == 1 or subject.is_meta:
+def _choose_reading(program: Program, readings: list[Example]) -> Example:
+    if len(readings) == 1 or program.is_meta:
         return readings[0]
 
-    def run(example: Example, size: int) -> Any:
-        return replace(subject, example=example).run(Case(size))
+    def run(example: Example, size: int) -> Trace:
+        return run_real(replace(program, example=example), Case(size))
 
     if readings[0].function:
-        return next((example for example in readings if not run(example, example.size).raised), readings[0])
+        return next((example for example in readings if not run(example, example.size).error), readings[0])
     # A list of tensors holds samples, unless the model takes a longer first axis and ignores the list's length.
     as_samples, as_batches = readings
     longer = run(as_samples, as_samples.size + 1)
-    lengths = [v.shape[0] for _, v in longer.outputs() if v.rank] + [len(children(longer.output) or ())]
-    if not longer.raised and (longer.size in lengths or not any(v.rank for _, v in longer.outputs())):
+    lengths = [v.shape[0] for _, v in values_in(longer.output) if v.rank] + [len(children(longer.output) or ())]
+    if not longer.error and (longer.size in lengths or not any(v.rank for _, v in values_in(longer.output))):
         return as_samples
-    return as_samples if run(as_batches, as_batches.size + 1).raised else as_batches
+    return as_samples if run(as_batches, as_batches.size + 1).error else as_batches

@@ -2,143 +2,100 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..contract.faults import Fault, Rule, UnknownFailure
-from ..contract.records import Failure
+from ..contract.cover import Cover
+from ..contract.records import Trace
 from ..emit import plan
-from ..errors import UsageError
+from ..errors import UsageError, describe
 from ..repair import Repair, Site
 from ..run.machine import DeviceLost
 from ..sizes import SizeSet, union
+from ..sweep.by_example import Rejected
+from ..sweep.clock import Clock
 from ..sweep.runner import Runner
-from ..sweep.study import Study
-from ..sweep.survey import Clock
-from ..sweep.sweep import Rejected, sweep
+from ..sweep.study import open_studies
+from ..sweep.sweep import Sweep, failing_everywhere, sweep
+from .claims import Claim, Key, hear
 from .job import Job
 
-Key = tuple[Site, type[Repair]]
 
-
-@dataclass(eq=False)
-class Found:
-    """A fault, with the rule that found it and the mode it was found in."""
-
-    rule: Rule
-    fault: Fault
-    training: bool
-    sizes: SizeSet  # as requested, before any split over replicas
-    obstacle: str = ""  # why its repair was not made
-
-    @property
-    def key(self) -> Key | None:
-        return (self.fault.site, type(self.fault.repair)) if self.fault.repair else None
-
-
-@dataclass
+@dataclass(frozen=True)
 class Round:
-    studies: list[Study]
-    found: list[Found]
+    sweeps: tuple[Sweep, ...]  # one for each mode
+    claims: tuple[Claim, ...]
+    undecided: tuple[tuple[SizeSet, str], ...]  # in sizes that one replica sees
+    ran: SizeSet
 
     @property
     def failing(self) -> SizeSet:
-        return union(f.sizes for f in self.found if not f.fault.warning)
+        return union(claim.sizes for claim in self.claims if not claim.fault.warning)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
     job: Job
-    rounds: list[Round] = field(default_factory=list)  # the first is of the original, the last has every repair
-    plan: dict[Key, Repair] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    rounds: tuple[Round, ...] = ()  # the first is of the original, the last has every repair
+    plan: Mapping[Key, Repair] = field(default_factory=dict)
+    withdrawn: Mapping[Key, str] = field(default_factory=dict)  # repairs that may not be made, and why
+    notes: tuple[str, ...] = ()
+    errors: tuple[str, ...] = ()  # a rule's or fxguard's own, in any round; with one, no size is known to be safe
     lost: DeviceLost | None = None  # what ended the work early; there may then be no round at all
 
     @property
-    def found(self) -> list[Found]:
-        return [found for round_ in self.rounds for found in round_.found]
+    def claims(self) -> list[Claim]:
+        return [claim for round_ in self.rounds for claim in round_.claims]
 
     @property
     def repairs(self) -> list[tuple[Site, Repair]]:
         return [(site, repair) for (site, _), repair in self.plan.items()]
 
 
-def diagnose(job: Job, thorough: bool, withdrawn: Collection[Key] = ()) -> Diagnosis:
-    """If `thorough`, each round proves all sizes again, rather than only those that failed."""
-    diagnosis = Diagnosis(job, notes=list(job.notes))
+def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
+    """With `prove_again`, each round proves all sizes again, rather than only those that failed."""
+    diagnosis = Diagnosis(job, withdrawn=dict(withdrawn or {}), notes=job.notes, errors=job.errors)
+    runners = [Runner(job.program(training)) for training in job.modes]
     try:
-        _add_rounds(diagnosis, thorough, withdrawn)
+        while True:
+            clock = Clock(job.time_limit)
+            sweeps, notes = _sweep_modes(job, runners, clock, is_first=not diagnosis.rounds)
+            if broken := dict(_broken_repairs(diagnosis, sweeps)):
+                return diagnose(job, prove_again, {**diagnosis.withdrawn, **broken})
+            diagnosis, new = _with_round(replace(diagnosis, notes=(*diagnosis.notes, *notes)), sweeps, clock)
+            claims = diagnosis.rounds[-1].claims
+            shown_by = [claim.fault.run for claim in claims if claim.fault.run]
+            hides_more = any(swept.failures for swept in sweeps) or any(run.case.force for run in shown_by)
+            if not new or not (prove_again or hides_more):
+                return diagnosis
+            diagnosis = replace(diagnosis, plan={**diagnosis.plan, **new})
+            runners = [_next_runner(swept, claims, new, prove_again) for swept in sweeps]
     except DeviceLost as lost:
-        diagnosis.lost = lost
-    return diagnosis
+        return replace(diagnosis, lost=lost)
 
 
-def _add_rounds(diagnosis: Diagnosis, thorough: bool, withdrawn: Collection[Key]) -> None:
-    job = diagnosis.job
-    runners = {training: Runner(job.subject(training)) for training in job.modes}
-    existing = {(site, type(repair)) for site, repair in plan.installed(job.model)}
-    for round_number in itertools.count():
-        studies = list(_sweep_modes(job, runners, diagnosis.notes, first=not round_number))
-        found = [f for study in studies for f in _apply(job.rules, study, studies)]
-        # A warning describes code that is still there when its repair is in place.
-        found = [f for f in found if not (f.fault.warning and (f.key in diagnosis.plan or f.key in existing))]
-        diagnosis.rounds.append(Round(studies, found))
-        new: dict[Key, Repair] = {}
-        for f in found:
-            if f.key and f.fault.repair and f.key not in diagnosis.plan and f.key not in existing:
-                if f.key in withdrawn:
-                    f.obstacle = "it failed the parity check"
-                else:
-                    f.obstacle = plan.obstacle(job.model, f.fault.site, f.fault.repair)
-                if not f.obstacle:
-                    new.setdefault(f.key, f.fault.repair)
-        hides_more = any(study.failures for study in studies) or any(
-            f.fault.run and f.fault.run.case.force for f in found
-        )
-        if not new or not (thorough or hides_more):
-            return
-        diagnosis.plan.update(new)
-        for runner in runners.values():
-            stale = [f.fault.run for f in found if f.fault.run and f.key in new]
-            stale += [failure.run for study in studies for failure in study.failures]
-            if thorough or any(not repair.exact for repair in new.values()):
-                stale += runner.symbolic
-            if any(not repair.exact for repair in new.values()):
-                stale += runner.evidence()
-            runner.repair([(site, repair) for (site, _), repair in new.items()], stale)
-
-
-def _sweep_modes(job: Job, runners: dict[bool, Runner], notes: list[str], first: bool) -> Iterator[Study]:
-    left = job.time_limit
-    for position, (training, runner) in enumerate(list(runners.items())):
-        share = left if position == len(runners) - 1 else left * (2 / 3 if training else 1 / 3)
+def _sweep_modes(job: Job, runners: list[Runner], clock: Clock, is_first: bool) -> tuple[list[Sweep], list[str]]:
+    """A sweep for each mode that can run, and a note for each that cannot."""
+    sweeps, notes = [], []
+    for runner in runners:
+        required = is_first and runner is runners[0]
         try:
-            study = sweep(runner, job.batches, job.target, share, required=first and training == job.modes[0])
+            sweeps.append(sweep(runner, job.batches.local, clock, required))
         except Rejected as rejection:
-            if not first:  # a repair has broken the example; parity will withdraw it
-                study = _broken(job, runner, rejection.failure)
-            elif training == job.modes[0]:
-                raise UsageError(_rejection(job, rejection.failure)) from None
-            else:
-                mode = "training" if training else "eval"
-                notes.append(
-                    f"Not checked in {mode} mode, which cannot run on this example: {rejection.failure.message}"
-                )
-                del runners[training]
-                continue
-        left -= share - max(study.clock.left, 0)
-        yield study
+            error = rejection.cover.trace.error
+            assert error is not None
+            if required:
+                raise UsageError(_rejection(job, rejection.cover, f"{error.message} (at {error.location})")) from None
+            if is_first:
+                mode = "training" if runner.program.training else "eval"
+                notes.append(f"Not checked in {mode} mode, which cannot run on this example: {error.message}")
+            else:  # a repair has broken the example, and will be withdrawn
+                sweeps.append(failing_everywhere(runner, rejection.cover, job.batches.local))
+    return sweeps, notes
 
 
-def _broken(job: Job, runner: Runner, failure: Failure) -> Study:
-    return Study(
-        runner, job.batches, job.target, Clock(0), 0, [failure.run], [replace(failure, sizes=job.batches.local)]
-    )
-
-
-def _rejection(job: Job, failure: Failure) -> str:
-    example, training = job.example, failure.run.training
+def _rejection(job: Job, cover: Cover, error: str) -> str:
+    example, training = job.example, cover.trace.training
     advice = "Pass an example that the model accepts"
     if example.size == 1:
         advice += " (two or more samples, if it is one sample that fails)"
@@ -148,29 +105,56 @@ def _rejection(job: Job, failure: Failure) -> str:
         advice += f"; note that the inputs have no common batch axis ({example.left_out}), and see batch_dim"
     return (
         f"the model rejects the example at its own batch size, {example.size}, in {'training' if training else 'eval'} "
-        f"mode: {failure.message} (at {failure.location}). {advice}, "
-        f'or mode="{"eval" if training else "train"}" if it is meant for that mode.'
+        f'mode: {error}. {advice}, or mode="{"eval" if training else "train"}" if it is meant for that mode.'
     )
 
 
-def _apply(rules: Sequence[Rule], study: Study, studies: Sequence[Study]) -> Iterator[Found]:
-    study.modes = studies
-    claims: list[tuple[Rule, Fault]] = []
-    for rule in rules:
-        with study.undecided_if_memory_runs_out(f"a run for {rule.code}"):
-            claims.extend((rule, fault) for fault in rule.find(study) if fault.sizes)
-    # Where several rules account for a failure, the one that can repair it speaks, or else the first.
-    claims.sort(key=lambda claim: claim[1].repair is None)
-    fallback = UnknownFailure()
-    claims += [(fallback, fault) for fault in fallback.find(study)]
-    speaker: dict[Failure, Rule] = {}
-    for rule, fault in claims:
-        if fault.explains and not fault.warning:
-            own = [failure for failure in fault.explains if speaker.setdefault(failure, rule) is rule]
-            if not own:
-                fault.sizes -= union(failure.sizes for failure in fault.explains)
-            fault.sizes |= union(failure.sizes for failure in own)
-            fault.explains = own
-        sizes = fault.sizes if fault.whole_batch else study.batches.containing(fault.sizes)
-        if sizes:
-            yield Found(rule, fault, study.training, sizes)
+def _broken_repairs(diagnosis: Diagnosis, sweeps: Sequence[Sweep]) -> Iterator[tuple[Key, str]]:
+    """The repairs whose own code raised. That is no failure of the model's."""
+    for swept in sweeps:
+        for failure in swept.failures:
+            alike = [key for key in diagnosis.plan if key[1] is failure.raised_by]
+            mode = "train" if swept.training else "eval"
+            for key in [key for key in alike if key[0] == failure.site] or alike:
+                yield key, f"at batch {failure.run.size} in {mode} mode the repair raises {failure.message}"
+
+
+def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], clock: Clock) -> tuple[Diagnosis, dict[Key, Repair]]:
+    """Apply the rules. Gives the diagnosis with one more round, and the repairs that can now be made."""
+    job = diagnosis.job
+    spare = Clock(max(clock.left, job.time_limit * job.policy.rules_time_share))
+    hearing = hear(job.rules, lambda: open_studies(sweeps, job.batches, job.target, spare))
+    in_place = {*diagnosis.plan, *job.installed}
+    claims, new = [], dict[Key, Repair]()
+    for claim in hearing.claims:
+        if claim.fault.warning and claim.key in in_place:
+            continue  # a warning describes code that is still there when its repair is in place
+        if claim.key and claim.fault.repair and claim.key not in in_place:
+            claim = replace(claim, obstacle=_obstacle(diagnosis, claim.key, claim.fault.repair))
+            if not claim.obstacle:
+                new.setdefault(claim.key, claim.fault.repair)  # type: ignore[arg-type]
+        claims.append(claim)
+    round_ = Round(tuple(sweeps), tuple(claims), hearing.undecided, union(swept.runner.ran for swept in sweeps))
+    errors = tuple(dict.fromkeys((*diagnosis.errors, *hearing.errors)))
+    return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
+
+
+def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair) -> str:
+    if key in diagnosis.withdrawn:
+        return f"withdrawn: {diagnosis.withdrawn[key]}"
+    try:
+        return plan.obstacle(diagnosis.job.model, key[0], repair)
+    except Exception as error:  # such as a repair that cannot be copied
+        return f"installing it raises {describe(error)}"
+
+
+def _next_runner(swept: Sweep, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool) -> Runner:
+    runner = swept.runner
+    stale: set[Trace] = {claim.fault.run.trace for claim in claims if claim.fault.run and claim.key in new}
+    stale.update(failure.run.trace for failure in swept.failures)
+    is_exact = all(repair.exact for repair in new.values())
+    if prove_again or not is_exact:
+        stale.update(runner.symbolic)
+    if not is_exact:
+        stale.update(runner.evidence())
+    return runner.with_repairs([(site, repair) for (site, _), repair in new.items()], stale)

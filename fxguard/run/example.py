@@ -11,10 +11,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from ..core import tree
+from ..core.tree import Inputs, input_name
 from ..errors import UsageError, UsageTypeError, describe
 from . import machine, settings
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 
 
@@ -146,10 +146,6 @@ def _top_level(inputs: Inputs) -> list[tuple[tree.Path, Any]]:
     return [((0, i), v) for i, v in enumerate(inputs[0])] + [((1, k), v) for k, v in inputs[1].items()]
 
 
-def name_of(path: tree.Path) -> str:
-    return tree.spell(f"input {path[1]}", path[2:])
-
-
 def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
     """The axis asked for at each tensor or per-sample list."""
     top = _top_level(inputs)
@@ -176,7 +172,7 @@ def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
                 continue
             if not -leaf.dim() <= axis < leaf.dim():
                 raise UsageError(
-                    f"batch_dim is {axis} but {name_of(path)} has shape {tuple(leaf.shape)}: pass one value per "
+                    f"batch_dim is {axis} but {input_name(path)} has shape {tuple(leaf.shape)}: pass one value per "
                     "input, with None for an input that has no batch axis"
                 )
             axes[path] = axis % leaf.dim()
@@ -205,14 +201,15 @@ def _from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: 
         )
     size = next(iter(lengths.values()))
     if strict and len(set(lengths.values())) > 1:
+        found = ", ".join(f"{input_name(path)} has {n}" for path, n in lengths.items())
         raise UsageError(
-            f"the inputs have no common batch axis ({', '.join(f'{name_of(p)} has {n}' for p, n in lengths.items())}): "
+            f"the inputs have no common batch axis ({found}): "
             "pass batch_dim with one value per input, and None for an input that is not batched"
         )
     if not size:
         raise UsageError("the example's batch is empty: pass an example with at least one sample")
     batched = [path for path, length in lengths.items() if length == size]
-    left_out = next((f"{name_of(p)} has {n} rows, not {size}" for p, n in lengths.items() if n != size), "")
+    left_out = next((f"{input_name(p)} has {n} rows, not {size}" for p, n in lengths.items() if n != size), "")
     lists_found = frozenset(set(batched) - set(axes))
     is_packed = any(isinstance(leaf, PackedSequence) for _, leaf in tree.leaves(inputs, whole=PackedSequence))
     axes = {path: axes[path] for path in batched if path in axes}
@@ -239,7 +236,7 @@ def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[in
                 axes[path] = changes[0][0]
             elif changes:
                 regular = False
-        elif not isinstance(a, _PLAIN) or a != b:
+        elif not isinstance(a, _PLAIN) or not tree.same(a, b):
             regular = False
     if regular and not axes and small.keys() == large.keys():
         raise UsageError("the example function returns the same shapes for every batch size: make it use its argument")

@@ -21,6 +21,7 @@ from ..emit.calls import original_code
 from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
 from ..repair import Repair, Site, Step
+from .step import take_step
 
 _blamed: list[Location | None] = []
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -111,7 +112,7 @@ class Locator:
     def __init__(self, model: nn.Module, fallback: Location | None) -> None:
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.fallback = fallback
-        self.in_repair = False  # whether the stack last placed ends in a repair's own code
+        self.repair_frame: FrameType | None = None  # set where the stack last placed ends in a repair's own code
         self.method_code: set[int] = set()
         self.own_methods: dict[tuple[int, int], str] = {}
         for cls in {type(module) for module in model.modules()}:
@@ -126,9 +127,9 @@ class Locator:
         self._steps: dict[Any, tuple[Step, ...]] = {}
         self._kinds: dict[int, tuple[CodeType, bool, bool, bool]] = {}
 
-    def here(self, frame: FrameType | None, stop: FrameType | None) -> tuple[Site, Location]:
+    def here(self, frame: FrameType | None) -> tuple[Site, Location]:
         frames = []
-        while frame is not None and frame is not stop:
+        while frame is not None and frame.f_code is not take_step.__code__:
             frames.append((frame, frame.f_lasti, frame.f_lineno))
             frame = frame.f_back
         return self.place(frames)
@@ -136,11 +137,12 @@ class Locator:
     def place(self, frames: Sequence[Frame]) -> tuple[Site, Location]:
         """The site and the user's line for a stack, innermost frame first."""
         chain: list[Frame] = []
-        owner, location, self.in_repair = None, None, False
+        owner, location, self.repair_frame = None, None, None
         for entry in frames:
             frame = entry[0]
             _, users, passes_through, is_repair = self._kinds.get(id(frame.f_code)) or self._classify(frame)
-            self.in_repair |= is_repair and not chain
+            if is_repair and not chain:
+                self.repair_frame = self.repair_frame or frame
             if users and location is None:
                 location = Location(frame.f_code.co_filename, entry[2])
             if owner is None and not passes_through:
@@ -158,6 +160,11 @@ class Locator:
         if key not in self._steps:
             self._steps[key] = steps_of(chain[::-1])
         return Site(path, method, self._steps[key]), location
+
+    def take_repair_frame(self) -> FrameType | None:
+        """Hand over `repair_frame`, which would keep its tensors alive."""
+        frame, self.repair_frame = self.repair_frame, None
+        return frame
 
     def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, bool]:
         code = frame.f_code

@@ -1,6 +1,6 @@
-"""Tell the machine's failures from the model's: memory that ran out, and a CUDA context that is lost.
+"""Tell the model's failures from all others: memory that ran out, a CUDA context that is lost, and our own bugs.
 
-Neither is an `Exception`, so that no handler meant for the model's own errors takes one for a finding.
+None of those is an `Exception`, so that no handler meant for the model's own errors takes one for a finding.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from ..core.location import Location
-from ..errors import describe
+from ..errors import UsageError, describe
 
 # Only torch's caching allocator raises a type of its own. The others raise RuntimeError.
 _NO_MEMORY = (
@@ -40,6 +40,52 @@ class DeviceLost(BaseException):
         self.size: int | None = None  # of the batch that was running; None for a kernel that was probed alone
         self.training = False
         self.by_original = False  # no repair and no forced value was in the run
+
+
+class OwnError(BaseException):
+    """fxguard's own code raised. That says nothing about the model either."""
+
+
+_raised: list[list[str]] = []  # for each step that is under way, the texts of the OwnErrors in it
+
+
+def own_error(error: Exception) -> OwnError:
+    """What to raise for an error in fxguard's own code."""
+    raise_if_machines(error)
+    text = describe(error)
+    for texts in _raised:
+        texts.append(text)
+    return OwnError(text)
+
+
+def reason(error: BaseException, work: str) -> str:
+    """Why work that could have found a fault at any size was not finished."""
+    if isinstance(error, OutOfMemory):
+        return f"{work} ran out of memory ({error})"
+    return f"{work} ended in fxguard's own error ({error if isinstance(error, OwnError) else describe(error)})"
+
+
+@contextlib.contextmanager
+def own_code() -> Iterator[None]:
+    """For code that is all fxguard's, or in which the model's errors are already caught."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise own_error(error) from error
+
+
+@contextlib.contextmanager
+def own_errors_raised() -> Iterator[None]:
+    """Raise an OwnError again if the model swallowed it, as a bare `except` does."""
+    _raised.append([])
+    try:
+        yield
+    finally:
+        texts = _raised.pop()
+    if texts:
+        raise OwnError(texts[0])
 
 
 def raise_if_machines(error: BaseException, module: str = "", location: Location | None = None) -> None:

@@ -12,11 +12,12 @@ from torch import nn
 
 from ..contract.records import Case
 from ..core import private, tree
+from ..core.tree import Inputs
 from ..errors import UsageError
 from ..report.model import MemoryEstimate
 from ..sizes import LARGEST
-from .example import Inputs
-from .program import Subject
+from .program import Program
+from .step import Watcher, backward_from_means, take_step
 from .symbolic import fake_inputs
 
 #: Copies of the trainable weights that each optimizer keeps, and that it needs for a moment during its step.
@@ -28,7 +29,6 @@ OPTIMIZERS = {
     "adam": (2, 1),
     "adamw": (2, 1),
 }
-_MODEST = 256
 _BLOCK = 512  # CUDA's caching allocator rounds up to this
 
 
@@ -54,7 +54,11 @@ class Budget:
         return Budget(limit, optimizer and str(optimizer).lower())
 
 
-class _Meter(private.TorchDispatchMode):
+class Unmeasurable(Exception):
+    """The model raises at the size that was to be measured."""
+
+
+class _Meter(private.TorchDispatchMode, Watcher):
     """Counts the bytes of every storage that is alive, on real or fake tensors."""
 
     def __init__(self) -> None:
@@ -67,6 +71,9 @@ class _Meter(private.TorchDispatchMode):
         self.count(result)
         self.calls += 1
         return result
+
+    def after_forward(self, output: Any) -> None:
+        backward_from_means(output)
 
     def count(self, node: Any) -> None:
         for tensor in tree.tensors(node):
@@ -86,45 +93,43 @@ class Usage(NamedTuple):
     calls: int
 
 
-def measure(subject: Subject, size: int, optimizer: str | None, fake: bool = True) -> Usage:
+def measure(program: Program, size: int, optimizer: str | None, fake: bool = True) -> Usage:
     """The most memory that tensors take during a forward, or in training mode during a whole step."""
+
+    def step(model: nn.Module, inputs: Inputs, _: Any = None) -> Usage:
+        meter = _Meter()
+        meter.count([list(model.parameters()), list(model.buffers()), inputs])
+        with meter:
+            outcome = take_step(model, inputs, Case(size), meter)
+        if outcome.error:
+            raise Unmeasurable(outcome.error)
+        kept, passing = OPTIMIZERS[optimizer or "sgd"] if program.training else (0, 0)
+        weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
+        return Usage(max(meter.peak, meter.now + passing * weights) + kept * weights, meter.calls)
+
     if not fake:
-        return subject.execute(
-            size, lambda: subject.inputs(Case(size)), lambda model, inputs, _: _step(model, inputs, subject, optimizer)
-        )
+        return program.execute(Case(size), step)
     fakes = private.Fakes()
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
-        return fakes.like(tensor, subject.placement.of_weight(tensor)).requires_grad_(tensor.requires_grad)
+        return fakes.like(tensor, program.placement.of_weight(tensor)).requires_grad_(tensor.requires_grad)
 
-    with subject.faked(substitute, fake_inputs(subject, fakes, size)) as (model, inputs), fakes.active():
-        return _step(model, inputs, subject, optimizer)
-
-
-def _step(model: nn.Module, inputs: Inputs, subject: Subject, optimizer: str | None) -> Usage:
-    meter = _Meter()
-    meter.count([list(model.parameters()), list(model.buffers()), inputs])
-    with meter:
-        output = model(*inputs[0], **inputs[1])
-        losses = [t.float().mean() for t in tree.tensors(output) if t.requires_grad]
-        if losses:
-            torch.stack(losses).sum().backward()
-    kept, passing = OPTIMIZERS[optimizer or "sgd"] if subject.training else (0, 0)
-    weights = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad)
-    return Usage(max(meter.peak, meter.now + passing * weights) + kept * weights, meter.calls)
+    with program.faked(substitute, fake_inputs(program, fakes, size)) as (model, inputs), fakes.active():
+        return step(model, inputs)
 
 
-def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate:
+def estimate(program: Program, budget: Budget, can_fake: bool) -> MemoryEstimate:
     """Measure at two small sizes, then correct the line through them at the size it points to."""
-    first = max(subject.example.size, 2) if not can_fake else 2
+    first = max(program.example.size, 2) if not can_fake else 2
     try:
-        usage = {n: measure(subject, n, budget.optimizer, can_fake) for n in (first, 2 * first)}
+        usage = {n: measure(program, n, budget.optimizer, can_fake) for n in (first, 2 * first)}
     except Exception:
-        if not can_fake or subject.is_meta:
+        if not can_fake or program.is_meta:
             raise
-        return estimate(subject, budget, can_fake=False)  # it reads its data, so measure it for real
+        return estimate(program, budget, can_fake=False)  # it reads its data, so measure it for real
     size = peak = 0
-    for _ in range(8):
+    modest = program.policy.memory_loop_size
+    for _ in range(program.policy.memory_corrections):
         peaks = {n: used.peak for n, used in usage.items()}
         # The peak moves between stages of the step as the batch grows, so keep a point on each side of the limit.
         fits = sorted(n for n in peaks if peaks[n] <= budget.limit)
@@ -134,13 +139,13 @@ def estimate(subject: Subject, budget: Budget, can_fake: bool) -> MemoryEstimate
         size = int(min(max(a + (budget.limit - peaks[a]) // slope, 0), LARGEST))
         peak = int(peaks[a] + slope * (max(size, 1) - a))
         # A model that loops over its rows takes as long on fake tensors as the batch is large.
-        no_loop = _MODEST in usage and usage[_MODEST].calls <= 1.1 * usage[first].calls
-        trial = max(size, 1) if no_loop else min(max(size, 1), _MODEST)
+        no_loop = modest in usage and usage[modest].calls <= 1.1 * usage[first].calls
+        trial = max(size, 1) if no_loop else min(max(size, 1), modest)
         if not can_fake or trial in usage:
             break
         try:
-            usage[trial] = measure(subject, trial, budget.optimizer)
+            usage[trial] = measure(program, trial, budget.optimizer)
         except Exception:  # the model fails at that size for another reason
             break
-    workload = f"a training step with {budget.optimizer or 'sgd'}" if subject.training else "a forward"
+    workload = f"a training step with {budget.optimizer or 'sgd'}" if program.training else "a forward"
     return MemoryEstimate(budget.limit, workload, size, peak)

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..core import tree
-from .example import Inputs, may_be_lengths
+from ..core.tree import Inputs
+from .example import may_be_lengths
 
 CPU = torch.device("cpu")
 

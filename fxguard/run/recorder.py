@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import sys
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,16 +17,17 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..contract.records import Call, Failure, Run, Value
+from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace, Value
 from ..core import private, tree
 from ..core.formula import Dim
-from ..core.location import Location
+from ..core.tree import Inputs
 from ..errors import describe
-from .example import Inputs, name_of
+from ..repair import Repair
+from . import machine
 from .locate import Locator, extension_name, profiled
+from .program import Program
+from .step import Watcher
 from .weights import Weights
-
-Invoke = Callable[[Call, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _METADATA = frozenset({
     "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
@@ -35,46 +38,76 @@ _TO_PYTHON = frozenset({
     "__bool__", "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__", "equal", "allclose",
     "is_nonzero", "__contains__", "data_ptr",
 })  # fmt: skip
+_WRITES_ROWS = ("index_add", "index_copy", "index_put", "index_fill", "scatter")
 
 
 class NeedsData(BaseException):
     """A run on fake tensors cannot go on. Not an Exception, so that the model's own handlers let it pass."""
 
-    run: Run | None = None  # as far as it got
+    trace: Trace | None = None  # as far as it got
 
 
-class Recorder(TorchFunctionMode):
-    def __init__(self, run: Run, model: nn.Module, fallback: Location | None, invoke: Invoke | None = None) -> None:
-        """`invoke` makes each call in place of torch, as a run on fake tensors needs."""
+class Recorder(TorchFunctionMode, Watcher):
+    """Records a forward. A subclass may add a backward, or make the calls in another way."""
+
+    real = True
+
+    def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__()
-        self.run, self.invoke = run, invoke
-        self.locator = Locator(model, fallback)
+        self.case, self.training, self.policy = case, program.training, program.policy
+        self.locator = Locator(model, program.origin)
         self.is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None  # marks the calls that make such values
         self.watch_extensions = False  # see calls into compiled code, at some cost in time
+        self.samples: dict[CallKey, Inputs] | None = None  # if set, masks are kept too
         self.weights = Weights(set())  # of the model's copy
-        self.keep_samples = False
-        self._names = {id(t): f"parameter {n}" for n, t in model.named_parameters()}
-        self._names.update({id(t): f"buffer {n}" for n, t in model.named_buffers()})
+        self.symbols: dict[Any, Any] = {}  # our symbol for each of torch's
+        # What goes into the trace.
+        self.calls: list[Call] = []
+        self.reads: list[Call] = []
+        self.output: Any = None
+        self.error: Symptom | None = None
+        self.extension: str | None = None
+        self.needs_data = self.drew_in_python = self.skipped_backward = False
+        self.bytes = self._weight_bytes = 0
+
+        self._origins = {id(t): (Role.PARAMETER, name) for name, t in model.named_parameters()}
+        self._origins.update({id(t): (Role.BUFFER, name) for name, t in model.named_buffers()})
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
-        self._tracks_gradients = run.real
+        self._formulas: dict[Any, Any] = {}
+        self._tracks_gradients = self.real
         self._counts = Counter[Any]()
         self._inside: Call | None = None
         self._failed: tuple[int, Call] | None = None
-        self._top: FrameType | None = None
+        self._start = time.perf_counter()
 
-    def forward(self, model: Callable[..., Any], inputs: Inputs) -> Any:
-        for path, leaf in tree.leaves(inputs):
-            if isinstance(leaf, torch.Tensor):
-                self._register(leaf, None, name_of(path))
-        self._top = sys._getframe()
-        try:
-            with private.watching_functions(self._function), self.profiling(), self:
-                output = model(*inputs[0], **inputs[1])
-        finally:
-            self._top = None
-            self.run.namespaces = list(self.locator.namespaces.values())
-        self.run.output = self.abstract(output)
-        return output
+    def trace(self, **fields: Any) -> Trace:
+        cost = self.policy.fake_cost(len(self.calls))
+        if self.real:
+            cost = self.policy.cost(len(self.calls), self.bytes + self._weight_bytes, backward=self.training)
+        return Trace(
+            self.case, self.training, self.real, tuple(self.calls), tuple(self.reads), self.output, self.error,
+            extension=self.extension, needs_data=self.needs_data, namespaces=list(self.locator.namespaces.values()),
+            thorough=self.samples is not None, drew_in_python=self.drew_in_python,
+            skipped_backward=self.skipped_backward, bytes=self.bytes, cost=cost,
+            seconds=time.perf_counter() - self._start, **fields,
+        )  # fmt: skip
+
+    @contextlib.contextmanager
+    def around_forward(self, inputs: Inputs) -> Iterator[None]:
+        with machine.own_code():
+            for path, leaf in tree.leaves(inputs):
+                if isinstance(leaf, torch.Tensor):
+                    self._register(leaf, None, (Role.INPUT, tree.spell(str(path[1]), path[2:])))
+        with private.watching_functions(self._function), self.profiling(), self:
+            yield
+
+    def after_forward(self, output: Any) -> None:
+        with machine.own_code():
+            self.output = self.abstract(output)
+
+    def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call. An error that does not come out of `run` is taken to be fxguard's own."""
+        return run(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -84,10 +117,11 @@ class Recorder(TorchFunctionMode):
             if name not in _VIEW_ATTRIBUTES:
                 return func(*args, **kwargs)
         if name == "__len__":
-            self.locator.here(sys._getframe(1), self._top)  # notes the caller's globals
+            with machine.own_code():
+                self.locator.here(sys._getframe())  # notes the caller's globals
         if name in _METADATA or self._inside is not None:
             return func(*args, **kwargs)
-        return self._record(func, name, func, args, kwargs, private.is_foreign_operator(func))
+        return self._record(func, name, func, args, kwargs)
 
     def _function(self, cls: type, forward: Any, context: tuple[Any, ...], args: tuple[Any, ...], kwargs: Any) -> Any:
         # A Function that is handed code to run, as a checkpoint is, is no kernel: look inside it.
@@ -101,44 +135,74 @@ class Recorder(TorchFunctionMode):
         def run(*args: Any, **kwargs: Any) -> Any:
             return forward(*context, *args, **kwargs)
 
-        return self._record(cls, cls.__name__, run, args, kwargs, True, context)
+        return self._record(cls, cls.__name__, run, args, kwargs, context)
 
-    def _record(
-        self, function: Any, name: str, run: Any, args: Any, kwargs: Any, kernel: bool, context: Any = ()
-    ) -> Any:
-        site, location = self.locator.here(sys._getframe(2), self._top)
-        call = self._inside = Call(function, name, (), {}, site, location, self.run, is_kernel=kernel)
+    def _record(self, function: Any, name: str, run: Any, args: Any, kwargs: Any, context: Any = None) -> Any:
+        """`context` is given for an autograd Function."""
+        passed_on = None
+
+        def run_for_the_model(*args: Any, **kwargs: Any) -> Any:
+            nonlocal passed_on
+            try:
+                return run(*args, **kwargs)
+            except Exception as error:
+                passed_on = id(error)
+                raise
+
         try:
-            call.args = tuple(self.abstract(a, call.inputs) for a in args)
-            call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
-            call.by_repair = self.locator.in_repair
-            call.autocast = _autocast_type(call)
-            for value in call.inputs:
-                value.users.append(call)
-            call.occurrence = self._counts[site, name]
-            self._counts[site, name] += 1
-            self.run.calls.append(call)
-            if name in _TO_PYTHON or call.selects:
-                self.run.reads.append(call)
-            if self.keep_samples and name in ("nonzero", "argwhere") and args and args[0].numel() <= 2**20:
-                call.inputs[0].data = args[0].detach().clone()
-            for ctx in context:
-                ctx._fxguard_call = call
-            if kernel and self.keep_samples and call.occurrence < 64:
-                call.sample = tree.map_leaves(self._snapshot, (args, kwargs))
-            result = self.invoke(call, run, args, kwargs) if self.invoke else run(*args, **kwargs)
-            call.in_place = bool(args) and result is args[0]
-            call.result = self.abstract(result, call.outputs, call)
-            if self.is_bad:
-                written = [t for t in tree.tensors(args) if kernel or self._names.get(id(t), "").startswith("buffer")]
-                made = [t for t in tree.tensors((result, written)) if t.layout == torch.strided]
-                call.non_finite = any(self.is_bad(t).any() for t in made if t.is_floating_point())
+            call = self._begin(function, name, args, kwargs, context)
+            result = self.invoke(call, run_for_the_model, args, kwargs)
+            self._end(call, args, result)
             return result
         except Exception as error:
-            self._failed = id(error), call
-            raise
+            if id(error) == passed_on:
+                self._failed = id(error), call
+                raise
+            if not self.real and private.is_fake_limitation(error):
+                raise NeedsData(describe(error)) from error
+            raise machine.own_error(error) from error
         finally:
             self._inside = None
+
+    def _begin(self, function: Any, name: str, args: Any, kwargs: Any, context: Any) -> Call:
+        site, location = self.locator.here(sys._getframe(3))
+        call = self._inside = Call(function, name, (), {}, site, location)
+        call.is_kernel = context is not None or private.is_foreign_operator(function)
+        call.by_repair = self.locator.take_repair_frame() is not None
+        call.args = tuple(self.abstract(a, call.inputs) for a in args)
+        call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
+        call.autocast = _autocast_type(call)
+        call.occurrence = self._counts[site, name]
+        self._counts[site, name] += 1
+        self.calls.append(call)
+        for value in call.inputs:
+            value.users.append(call)
+            if value.role is Role.PARAMETER:
+                self._weight_bytes += _bytes(value)
+        if name in _TO_PYTHON or call.selects:
+            self.reads.append(call)
+        if name in ("nonzero", "argwhere") and args:  # they take any tensor as a mask
+            self._keep_mask(call.inputs[0], args[0])
+        for ctx in context or ():
+            ctx.fxguard_call = call
+        if call.is_kernel and self.samples is not None and call.occurrence < self.policy.sampled_kernel_calls:
+            self.samples[call.key] = tree.map_leaves(self._snapshot, (args, kwargs))
+        return call
+
+    def _end(self, call: Call, args: Any, result: Any) -> None:
+        call.in_place = bool(args) and result is args[0]
+        call.result = self.abstract(result, call.outputs, call)
+        if self.is_bad:
+            written = [t for t in tree.tensors(args) if call.is_kernel or self._origin(t)[0] is Role.BUFFER]
+            made = [t for t in tree.tensors((result, written)) if t.layout == torch.strided]
+            call.non_finite = any(self.is_bad(t).any() for t in made if t.is_floating_point())
+
+    def _origin(self, tensor: torch.Tensor) -> tuple[Role, str]:
+        return self._origins.get(id(tensor), (Role.ATTRIBUTE, ""))
+
+    def _keep_mask(self, value: Value, tensor: torch.Tensor) -> None:
+        if self.samples is not None and math.prod(value.shape) <= self.policy.kept_mask_elements:
+            value.data = tensor.detach().clone()
 
     def _snapshot(self, _: tree.Path, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -148,77 +212,98 @@ class Recorder(TorchFunctionMode):
 
     def abstract(self, node: Any, found: list[Value] | None = None, source: Call | None = None) -> Any:
         """`node` with `Value`s for its tensors and `Dim`s for its symbolic numbers."""
-        if isinstance(node, torch.Tensor):
-            known = None if source else self._values.get(id(node))
-            if known and known[0]() is node:
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, torch.SymInt):
+                return self._length(leaf)
+            if isinstance(leaf, torch.Size):
+                return leaf if found is None else tuple(map(self._length, leaf))
+            known = None if source else self._values.get(id(leaf))
+            if known and known[0]() is leaf:
                 value = known[1]
             else:
-                value = self._register(node, source, self._names.get(id(node), "attribute"))
+                value = self._register(leaf, source, (Role.RESULT, "") if source else self._origin(leaf))
             if found is not None:
                 found.append(value)
             return value
-        if isinstance(node, torch.SymInt):
-            return _length(node)
-        if isinstance(node, slice):
-            return slice(*(self.abstract(part, found) for part in (node.start, node.stop, node.step)))
-        if isinstance(node, torch.Size):
-            return tuple(map(_length, node)) if found is not None else node
-        items = tree.children(node)
-        return node if items is None else _rebuild(node, [(k, self.abstract(v, found, source)) for k, v in items])
 
-    def _register(self, tensor: torch.Tensor, source: Call | None, name: str) -> Value:
+        return tree.substitute(node, (torch.Tensor, torch.SymInt, torch.Size), convert)
+
+    def _length(self, size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        formula, hint = private.expression(size)
+        if hint is None:
+            raise NeedsData("a length depends on the data")
+        if formula not in self._formulas:
+            self._formulas[formula] = formula.xreplace(self.symbols)
+        return Dim(hint, self._formulas[formula]) if formula.free_symbols else int(hint)
+
+    def _register(self, tensor: torch.Tensor, source: Call | None, origin: tuple[Role, str]) -> Value:
         shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
-        shape = () if shapeless else tuple(map(_length, tensor.shape))
-        value = Value(shape, tensor.dtype, source, "" if source else name, device=tensor.device)
+        shape = () if shapeless else tuple(map(self._length, tensor.shape))
+        value = Value(shape, tensor.dtype, source, *origin, device=tensor.device)
         value.requires_grad = tensor.requires_grad if self._tracks_gradients else None
         if not shapeless and tensor.layout == torch.strided:
             value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
-        if (
-            source
-            and shape
-            and not source.name.startswith(("index_add", "index_copy", "index_put", "index_fill", "scatter"))
-        ):
-            value.selected = any(v.selected and v.shape[0] == shape[0] for v in source.inputs) or (
-                source in self.run.reads[-1:] and source.selects
-            )
+        if source and shape and not source.name.startswith(_WRITES_ROWS):
+            is_selection = source in self.reads[-1:] and source.selects
+            value.selected = is_selection or any(v.selected and v.shape[0] == shape[0] for v in source.inputs)
         if source and not source.in_place:
-            self.run.bytes += math.prod(shape) * tensor.dtype.itemsize
-        if self.keep_samples and tensor.dtype == torch.bool and self.run.real and math.prod(shape) <= 2**20:
-            value.data = tensor.detach().clone()
+            self.bytes += _bytes(value)
+        if tensor.dtype == torch.bool:
+            self._keep_mask(value, tensor)
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value
 
-    def failure(self, error: Exception, backward: bool) -> Failure:
-        """Describe an error that ended the run."""
+    def failed(self, error: Exception, in_backward: bool) -> None:
         frames = [(t.tb_frame, t.tb_lasti, t.tb_lineno) for t in _traceback(error)][::-1]
         site, location = self.locator.place(frames)
         call = None
-        causes = {id(e) for e in (error, error.__cause__, error.__context__)}
-        if backward:
+        if in_backward:
             for ctx, cls in filter(None, (private.backward_context(frame) for frame, _, _ in frames)):
-                last = next((c for c in reversed(self.run.calls) if c.function is cls), None)
-                call = getattr(ctx, "_fxguard_call", last)
-        elif self._failed and self._failed[0] in causes:
+                last = next((c for c in reversed(self.calls) if c.function is cls), None)
+                call = getattr(ctx, "fxguard_call", last)
+        elif self._failed and self._failed[0] in map(id, (error, error.__cause__, error.__context__)):
             call = self._failed[1]
         operands: list[Value] = []
         if call is not None:
             site, location, operands = call.site, call.location, call.inputs
-        elif frames and not backward:
+        elif frames and not in_backward:
             held = [v if type(v) in (tuple, list) else [v] for v in frames[0][0].f_locals.values()]
             self.abstract([v for group in held for v in group if isinstance(v, torch.Tensor)], operands)
-        message = describe(error) + " (in backward)" * backward
-        return Failure("raises", message, self.run, self.run.sizes, site, location, call, operands)
+        machine.raise_if_machines(error, site.module, location)
+        message = f"{describe(error)} (in backward)" if in_backward else describe(error)
+        repair = _repair_to_blame(self.locator.take_repair_frame(), call)
+        self.error = Symptom(Kind.RAISES, message, site, location, call, operands, type(error), in_backward, repair)
 
     def profiling(self) -> contextlib.AbstractContextManager[None]:
         return profiled(self._profile) if self.watch_extensions else contextlib.nullcontext()
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and (name := extension_name(frame, function)):
-            self.run.extension = name
-            if not self.run.real:
+            self.extension = name
+            if not self.real:
                 raise NeedsData(f"it calls compiled code ({name})")
-            self.run.needs_data |= self._inside is None
-            self.weights.before_compiled_code(list(frame.f_locals.values()))
+            self.needs_data |= self._inside is None
+            with machine.own_code():
+                self.weights.before_compiled_code(list(frame.f_locals.values()))
+
+
+def _repair_to_blame(frame: FrameType | None, failed: Call | None) -> type[Repair] | None:
+    """The repair that is running in this frame, unless the error came out of the call that it wraps."""
+    if frame is None:
+        return None
+    repair, *arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:3])
+    callee = arguments[-1] if arguments else None
+    if failed is not None and (failed.is_kernel or failed.function is callee):
+        return None
+    leaves_no_trace = inspect.isbuiltin(callee) and not (callee.__module__ or "").startswith("torch")
+    return None if leaves_no_trace else type(repair)  # type: ignore[return-value]
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
 
 
 def _autocast_type(call: Call) -> torch.dtype | None:
@@ -226,22 +311,6 @@ def _autocast_type(call: Call) -> torch.dtype | None:
     if device is None or device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
         return None
     return torch.get_autocast_dtype(device.type)
-
-
-def _rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
-    try:
-        return tree.rebuild(node, items)
-    except Exception:  # a container that checks what it holds
-        return tuple(value for _, value in items) if isinstance(node, (tuple, list)) else dict(items)
-
-
-def _length(size: Any) -> int:
-    if not isinstance(size, torch.SymInt):
-        return size
-    formula, hint = private.expression(size)
-    if hint is None:
-        raise NeedsData("a length depends on the data")
-    return Dim(hint, formula) if formula.free_symbols else int(hint)
 
 
 def _traceback(error: BaseException) -> Iterator[TracebackType]:

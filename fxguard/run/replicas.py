@@ -1,4 +1,4 @@
-"""Run a DataParallel that is inside the model one chunk after another, where the recorder can see it."""
+"""Keep a run to one thread and one process, where the recorder can see it, whatever replicas the model has."""
 
 from __future__ import annotations
 
@@ -69,3 +69,16 @@ def tells_its_replicas(model: nn.Module) -> bool:
 def spans_replicas(module: nn.Module) -> bool:
     """Whether this is a BatchNorm of the Synchronized-BatchNorm-PyTorch kind, which counts over all replicas."""
     return isinstance(module, private.BatchNormBase) and hasattr(module, "_is_parallel")
+
+
+def keep_from_waiting(model: nn.Module, shares_statistics: bool) -> None:
+    """Put in eval mode the layers that count over other replicas or ranks, which a run would wait for in vain.
+
+    One replica's rows cannot fail such a layer, so nothing is missed.
+    """
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    for module in model.modules():
+        if shares_statistics and spans_replicas(module):
+            module.training = False
+        elif distributed and isinstance(module, nn.SyncBatchNorm):
+            module.training &= torch.distributed.get_world_size(module.process_group) <= 1

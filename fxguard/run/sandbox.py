@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import nn
 
-from ..core import private, tree
+from ..core import private
 from . import machine, settings
 from .asserts import AssertGuard
 from .copier import Copier
-from .replicas import spans_replicas
 from .weights import Weights, is_plain
 
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
@@ -95,36 +91,3 @@ def reach(roots: dict[str, Any]) -> Reach:
     uses_threads = copier.names.uses_threads  # whose writes no guard would see
     copier.release()
     return Reach(copier.shared, storages if uses_threads else set())
-
-
-def python_draws() -> Any:
-    """Changes when Python's or numpy's generator is used."""
-    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
-
-
-def set_mode(model: nn.Module, training: bool, shares_statistics: bool) -> None:
-    """The mode that a model is in is left as it stands, so that frozen layers stay frozen."""
-    if model.training != training:
-        model.train(training)
-    for module in model.modules() if shares_statistics else ():
-        if spans_replicas(module):  # one replica's rows cannot fail it
-            module.training = False
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for module in model.modules():
-            # Its statistics span the ranks, so one row is fine, and a collective here would wait for them in vain.
-            if isinstance(module, nn.SyncBatchNorm) and torch.distributed.get_world_size(module.process_group) > 1:
-                module.training = False
-
-
-def backward(output: Any) -> None:
-    """Backward from every output, with uneven weights so that gradients through a normalisation do not cancel."""
-    live = [t for t in tree.tensors(output) if t.requires_grad and t.layout == torch.strided and not t.is_nested]
-    weights = [cotangent(t) for t in live]
-    if live:
-        private.run_backward(live, weights)
-
-
-def cotangent(tensor: torch.Tensor) -> torch.Tensor:
-    count = tensor.numel()
-    values = torch.arange(count, device=tensor.device, dtype=torch.float32).cos_().div_(max(count, 1) ** 0.5)
-    return values.to(tensor.dtype).view(tensor.shape)

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from ..contract.records import Call, Case, Run, Value
+from ..contract.records import Call, Case, Trace, Value
 from ..core import private, tree
-from ..core.formula import Dim, satisfying
+from ..core.formula import BATCH, Dim, satisfying
+from ..core.tree import Inputs
 from ..errors import describe
 from ..sizes import SizeSet
-from . import settings
-from .example import Inputs
-from .program import Subject
+from .program import Program
 from .recorder import NeedsData, Recorder
+from .step import take_step
 
 #: Gives a kernel's result on fake arguments without calling it.
 Boundary = Callable[[Call, private.Fakes, tuple[Any, ...], dict[str, Any]], Any]
@@ -37,35 +38,37 @@ _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.devic
 
 
 def run_symbolic(
-    subject: Subject, hint: int, sizes: SizeSet, real: Sequence[Run], boundary: Boundary | None, guarded: bool
-) -> Run:
+    program: Program,
+    hint: int,
+    sizes: SizeSet,
+    earlier: Sequence[Trace] = (),
+    boundary: Boundary | None = None,
+    guarded: bool = True,
+) -> Trace:
     """Run with a symbolic batch that is `hint` wherever the code must choose.
 
-    The result stands for those of `sizes` at which it would have chosen alike. Raises NeedsData if the model cannot
+    The trace is valid for those of `sizes` at which it would have chosen alike. Raises NeedsData if the model cannot
     run without data. `guarded` also watches for compiled code on a path that no real run has taken.
     """
     fakes = private.Fakes()
-    run = _run(subject, fakes, fakes.batch(hint), hint, real, boundary, guarded)
+    batch = fakes.batch(hint)
+    symbols = {private.expression(batch)[0]: BATCH}
+    trace = _run(program, Case(hint), fakes, batch, symbols, earlier, boundary, guarded)
+    # Any other symbol is a length that depends on the data, and so says nothing about the sizes.
+    guards = [guard.xreplace(symbols) for guard in fakes.guards() if guard.free_symbols <= symbols.keys()]
     try:
-        run.sizes = satisfying([g for g in fakes.guards() if _on_batch_alone(g)], sizes)
+        return replace(trace, valid_for=satisfying(guards, sizes))
     except NotImplementedError as error:
         raise NeedsData(str(error)) from error
-    if run.failure:
-        run.failure.sizes = run.sizes
-    return run
 
 
-def run_concrete(subject: Subject, size: int, real: Sequence[Run], boundary: Boundary | None) -> Run:
+def run_concrete(program: Program, size: int, earlier: Sequence[Trace], boundary: Boundary | None) -> Trace:
     """Run at one size without allocating it. With no `boundary`, kernels that are plain Python run on the fakes."""
-    return _run(subject, private.Fakes(), size, size, real, boundary, guarded=True)
+    return _run(program, Case(size), private.Fakes(), size, {}, earlier, boundary, guarded=True)
 
 
-def _on_batch_alone(guard: Any) -> bool:
-    return all(symbol.name.startswith("s") for symbol in guard.free_symbols)
-
-
-def fake_inputs(subject: Subject, fakes: private.Fakes, batch: Any) -> Inputs:
-    example, placement = subject.example, subject.placement
+def fake_inputs(program: Program, fakes: private.Fakes, batch: Any) -> Inputs:
+    example, placement = program.example, program.placement
     if not example.can_be_symbolic:
         return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), example.at(batch))
 
@@ -88,40 +91,54 @@ def _strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
 
 
 def _run(
-    subject: Subject,
+    program: Program,
+    case: Case,
     fakes: private.Fakes,
     batch: Any,
-    size: int,
-    real: Sequence[Run],
+    symbols: dict[Any, Any],
+    earlier: Sequence[Trace],
     boundary: Boundary | None,
     guarded: bool,
-) -> Run:
-    subject.announce(size)
-    start = time.perf_counter()
-    run = Run(Case(size), subject.training, real=False, sizes=SizeSet([size]))
+) -> Trace:
+    program.announce(case.size)
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
         if torch.nn.parameter.is_lazy(tensor) or not is_dense or tensor.is_quantized:
             raise NeedsData("it holds lazy, sparse, nested or quantised tensors")
-        return fakes.like(tensor, subject.placement.of_weight(tensor))
+        return fakes.like(tensor, program.placement.of_weight(tensor))
 
-    with subject.faked(substitute, fake_inputs(subject, fakes, batch)) as (model, inputs):
-        recorder = Recorder(run, model, subject.origin, _Invoker(fakes, real, boundary))
-        recorder.watch_extensions = guarded
-        settings.seed()
+    with program.faked(substitute, fake_inputs(program, fakes, batch)) as (model, inputs):
+        recorder = _FakeRecorder(program, model, case, _Invoker(fakes, earlier, boundary))
+        recorder.symbols, recorder.watch_extensions = symbols, guarded
         try:
-            with fakes.active(), symbolic_len([n for r in real for n in r.namespaces]):
-                recorder.forward(model, inputs)
-        except Exception as error:
-            if private.is_fake_limitation(error):
-                raise NeedsData(describe(error)) from error
-            run.failure = recorder.failure(error, backward=False)
+            with symbolic_len([namespace for trace in earlier for namespace in trace.namespaces]):
+                take_step(model, inputs, case, recorder)
         except NeedsData as error:
-            error.run = run
+            error.trace = recorder.trace()
             raise
-    run.seconds = time.perf_counter() - start
-    return run
+    return recorder.trace()
+
+
+class _FakeRecorder(Recorder):
+    real = False
+
+    def __init__(self, program: Program, model: nn.Module, case: Case, invoker: _Invoker) -> None:
+        super().__init__(program, model, case)
+        self.invoker = invoker
+
+    @contextlib.contextmanager
+    def around_forward(self, inputs: Inputs) -> Iterator[None]:
+        with self.invoker.fakes.active(), super().around_forward(inputs):
+            yield
+
+    def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.invoker(call, run, args, kwargs)
+
+    def failed(self, error: Exception, in_backward: bool) -> None:
+        if private.is_fake_limitation(error):
+            raise NeedsData(describe(error)) from error
+        super().failed(error, in_backward)
 
 
 @contextlib.contextmanager
@@ -146,9 +163,10 @@ def symbolic_len(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
 class _Invoker:
     """Makes the calls of a fake run, and skips those whose result is already known."""
 
-    def __init__(self, fakes: private.Fakes, real: Sequence[Run], boundary: Boundary | None) -> None:
-        self.fakes, self.real, self.boundary = fakes, [run for run in real if run.real], boundary
-        self.earlier = [run for run in real if run.size > 1 and not run.raised][:1]
+    def __init__(self, fakes: private.Fakes, earlier: Sequence[Trace], boundary: Boundary | None) -> None:
+        self.fakes, self.boundary = fakes, boundary
+        self.real = [trace for trace in earlier if trace.real and not trace.error]
+        self.template = next((trace for trace in earlier if trace.size > 1 and not trace.error), None)
         self.known: dict[Any, Any] = {}
         self.counting: set[Call] = set()  # calls whose values count up to the batch size
 
@@ -197,7 +215,7 @@ class _Invoker:
 
         This saves torch's symbolic arithmetic, and a convolution's guard at 16 rows, where it picks another kernel.
         """
-        x, twin = call.argument(0, ""), next((t for run in self.earlier if (t := run.by_key.get(call.key))), None)
+        x, twin = call.argument(0, ""), self.template.by_key.get(call.key) if self.template else None
         if not isinstance(x, Value) or x.rank < 2 or twin is None or not isinstance(twin.result, Value):
             return None
         if call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank:
@@ -205,14 +223,13 @@ class _Invoker:
         rows, then, result = x.shape[0], twin.inputs[0].shape[0], twin.result
         if not isinstance(rows, Dim) or not _is_multiple(rows.formula) or then < 2 or result.shape[:1] != (then,):
             return None
-        if _constants(call) != _constants(twin) or result.strides[:1] != (math.prod(result.shape[1:]),):
+        if not _same_constants(call, twin) or result.strides[:1] != (math.prod(result.shape[1:]),):
             return None
         for value, old in zip(call.inputs, twin.inputs, strict=True):
             batched = value.rank == x.rank and getattr(value.shape[0], "formula", None) == rows.formula
-            if _fixed(value)[batched:] != old.shape[batched:] or (value.dtype, value.strides) != (
-                old.dtype,
-                old.strides,
-            ):
+            if _fixed(value)[batched:] != old.shape[batched:]:
+                return None
+            if (value.dtype, value.strides) != (old.dtype, old.strides):
                 return None
             if not batched and not _ignores_rows(call, value, x):
                 return None
@@ -240,7 +257,7 @@ class _Invoker:
         source = call if call.name in _LOGICAL else call.inputs[0].source
         if source is None or source.name not in _LOGICAL or any(v.source in self.counting for v in source.inputs):
             return None
-        answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real if not run.raised}
+        answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real}
         return answers.pop() if len(answers) == 1 else None
 
 
@@ -253,10 +270,16 @@ def _is_multiple(formula: Any) -> bool:
     return all(part.is_Symbol or (part.is_Integer and part > 0) for part in parts)
 
 
-def _constants(call: Call) -> list[Any]:
-    """The arguments other than tensors. A length that follows the batch equals nothing."""
-    leaves = tree.leaves((call.args, call.kwargs))
-    return [(p, Value if isinstance(v, Value) else object() if isinstance(v, Dim) else v) for p, v in leaves]
+def _same_constants(call: Call, twin: Call) -> bool:
+    """Whether the arguments other than tensors are equal. A length that follows the batch equals nothing."""
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, Value) or isinstance(b, Value):
+            return type(a) is type(b)
+        return not isinstance(a, Dim) and tree.same(a, b)
+
+    mine, theirs = (dict(tree.leaves((c.args, c.kwargs))) for c in (call, twin))
+    return list(mine) == list(theirs) and all(map(same, mine.values(), theirs.values()))
 
 
 def _ignores_rows(call: Call, weight: Value, x: Value) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core import private, tree
+from . import machine
 
 _ALWAYS_COPIED = 2**16  # bytes; biases and running statistics, which are cheaper to copy than to watch
 _ALLOWANCE = 2**24  # bytes of larger tensors that are copied too, so that a small model runs unwatched
@@ -135,11 +136,12 @@ class _WriteGuard(private.OpWatcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
-        for position, name in private.written_arguments(func):
-            if position < len(args):
-                args[position] = tree.map_tensors(self.weights.writable, args[position])
-            elif name in kwargs:
-                kwargs[name] = tree.map_tensors(self.weights.writable, kwargs[name])
+        with machine.own_code():
+            for position, name in private.written_arguments(func):
+                if position < len(args):
+                    args[position] = tree.map_tensors(self.weights.writable, args[position])
+                elif name in kwargs:
+                    kwargs[name] = tree.map_tensors(self.weights.writable, kwargs[name])
         return func(*args, **kwargs)
 
 
@@ -153,5 +155,6 @@ class _ExposureGuard(TorchFunctionMode):
         if name == "__get__":
             name = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")
         if name in _EXPOSING and args and isinstance(args[0], Tensor):
-            args = (self.weights.writable(args[0]), *args[1:])
+            with machine.own_code():
+                args = (self.weights.writable(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))

@@ -1,126 +1,112 @@
-"""What a sweep found in one mode. Rules read it, and may ask it for further runs."""
+"""The engine's side of a `Study`."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from torch import nn
 
 from ..batches import Batches
-from ..contract.records import Call, Case, Failure, Run, Value
-from ..core.formula import Dim
+from ..contract.cover import Cover
+from ..contract.kernel import Kernel, Probes
+from ..contract.records import Call, Case
+from ..contract.study import Study
 from ..core.location import Location
+from ..errors import PatchError
 from ..repair import Plan, Site
-from ..run import machine
-from ..run.example import Example
-from ..sizes import SizeSet
-from .kernel import Kernel
+from ..run import replicas
+from ..run.machine import own_code
+from .clock import Clock
+from .lone_kernel import LoneKernel
+from .pattern import UNKNOWN
 from .runner import Runner
-from .survey import Clock
+from .sweep import Sweep
 
 
-@dataclass(eq=False)
-class Study:
-    """All sizes here are those that one replica sees."""
+def open_studies(sweeps: Sequence[Sweep], batches: Batches, target: str, clock: Clock) -> list[Study]:
+    """One for each mode, with lists of their own, so that what a rule does to them reaches no other."""
+    studies: list[Study] = []
+    for sweep in sweeps:
+        program = sweep.runner.program
+        study = _SweepStudy(
+            program.model, program.example, program.training, program.device.type, target, batches, program.policy,
+            list(sweep.covers), list(sweep.failures), list(sweep.undecided), studies, sweep, clock, clock.left,
+        )  # fmt: skip
+        studies.append(study)
+    return studies
 
-    runner: Runner
-    batches: Batches
-    target: str  # whose kernel limits count: "cpu" or "cuda"
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _SweepStudy(Study):
+    """What runs the model is marked as `own_code`, so that a bug in it is not put down to the rule."""
+
+    sweep: Sweep
     clock: Clock
-    seconds: float = 0.0  # this mode's share of the time limit
-    runs: list[Run] = field(default_factory=list)  # the example's comes first
-    failures: list[Failure] = field(default_factory=list)
-    undecided: list[tuple[SizeSet, str]] = field(default_factory=list)
-    modes: Sequence[Study] = ()  # the studies of every mode that is checked, including this one
+    seconds: float  # that the clock began with; outside rules may read this, `runner` and `spare_time`
 
     @property
-    def sizes(self) -> SizeSet:
-        return self.batches.local
-
-    @property
-    def training(self) -> bool:
-        return self.runner.subject.training
-
-    @property
-    def device(self) -> str:
-        return self.runner.subject.device.type
-
-    @property
-    def model(self) -> nn.Module:
-        """The caller's model, to look at and never to run."""
-        return self.runner.subject.model
-
-    @property
-    def example(self) -> Run:
-        """The run on the example itself."""
-        return self.runs[0]
-
-    @property
-    def inputs(self) -> Example:
-        """The example's inputs, and where their samples lie."""
-        return self.runner.subject.example
-
-    def location(self, module: str = "") -> Location:
-        return self.runner.subject.location(module)
-
-    def calls(self, *names: str) -> Iterator[Call]:
-        """The calls to functions of these names, in every run; with no names, every call."""
-        for run in self.runs:
-            yield from (call for call in run.calls if not names or call.name in names)
-
-    def reach(self, run: Run) -> SizeSet:
-        """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
-        return self.sizes if run.case.rows else run.sizes
-
-    def twins(self, call: Call) -> Iterator[Call]:
-        """The same call in other runs."""
-        for run in self.runs if len(self.runs) <= 24 else (*self.runs[:18], *self.runs[-6:]):
-            if run is not call.run and (twin := run.by_key.get(call.key)) and len(twin.inputs) == len(call.inputs):
-                yield twin
-
-    def varying(self, call: Call, value: Value) -> tuple[bool, ...]:
-        """For each axis of one of the call's tensors, whether its length changes with the batch or the data."""
-        position = [*call.inputs, *call.outputs].index(value)
-        others = [(twin.inputs + twin.outputs)[position : position + 1] for twin in self.twins(call)]
-        shapes = [value.shape, *(other[0].shape for other in others if other and other[0].rank == value.rank)]
-        return tuple(len(set(ns)) > 1 or any(isinstance(n, Dim) for n in ns) for ns in zip(*shapes, strict=True))
-
-    def run(self, case: Case) -> Run:
-        """Run a case of the rule's own. Its failure does not count unless the rule reports it."""
-        return self.runner.run(case)
-
-    def trial(self, case: Case, plan: Plan) -> Run:
-        """Run a case again, with extra repairs in place."""
-        return self.runner.trial(case, plan)
-
-    def witness(self, run: Run) -> Run | None:
-        """A run at one size that shows what `run` shows, unless every such size is too large to run."""
-        if run.real or self.runner.subject.is_meta:
-            return run
-        return self.runner.run(Case(run.sizes.first)) if run.sizes and self.runner.can_afford(run.sizes.first) else None
-
-    @contextlib.contextmanager
-    def undecided_if_memory_runs_out(self, work: str) -> Iterator[None]:
-        """For work that could have found a fault at any size."""
-        try:
-            with machine.watching():
-                yield
-        except machine.OutOfMemory as error:
-            self.undecided.append((self.sizes, f"{work} ran out of memory ({error})"))
+    def runner(self) -> Runner:
+        return self.sweep.runner
 
     def spare_time(self) -> Clock:
-        """Time for a rule's own probes, which the sweep cannot have used up."""
-        return Clock(max(self.clock.left, self.seconds / 4))
+        return Clock(self.clock.left)
+
+    def module(self, path: str) -> nn.Module:
+        return self.runner.program.module(path)
+
+    def location(self, module: str = "") -> Location:
+        return self.runner.program.location(module)
+
+    def spans_replicas(self, module: str) -> bool:
+        return self.batches.shares_statistics and replicas.spans_replicas(self.module(module))
+
+    @own_code()
+    def can_repair(self, site: Site) -> bool:
+        return not self.runner.program.obstacle(site)
+
+    @own_code()
+    def run(self, case: Case) -> Cover:
+        cover = self.runner.run(case)
+        return next((swept for swept in self.sweep.covers if swept.trace is cover.trace), cover)
+
+    def explore(self, cases: Iterable[Case]) -> Iterator[Cover]:
+        cases = list(itertools.islice(cases, self.policy.rule_cases))
+        with own_code():
+            covers = list(self.runner.explore(cases, self.policy.rule_cases_cost, self.clock))
+        if None in covers:
+            self.undecided.append((self.sizes, "time ran out for a rule's own cases; raise time_limit"))
+        return filter(None, covers)
+
+    def trial(self, case: Case, plan: Plan) -> Cover:
+        for site, _ in plan:
+            if not self.can_repair(site):
+                raise PatchError(f"no repair can be tried there: {self.runner.program.obstacle(site)}")
+        with own_code():
+            return self.runner.trial(case, plan)
+
+    def witness(self, run: Cover) -> Cover | None:
+        if run.real or self.runner.program.is_meta:
+            return run
+        return self.run(Case(run.sizes.first)) if run.sizes and self.runner.can_afford(run.sizes.first) else None
 
     def kernel(self, call: Call) -> Kernel | None:
         return self.runner.kernels.of(call) if call.is_kernel else None
 
+    @own_code()
     def kernel_at(self, site: Site) -> Kernel | None:
-        """Treat a plain function or method as a kernel, so that it can be probed alone."""
-        if not site.repairable or self.runner.subject.is_meta:
+        if self.runner.program.is_meta or not self.can_repair(site):
             return None
         size = self.example.size
-        sizes = [max(size, 2), 2 * max(size, 2) if size <= 4 else size // 2, size + 1, size - 1, 2 * size]
-        return self.runner.kernels.at(site, self.runner.subject, [n for n in dict.fromkeys(sizes) if n > 0])
+        sizes = [max(size, 2), self.policy.second_size(max(size, 2)), size + 1, size - 1, 2 * size]
+        return self.runner.kernels.at(site, self.runner.program, [n for n in dict.fromkeys(sizes) if n > 0])
+
+    @own_code()
+    def probe(self, kernel: Kernel, rows: int) -> Probes:
+        assert isinstance(kernel, LoneKernel)
+        pattern = kernel.pattern(max(rows, self.sweep.kernel_rows.get(kernel, 0)), self.clock)
+        if pattern.cut_short:
+            self.undecided.append((self.sizes, f"time ran out for probing {kernel.name}; raise time_limit"))
+        failed = {n: label is not None for n, label in pattern.probes.items() if label != UNKNOWN}
+        return Probes(failed, any(failed[n] and n <= kernel.largest_real for n in failed))

@@ -1,0 +1,1 @@
+"""Check the repairs against the original and against their own references."""

@@ -13,27 +13,30 @@ import torch
 from torch import nn
 
 from ..contract.faults import Fault
-from ..contract.records import Case
-from ..core import closeness, tree
-from ..diagnose.rounds import Diagnosis, Key
+from ..contract.records import Case, Kind
+from ..core import tree
+from ..core.tree import Inputs
+from ..diagnose.claims import Key
+from ..diagnose.job import Job
+from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import emit
 from ..emit.patch import install
-from ..errors import describe
+from ..errors import UsageError, describe
 from ..repair import Function, Plan, Repair
 from ..report.model import Difference, Parity
-from ..run import machine, placement, sandbox, settings
-from ..run.example import Inputs, fresh
-from ..run.program import Subject
+from ..run import machine, placement
+from ..run.program import Program
+from ..run.step import Watcher, take_step
 from ..sizes import SizeSet, union
-from ..sweep.study import Study
+from ..sweep.sweep import Sweep
+from . import closeness
 
 _PARTS = ("outputs", "gradients", "buffers")
-_MOST_BYTES, _MOST_SECONDS = 2**32, 60.0
 
 
 @dataclass(frozen=True)
 class _Check:
-    subject: Subject  # without repairs
+    program: Program  # without repairs
     case: Case
     original_is_wrong: bool  # even if it raises nothing and stays finite
     tf32: bool  # whether the model has ops that run in TF32
@@ -42,7 +45,7 @@ class _Check:
     @functools.cached_property
     def inputs(self) -> Inputs:
         """Made once, since an example function may draw from a generator of its own."""
-        return self.subject.inputs(self.case)
+        return self.program.inputs(self.case)
 
 
 @dataclass
@@ -55,13 +58,37 @@ class _Outcome:
         return any(t.isnan().any() for t in tree.tensors(self.parts))
 
 
-def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
-    """The parity table, and the repairs that must be withdrawn, each with what gave it away."""
+def diagnose_and_verify(job: Job) -> tuple[Diagnosis, list[Parity]]:
+    """Diagnose again without each repair that fails the comparison, until all that are left pass."""
+    withdrawn: dict[Key, str] = {}
+    while True:
+        diagnosis = diagnose(job, prove_again=True, withdrawn=withdrawn)
+        if diagnosis.lost:
+            return diagnosis, []
+        notes: list[str] = []
+        try:
+            table, wrong = verify(diagnosis, notes)
+        except machine.DeviceLost as lost:
+            return replace(diagnosis, lost=lost), []
+        except UsageError:
+            raise
+        except (machine.OwnError, Exception) as error:
+            reason = machine.reason(error, "the parity check")
+            table, wrong = [], dict.fromkeys(diagnosis.plan, reason)
+            job = replace(job, errors=(*job.errors, reason))
+        if not wrong:
+            errors = tuple(dict.fromkeys((*diagnosis.errors, *job.errors)))
+            return replace(diagnosis, notes=(*diagnosis.notes, *notes), errors=errors), table
+        withdrawn = {**diagnosis.withdrawn, **wrong}
+
+
+def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[Key, str]]:
+    """The parity table, and the repairs that must be withdrawn, each with what gave it away. It adds to `notes`."""
     table = []
-    silent = any(f.key in diagnosis.plan and _is_silent(f.fault) for f in diagnosis.found)
-    for study, subject in _subjects(diagnosis):
-        failing = union(failure.sizes for failure in study.failures if silent)
-        for check in _checks(diagnosis, study, subject):
+    silent = any(claim.key in diagnosis.plan and _is_silent(claim.fault) for claim in diagnosis.claims)
+    for swept, program in _programs(diagnosis, notes):
+        failing = union(failure.sizes for failure in swept.failures if silent)
+        for check in _checks(diagnosis, swept, program):
             if isinstance(check, Parity):
                 table.append(check)
                 continue
@@ -73,65 +100,65 @@ def verify(diagnosis: Diagnosis) -> tuple[list[Parity], dict[Key, str]]:
             table.append(entry)
             if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
-                where = "" if subject.device == diagnosis.job.placement.device else f" on {subject.device}"
+                where = "" if program.device == diagnosis.job.placement.device else f" on {program.device}"
                 return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode{where} {why}")
     return table, {}
 
 
-def _subjects(diagnosis: Diagnosis) -> Iterator[tuple[Study, Subject]]:
+def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, Program]]:
     """Each mode where the model is, and then on the GPU if it can be moved there. If not, a note says why."""
-    job, studies = diagnosis.job, diagnosis.rounds[0].studies
-    for study in studies:
-        yield study, job.subject(study.training)
-    for study in studies if job.parity_on_gpu else ():
-        subject, obstacle = job.subject(study.training).at_first_of(placement.on_gpu(job.example.inputs))
+    job, sweeps = diagnosis.job, diagnosis.rounds[0].sweeps
+    for swept in sweeps:
+        yield swept, job.program(swept.training)
+    for swept in sweeps if job.parity_on_gpu else ():
+        program, obstacle = job.program(swept.training).at_first_of(placement.on_gpu(job.example.inputs))
         if obstacle:
-            mode = "training" if study.training else "eval"
-            diagnosis.notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
+            mode = "training" if swept.training else "eval"
+            notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
         else:
-            yield study, subject
+            yield swept, program
 
 
-def _checks(diagnosis: Diagnosis, study: Study, subject: Subject) -> Iterator[_Check | Parity]:
+def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_Check | Parity]:
     """The example, each fault's own case, and the sizes on both sides of its first boundaries."""
-    runner = study.runner
+    runner = swept.runner
     if runner.reference is None:
-        yield _skipped(subject, study.example.size, "the model cannot run here")
+        yield _skipped(program, program.example.size, "the model cannot run here")
         return
-    tf32 = bool(subject.placement.gpu) and closeness.uses_tf32(study.calls())
-    faults = [f.fault for f in diagnosis.found if f.training == study.training]
-    repaired = [f.fault for f in diagnosis.found if f.training == study.training and f.key in diagnosis.plan]
-    silent = union(f.sizes for f in faults if f.repair and _is_silent(f))
-    left = union(
-        f.fault.sizes for f in diagnosis.rounds[-1].found if f.training == study.training and not f.fault.warning
-    )
-    cases = {Case(subject.example.size): None}
+    tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)
+    claims = [claim for claim in diagnosis.claims if claim.training == swept.training]
+    repaired = [claim.fault for claim in claims if claim.key in diagnosis.plan]
+    silent = union(claim.fault.sizes for claim in claims if claim.fault.repair and _is_silent(claim.fault))
+    last = [claim.fault for claim in diagnosis.rounds[-1].claims if claim.training == swept.training]
+    left = union(fault.sizes for fault in last if not fault.warning)
+    cases = {Case(program.example.size): None}
     for fault in repaired:
         if fault.run and fault.run.case != Case(fault.run.size):
             cases[fault.run.case] = None
-    for sizes in dict.fromkeys(f.sizes for f in _merged(repaired)):
-        cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, study.sizes.last))))
+    for sizes in _sizes_by_repair(repaired):
+        cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, diagnosis.job.batches.local.last))))
     for case in sorted(cases, key=lambda case: case.size):
-        small = case.size <= max(subject.example.size, 2)
-        if small or (case.size <= runner.largest_within(_MOST_BYTES) and runner.seconds_for(case.size) < _MOST_SECONDS):
-            yield _Check(subject, case, case.size in silent, tf32)
+        small = case.size <= max(program.example.size, 2)
+        fits = case.size <= runner.largest_within(program.policy.parity_bytes)
+        if small or (fits and runner.cost_at(case.size) < program.policy.parity_cost):
+            yield _Check(program, case, case.size in silent, tf32)
         else:
-            yield _skipped(subject, case.size, "too large to run here")
+            yield _skipped(program, case.size, "too large to run here")
     if any(f.repair and f.repair.rehearsal() for f in repaired):
-        yield _Check(subject, Case(max(subject.example.size, 2)), True, tf32, rehearsal=True)
+        yield _Check(program, Case(max(program.example.size, 2)), True, tf32, rehearsal=True)
 
 
 def _is_silent(fault: Fault) -> bool:
     """Whether the original may run and stay finite, and still be wrong."""
-    return not fault.explains or any(failure.kind not in ("raises", "non-finite") for failure in fault.explains)
+    return not fault.explains or any(failure.kind not in (Kind.RAISES, Kind.NON_FINITE) for failure in fault.explains)
 
 
-def _merged(faults: Sequence[Fault]) -> list[Fault]:
-    by_site: dict[Any, Any] = {}
+def _sizes_by_repair(faults: Sequence[Fault]) -> list[SizeSet]:
+    sizes: dict[Any, SizeSet] = {}
     for fault in faults:
-        first = by_site.setdefault((fault.site, type(fault.repair)), replace(fault))
-        first.sizes |= fault.sizes
-    return list(by_site.values())
+        key = fault.site, type(fault.repair)
+        sizes[key] = fault.sizes | sizes.get(key, ())
+    return list(dict.fromkeys(sizes.values()))
 
 
 def _boundaries(failing: SizeSet, largest: int) -> list[int]:
@@ -143,8 +170,8 @@ def _boundaries(failing: SizeSet, largest: int) -> list[int]:
     return [n for n in dict.fromkeys(sizes) if 0 < n <= largest]
 
 
-def _skipped(subject: Subject, size: int, why: str) -> Parity:
-    return Parity(size, "train" if subject.training else "eval", str(subject.device), "nothing", note=f"skipped: {why}")
+def _skipped(program: Program, size: int, why: str) -> Parity:
+    return Parity(size, "train" if program.training else "eval", str(program.device), "nothing", note=f"skipped: {why}")
 
 
 class _Reference(Repair):
@@ -159,12 +186,12 @@ class _Reference(Repair):
 
 
 def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
-    subject, case = check.subject, check.case
-    subject.announce(case.size)
+    program, case = check.program, check.case
+    program.announce(case.size)
 
-    def step(model: nn.Module, inputs: Inputs, _: Any) -> _Outcome:
+    def step(model: nn.Module, inputs: Inputs, weights: Any) -> _Outcome:
         leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
-        if subject.training and not any(p.requires_grad for p in leaves.values()):
+        if program.training and not any(p.requires_grad for p in leaves.values()):
             floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
             inputs = tree.map_tensors(torch.clone, inputs)
@@ -172,16 +199,15 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
             model = emit(model, plan)
         else:
             install(model, plan)
-        settings.seed(case.seed)
-        try:
-            with contextlib.ExitStack() as stack:
-                for context in (*(repair.during_parity for _, repair in contexts), *filter(None, [case.force])):
-                    stack.enter_context(context())
-                output = model(*inputs[0], **inputs[1])
-                sandbox.backward(output)
-        except Exception as error:
-            machine.raise_if_machines(error)
-            return _Outcome(error=describe(error))
+        with contextlib.ExitStack() as stack:
+            try:
+                for _, repair in contexts:
+                    stack.enter_context(repair.during_parity())
+            except Exception as raised:
+                return _Outcome(error=describe(raised))
+            output, error = take_step(model, inputs, case, Watcher())
+        if error:
+            return _Outcome(error=error)
         outputs: dict[Any, Any] = {
             path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (torch.Tensor, int, float, str))
         }
@@ -192,7 +218,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
         }
         return _Outcome(tree.map_tensors(_comparable, parts))
 
-    return subject.execute(case.size, lambda: fresh(check.inputs), step, is_original=not plan)
+    return program.execute(case, step, check.inputs, is_original=not plan)
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
@@ -206,11 +232,11 @@ def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
         with machine.watching():
             return _compare_or_run_out(check, plan, trusted)
     except machine.OutOfMemory:
-        return _skipped(check.subject, check.case.size, "out of memory")
+        return _skipped(check.program, check.case.size, "out of memory")
 
 
 def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
-    subject, case = check.subject, check.case
+    program, case = check.program, check.case
     if check.rehearsal:
         plan = [(site, repair.rehearsal() or repair) for site, repair in plan]
     everything = [*plan, *trusted]
@@ -225,12 +251,12 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     got = _run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
     against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
     note = "made to act at this size" if check.rehearsal else "rows of the example rearranged" if case.rows else ""
-    note = "a selection forced" if case.force else note
+    note = (case.note or "a value forced") if case.force else note
     entry = Parity(
-        case.size, "train" if subject.training else "eval", str(subject.device), against or "the original", note=note
+        case.size, "train" if program.training else "eval", str(program.device), against or "the original", note=note
     )
     if want.error and got.error:
-        return _skipped(subject, case.size, "the model still fails here")
+        return _skipped(program, case.size, "the model still fails here")
     if want.error or got.error:
         side = "the reference" if want.error else "the patched model"
         return replace(entry, outputs=Difference(math.inf, 0.0), note=f"{side} raises {want.error or got.error}")
@@ -238,7 +264,7 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
     # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
     rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
-    floor = 0.0 if original and subject.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
+    floor = 0.0 if original and program.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
     errors = {part: closeness.error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
     tolerances = dict.fromkeys(_PARTS, floor)
     if any(floor < error < math.inf for error in errors.values()):
@@ -269,5 +295,6 @@ def _culprits(check: _Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
     for kind in dict.fromkeys(key[1] for key in plan) if not lacking else ():
         keys = [key for key in plan if key[1] is kind]
         if fails(keys):
-            found += ([key for key in keys if fails([key])] if 1 < len(keys) <= 8 else []) or keys
+            singly = keys if 1 < len(keys) <= check.program.policy.repairs_blamed_singly else []
+            found += [key for key in singly if fails([key])] or keys
     return lacking or found or list(plan)

@@ -1,0 +1,1 @@
+"""FXG101: a normalisation sees one value per channel."""

@@ -9,13 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxguard.errors import UsageError
-from fxguard.rules import Call, Failure, Fault, Repair, Rewrite, Rule, Site, Study
-from fxguard.run.replicas import spans_replicas
-from fxguard.sizes import union
+from fxguard.rules import Call, Evidence, Failure, Fault, Repair, Rewrite, Role, Rule, Site, Study, UsageError, union
 
 from . import stray
-from .fused import identify
+from .fused_search import identify
 from .repairs import SafeBatchNorm, SafeGroupNorm, SafeNormModule, bind, is_single, traced_batch_norm, traced_group_norm
 
 
@@ -67,26 +64,22 @@ class BatchNorm(Rule):
                 )
                 if repair is None:
                     continue
-            fault = _fault(call or first, repair, sizes=union(f.sizes for f in failures), explains=failures)
-            fault.site = site
+            fault = _fault(call or first, repair, sizes=union(f.sizes for f in failures), explains=failures, site=site)
             yield fault
             yield from self._hidden(study, fault, first)
 
     def _spelt_out(self, study: Study, failure: Failure) -> Fault | None:
         """A failure inside a layer that keeps running statistics, and takes its variance with plain ops."""
         path = failure.site.module
-        mean = getattr(study.model.get_submodule(path), "running_mean", None)
+        mean = getattr(study.module(path), "running_mean", None)
         own = [call for call in failure.run.calls if call.site.module == path and call.inputs]
         if not isinstance(mean, torch.Tensor) or not own or any(c.is_kernel or c.name == "batch_norm" for c in own):
             return None
-        given = next(
-            (v for call in own for v in call.inputs if v.rank > 1 and not v.name.startswith(("buffer", "param"))), None
-        )
+        operands = [v for call in own for v in call.inputs if v.role not in (Role.BUFFER, Role.PARAMETER)]
+        given = next((value for value in operands if value.rank > 1), None)
         if given is None or math.prod(given.shape) != mean.numel() or not study.training:
             return None
-        fault = _fault(failure, SafeNormModule(self.gradient), sizes=failure.sizes, explains=[failure])
-        fault.site = Site(path)
-        return fault
+        return _fault(failure, SafeNormModule(self.gradient), sizes=failure.sizes, explains=[failure], site=Site(path))
 
     def _repair(self, study: Study, call: Call) -> Any:
         if call.is_kernel:
@@ -103,17 +96,15 @@ class BatchNorm(Rule):
         later = {
             site: c
             for site, c in later.items()
-            if site != first.site and site.repairable and (c.is_kernel or "norm" in c.name)
+            if site != first.site and (c.is_kernel or "norm" in c.name) and study.can_repair(site)
         }
         repairs = {site: repair for site, call in later.items() if (repair := self._repair(study, call))}
-        witness = study.witness(failure.run) if repairs else None
+        witness = study.witness(failure.run) if repairs and study.can_repair(first.site) else None
         if witness is not None:
             listeners = [(site, _Listener(repair, site, heard)) for site, repair in repairs.items()]
             study.trial(witness.case, [(first.site, first.repair), *listeners])
             for site in filter(heard.__contains__, repairs):
-                fault = _fault(later[site], repairs[site], sizes=first.sizes)
-                fault.run = witness
-                yield fault
+                yield _fault(later[site], repairs[site], sizes=first.sizes, run=witness)
 
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
         if node.target is traced_group_norm and SafeGroupNorm().acts_on(*args, **kwargs):
@@ -131,7 +122,7 @@ class BatchNorm(Rule):
         if single and counter.target == "add_" and "num_batches_tracked" in str(counter.args[0]):
             counter.args = (counter.args[0], 0)
         repair = SafeBatchNorm(self.gradient if mean is not None else "pass")
-        return Rewrite(repair, _MESSAGES[False] * single, state_key=key, new_state=stray.new_age)
+        return Rewrite(repair, _MESSAGES[False] if single else "", state_key=key, new_state=stray.new_age)
 
 
 _MESSAGES = {False: "BatchNorm sees one value per channel", True: "GroupNorm sees one value per group"}
@@ -151,22 +142,27 @@ def _over_all_replicas(study: Study) -> Iterator[Fault]:
     for call in study.example.calls:
         if call.name != "batch_norm" or call.inputs[0].shape[0] != call.run.size:
             continue
-        layer = study.model.get_submodule(call.site.module)
+        layer = study.module(call.site.module)
         is_frozen = study.model.training and not layer.training
-        if spans_replicas(layer) and not is_frozen and math.prod(call.inputs[0].shape[2:]) == 1:
+        if study.spans_replicas(call.site.module) and not is_frozen and math.prod(call.inputs[0].shape[2:]) == 1:
             sizes = study.batches.requested & [1]
             yield Fault.at(
-                call, sizes, _MESSAGES[False], suggestion="set drop_last=True", whole_batch=True, evidence="predicted"
+                call,
+                sizes,
+                _MESSAGES[False],
+                suggestion="set drop_last=True",
+                whole_batch=True,
+                evidence=Evidence.PREDICTED,
             )
 
 
 def _counts(call: Call) -> bool:
     """Whether the module adds one to `num_batches_tracked` for each of these calls."""
     own = [c for c in call.run.calls if c.site.module == call.site.module]
-    counter = f"buffer {call.site.module}.num_batches_tracked".replace(" .", " ")
+    counter = Role.BUFFER, f"{call.site.module}.num_batches_tracked".lstrip(".")
     before = own[: own.index(call)][-3:]
-    counted = [c for c in own if c.name in ("add_", "__iadd__") and c.inputs[0].name == counter]
-    is_layer = call.site.steps[-1].home == nn.modules.batchnorm.__name__
+    counted = [c for c in own if c.name in ("add_", "__iadd__") and (c.inputs[0].role, c.inputs[0].path) == counter]
+    is_layer = bool(call.site.steps) and call.site.steps[-1].home == nn.modules.batchnorm.__name__
     return bool(counted) and (is_layer or (counted[0] in before and sum(c.site == call.site for c in own) == 1))
 
 

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxguard.core import tree
-from fxguard.rules import Repair
+from fxguard.rules import Repair, tree
 
 from ..shared.arguments import by_name
 from ..shared.rows import Rows

@@ -1,24 +1,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx, nn
 
-from fxguard.core import tree
-from fxguard.rules import Call, Failure, Fault, Rewrite, Study, Value
-from fxguard.sizes import SizeSet
+from fxguard.rules import Call, Evidence, Failure, Fault, Rewrite, SizeSet, Study, Value, tree
 
-from ..shared import gradients, limits
+from ..shared import complaints, gradients, limits
 from ..shared.arguments import by_name
+from . import measure
 from .demands import HALF_TYPES, Demand, Operand, demands
 from .quantities import MULTI_HEAD, PARAMETERS, At, Given, count, first_input
 from .repairs import SplitRows, smallest_piece
 
-_CUDA_ERROR_WORDS = ("cuda", "cudnn", "cusolver", "32-bit", "int_max", "attention", "mha_")
 _FAST_PATH_ADVICE = (
     "for inference, call torch.backends.mha.set_fastpath_enabled(False), since torch's fused path bypasses a repair"
 )
@@ -75,7 +73,7 @@ class CudaLimit(limits.LimitRule):
                 suggestion=f"{advice} (the limit was {limit.source})",
                 explains=_cuda_failures(study, call),
                 warning=limit.warning or demand.warning,
-                evidence="predicted",
+                evidence=Evidence.PREDICTED,
             )
 
         if fast_path:
@@ -112,6 +110,13 @@ class CudaLimit(limits.LimitRule):
                 return Rewrite(self._repair(op, demand, known), limit.message, limit.warning or demand.warning)
         return None
 
+    def measure(self, show: Callable[[str], None]) -> Mapping[str, Any]:
+        results = {}
+        for name, most in measure.measure_all():
+            results[name] = most
+            show(f"{name}: {'gone' if most is None else most}")
+        return measure.document(results)
+
     def _known(self, op: str, given: Given, operand: Operand) -> list[Demand]:
         return [demand for demand in demands(op, given, operand) if demand.name in self.table]
 
@@ -145,7 +150,7 @@ def _has_fast_path(study: Study, call: Call, given: Given) -> bool:
     """Whether in inference the layer skips this call, unless it is watched, and reaches flash attention from C++."""
     if call.name != MULTI_HEAD or not torch.backends.mha.get_fastpath_enabled():
         return False
-    layer = study.model.get_submodule(call.site.module)
+    layer = study.module(call.site.module)
     if not isinstance(layer, nn.MultiheadAttention) or not layer.batch_first or layer.num_heads % 2:
         return False
     query, key, value = (_before_repair(given[name]) for name in ("query", "key", "value"))
@@ -162,6 +167,6 @@ def _before_repair(value: Value) -> Value:
 
 def _cuda_failures(study: Study, call: Call) -> list[Failure]:
     failure = call.run.failure
-    if failure and study.device == "cuda" and any(word in failure.message.lower() for word in _CUDA_ERROR_WORDS):
+    if failure and study.device == "cuda" and complaints.is_from_a_cuda_kernel(failure):
         return [failure]
     return []

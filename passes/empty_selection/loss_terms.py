@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from fxguard.core import tree
-from fxguard.rules import Call, Value
+from fxguard.rules import Call, Role, Value, tree
 
 
 def _spellings(*names: str) -> frozenset[str]:
@@ -157,7 +156,7 @@ def _are_nothing(operands: list[Value]) -> bool:
     """Whether these are all zeros. Raises unless each is that, or another term."""
     terms = [value for value in operands if not _is_zeros(value)]
     for value in terms:
-        if not any(origin.name.startswith(("input", "parameter")) for origin in _origins(value)):
+        if not any(origin.role in (Role.INPUT, Role.PARAMETER) for origin in _origins(value)):
             raise _Misused  # a constant, or what earlier steps have left
     return not terms
 
@@ -234,14 +233,18 @@ def _origins(value: Value, through_detach: bool = True) -> set[Value]:
 
 def _carries_data(value: Value) -> bool:
     """A factor that does is no weight: zero would wipe it out too."""
-    origins = {origin.name.split()[0] for origin in _origins(value)}
-    return {"input", "parameter"} <= origins or ("input" in origins and not _is_single(value))
+    roles = {origin.role for origin in _origins(value)}
+    return Role.INPUT in roles and (Role.PARAMETER in roles or not _is_single(value))
 
 
 def _is_learnt(mean: Call) -> bool:
     """A mean that no gradient could lower, such as an accuracy, is a measurement, and zero would falsify it."""
-    weights = [value for call in mean.run.calls for value in call.inputs if value.name.startswith("parameter")]
-    if mean.run.training and any(weight.requires_grad for weight in weights) and mean.outputs[0].requires_grad is False:
+    weights = [value for call in mean.run.calls for value in call.inputs if value.role is Role.PARAMETER]
+    if (
+        mean.run.trace.training
+        and any(weight.requires_grad for weight in weights)
+        and mean.outputs[0].requires_grad is False
+    ):
         return False
-    learnable = "parameter" if weights else "input"
-    return any(origin.name.startswith(learnable) for origin in _origins(mean.outputs[0], through_detach=False))
+    learnable = Role.PARAMETER if weights else Role.INPUT
+    return any(origin.role is learnable for origin in _origins(mean.outputs[0], through_detach=False))

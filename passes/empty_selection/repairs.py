@@ -9,19 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxguard.core import tree
-from fxguard.rules import Repair
+from fxguard.rules import Repair, tree
 
-from ..shared.arguments import by_key, call_with
+from ..shared.arguments import by_key, call_with, requested_shape
 
 _ODD_ROWS = 13  # a number of rows that no other axis is likely to have
 FAR = 100  # from zero, and from any usual threshold; it fits in every integer type
-
-
-def requested_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The shape that a `view` or `reshape` asks for, however it was passed."""
-    shape = (*args, *kwargs.values())
-    return list(shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape)
 
 
 def implied_length(shape: Any, wanted: list[Any]) -> int:

@@ -2,23 +2,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Failure, Fault, Repair, Rule, Site, Study, Value
-from fxguard.sizes import union
+from fxguard.rules import Call, Failure, Fault, Kind, Repair, Rule, Site, Study, Value, union
 
+from ..shared.arguments import requested_shape
 from ..shared.forcing import forced_runs
 from .loss_terms import drops_out_of_a_loss, reaches_output
-from .repairs import (
-    FAR,
-    EmptyExtreme,
-    EmptyLoss,
-    EmptyMean,
-    EmptyRatio,
-    EmptyView,
-    FarExtreme,
-    NoRows,
-    implied_length,
-    requested_shape,
-)
+from .repairs import FAR, EmptyExtreme, EmptyLoss, EmptyMean, EmptyRatio, EmptyView, FarExtreme, NoRows, implied_length
 
 _EXTREMES = frozenset({"max", "min", "amax", "amin", "argmax", "argmin", "aminmax"})
 _DIVISIONS = frozenset({"/", "/=", "div", "div_", "divide", "true_divide"})
@@ -81,8 +70,9 @@ def _is_about_no_rows(failure: Failure) -> bool:
     if _callee(failure) in _DIVISIONS:
         total = failure.call.argument(0, "input") if failure.call else None
         is_sum = not isinstance(total, Value) or (total.shape in ((), (1,)) and total.source is not None)
-        return is_sum and (emptied or by_data) and (failure.kind == "non-finite" or "ZeroDivision" in failure.message)
-    return by_data and failure.kind == "non-finite" and _callee(failure) in ("cross_entropy", "nll_loss")
+        by_zero = failure.kind is Kind.NON_FINITE or failure.error_type is ZeroDivisionError
+        return is_sum and (emptied or by_data) and by_zero
+    return by_data and failure.kind is Kind.NON_FINITE and _callee(failure) in ("cross_entropy", "nll_loss")
 
 
 def _is_a_mean(failure: Failure) -> bool:
@@ -90,7 +80,7 @@ def _is_a_mean(failure: Failure) -> bool:
 
 
 def _is_a_loss(failure: Failure) -> bool:
-    return _callee(failure).endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind == "non-finite"
+    return _callee(failure).endswith(("_loss", "entropy", "_with_logits", "kl_div")) and failure.kind is Kind.NON_FINITE
 
 
 def _repair(study: Study, failure: Failure) -> Repair | None:
@@ -114,7 +104,7 @@ def _repair(study: Study, failure: Failure) -> Repair | None:
         return None
     if _is_a_mean(failure) and not _is_a_loss_term(study, failure):
         return None
-    if not failure.site.repairable:
+    if not study.can_repair(failure.site):
         return repair
     after = study.trial(failure.run.case, [(failure.site, repair)]).failure
     return None if after and after.site == failure.site else repair
@@ -125,7 +115,7 @@ def _is_a_loss_term(study: Study, failure: Failure) -> bool:
     shown = False
     for run in {failure.run, *(run for mode in study.modes for run in mode.runs[:_MOST_RUNS])}:
         calls = [call for call in run.calls if call.site == failure.site and call.outputs and not run.raised]
-        if calls and (run.training == study.training or any(map(reaches_output, calls))):
+        if calls and (run.trace.training == study.training or any(map(reaches_output, calls))):
             if not all(map(drops_out_of_a_loss, calls)):
                 return False
             shown = True
@@ -157,7 +147,7 @@ def _keeps_rows(study: Study, call: Call) -> bool:
 
 def _has_no_effect(study: Study, failure: Failure) -> bool:
     """Whether the model's output is the same for very different values and positions of the empty reduction."""
-    if not failure.site.repairable or failure.call is None:
+    if not study.can_repair(failure.site) or failure.call is None:
         return False
     stand_ins = [EmptyExtreme(), FarExtreme(FAR)]
     if failure.call.inputs[0].dtype.is_floating_point:  # a whole number may be a length, which cannot be negative

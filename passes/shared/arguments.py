@@ -21,3 +21,9 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 def call_with(call: Any, given: Mapping[Any, Any]) -> Any:
     args = [value for key, value in given.items() if isinstance(key, int)]
     return call(*args, **{key: value for key, value in given.items() if isinstance(key, str)})
+
+
+def requested_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The shape that a `view` or `reshape` asks for, however it was passed."""
+    shape = (*args, *kwargs.values())
+    return list(shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxguard.rules import Call, Case, Run, Study, Value
+from fxguard.rules import Call, Case, Role, Run, Study, Value
 
 _RESHAPES = frozenset({
     "unsqueeze", "squeeze", "expand", "expand_as", "view", "view_as", "reshape", "flatten", "contiguous", "to",
@@ -19,7 +19,6 @@ _RESHAPES = frozenset({
 _SUMMARIES = frozenset(
     {"max", "min", "amax", "amin", "mean", "median", "quantile", "kthvalue", "topk", "unique", "sort"}
 )
-_MOST_CASES = 64
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,9 @@ class _Substitute(TorchFunctionMode):
             or (name.startswith("__i") and name != "__invert__")
             or (name[-2:-1] != "_" and name.endswith("_"))
         )
-        return func(
-            *args[:writes], *map(self.swap, args[writes:]), **{k: self.swap(v) for k, v in (kwargs or {}).items()}
-        )
+        first = 1 if writes else 0  # what is written to must stay itself
+        swapped = {key: self.swap(value) for key, value in (kwargs or {}).items()}
+        return func(*args[:first], *map(self.swap, args[first:]), **swapped)
 
     def swap(self, value: Any) -> Any:
         if type(value) is tuple:
@@ -66,10 +65,12 @@ class _Substitute(TorchFunctionMode):
 
 def forced_runs(study: Study, hits: int) -> Iterator[Run]:
     """The example, run with each of its selections in turn forced to `hits` rows."""
-    example, clock = study.example, study.spare_time()
-    clock.left = min(clock.left, study.seconds / 8)
-    if example.failure or any(failure.run.case.rows for failure in study.failures):
-        return  # the next round will get to it, once what fails by itself is repaired
+    if study.example.failure or any(failure.run.case.rows for failure in study.failures):
+        return iter(())  # the next round will get to it, once what fails by itself is repaired
+    return study.explore(_cases(study.example, hits))
+
+
+def _cases(example: Run, hits: int) -> Iterator[Case]:
     tried: list[Tensor] = []
     for call in sorted((c for c in example.reads if c.selects), key=lambda call: call.occurrence):
         mask = _mask(call)
@@ -79,11 +80,7 @@ def forced_runs(study: Study, hits: int) -> Iterator[Run]:
         if any(_same(data, other) for other in tried) or _is_guarded_elsewhere(call, mask):
             continue
         tried.append(data)
-        run = study.run(Case(example.size, force=_Force(call.key, hits, data)))
-        clock.left -= run.seconds
-        yield run
-        if clock.left <= 0 or len(tried) == _MOST_CASES:
-            return
+        yield Case(example.size, force=_Force(call.key, hits, data), note="a selection forced")
 
 
 def _same(a: Tensor | None, b: Tensor) -> bool:
@@ -118,7 +115,7 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
                 frontier += value.source.inputs[:1]
     compared = mask.source.inputs if mask.source and mask.source.name in ("eq", "__eq__", "ne", "__ne__") else []
     makers = [mask.source, *mask.source.ancestors()] if mask.source else []
-    if not any(value.name.startswith("input") for value in (mask, *(v for c in makers for v in c.inputs))):
+    if not any(value.role is Role.INPUT for value in (mask, *(v for c in makers for v in c.inputs))):
         return True  # a constant, such as the identity
     if len(compared) == 2 and any(all(_reaches(origin, side) for side in compared) for origin in origins):
         return True  # labels against themselves

@@ -6,8 +6,7 @@ import operator
 
 from torch import fx
 
-from fxguard.core import tree
-from fxguard.rules import Call, Run, Study, Value
+from fxguard.rules import Call, Role, Run, Study, Value, tree
 
 # Their results carry no gradient back to their tensor arguments.
 _STOPS = frozenset({
@@ -48,10 +47,10 @@ def _flows_in_its_run(study: Study, call: Call) -> bool:
 
 def _tracked(study: Study, run: Run) -> set[Value]:
     """The run's tensors that require a gradient."""
-    trained = {f"parameter {name}" for name, weight in study.model.named_parameters() if weight.requires_grad}
+    trained = {(Role.PARAMETER, name) for name, weight in study.model.named_parameters() if weight.requires_grad}
     tracked: set[Value] = set()
     for call in run.calls:
-        tracked.update(value for value in call.inputs if value.requires_grad or value.name in trained)
+        tracked.update(value for value in call.inputs if value.requires_grad or (value.role, value.path) in trained)
         sources = call.inputs[:1] if call.name in _FIRST_ONLY else call.inputs
         passes_on = call.name not in _STOPS and any(value in tracked for value in sources)
         if call.name == "__setitem__" and passes_on:

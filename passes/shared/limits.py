@@ -10,8 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fxguard.errors import UsageError, describe
-from fxguard.rules import Rule
+from fxguard.rules import Rule, UsageError
 
 # Older settings count cdist's rows. Each such name, with the entry that counts distances and its own default number.
 _CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}
@@ -69,7 +68,7 @@ def _read(path: str | Path) -> tuple[Any, str]:
         return measured["limits"], f"measured on {measured['gpu']} with torch {measured['torch']}"
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(
-            f"cannot read limits from {str(path)!r}: {describe(error)}; make it with `fxguard probe`"
+            f"cannot read limits from {str(path)!r}: {type(error).__name__}: {error}; make it with `fxguard probe`"
         ) from error
 
 

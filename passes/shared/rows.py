@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from fxguard.core import private, tree
-from fxguard.sweep.kernel import Kernel
+from fxguard.rules import runtime, tree
 
 from .arguments import Key, call_with
 
@@ -22,21 +21,6 @@ class Rows:
     results: tuple[int, ...] = (0,)  # the row axis of each result
     counts: tuple[Key, ...] = ()  # arguments that give the number of rows
     multiples: dict[Key, int] = field(default_factory=dict)  # arguments with several entries for each row
-
-    @staticmethod
-    def of(kernel: Kernel | None) -> Rows | None:
-        """None unless the kernel's rows are independent, and it takes and returns plain tensors."""
-        if kernel is None or not kernel.axes or any(len(path) != 2 for path in (*kernel.axes, *kernel.counts)):
-            return None
-        if (
-            any(len(path) > 1 or type(path[0]) is not int for path in kernel.result_axes if path)
-            or not kernel.independent
-        ):
-            return None
-        results = tuple(kernel.result_axes.get(path, 0) for path, _ in tree.leaves(kernel.result))
-        axes = {path[1]: kernel.axes[path] for path in sorted(kernel.axes, key=kernel.multiples.__getitem__)}
-        multiples = {path[1]: kernel.multiples[path] for path in kernel.axes}
-        return Rows(axes, results, tuple(path[1] for path in kernel.counts), multiples)
 
     def count(self, given: dict[Any, Any]) -> Any:
         key = next(iter(self.axes))
@@ -75,7 +59,7 @@ class Rows:
     def under(self, limit: Any, call: Any, given: dict[Any, Any]) -> Any:
         """Call in equal pieces of at most `limit` rows."""
         rows = self.count(given)
-        if not torch.compiler.is_compiling() and isinstance(rows, torch.SymInt) and private.faking():
+        if not torch.compiler.is_compiling() and isinstance(rows, torch.SymInt) and runtime.faking():
             # In a sweep the largest piece speaks for all, and counting them would cost a run for each count.
             result = call_with(call, self.piece(given, 0, limit))
             return self.resized(

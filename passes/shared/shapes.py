@@ -6,7 +6,7 @@ import math
 
 from fxguard.rules import Call, Study
 
-from ..empty_selection.repairs import requested_shape
+from .arguments import requested_shape
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor")
 ELEMENTWISE = frozenset({

@@ -128,6 +128,6 @@ def test_the_memory_estimate_is_the_last_batch_that_fits(optimizer):
     example = torch.randn(2, 3, 32, 32)
     estimate = fxguard.check(model, example, batch=2, memory="4MiB", optimizer=optimizer).memory
     with isolated():
-        subject = fxguard.diagnose.job.prepare(model, example, {"device": "cpu"}).subject(bool(optimizer))
-        fits, spills = (measure(subject, estimate.largest_batch + n, optimizer, fake=False).peak for n in (0, 1))
+        program = fxguard.diagnose.job.prepare(model, example, {"device": "cpu"}).program(bool(optimizer))
+        fits, spills = (measure(program, estimate.largest_batch + n, optimizer, fake=False).peak for n in (0, 1))
     assert fits <= 4 * 2**20 < spills and estimate.peak == pytest.approx(fits, rel=0.01)

@@ -11,7 +11,10 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.core import tree
 from fxguard.passes.empty_selection import rule
-from fxguard.passes.shared.rows import Rows
+from fxguard.core.policy import Policy
+from fxguard.diagnose import claims, job, rounds
+from fxguard.sweep.lone_kernel import LoneKernel
+from fxguard.verify import parity
 from support import Net, norm_net, repair_classes
 
 X, SOME = torch.randn(4, 4), torch.tensor([1, 0, 1, 0])
@@ -143,17 +146,18 @@ def test_wrong_arithmetic_is_withdrawn(name, monkeypatch):
     patched, report = transform(*build())
     assert name in repairs(patched) and report.ok, report
     right = CLASSES[name].__call__
+    verify_truly = parity.verify
 
     def wrong(self, module, call, /, *args, **kwargs):
         result = right(self, module, call, *args, **kwargs)
         return tree.map_tensors(spoil, result) if strays(*args) else result
 
-    def verify(diagnosis):  # some rules try their repair themselves, and would decline it before parity could
+    def verify(*args):  # some rules try their repair themselves, and would decline it before parity could
         with monkeypatch.context() as patch:
             patch.setattr(CLASSES[name], "__call__", wrong)
-            return fxguard.verify.parity.verify(diagnosis)
+            return verify_truly(*args)
 
-    monkeypatch.setattr(fxguard.api, "verify", verify)
+    monkeypatch.setattr(parity, "verify", verify)
     assert_withdrawn(name, *build())
 
 
@@ -174,15 +178,14 @@ CHOICES = {
 
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_wrong_setting_is_withdrawn(name, monkeypatch):
-    apply = fxguard.diagnose.rounds._apply
-
     def misled(*args):
-        for found in apply(*args):
-            if type(found.fault.repair) is CLASSES[name]:
-                CHOICES[name](found.fault.repair)
-            yield found
+        hearing = claims.hear(*args)
+        for claim in hearing.claims:
+            if type(claim.fault.repair) is CLASSES[name]:
+                CHOICES[name](claim.fault.repair)
+        return hearing
 
-    monkeypatch.setattr(fxguard.diagnose.rounds, "_apply", misled)
+    monkeypatch.setattr(rounds, "hear", misled)
     assert_withdrawn(name, *CASES[name][0]())
 
 
@@ -196,13 +199,13 @@ def test_an_eval_path_that_is_not_the_running_statistics_is_withdrawn():
     ("name", "refuses"), [("TailSplit", lambda n: n > 4 and n % 4), ("SplitKernel", lambda n: n > 4)]
 )
 def test_splitting_rows_that_depend_on_each_other_is_withdrawn(name, refuses, monkeypatch):
-    monkeypatch.setattr(Rows, "of", lambda kernel: Rows({0: 0}))
+    monkeypatch.setattr(LoneKernel, "independent", True)
     assert_withdrawn(name, *with_kernel(kernel(refuses, lambda x: x.cumsum(0))))
 
 
 def test_that_also_where_the_limit_is_too_large_to_run(monkeypatch):
-    monkeypatch.setattr(Rows, "of", lambda kernel: Rows({0: 0}))
-    monkeypatch.setattr(fxguard.verify.parity, "_MOST_BYTES", 0)
+    monkeypatch.setattr(LoneKernel, "independent", True)
+    monkeypatch.setattr(job, "POLICY", Policy(parity_bytes=0))
     assert_withdrawn("SplitKernel", *with_kernel(kernel(lambda n: n > 5000, lambda x: x.cumsum(0)), batch=6000))
 
 

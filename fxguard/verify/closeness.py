@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..contract.records import Call
-from . import tree
+from ..core import tree
 
 TF32_ROUNDING = 2.0**-11  # it keeps ten bits of the fraction
 

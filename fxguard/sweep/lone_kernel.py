@@ -1,130 +1,103 @@
-"""Kernels: autograd Functions and other libraries' operators. They never see fake tensors, and are probed alone."""
+"""Call a kernel alone, at any number of rows. A symbolic run of the model never calls one, so only this can tell."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from ..contract.records import Call, Value
+from ..contract.kernel import Kernel
+from ..contract.records import Call, Kind, Value, values_in
 from ..core import private, tree
+from ..core.policy import Policy
+from ..core.tree import Inputs
 from ..errors import describe
 from ..repair import Site
 from ..run import machine, sandbox
-from ..run.example import Inputs, take
+from ..run.example import take
 from ..run.locate import extension_name, is_users, profiled
 from ..run.program import progress
-from ..run.sandbox import cotangent
+from ..run.step import cotangent
 from ..sizes import LARGEST, SizeSet
-from .survey import UNKNOWN, Clock, Effort, Label, Pattern, survey
+from .clock import Clock
+from .pattern import UNKNOWN, Effort, Label, Pattern, Probe, find_pattern
 
-WRONG_VALUES = "wrong values"
 # Code that uses none of these names cannot tell one row count from another.
 _SIZE_WORDS = frozenset({
     "shape", "size", "len", "numel", "nelement", "split", "chunk", "unfold", "view", "reshape", "unflatten", "narrow",
     "tensor_split", "unbind", "numpy", "tolist", "data_ptr", "ops", "range", "enumerate", "zip",
 })  # fmt: skip
-_PLAIN = (bool, int, float, str, type(None))
+_COMPILED_WORDS = frozenset({"ops", "data_ptr", "numpy"})
+PLAIN = (bool, int, float, str, type(None))
+
+
+class _Nature(enum.Enum):
+    COMPILED = enum.auto()
+    PYTHON = enum.auto()
+    OBLIVIOUS = enum.auto()  # Python that never looks at a size
+
+
+class _KernelError(Exception):
+    """The kernel itself raised, and not the code here that makes its arguments and looks at its results."""
+
+
+@contextlib.contextmanager
+def _kernels_own() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        machine.raise_if_machines(error)
+        raise _KernelError(describe(error)) from error
+
+
+class _Tally(TorchFunctionMode):
+    """Counts what a probe costs."""
+
+    calls = bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.calls += 1
+            self.bytes += result.numel() * result.element_size()
+        return result
 
 
 @dataclass(frozen=True)
-class _Basis:
+class _TwoRows:
     index: torch.Tensor  # two different rows, in turn
     parts: list[dict[tree.Path, torch.Tensor]]  # results, and the gradients due to each of the two
 
 
-@dataclass(eq=False)
-class Kernel:
-    """One way in which a model calls a kernel, and how to call it at any number of rows."""
-
-    function: Any
-    sample: Inputs  # real arguments from a run
-    rows: int
-    axes: dict[tree.Path, int]  # the row axis of each batched argument, by its path in `(args, kwargs)`
-    counts: tuple[tree.Path, ...]  # arguments that are the number of rows
+@dataclass(frozen=True, eq=False)
+class LoneKernel(Kernel):
     training: bool
-    multiples: dict[tree.Path, int] = field(default_factory=dict)  # entries for each row, in an argument or result
-    site: Site | None = None  # set where an argument's contents may set this call apart from others of its shape
-    result: Any = None  # with `Value`s for tensors; None if its shapes do not follow the rows
-    result_axes: dict[tree.Path, int] = field(default_factory=dict)
-    pattern: Pattern = field(default_factory=Pattern)
+    policy: Policy
+    site: Site | None  # set where an argument's contents may set this call apart from others of its shape
+    # The same rows always give the same answer, so these only save time.
+    _probes: dict[int, Probe] = field(default_factory=dict)
+    _patterns: dict[int, Pattern] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)  # what happened at each row count that failed
-    surveyed: int = 0
-
-    @staticmethod
-    def between(function: Any, first: Inputs, second: Inputs, training: bool) -> Kernel | None:
-        """Tell batched arguments from others by comparing two calls. None if the rows cannot be varied safely."""
-        a, b = dict(tree.leaves(first)), dict(tree.leaves(second))
-        if a.keys() != b.keys():
-            return None
-        axes, counts, pairs = {}, [], {}
-        for path, x in a.items():
-            y = b[path]
-            if isinstance(x, torch.Tensor):
-                if not isinstance(y, torch.Tensor) or x.dim() != y.dim():
-                    return None
-                for axis in (d for d in range(x.dim()) if x.shape[d] != y.shape[d]):
-                    if path in axes or len({_last_row_number(x, axis), _last_row_number(y, axis)} - {None}) == 2:
-                        return None
-                    axes[path] = axis
-                    pairs[path] = x.shape[axis], y.shape[axis]
-            elif type(x) is int and x != y:
-                counts.append(path)
-                pairs[path] = x, y
-            elif isinstance(x, (*_PLAIN, torch.Size)) and x != y:
-                return None
-        m, n = min(pairs.values(), default=(0, 0))
-        multiples = {path: max(pair) // max(m, n) for path, pair in pairs.items()}
-        if any((k * m, k * n) != pairs[p] or (k > 1 and p in counts) for p, k in multiples.items()) or (
-            counts and not axes
-        ):
-            return None
-        sample, rows = (first, m) if m >= min(n, 2) else (second, n)
-        return Kernel(function, tree.map_tensors(_varied, sample), rows, axes, tuple(counts), training, multiples)
-
-    @property
-    def has_hidden_settings(self) -> bool:
-        """Whether a step could hide in an argument that is an object, or a small tensor."""
-        shared = [leaf for path, leaf in self._leaves.items() if path not in self.axes and not isinstance(leaf, _PLAIN)]
-        return any(not isinstance(leaf, torch.Tensor) or leaf.numel() == 1 for leaf in shared)
 
     def _take(self, tensor: torch.Tensor, path: tree.Path, axis: int, index: torch.Tensor) -> torch.Tensor:
         multiple = self.multiples.get(path, 1)
         return take(tensor, axis, (index[:, None] * multiple + torch.arange(multiple, device="cpu")).flatten())
 
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
-
-    def learn_shapes(self, results: Sequence[Any], rows: list[int]) -> None:
-        """Work out which axes of the result follow the rows, from the results at several row counts."""
-        for path, value in tree.leaves(results[0]):
-            others = [dict(tree.leaves(result)).get(path) for result in results]
-            if not isinstance(value, Value):
-                if any(other != value for other in others):
-                    return
-            elif any(not isinstance(other, Value) or other.rank != value.rank for other in others):
-                return
-            else:
-                for axis in range(value.rank):
-                    lengths = [other.shape[axis] for other in others if other]
-                    if len(set(lengths)) > 1:
-                        multiple = max(lengths) // max(*rows, 1)
-                        if lengths != [multiple * n for n in rows] or path in self.result_axes:
-                            return
-                        self.result_axes[path], self.multiples[("result", *path)] = axis, multiple
-        self.result = results[0]
-
     def rows_in(self, call: Call) -> int | None:
         """The call's row count (0 if this kernel has no rows), or None if it is some other kind of call."""
         mine, theirs = self._leaves, dict(tree.leaves((call.args, call.kwargs)))
-        if call.function != self.function or mine.keys() != theirs.keys() or self.site not in (None, call.site):
+        if (
+            not tree.same(call.function, self.function)
+            or mine.keys() != theirs.keys()
+            or self.site not in (None, call.site)
+        ):
             return None
         rows = 0
         for path, x in mine.items():
@@ -136,7 +109,7 @@ class Kernel:
                 if any(m != n for d, (m, n) in enumerate(zip(x.shape, y.shape, strict=True)) if d != axis):
                     return None
                 rows = y.shape[axis] if axis is not None and self.multiples[path] == 1 else rows
-            elif isinstance(x, _PLAIN) and path not in self.counts and x != y:
+            elif isinstance(x, PLAIN) and path not in self.counts and not tree.same(x, y):
                 return None
         return rows
 
@@ -145,7 +118,6 @@ class Kernel:
         return dict(tree.leaves(self.sample))
 
     def arguments(self, index: Sequence[int] | torch.Tensor) -> Inputs:
-        """Fresh arguments whose rows are the sample's rows at `index`."""
         rows = torch.as_tensor(index, dtype=torch.long, device="cpu")
 
         def build(path: tree.Path, leaf: Any) -> Any:
@@ -159,14 +131,13 @@ class Kernel:
         return tree.map_leaves(build, self.sample)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """The context for any call of the kernel. It raises `machine.OutOfMemory` and `machine.DeviceLost`."""
         gpu = next((tensor.device for tensor in tree.tensors(self.sample) if tensor.is_cuda), None)
         return sandbox.running_alone(self.function, gpu)
 
     def __call__(self, arguments: Inputs) -> Any:
         # A kernel may overwrite its input, which autograd forbids for a leaf.
         args, kwargs = tree.map_tensors(lambda t: t.clone() if t.requires_grad else t, arguments)
-        with torch.set_grad_enabled(self.training):
+        with torch.set_grad_enabled(self.training), _kernels_own():
             return getattr(self.function, "apply", self.function)(*args, **kwargs)
 
     def evaluate(self, index: torch.Tensor, only: int | None = None) -> dict[tree.Path, torch.Tensor]:
@@ -193,14 +164,15 @@ class Kernel:
                 live.append(output)
                 weights.append(weight)
         if live:
-            torch.autograd.backward(live, weights)
+            with _kernels_own():
+                torch.autograd.backward(live, weights)
         gradients = {p: t.grad for p, t in tree.leaves(arguments) if isinstance(t, torch.Tensor) and t.grad is not None}
         return {path: t.detach() for path, t in {**outputs, **gradients}.items()}
 
     def _cycle(self, rows: int) -> torch.Tensor:
         return torch.arange(rows, device="cpu") % min(self.rows, 2)
 
-    def _follows_rows(self, basis: _Basis, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
+    def _follows_rows(self, basis: _TwoRows, index: torch.Tensor, got: dict[tree.Path, torch.Tensor]) -> bool:
         """Whether each row gave what it gives in the basis, and shared gradients are the sum over rows."""
         present, wanted = basis.index.bincount(), index.bincount(minlength=len(basis.parts))
         for path, first in basis.parts[0].items():
@@ -216,13 +188,13 @@ class Kernel:
         return True
 
     @cached_property
-    def _basis(self) -> _Basis | None:
+    def _two_rows(self) -> _TwoRows | None:
         """A batch whose results predict those of its rows in another order and number; None if there is none."""
-        tensors = [path for path, leaf in tree.leaves(self.result) if isinstance(leaf, Value)]
+        tensors = [path for path, _ in values_in(self.result)]
         if self.rows < 2 or not tensors or set(tensors) != set(self.result_axes):
             return None
 
-        def holds(basis: _Basis, index: torch.Tensor) -> bool:
+        def holds(basis: _TwoRows, index: torch.Tensor) -> bool:
             with contextlib.suppress(Exception), machine.watching():
                 return self._follows_rows(basis, index, self.evaluate(index))
             return False
@@ -231,8 +203,8 @@ class Kernel:
         for rows in dict.fromkeys((2, self.rows, 2 * self.rows)):
             index = self._cycle(rows)
             try:
-                basis = _Basis(index, [self.evaluate(index, only=i) for i in range(2)])
-            except Exception:
+                basis = _TwoRows(index, [self.evaluate(index, only=i) for i in range(2)])
+            except _KernelError:
                 continue
             informative = any(t.any() for path, t in basis.parts[0].items() if path[0] == "result")
             rearranged = (index.flip(0), torch.zeros_like(index), torch.ones_like(index))
@@ -242,11 +214,10 @@ class Kernel:
 
     @cached_property
     def independent(self) -> bool:
-        """Whether a row's result depends on that row alone, and the kernel keeps no state."""
-        if self._basis is None:
+        if self._two_rows is None:
             return False
         with self.running():
-            arguments = self.arguments(self._basis.index)
+            arguments = self.arguments(self._two_rows.index)
             self(arguments)
         shared = [
             (t, self._leaves[p])
@@ -256,58 +227,74 @@ class Kernel:
         return all(torch.equal(after, before) for after, before in shared)
 
     @cached_property
-    def nature(self) -> str:
-        """ "compiled", "python", or "oblivious" for Python that never looks at a size."""
-        found = {"compiled"} if private.is_foreign_operator(self.function) else set()
+    def _nature(self) -> _Nature:
+        found = {_Nature.COMPILED} if private.is_foreign_operator(self.function) else set()
 
         def observe(frame: FrameType, event: str, function: Any) -> None:
             if event == "c_call" and extension_name(frame, function):
-                found.add("compiled")
+                found.add(_Nature.COMPILED)
             elif event == "call" and is_users(frame):
-                names = set(frame.f_code.co_names)
-                found.update(["compiled"] if names & {"ops", "data_ptr", "numpy"} else [])
-                found.update(["python"] if names & _SIZE_WORDS else [])
+                if _COMPILED_WORDS.intersection(frame.f_code.co_names):
+                    found.add(_Nature.COMPILED)
+                if _SIZE_WORDS.intersection(frame.f_code.co_names):
+                    found.add(_Nature.PYTHON)
             elif event == "call" and frame.f_globals.get("__name__") == private.OPS_MODULE:
                 passed_on = frame.f_back is not None and frame.f_back.f_code.co_name == "__torch_dispatch__"
-                found.update([] if passed_on else ["compiled"])
+                if not passed_on:
+                    found.add(_Nature.COMPILED)
 
         try:
             with self.running(), profiled(observe):
                 self._evaluate(self._cycle(self.rows), None)
-        except Exception:
-            return "compiled"
-        return "compiled" if "compiled" in found else "python" if found else "oblivious"
+        except _KernelError:
+            return _Nature.COMPILED
+        return next((nature for nature in _Nature if nature in found), _Nature.OBLIVIOUS)
 
-    def probe(self, rows: int) -> tuple[Label, float]:
-        progress.debug("%s alone, %d rows", self.name, rows)
-        start, label = time.perf_counter(), None
+    def probe(self, rows: int) -> Probe:
+        """Its label is the `Kind` of failure."""
+        if rows not in self._probes:
+            progress.debug("%s alone, %d rows", self.name, rows)
+            tally = _Tally()
+            label = self._label(rows, tally)
+            calls = tally.calls / self.policy.unrecorded_calls
+            cost = self.policy.fake_cost(calls)
+            if rows <= self.largest_real:
+                factor = self.policy.compiled_factor if self._nature is _Nature.COMPILED else 1
+                cost = self.policy.cost(calls, factor * tally.bytes, backward=self.training)
+            self._probes[rows] = Probe(label, cost)
+        return self._probes[rows]
+
+    def _label(self, rows: int, tally: _Tally) -> Label:
         try:
             if rows > self.largest_real:
-                self._probe_without_data(rows)
-            elif not self._is_right(rows):
-                label, self.errors[rows] = WRONG_VALUES, f"silently gives wrong values for {rows} rows"
+                self._probe_without_data(rows, tally)
+            elif not self._is_right(rows, tally):
+                self.errors[rows] = f"silently gives wrong values for {rows} rows"
+                return Kind.VALUES
         except machine.OutOfMemory:
-            label = UNKNOWN
-        except Exception as error:
-            if not (rows > self.largest_real and private.is_fake_limitation(error)):
-                label, self.errors[rows] = "raises", describe(error)
-        return label, time.perf_counter() - start
+            return UNKNOWN
+        except _KernelError as error:
+            if not (rows > self.largest_real and private.is_fake_limitation(error.__cause__ or error)):
+                self.errors[rows] = str(error)
+                return Kind.RAISES
+        return None
 
-    def _is_right(self, rows: int) -> bool:
+    def _is_right(self, rows: int, tally: _Tally) -> bool:
         index = self._cycle(rows)
-        got = self.evaluate(index)
+        with tally:
+            got = self.evaluate(index)
         with machine.watching():
-            return not self._basis or self._follows_rows(self._basis, index, got)
+            return not self._two_rows or self._follows_rows(self._two_rows, index, got)
 
     def fails_forward(self, rows: int) -> bool:
         try:
             with self.running():
                 self(self.arguments(self._cycle(rows)))
-        except Exception:
+        except _KernelError:
             return True
         return False
 
-    def _probe_without_data(self, rows: int) -> None:
+    def _probe_without_data(self, rows: int, tally: _Tally) -> None:
         fakes = private.Fakes()
 
         def build(path: tree.Path, leaf: Any) -> Any:
@@ -317,56 +304,44 @@ class Kernel:
             return fakes.empty(shape, leaf.dtype, leaf.device).requires_grad_(self.training and leaf.requires_grad)
 
         arguments = tree.map_leaves(build, self.sample)
-        with sandbox.running_alone(self.function, None), fakes.active():
+        with sandbox.running_alone(self.function, None), fakes.active(), tally:
             live = [t for t in tree.tensors(self(arguments)) if t.requires_grad]
             if live:
-                torch.autograd.backward(live, [torch.ones_like(t) for t in live])
+                with _kernels_own():
+                    torch.autograd.backward(live, [torch.ones_like(t) for t in live])
 
     @cached_property
     def _hints(self) -> list[int]:
         """A step is often one of the arguments."""
-        return [v for p, v in self._leaves.items() if type(v) is int and 2 <= v <= 1024 and p not in self.counts]
+        numbers = [v for path, v in self._leaves.items() if type(v) is int and path not in self.counts]
+        return [n for n in numbers if 2 <= n <= self.policy.largest_step]
 
     @cached_property
     def largest_real(self) -> int:
+        policy = self.policy
         per_row = sum(self._leaves[path].nbytes for path in self.axes) // self.rows + 1
-        needed = min(3 * max([64, *self._hints]) + 1, 2**30 // per_row)
-        return max(needed, min(2**27 // per_row, LARGEST if self.nature == "compiled" else 1025), self.rows)
+        step = max([policy.shown_at - 1, *self._hints])
+        needed = min(policy.steps_shown * step + 1, policy.kernel_needed_bytes // per_row)
+        optional = policy.kernel_optional_bytes // per_row
+        if self._nature is not _Nature.COMPILED:
+            optional = min(optional, policy.optional_size)
+        return max(needed, min(optional, LARGEST), self.rows)
 
-    def survey(self, largest: int, clock: Clock) -> None:
-        """Make `pattern` speak for every row count up to `largest`."""
-        if not self.axes or largest <= self.surveyed:
-            return
-        if self.nature == "oblivious":
-            self.pattern, self.surveyed = Pattern({1: None}, confirmed=True, open_ended=True), 2**63
-            return
-        known = self.pattern.probes
-        probe: Callable[[int], tuple[Label, float]] = lambda n: (known[n], 0.0) if n in known else self.probe(n)  # noqa: E731
-        limit = self.largest_real if self.nature == "compiled" else LARGEST
-        effort = Effort(
-            limit, enough=max([64, *(h for h in self._hints if h <= 512)]) + 1, per_probe=0.25, exhaustive=1.5
-        )
-        self.surveyed = largest
-        self.pattern = survey(SizeSet(range(1, min(largest, LARGEST) + 1)), probe, clock, effort, self._hints)
-        failing = [n for n, label in self.pattern.probes.items() if label not in (None, UNKNOWN) and n > 1]
-        if failing:  # a step and a limit look alike until the next multiples
-            self.survey(3 * min(failing), clock)
-
-
-def _varied(tensor: torch.Tensor) -> torch.Tensor:
-    """Weights that start at zero would hide what a kernel does with them."""
-    if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
-        return tensor
-    noise = 0.2 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tensor)
-    return (tensor.detach() * (1 - noise) + noise / 2).requires_grad_(tensor.requires_grad)
-
-
-def _last_row_number(tensor: torch.Tensor, axis: int) -> int | None:
-    """If the first column counts up from zero, as in regions of interest, its end. Such rows cannot be rearranged."""
-    if axis or tensor.dim() > 2 or not tensor.numel() or tensor.dtype == torch.bool or tensor.is_complex():
-        return None
-    runs = tensor.detach().reshape(len(tensor), -1)[:, 0].unique_consecutive().tolist()
-    return len(runs) - 1 if runs == list(range(len(runs))) else None
+    def pattern(self, largest: int, clock: Clock) -> Pattern:
+        """What the kernel does at every row count up to `largest`."""
+        policy = self.policy
+        if not self.axes or self._nature is _Nature.OBLIVIOUS:
+            return Pattern({1: None}, confirmed=True, open_ended=True)
+        pattern = self._patterns.get(largest)
+        if pattern is None or pattern.cut_short:
+            limit = self.largest_real if self._nature is _Nature.COMPILED else LARGEST
+            shown_at = max([policy.shown_at, *(n + 1 for n in self._hints if n <= policy.largest_awaited_step)])
+            effort = Effort(limit, shown_at, policy.kernel_probe_cost, policy.kernel_every_size_cost)
+            sizes = SizeSet(range(1, min(largest, LARGEST) + 1))
+            pattern = self._patterns[largest] = find_pattern(sizes, self.probe, effort, policy, clock, self._hints)
+        failing = [n for n, label in pattern.probes.items() if isinstance(label, Kind) and n > 1]
+        further = policy.steps_shown * min(failing, default=0)
+        return self.pattern(further, clock) if further > largest and not pattern.cut_short else pattern
 
 
 def _close(got: torch.Tensor | None, expected: torch.Tensor, scale: torch.Tensor) -> bool:

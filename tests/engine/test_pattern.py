@@ -1,7 +1,9 @@
 import pytest
 
 from fxguard import SizeSet
-from fxguard.sweep.survey import UNKNOWN, Clock, Effort, survey
+from fxguard.core.policy import Policy
+from fxguard.sweep.clock import Clock
+from fxguard.sweep.pattern import UNKNOWN, Effort, Probe, find_pattern
 
 SIZES = SizeSet(range(1, 20_001))
 PATTERNS = {
@@ -18,8 +20,17 @@ PATTERNS = {
 }
 
 
-def run(fails, seconds=100.0):
-    return survey(SIZES, lambda n: ("bad" if fails(n) else None, 0.1), Clock(seconds), Effort(4097, 65, 10.0, 1.0))
+class Countdown(Clock):
+    """Allows so many probes, however long they take."""
+
+    def allows(self, cost):
+        self.left = round(self.left) - 1
+        return self.left >= 0
+
+
+def run(fails, probes=1000):
+    effort = Effort(largest=4097, shown_at=65, probe_cost=100, every_size_cost=10)
+    return find_pattern(SIZES, lambda n: Probe("bad" if fails(n) else None, 1), effort, Policy(), Countdown(probes))
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -29,9 +40,11 @@ def test_a_pattern_is_inferred_from_few_probes(name):
     assert not pattern.labelled(UNKNOWN, SIZES) and len(pattern.probes) < 150
 
 
-def test_nothing_is_inferred_once_time_is_up():
-    pattern = run(PATTERNS["step 64"], seconds=1.0)
-    assert pattern.labelled(None, SIZES).last < 64 and 65 in pattern.labelled(UNKNOWN, SIZES)
+@pytest.mark.parametrize("probes", [0, 10, 40])
+def test_nothing_is_inferred_once_time_is_up(probes):
+    pattern = run(PATTERNS["step 64"], probes)
+    assert pattern.cut_short and len(pattern.probes) == probes
+    assert pattern.labelled(UNKNOWN, SIZES) == SIZES - pattern.probes
 
 
 def test_failures_with_no_pattern_stay_undecided():

@@ -1,0 +1,206 @@
+"""What a trace is taken to prove."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..core import tree
+from ..core.formula import BATCH, Dim, evaluate
+from ..sizes import SizeSet
+from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value, values_in
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Record = TypeVar("Record", Call, Value)
+
+
+class Basis(enum.Enum):
+    """Why a trace may speak for its sizes."""
+
+    RAN = enum.auto()  # it is a real run at that size
+    PROVEN = enum.auto()  # by shapes, on fake tensors
+    INFERRED = enum.auto()  # from a pattern among other sizes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Failure(Symptom):
+    """A symptom, with the sizes at which it counts."""
+
+    run: Cover = field(repr=False)
+    sizes: SizeSet
+    inferred: bool = False
+
+    def ancestors(self) -> list[Call]:
+        """The calls that led here, latest first, including the one that failed."""
+        starts = [self.call, *(value.source for value in self.operands)]
+        return self.run.reached_from(filter(None, starts), backwards=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Cover:
+    """A trace that stands for all of `sizes`. Its lengths are those at `size`. Rules know this class as `Run`.
+
+    Each cover has its own copies of the trace's calls and values, which lead back to it through `call.run`. So
+    `call.where` knows the sizes, and one trace can serve several rounds unchanged.
+    """
+
+    trace: Trace
+    sizes: SizeSet
+    basis: Basis
+    symptom: Symptom | None = None  # the trace's error, or what was wrong with its result
+    fails_at: SizeSet | None = None  # where the symptom counts, if not at `sizes`
+    shapes: Mapping[Value, tuple[int, ...]] = field(default_factory=dict, repr=False)  # with inferred formulas
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The trace's other fields can be read here too."""
+            if name not in Trace.__dataclass_fields__:
+                raise AttributeError(f"a run has no attribute {name!r}")
+            return getattr(self.trace, name)
+
+    @property
+    def case(self) -> Case:
+        return self.trace.case
+
+    @property
+    def size(self) -> int:
+        return self.trace.size
+
+    @property
+    def real(self) -> bool:
+        return self.trace.real
+
+    @property
+    def inferred(self) -> bool:
+        return self.basis is Basis.INFERRED
+
+    @property
+    def raised(self) -> bool:
+        return self.symptom is not None and self.symptom.kind is Kind.RAISES
+
+    @cached_property
+    def _copies(self) -> _Copies:
+        return _Copies(self)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return list(self._copies.calls.values())
+
+    @cached_property
+    def reads(self) -> list[Call]:
+        return [self._copies.calls[call] for call in self.trace.reads]
+
+    @cached_property
+    def output(self) -> Any:
+        return self._copies.of(self.trace.output)
+
+    @cached_property
+    def stored_nans(self) -> list[Any]:
+        return self._copies.of(list(self.trace.stored_nans))
+
+    @cached_property
+    def failure(self) -> Failure | None:
+        sizes = self.sizes if self.fails_at is None else self.fails_at
+        return self.failure_of(self.symptom, sizes) if self.symptom else None
+
+    def failure_of(self, symptom: Symptom, sizes: SizeSet, inferred: bool = False) -> Failure:
+        """A symptom of the trace, in terms of this cover's calls and values."""
+        call = symptom.call and self._copies.calls[symptom.call]
+        fields = {**vars(symptom), "call": call, "operands": self._copies.of(list(symptom.operands))}
+        return Failure(**fields, run=self, sizes=sizes, inferred=inferred)
+
+    @cached_property
+    def by_key(self) -> dict[CallKey, Call]:
+        return {call.key: call for call in self.calls}
+
+    def outputs(self) -> Iterator[tuple[tree.Path, Value]]:
+        return values_in(self.output)
+
+    def same_output(self, other: Cover) -> bool:
+        """Whether two real runs returned the same shapes, and nearly the same values."""
+        if [v.shape for _, v in self.outputs()] != [v.shape for _, v in other.outputs()]:
+            return False
+        pairs = zip(self.trace.digest, other.trace.digest, strict=False)
+        return all(a.dtype == b.dtype and torch.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
+
+    def where(self, condition: Callable[[At], Any]) -> SizeSet:
+        def at(length: int) -> Any:
+            return evaluate(length.formula, {BATCH: self._size_array}) if isinstance(length, Dim) else length
+
+        holds = condition(at)
+        if np.ndim(holds):
+            return SizeSet(self._size_array[holds])
+        return self.sizes if holds else SizeSet()
+
+    @cached_property
+    def _size_array(self) -> Any:
+        return self.sizes.array()
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[Call]:
+        """Which calls feed which."""
+        import networkx as nx  # here, since a saved model loads this file and never needs a graph
+
+        graph: nx.DiGraph[Call] = nx.DiGraph()
+        graph.add_nodes_from((call, {"order": i}) for i, call in enumerate(self.calls))
+        graph.add_edges_from((v.source, call) for call in self.calls for v in call.inputs if v.source)
+        last_write: dict[Value, Call] = {}  # `x[i] = y` returns nothing, and still feeds what reads x next
+        for call in self.calls:
+            graph.add_edges_from((last_write[value], call) for value in call.inputs if value in last_write)
+            if call.name == "__setitem__":
+                last_write[call.inputs[0]] = call
+        return graph
+
+    def in_order(self, calls: set[Call]) -> list[Call]:
+        return sorted(calls, key=lambda call: self.graph.nodes[call]["order"])
+
+    def reached_from(self, starts: Iterable[Call], backwards: bool = False) -> list[Call]:
+        """These calls and all that they feed, in order; or backwards, all that feed them, latest first."""
+        import networkx as nx
+
+        search = nx.ancestors if backwards else nx.descendants
+        found = self.in_order({call for start in set(starts) for call in (start, *search(self.graph, start))})
+        return found[::-1] if backwards else found
+
+
+class _Copies:
+    """One cover's calls and values, each under the trace's own."""
+
+    def __init__(self, cover: Cover) -> None:
+        self.shapes = cover.shapes
+        self.values: dict[Value, Value] = {}
+        self.calls = {call: _copy(call) for call in cover.trace.calls}
+        for call in self.calls.values():
+            call.run = cover
+            call.args = tuple(map(self.of, call.args))
+            call.kwargs = {name: self.of(argument) for name, argument in call.kwargs.items()}
+            call.inputs = list(map(self.value, call.inputs))
+            call.outputs = list(map(self.value, call.outputs))
+            call.result = self.of(call.result)
+
+    def of(self, node: Any) -> Any:
+        return tree.substitute(node, Value, self.value)
+
+    def value(self, original: Value) -> Value:
+        if original not in self.values:
+            value = self.values[original] = _copy(original)
+            value.shape = self.shapes.get(original, original.shape)
+            value.source = original.source and self.calls.get(original.source)
+            value.users = [self.calls[user] for user in original.users if user in self.calls]
+        return self.values[original]
+
+
+def _copy(record: Record) -> Record:
+    """`copy.copy` takes four times as long, and this is done for every call and value."""
+    result = object.__new__(type(record))
+    vars(result).update(vars(record))
+    return result

@@ -1,0 +1,129 @@
+"""What a rule may ask about a model in one mode. The engine supplies what is abstract here."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import nn
+
+from ..batches import Batches
+from ..core import tree
+from ..core.formula import Dim
+from ..core.location import Location
+from ..core.policy import Policy
+from ..repair import Plan, Site
+from ..sizes import SizeSet
+from .cover import Cover, Failure
+from .kernel import Kernel, Probes
+from .records import Call, Case, Value
+
+
+class Layout(Protocol):
+    """The example's inputs, and where their samples lie."""
+
+    @property
+    def inputs(self) -> tree.Inputs: ...
+
+    @property
+    def axes(self) -> Mapping[tree.Path, int]: ...  # the batch axis of each batched tensor
+
+    @property
+    def lists(self) -> frozenset[tree.Path]: ...  # lists with one item per sample
+
+    @property
+    def regular(self) -> bool: ...  # whether each shape follows from the size alone
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study(abc.ABC):
+    """All sizes here are those that one replica sees. Each rule gets a study of its own."""
+
+    model: nn.Module  # the caller's, to look at and never to run
+    inputs: Layout
+    training: bool
+    device: str  # where the runs are: "cpu" or "cuda"
+    target: str  # whose kernel limits count
+    batches: Batches
+    policy: Policy
+    runs: list[Cover]  # the example's comes first
+    failures: list[Failure]
+    undecided: list[tuple[SizeSet, str]]  # each with its reason; a rule may add to them
+    modes: Sequence[Study]  # the studies of every mode that is checked, including this one
+
+    @property
+    def sizes(self) -> SizeSet:
+        return self.batches.local
+
+    @property
+    def example(self) -> Cover:
+        """The run on the example itself."""
+        return self.runs[0]
+
+    def calls(self, *names: str) -> Iterator[Call]:
+        """The calls to functions of these names, in every run; with no names, every call."""
+        for run in self.runs:
+            yield from (call for call in run.calls if not names or call.name in names)
+
+    def reach(self, run: Cover) -> SizeSet:
+        """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
+        return self.sizes if run.case.rows else run.sizes
+
+    def twins(self, call: Call) -> Iterator[Call]:
+        """The same call in other runs."""
+        first, last = self.policy.twin_runs
+        for run in (*self.runs[:first], *self.runs[first:][-last:]):
+            if run is not call.run and (twin := run.by_key.get(call.key)) and len(twin.inputs) == len(call.inputs):
+                yield twin
+
+    def varying(self, call: Call, value: Value) -> tuple[bool, ...]:
+        """For each axis of one of the call's tensors, whether its length changes with the batch or the data."""
+        position = [*call.inputs, *call.outputs].index(value)
+        others = [(twin.inputs + twin.outputs)[position : position + 1] for twin in self.twins(call)]
+        shapes = [value.shape, *(other[0].shape for other in others if other and other[0].rank == value.rank)]
+        return tuple(len(set(ns)) > 1 or any(isinstance(n, Dim) for n in ns) for ns in zip(*shapes, strict=True))
+
+    @abc.abstractmethod
+    def module(self, path: str) -> nn.Module:
+        """`model.get_submodule`, which scripted modules lack."""
+
+    @abc.abstractmethod
+    def location(self, module: str = "") -> Location:
+        """Where a module's forward is defined."""
+
+    @abc.abstractmethod
+    def spans_replicas(self, module: str) -> bool:
+        """Whether a layer counts over all replicas. One replica's rows cannot fail it, so runs keep it in eval mode."""
+
+    @abc.abstractmethod
+    def can_repair(self, site: Site) -> bool:
+        """Whether a repair can be put at this site. `trial` raises for one that cannot."""
+
+    @abc.abstractmethod
+    def run(self, case: Case) -> Cover:
+        """Run a case of the rule's own. Its failure does not count unless the rule reports it."""
+
+    @abc.abstractmethod
+    def explore(self, cases: Iterable[Case]) -> Iterator[Cover]:
+        """Run as many of the cases as the policy allows. If `time_limit` ends that, every size is undecided."""
+
+    @abc.abstractmethod
+    def trial(self, case: Case, plan: Plan) -> Cover:
+        """Run a case again, with extra repairs in place."""
+
+    @abc.abstractmethod
+    def witness(self, run: Cover) -> Cover | None:
+        """A run at one size that shows what `run` shows, unless every such size is too large to run."""
+
+    @abc.abstractmethod
+    def kernel(self, call: Call) -> Kernel | None: ...
+
+    @abc.abstractmethod
+    def kernel_at(self, site: Site) -> Kernel | None:
+        """Treat a plain function or method as a kernel, so that it can be probed alone."""
+
+    @abc.abstractmethod
+    def probe(self, kernel: Kernel, rows: int) -> Probes:
+        """Call a kernel alone, at enough row counts to speak for all up to `rows`."""

@@ -1,0 +1,76 @@
+"""What a report says beyond its findings: which step of an epoch fails, and how large a batch fits in memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..batches import Epoch
+from ..core import private
+from ..errors import describe
+from ..report.report import Report
+from ..run import machine, memory
+from ..sizes import LARGEST, SizeSet
+from . import findings
+from .job import Job
+from .rounds import Diagnosis, diagnose
+
+
+def with_advice(report: Report, diagnosis: Diagnosis) -> Report:
+    job = diagnosis.job
+    if job.batches.epoch:
+        report = replace(report, notes=(*_about_epoch(report, job, job.batches.epoch), *report.notes))
+    if not job.budget:
+        return report
+    traces = [cover.trace for swept in diagnosis.rounds[0].sweeps for cover in swept.covers]
+    is_compiled = any(private.is_foreign_operator(call.function) for trace in traces for call in trace.calls)
+    can_fake = not (is_compiled or job.example.lists or any(trace.extension or trace.needs_data for trace in traces))
+    program = job.program(training=bool(job.budget.optimizer) or job.modes == (True,)).with_repairs(diagnosis.repairs)
+    try:
+        return replace(report, memory=memory.estimate(program, job.budget, can_fake))
+    except machine.DeviceLost as lost:
+        reason = f"{lost}. {machine.RESTART}"
+    except (memory.Unmeasurable, machine.OwnError) as error:
+        reason = str(error)
+    except (Exception, machine.OutOfMemory) as error:
+        reason = describe(error)
+    return replace(report, notes=(*report.notes, f"Memory was not estimated: {reason}"))
+
+
+def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
+    notes = []
+    for size in epoch.steps:
+        finding = next((f for f in report.findings if f.severity == "error" and size in f.sizes), None)
+        if finding is not None:
+            step = "Each full step" if size == epoch.batch_size else "The last step of each epoch"
+            samples = "1 sample" if size == 1 else f"{size} samples"
+            if epoch.ranks > 1:
+                samples += " per rank"
+            notes.append(f"{step} has {samples} and fails in {finding.module or report.model} ({finding.location}).")
+    if notes:
+        return notes + _ways_around(report, job, epoch)
+    if report.undecided:
+        return []
+    return [f"Every step of the epoch works: {' and '.join(map(str, epoch.steps))} samples."]
+
+
+def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
+    """The nearby batch sizes that would need no patch."""
+    reach = job.policy.nearby_batch_sizes
+    span = range(max(epoch.batch_size - reach, 1), min(epoch.batch_size + reach, LARGEST) + 1)
+    steps = {n: replace(epoch, batch_size=n).steps for n in span}
+    batches = replace(job.batches, requested=SizeSet(size for sizes in steps.values() for size in sizes), epoch=None)
+    policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
+    diagnosis = diagnose(replace(job, batches=batches, policy=policy), prove_again=False)
+    if diagnosis.lost:
+        return [f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
+    nearby = findings.build(diagnosis)
+    unsafe = nearby.failing | nearby.undecided
+    safe = [n for n, sizes in steps.items() if sizes and not unsafe & sizes]
+    nearest = [n for n in safe if n < epoch.batch_size][-1:] + [n for n in safe if n > epoch.batch_size][:1]
+    if nearest:
+        notes = [f"Nearest batch sizes that are safe with no patch: {' and '.join(map(str, nearest))}."]
+    else:
+        notes = [f"No batch size within {reach} of this one is known to be safe with no patch."]
+    if len(epoch.steps) == 2 and epoch.steps[0] not in report.failing:
+        notes.append("drop_last=True also avoids it.")
+    return notes

@@ -1,0 +1,108 @@
+"""Ask each rule for its faults, and settle which rule speaks for each failure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..batches import Batches
+from ..contract.cover import Cover, Failure
+from ..contract.faults import Evidence, Fault, Rule, UnknownFailure
+from ..contract.study import Study
+from ..core.location import Location
+from ..errors import describe
+from ..repair import Repair, Site
+from ..run import machine
+from ..sizes import SizeSet, union
+
+Key = tuple[Site, type[Repair]]
+_FIELD_TYPES = {
+    "site": Site, "location": Location, "message": str, "suggestion": str, "detail": str, "run": Cover | None,
+    "repair": Repair | None,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """A rule's fault in one mode, as the engine has accepted it."""
+
+    rule: Rule
+    fault: Fault  # the engine's own copy, with only the failures that this rule speaks for
+    training: bool
+    sizes: SizeSet  # as requested, before any split over replicas
+    obstacle: str = ""  # why its repair was not made
+
+    @property
+    def key(self) -> Key | None:
+        return (self.fault.site, type(self.fault.repair)) if self.fault.repair else None
+
+
+@dataclass(frozen=True)
+class Hearing:
+    """What the rules made of one round's sweeps."""
+
+    claims: tuple[Claim, ...]
+    undecided: tuple[tuple[SizeSet, str], ...]  # the sweeps' and the rules', in sizes that one replica sees
+    errors: tuple[str, ...]  # of rules that raised, and of fxguard while it served them
+
+
+def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hearing:
+    faults: dict[bool, list[tuple[Rule, Fault]]] = {}
+    undecided, errors = [], []
+    for rule in (*rules, UnknownFailure()):
+        for study in open_studies():
+            found: list[Fault] = []
+            try:
+                with machine.watching():
+                    _ask(rule, study, found)
+                    undecided += [(SizeSet(sizes), str(reason)) for sizes, reason in study.undecided]
+            except machine.OutOfMemory as error:
+                undecided.append((study.sizes, machine.reason(error, f"a run for {rule.code}")))
+            except machine.OwnError as error:
+                errors.append(machine.reason(error, f"a run for {rule.code}"))
+            except (KeyboardInterrupt, machine.DeviceLost):
+                raise
+            except BaseException as error:  # also `sys.exit`, and a run that needs data on the meta device
+                errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
+            faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
+    claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches)]
+    return Hearing(tuple(claims), tuple(dict.fromkeys(undecided)), tuple(dict.fromkeys(errors)))
+
+
+def _ask(rule: Rule, study: Study, found: list[Fault]) -> None:
+    """Add the rule's faults to `found`, also those that it yields before it raises."""
+    yielded: list[Fault] = []
+    try:
+        yielded.extend(rule.find(study))
+    finally:  # only now, since a rule may assign to a fault that it has yielded
+        found.extend(map(_accepted, yielded))
+
+
+def _accepted(fault: Fault) -> Fault:
+    """A copy of what a rule yielded. Raises here, where the rule is named, for what would fail in a later stage."""
+    if not isinstance(fault, Fault):
+        raise TypeError(f"it yielded {type(fault).__name__}, which is no Fault")
+    for name, kind in _FIELD_TYPES.items():
+        if not isinstance(getattr(fault, name), kind):
+            raise TypeError(f"its fault has {type(getattr(fault, name)).__name__} as its {name}")
+    explains = tuple(fault.explains)
+    if not all(isinstance(failure, Failure) for failure in explains):
+        raise TypeError("its fault explains something that is no Failure")
+    evidence = Evidence(fault.evidence) if fault.evidence else None
+    return replace(fault, sizes=SizeSet(fault.sizes), explains=explains, evidence=evidence)
+
+
+def _claims(faults: list[tuple[Rule, Fault]], training: bool, batches: Batches) -> Iterator[Claim]:
+    """Where several rules account for a failure, the one that can repair it speaks, or else the first."""
+    speakers: dict[Failure, Rule] = {}
+    for rule, fault in sorted(faults, key=lambda pair: pair[1].repair is None):
+        if fault.explains and not fault.warning:
+            own = [failure for failure in fault.explains if speakers.setdefault(failure, rule) is rule]
+            if own:
+                local = fault.sizes | union(failure.sizes for failure in own)
+            else:
+                local = fault.sizes - union(failure.sizes for failure in fault.explains)
+            fault = replace(fault, sizes=local, explains=own)
+        sizes = fault.sizes if fault.whole_batch else batches.containing(fault.sizes)
+        if sizes:
+            yield Claim(rule, fault, training, sizes)

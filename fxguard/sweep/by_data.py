@@ -1,0 +1,92 @@
+"""Run other data at a small size: other choices of the example's rows, and other random numbers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+from ..contract.cover import Cover
+from ..contract.records import Case
+from ..core import tree
+from .ledger import Ledger, label
+
+
+def vary_rows(ledger: Ledger) -> bool:
+    """Fill a batch with each row of the example, and then with one row of one kind among rows of another.
+
+    Returns whether some choice of rows fails. That can recur at any size, so every size then fails.
+    """
+    example, policy = ledger.example, ledger.policy
+    if example.size < 2 or not example.regular or not ledger.reference.real or not _rows_may_matter(ledger):
+        return False
+    can_shrink = example.size > policy.small_batch and not ledger.run(policy.small_batch).symptom
+    size = policy.small_batch if can_shrink else example.size
+    baseline = ledger.run(size)
+    kinds: dict[Hashable, int] = {}  # a row for each behaviour
+
+    def cases() -> Iterator[Case]:
+        for row in range(example.size):
+            yield Case(size, (row,) * size)
+        for one, rest in itertools.permutations(list(kinds.values())[: policy.kinds_of_row], 2):
+            yield Case(size, (one,) + (rest,) * (size - 1))
+
+    tried: dict[Hashable, Cover] = {}  # a run for each behaviour
+    for cover in ledger.runner.explore(cases(), policy.varied_rows_cost, ledger.clock):
+        if cover is None:
+            ledger.undecided.append((ledger.sizes, "time ran out for other choices of rows; raise time_limit"))
+            break
+        rows, behaviour = cover.case.rows or (), _behaviour(cover)
+        tried.setdefault(behaviour, cover)
+        if len(set(rows)) == 1:
+            kinds.setdefault(behaviour, rows[0])
+    works = [not cover.symptom for cover in tried.values()]
+    rows_are_to_blame = not all(works) and (not baseline.symptom or any(works))
+    for cover in tried.values():
+        ledger.enter(cover, (), fails_at=ledger.sizes if rows_are_to_blame else None)
+    return rows_are_to_blame
+
+
+def _rows_may_matter(ledger: Ledger) -> bool:
+    reference = ledger.reference
+    inputs = [tensor for tensor in tree.tensors(ledger.example.inputs) if not tensor.is_meta]
+    has_whole_numbers = any(not t.is_floating_point() or torch.equal(t, t.round()) for t in inputs)
+    has_masks = any(value.dtype == torch.bool for call in reference.calls for value in call.outputs)
+    is_small = reference.bytes < ledger.policy.varied_rows_bytes
+    return bool(reference.reads) or ((has_whole_numbers or has_masks) and is_small)
+
+
+def _behaviour(cover: Cover) -> Any:
+    """What the data made the model do."""
+    trace = cover.trace
+    choices = tuple((c.result is True, *(min(v.shape[0], 2) for v in c.outputs if v.rank)) for c in trace.reads)
+    return label(cover), choices, tuple(type(leaf) for _, leaf in tree.leaves(trace.output))
+
+
+def vary_seed(ledger: Ledger) -> None:
+    """Where a random number steers the code, as in LayerDrop, draw again until no new path turns up."""
+    runner, reference, policy = ledger.runner, ledger.reference, ledger.policy
+    if not reference.real or not (reference.drew_in_python or _is_steered_by_chance(ledger)):
+        return
+    sizes = list(filter(runner.can_afford, sorted({reference.size, ledger.sizes.first})))
+    sites, quiet = {call.site for call in reference.calls}, 0
+    for seed in range(1, policy.most_seeds + 1):
+        traces = [ledger.enter(runner.run(Case(size, seed=seed))).trace for size in sizes]
+        new = {call.site for trace in traces for call in trace.calls} - sites
+        sites |= new
+        quiet = 0 if new else quiet + 1
+        is_costly = sum(trace.cost for trace in traces) >= policy.seed_cost
+        if quiet >= (policy.quiet_seeds_if_costly if is_costly else policy.quiet_seeds):
+            return
+
+
+def _is_steered_by_chance(ledger: Ledger) -> bool:
+    if not ledger.reference.reads:
+        return False
+    for read in ledger.runner.cover(ledger.reference).reads[: ledger.policy.draws_looked_at]:
+        for call in read.ancestors()[: ledger.policy.draw_depth]:
+            if call.name == "uniform_" or (not call.inputs and "rand" in call.name):
+                return True
+    return False

@@ -1,0 +1,90 @@
+"""Run size by size, and let a pattern speak for the sizes between."""
+
+from __future__ import annotations
+
+from ..contract.cover import Basis, Cover
+from ..contract.records import Case
+from ..run.machine import OutOfMemory
+from ..run.real import Samples, run_real
+from ..run.recorder import NeedsData
+from .generalise import formulas
+from .ledger import Ledger, label
+from .pattern import UNKNOWN, Effort, Pattern, Probe, find_pattern
+
+
+def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
+    """If `fakeable`, sizes that are too large to run for real run on fake tensors."""
+    policy, prober = ledger.policy, _Prober(ledger, fakeable)
+    largest = ledger.sizes.last if fakeable else prober.largest_real
+    shown_at = policy.shown_at_for_lists if ledger.example.lists else policy.shown_at
+    effort = Effort(largest, shown_at, policy.probe_cost, policy.every_size_cost)
+    pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock)
+    probed = [cover for _, cover in sorted(prober.probed.items())]
+    _learn_late_kernels(ledger, probed)
+    _infer(ledger, pattern, probed)
+    ledger.give_up("only size-by-size runs can tell, and they ran out of time or memory; raise time_limit")
+
+
+class _Prober:
+    def __init__(self, ledger: Ledger, fakeable: bool) -> None:
+        self.ledger, self.runner, self.policy, self.fakeable = ledger, ledger.runner, ledger.policy, fakeable
+        self.probed = {cover.size: cover for cover in ledger.covers if not cover.case.rows}
+        self.kept_calls = 0
+        limits = [min(self.runner.largest_within(memory), size) for memory, size in self.policy.probe_limits]
+        if len(ledger.sizes) <= self.policy.few_sizes:
+            limits.append(self.runner.largest_within(self.policy.few_sizes_bytes))
+        self.largest_real = max(ledger.example.size, *limits)
+
+    def probe(self, size: int) -> Probe:
+        if size not in self.probed:
+            cover = self.run(size)
+            if cover is None:
+                return Probe(UNKNOWN, 0.0)
+            self.kept_calls += len(cover.trace.calls)
+            if self.kept_calls > self.policy.kept_calls and not cover.symptom and size > self.policy.kept_up_to:
+                cover = self.runner.forget_calls(cover)
+            self.probed[size] = self.ledger.enter(cover)
+        return Probe(label(self.probed[size]), self.probed[size].trace.cost)
+
+    def run(self, size: int) -> Cover | None:
+        # Fake tensors save memory and arithmetic, but cost more for each call.
+        if self.fakeable and not self.runner.can_afford(size):
+            try:
+                return self.runner.run_without_data(size)
+            except NeedsData:
+                self.fakeable = False
+        if size > self.largest_real or self.runner.program.is_meta:
+            return None
+        try:
+            return self.runner.run(Case(size))
+        except OutOfMemory:
+            return None
+
+
+def _learn_late_kernels(ledger: Ledger, probed: list[Cover]) -> None:
+    """A kernel that only some sizes call was not there for the example's runs to learn."""
+    usual = {call.site for call in ledger.reference.calls}
+    working = [cover.trace for cover in probed if cover.real and not cover.raised]
+    late = [trace.case for trace in working if any(c.is_kernel and c.site not in usual for c in trace.calls)]
+    if len(late) < 2:
+        return
+    samples: tuple[Samples, Samples] = {}, {}
+    try:
+        first, second = (run_real(ledger.program, late[i], samples=samples[i]) for i in range(2))
+        ledger.runner.kernels.learn(ledger.program, first, samples[0], second, samples[1])
+    except OutOfMemory as error:
+        ledger.undecided.append((ledger.sizes, f"probing a kernel ran out of memory ({error})"))
+
+
+def _infer(ledger: Ledger, pattern: Pattern, probed: list[Cover]) -> None:
+    """Let the largest run with each label stand for the sizes that the pattern gives that label."""
+    left = ledger.left()
+    for outcome in dict.fromkeys(pattern.probes.values()):
+        if outcome == UNKNOWN or not (sizes := pattern.labelled(outcome, left)):
+            continue
+        alike = [cover for cover in probed if label(cover) == outcome]
+        *others, speaker = [cover for cover in alike if cover.trace.calls] or alike[:1]
+        # One row is often a special case, so it helps to draw a line only where nothing else can.
+        traces = [cover.trace for cover in others if cover.size > 1 or len(others) < 2]
+        shapes = formulas(speaker.trace, traces[-ledger.policy.runs_in_a_line :])
+        ledger.enter(speaker, speaker.sizes | sizes, basis=Basis.INFERRED, shapes=shapes)
