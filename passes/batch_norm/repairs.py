@@ -10,10 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fxguard.core import tree
-from fxguard.core.private import exporting, in_backward
-from fxguard.emit.patch import original_class
-from fxguard.rules import Repair
+from fxguard.rules import Repair, runtime, tree
 
 from ..shared import cudnn
 from . import stray
@@ -51,7 +48,7 @@ class SafeBatchNorm(Repair):
     def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
         if len(args) == 8 and state is None and not is_compiling() and args[0].shape[0] > 1:
             # A stock layer with a real batch. This path is kept short, since every step of a run pays for it.
-            if self.age._version != self.zeroed_at and args[5] and not in_backward():
+            if self.age._version != self.zeroed_at and args[5] and not runtime.in_backward():
                 self.zeroed_at = self.age.zero_()._version
             try:
                 return call(*args)
@@ -61,12 +58,12 @@ class SafeBatchNorm(Repair):
         # The compile backend keeps the state for us, or passes False where it cannot.
         age = self.age if state is None else state
         gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
-        if training and exporting() and math.prod(x.shape[2:]) == 1:
+        if training and runtime.exporting() and math.prod(x.shape[2:]) == 1:
             return _without_branches(
                 x, mean, var, weight, bias, momentum, eps, module.num_batches_tracked if self.counts else None
             )
         if not training or not is_single(x.shape):
-            if training and gradient == "auto" and not exporting():
+            if training and gradient == "auto" and not runtime.exporting():
                 stray.note_real_batch(age)
             return call(*args, **kwargs) if self.low_level else cudnn.batch_norm(call, *bound)
         if mean is None:  # the value is its own mean
@@ -176,7 +173,7 @@ class SafeNormModule(Repair):
 
 def _stand_in(layer: Any, training: bool) -> Any:
     """The layer with statistics of its own, since other threads may be using it."""
-    result = object.__new__(original_class(layer))
+    result = object.__new__(runtime.original_class(layer))
     statistics = {name: None if buffer is None else buffer.clone() for name, buffer in layer._buffers.items()}
     vars(result).update(vars(layer), training=training, _buffers=statistics)
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fxguard.core import private
+from fxguard.rules import runtime
 
 #: A single value is stray if the layer saw a real batch within this many training calls.
 MEMORY = 8
@@ -19,7 +19,7 @@ def new_age() -> torch.Tensor:
 
 
 def note_real_batch(age: torch.Tensor) -> None:
-    if not private.in_backward():
+    if not runtime.in_backward():
         age.zero_()
 
 
@@ -32,7 +32,7 @@ def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
         return x
     if gradient == "stop":
         return x.detach() + (x - x.detach()) * 0
-    if not private.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
+    if not runtime.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
         age.add_(1)
     if not x.requires_grad:
         return x
