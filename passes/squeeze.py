@@ -113,7 +113,10 @@ def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
         return ()
     varying = study.varying(call, x)
     kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.selected))
-    asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
+    if len(call.inputs) > 1:  # the axis is given as a tensor, whose value is not recorded
+        asked = list(range(x.rank))
+    else:
+        asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
     return kept if any(x.shape[d] == 1 and d in asked for d in kept) else ()
 
 

@@ -147,6 +147,7 @@ class Copier:
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
         vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})
+        self._copy_slots(module, result)
         private.forget_compiled_call(result)
         return result
 
@@ -231,6 +232,9 @@ class Copier:
     def _copy_attributes(self, value: Any, result: Any) -> None:
         if type(value).__dictoffset__:
             object.__setattr__(result, "__dict__", self.copy(object.__getattribute__(value, "__dict__")))
+        self._copy_slots(value, result)
+
+    def _copy_slots(self, value: Any, result: Any) -> None:
         for slot in _slots(type(value)):
             try:
                 item = slot.__get__(value)
@@ -297,6 +301,7 @@ def _is_singleton(value: Any) -> bool:
     return is_library(home) and any(value is other for other in list(namespace.values()))
 
 
+@functools.lru_cache(maxsize=4096)
 def _slots(kind: type) -> list[Any]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

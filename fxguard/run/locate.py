@@ -17,7 +17,7 @@ from torch import nn
 
 from ..core import private
 from ..core.location import Location
-from ..emit.calls import original_code
+from ..emit.calls import call_at, original_code
 from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
 from ..repair import Repair, Site, Step
@@ -112,7 +112,7 @@ class Locator:
     def __init__(self, model: nn.Module, fallback: Location | None) -> None:
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.fallback = fallback
-        self.repair_frame: FrameType | None = None  # set where the stack last placed ends in a repair's own code
+        self.in_repair = False  # whether the stack last placed ends in a repair's own code
         self.method_code: set[int] = set()
         self.own_methods: dict[tuple[int, int], str] = {}
         for cls in {type(module) for module in model.modules()}:
@@ -137,12 +137,11 @@ class Locator:
     def place(self, frames: Sequence[Frame]) -> tuple[Site, Location]:
         """The site and the user's line for a stack, innermost frame first."""
         chain: list[Frame] = []
-        owner, location, self.repair_frame = None, None, None
+        owner, location, self.in_repair = None, None, False
         for entry in frames:
             frame = entry[0]
             _, users, passes_through, is_repair = self._kinds.get(id(frame.f_code)) or self._classify(frame)
-            if is_repair and not chain:
-                self.repair_frame = self.repair_frame or frame
+            self.in_repair |= is_repair and not chain
             if users and location is None:
                 location = Location(frame.f_code.co_filename, entry[2])
             if owner is None and not passes_through:
@@ -161,14 +160,9 @@ class Locator:
             self._steps[key] = steps_of(chain[::-1])
         return Site(path, method, self._steps[key]), location
 
-    def take_repair_frame(self) -> FrameType | None:
-        """Hand over `repair_frame`, which would keep its tensors alive."""
-        frame, self.repair_frame = self.repair_frame, None
-        return frame
-
     def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, bool]:
         code = frame.f_code
-        in_repair = code.co_argcount > 0 and code.co_name in ("__call__", "reference") and _is_repair(frame)
+        in_repair = _repair_in(frame) is not None
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
@@ -189,5 +183,21 @@ class Locator:
         return (self.paths[id(module)], name) if name or is_call else None
 
 
-def _is_repair(frame: FrameType) -> bool:
-    return isinstance(frame.f_locals.get(frame.f_code.co_varnames[0]), Repair)
+def _repair_in(frame: FrameType) -> Repair | None:
+    code = frame.f_code
+    is_entry = code.co_argcount > 0 and code.co_name in ("__call__", "reference")
+    owner = frame.f_locals.get(code.co_varnames[0]) if is_entry else None
+    return owner if isinstance(owner, Repair) else None
+
+
+def repair_to_blame(frames: Sequence[Frame]) -> type[Repair] | None:
+    """The innermost repair in a traceback, unless the error came out of the call that it wraps."""
+    entry = next((frame for frame, _, _ in frames if _repair_in(frame) is not None), None)
+    if entry is None or entry.f_code.co_argcount < 3:
+        return None
+    repair, _, callee = (entry.f_locals.get(name) for name in entry.f_code.co_varnames[:3])
+    for frame, offset, _ in frames:  # the repair may have handed the callee to a helper
+        called = call_at(frame.f_code, frame.f_code, offset)
+        if called and frame.f_locals.get(called.name) is callee:
+            return None
+    return type(repair) if isinstance(repair, Repair) else None

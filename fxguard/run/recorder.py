@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 import sys
 import time
@@ -22,9 +21,8 @@ from ..core import private, tree
 from ..core.formula import Dim
 from ..core.tree import Inputs
 from ..errors import describe
-from ..repair import Repair
 from . import machine
-from .locate import Locator, extension_name, profiled
+from .locate import Locator, extension_name, profiled, repair_to_blame
 from .program import Program
 from .step import Watcher
 from .weights import Weights
@@ -168,7 +166,7 @@ class Recorder(TorchFunctionMode, Watcher):
         site, location = self.locator.here(sys._getframe(3))
         call = self._inside = Call(function, name, (), {}, site, location)
         call.is_kernel = context is not None or private.is_foreign_operator(function)
-        call.by_repair = self.locator.take_repair_frame() is not None
+        call.by_repair = self.locator.in_repair
         call.args = tuple(self.abstract(a, call.inputs) for a in args)
         call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
         call.autocast = _autocast_type(call)
@@ -274,32 +272,22 @@ class Recorder(TorchFunctionMode, Watcher):
             self.abstract([v for group in held for v in group if isinstance(v, torch.Tensor)], operands)
         machine.raise_if_machines(error, site.module, location)
         message = f"{describe(error)} (in backward)" if in_backward else describe(error)
-        repair = _repair_to_blame(self.locator.take_repair_frame(), call)
+        repair = repair_to_blame(frames)
         self.error = Symptom(Kind.RAISES, message, site, location, call, operands, type(error), in_backward, repair)
 
     def profiling(self) -> contextlib.AbstractContextManager[None]:
         return profiled(self._profile) if self.watch_extensions else contextlib.nullcontext()
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and (name := extension_name(frame, function)):
-            self.extension = name
-            if not self.real:
-                raise NeedsData(f"it calls compiled code ({name})")
-            self.needs_data |= self._inside is None
-            with machine.own_code():
+        try:  # `own_code` would be too slow here
+            if event == "c_call" and (name := extension_name(frame, function)):
+                self.extension = name
+                if not self.real:
+                    raise NeedsData(f"it calls compiled code ({name})")
+                self.needs_data |= self._inside is None
                 self.weights.before_compiled_code(list(frame.f_locals.values()))
-
-
-def _repair_to_blame(frame: FrameType | None, failed: Call | None) -> type[Repair] | None:
-    """The repair that is running in this frame, unless the error came out of the call that it wraps."""
-    if frame is None:
-        return None
-    repair, *arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:3])
-    callee = arguments[-1] if arguments else None
-    if failed is not None and (failed.is_kernel or failed.function is callee):
-        return None
-    leaves_no_trace = inspect.isbuiltin(callee) and not (callee.__module__ or "").startswith("torch")
-    return None if leaves_no_trace else type(repair)  # type: ignore[return-value]
+        except Exception as error:
+            raise machine.own_error(error) from error
 
 
 def _bytes(value: Value) -> int:
