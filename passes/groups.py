@@ -156,7 +156,8 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
         used = [piece.shape[cut.axis] for piece in cut.pieces if piece.users or piece in returned]
         rows = cut.whole.shape[cut.axis]
         lossy = run.where(lambda at: sum(map(at, used)) < at(rows))
-        if run.where(lambda at: sum(map(at, used)) > at(rows)):
+        # In an inferred run, a length that has no formula is right at the run's own size alone.
+        if sum(used) > rows or (not run.inferred and run.where(lambda at: sum(map(at, used)) > at(rows))):
             overlapping.add(cut.calls[0].key)
         by_key.setdefault(cut.calls[0].key, []).append((cut, lossy, sum(used) == rows))
     for group in (group for key, group in by_key.items() if key not in overlapping):

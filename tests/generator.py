@@ -311,10 +311,10 @@ def mended(model, which):
     return twin
 
 
-def wrong_sizes(model, right):
+def wrong_sizes(model, right, sizes=SIZES):
     """Where the model raises, or differs from what it means."""
     wrong = set()
-    for size in SIZES:
+    for size in sizes:
         try:
             torch.testing.assert_close(
                 step(model, inputs(size))[:2], step(right, inputs(size))[:2], rtol=1e-9, atol=1e-11
@@ -361,6 +361,18 @@ def judge(seed):
     for size in set(SIZES) - left:
         same(step(copy.deepcopy(patched), inputs(size))[:2], step(right, inputs(size))[:2])
     return bool(expected)
+
+
+def judge_widely(seed, sizes):
+    """The same for `check` over many sizes, so that guards and patterns must speak for most. Gives the report."""
+    model, size, _ = build(seed)
+    for block in blocks(model):
+        block.mended = block.by_data  # no choice of sizes could show that these fail at every one
+    report = fxguard.check(model, inputs(size), batch=sizes, mode="train" if model.training else "eval", device="cpu")
+    wrong = fxguard.SizeSet(wrong_sizes(model, mended(model, lambda _: True), sizes))
+    story = f"seed {seed}, example {size}, {[type(b).__name__ for b in blocks(model)]}\n{report}"
+    assert report.failing == wrong and not report.undecided, f"should fail at {wrong}: {story}"
+    return report
 
 
 if __name__ == "__main__":

@@ -105,3 +105,13 @@ def fit(points: Sequence[tuple[int, int]]) -> Any | None:
     if slope.denominator != 1 or any(y != y0 + slope * (x - x0) for x, y in points):
         return None
     return int(slope) * BATCH + int(y0 - slope * x0)
+
+
+def fit_staircase(points: Sequence[tuple[int, int]], widest: int) -> Any | None:
+    """A line in the number of whole or begun groups, as `B // 2 * 2` is, or None if there is none."""
+    for width in range(2, widest + 1):
+        for offset in (0, width - 1):
+            steps = [((size + offset) // width, length) for size, length in points]
+            if len(set(steps)) > 3 and (line := fit(steps)) is not None:  # fewer would fit by chance
+                return line.subs(BATCH, sympy.Function("FloorDiv")(BATCH + offset, width))
+    return None

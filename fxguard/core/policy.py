@@ -61,6 +61,8 @@ class Policy:
     most_boundaries: int = 8  # with more, and no cycle, the failures follow no pattern
     short_periods: int = 16  # every period up to this is tried; a longer one must show among the probes
     fresh_probes: int = 3  # in the gaps, to test a pattern
+    runs_in_a_line: int = 5  # the largest, which a length must agree with to be given a formula
+    runs_in_a_staircase: int = 8  # there are many such formulas, so one needs more runs to rule chance out
 
     # A kernel that is probed alone.
     kernel_probe_cost: int = 2500
@@ -88,7 +90,6 @@ class Policy:
 
     # Rules.
     twin_runs: tuple[int, int] = (18, 6)  # the first and last runs, in which the same call is looked up
-    runs_in_a_line: int = 4  # that a length must agree with, to be given a formula
     rules_time_share: float = 0.25  # of `time_limit`, which rules get even if the sweep has used it all
 
     # Parity.

@@ -79,7 +79,7 @@ def _lacks_kernel(cover: Cover, error: Symptom) -> bool:
 def _give_up_on_kernel(ledger: Ledger, first: Cover, error: Symptom) -> None:
     """Nothing is decided, but rules can still predict from the calls up to the kernel."""
     others = [ledger.enter(ledger.runner.run(Case(first.size + n)), ()).trace for n in (1, 2)]
-    shapes = formulas(first.trace, others)
+    shapes = formulas(first.trace, others, ledger.policy)
     ledger.enter(first, ledger.sizes, basis=Basis.INFERRED, fails_at=SizeSet(), shapes=shapes)
     name = error.call.name if error.call else first.trace.extension
     ledger.undecided.append((ledger.sizes, f"{name} cannot run on this machine ({error.message}); check where it can"))

@@ -86,5 +86,5 @@ def _infer(ledger: Ledger, pattern: Pattern, probed: list[Cover]) -> None:
         *others, speaker = [cover for cover in alike if cover.trace.calls] or alike[:1]
         # One row is often a special case, so it helps to draw a line only where nothing else can.
         traces = [cover.trace for cover in others if cover.size > 1 or len(others) < 2]
-        shapes = formulas(speaker.trace, traces[-ledger.policy.runs_in_a_line :])
+        shapes = formulas(speaker.trace, traces, ledger.policy)
         ledger.enter(speaker, speaker.sizes | sizes, basis=Basis.INFERRED, shapes=shapes)

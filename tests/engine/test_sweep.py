@@ -166,3 +166,10 @@ def test_a_model_may_set_a_functions_forward_as_importing_dynamo_does():
 def test_a_length_that_falls_between_two_runs_is_not_extended_below_zero():
     assert fit([(16, 748), (17, 48)]) is None
     assert fit([(2, 62), (3, 61), (5, 59)]) == 64 - BATCH and fit([(2, 4), (3, 6)]) == 2 * BATCH
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_rows_that_are_dropped_are_found_also_at_sizes_that_are_inferred(width):
+    model = Net(lambda m, x: m.fc(x)[: len(x) // width * width].sum(0) + x[x > 0].sum())
+    report = fxguard.check(model, torch.randn(10, 4), batch=5000, mode="eval")
+    assert list(report.failing) == [n for n in range(1, 5001) if n % width] and 4001 in report.inferred
