@@ -1,5 +1,6 @@
 """The examples in the README and the manual run as written."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -9,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 import fxguard
-import fxguard.diagnose.job
 from fxguard.cli.main import main
 from fxguard.diagnose import registry
+from fxguard.diagnose.options import Options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,15 +45,41 @@ def test_the_rule_reference_is_current(capsys):
     assert capsys.readouterr().out == (ROOT / "docs" / "rules.md").read_text("utf-8"), "run `make docs`"
 
 
-def test_every_option_and_flag_is_documented():
-    api, cli = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "cli.md"))
-    assert [name for name in (*fxguard.diagnose.job.Options.__annotations__, *fxguard.__all__) if name not in api] == []
-    assert [
-        p.opts[-1]
-        for c in main.commands.values()
-        for p in c.params
-        if p.opts[-1].startswith("--") and p.opts[-1] not in cli
-    ] == []
+def code_names(text):
+    """The name that each piece of code in the text starts with: `batch`, `check(model)`, `--set RULE=VALUE`."""
+    return {re.match(r"[\w.-]*", code)[0] for code in re.findall(r"`([^`\n]+)`", text)}
+
+
+def prose(name):
+    return re.sub(r"^```.*?^```", "", (ROOT / "docs" / name).read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def entries(text):
+    """The names that have a table row, by standing in its first cell."""
+    return code_names("\n".join(re.findall(r"^\|([^|]*)\|", text, re.MULTILINE)))
+
+
+def test_every_option_has_a_row():
+    table = prose("api.md").partition("## Options")[2].partition("\n## ")[0]
+    assert set(Options.__annotations__) - entries(table) == set()
+
+
+def test_every_public_name_is_documented():
+    assert set(fxguard.__all__) - {name.partition(".")[0] for name in code_names(prose("api.md"))} == set()
+
+
+def test_every_command_and_flag_has_a_row():
+    flags = {name for command in main.commands.values() for p in command.params for name in p.opts if name[:2] == "--"}
+    assert {*main.commands, *flags} - entries(prose("cli.md")) == set()
+
+
+def test_the_whole_rule_api_has_rows():
+    rules, documented = fxguard.rules, entries(prose("writing-a-rule.md"))
+    wanted = set(rules.__all__)
+    for cls in (rules.Study, rules.Fault, rules.Repair, rules.Rule, rules.Rewrite, rules.Kernel):
+        members = {*vars(cls), *inspect.get_annotations(cls)}
+        wanted |= {f"{cls.__name__.lower()}.{name}" for name in members if not name.startswith("_")}
+    assert wanted - documented == set()
 
 
 def test_a_rule_arrives_through_an_entry_point(tmp_path, monkeypatch):
