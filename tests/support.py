@@ -12,6 +12,8 @@ from fxguard import passes
 from fxguard.core import tree
 from fxguard.rules import Repair
 
+EXAMPLE = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+
 
 class Net(nn.Module):
     """A model whose forward is `body(self, *inputs)`, with the given children and attributes."""
@@ -100,6 +102,7 @@ def codes(report):
 
 def hold(model, example, code, failing, repaired=True, right=None, batch=12, **options):
     """Transform, and check the finding, the sizes, the results against `right(model, *inputs)`, and convergence."""
+    assert right or not repaired, "a repair's results need an oracle that is not its own reference"
     options = {"batch": batch, "device": "cpu", "mode": "train" if model.training else "eval", **options}
     patched, report = fxguard.transform(model, example, **options)
     assert codes(report) == [code], report
@@ -116,7 +119,7 @@ def hold(model, example, code, failing, repaired=True, right=None, batch=12, **o
         assert all(t.isfinite().all() for part in got for t in part)
         if size not in report.failing and report.findings[0].severity == "error":
             same(got, step(model, inputs), exact=True)
-        elif right:
+        else:
             same(got[:2], step(model, inputs, lambda *a: right(model, *a))[:2])
     assert not fxguard.check(patched, example, **options).findings
     return patched, report
@@ -125,3 +128,10 @@ def hold(model, example, code, failing, repaired=True, right=None, batch=12, **o
 def clean(model, example, **options):
     report = fxguard.check(model, example, **{"batch": 12, "device": "cpu", **options})
     assert report.ok and not report.findings, report
+
+
+def repaired(model, example=EXAMPLE):
+    """A run that saw another's state would differ from it, and parity would withdraw the repair."""
+    patched, report = fxguard.transform(model, example, batch=3, device="cpu")
+    assert list(report.failing) == [1] and report.ok, report
+    return patched, report

@@ -10,9 +10,9 @@ from torch import nn
 import fxguard
 from fxguard import models_zoo
 from fxguard.core import tree
-from fxguard.passes.empty_selection import rule
 from fxguard.core.policy import Policy
 from fxguard.diagnose import claims, job, rounds
+from fxguard.passes.empty_selection import rule
 from fxguard.sweep.lone_kernel import LoneKernel
 from fxguard.verify import parity
 from support import Net, norm_net, repair_classes

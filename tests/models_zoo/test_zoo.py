@@ -1,8 +1,11 @@
-import random
+import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
+import cpu_data_parallel
 import fxguard
 from fxguard import models_zoo
 from fxguard.core import tree
@@ -14,23 +17,72 @@ LOUD = {
     "pspnet": 1, "dcn": 117, "point_cloud": 1, "adaptive_softmax": 2, "pooled_classifier": 1, "experts": 2,
     "early_exit": 1, "lstm_tagger": 7, "policy_gradient": 1, "discriminator": 6, "hard_mining": 5, "video_scan": 64,
 }  # fmt: skip
-# Where the fault raises nothing here, or depends on the data, the sizes that count.
-COUNTED = {
-    "feature_extractor": lambda n: n in (1, 2, 3, 5, 6, 9),
-    "face_normals": lambda n: n == 3,
-    "window_attention": lambda n: n >= 64,
-    **dict.fromkeys(("value_regression", "sequence_encoder"), lambda n: n > 1),
-    **dict.fromkeys(("faster_rcnn", "adaptive_softmax", "experts", "early_exit"), lambda n: True),
+MOST_ATTENTION_ROWS = 65_535  # of a CUDA launch grid
+
+
+def raises_or_is_not_finite(entry, size):
+    return fails(entry.model, rows(entry.example, size))
+
+
+def fails_for_some_rows(entry, size):
+    """Any batch of one of the example's rows among copies of another."""
+    for one, rest in itertools.product(range(len(entry.example[0])), repeat=2):
+        if fails(entry.model, tuple(t[[one] + [rest] * (size - 1)] for t in entry.example)):
+            return True
+    return False
+
+
+def differs_from_its_rows_alone(entry, size, join=torch.cat):
+    inputs = rows(entry.example, size)
+    alone = [entry.model(*(t[row : row + 1] for t in inputs)) for row in range(size)]
+    return not torch.allclose(entry.model(*inputs), join(alone), atol=1e-5)
+
+
+def differs_on_replicas(entry, size):
+    """Under torch's own DataParallel, against one call of the model."""
+    inputs, keywords = rows(entry.example, size), entry.options.get("example_kwargs", {})
+    try:
+        with cpu_data_parallel.imitated():
+            gathered = cpu_data_parallel.wrap(entry.model, entry.options["replicas"])(*inputs, **keywords)
+    except (TypeError, RuntimeError):
+        return True
+    whole = entry.model(*inputs, **keywords)
+    return [t.shape for t in tree.tensors(gathered)] != [t.shape for t in tree.tensors(whole)]
+
+
+class AttentionRows(TorchFunctionMode):
+    most = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.multi_head_attention_forward:
+            self.most = max(self.most, args[0].shape[1])
+            return args[0], None  # its values do not matter here, and take most of the time
+        return func(*args, **(kwargs or {}))
+
+
+def attends_over_too_many_rows(entry, size):
+    with torch.no_grad(), AttentionRows() as watcher:
+        entry.model(*rows(entry.example, size))
+    return watcher.most > MOST_ATTENTION_ROWS
+
+
+# How to tell that a size is wrong, without fxguard, where the example's rows in turn need not raise.
+ORACLES = {
+    "face_normals": differs_from_its_rows_alone,
+    "value_regression": lambda entry, size: differs_from_its_rows_alone(entry, size, lambda losses: sum(losses) / size),
+    "window_attention": attends_over_too_many_rows,
+    **dict.fromkeys(("feature_extractor", "sequence_encoder", "faster_rcnn"), differs_on_replicas),
+    **dict.fromkeys(("adaptive_softmax", "experts", "early_exit"), fails_for_some_rows),
 }
 
 
 @pytest.mark.parametrize("name", models_zoo.names())
 def test_the_sweep_agrees_with_running_every_size(name):
     entry = models_zoo.load(name)
-    sizes = sorted({1, 2, 3, *random.Random(name).sample(range(1, 140), 10)})
+    sizes = range(1, 71)  # past the steps and limits of 64
     report = fxguard.check(entry.model, entry.example, batch=sizes, mode="train", device="cpu", **entry.options)
-    wrong = COUNTED.get(name, lambda n: fails(entry.model, rows(entry.example, n)))
-    assert list(report.failing) == list(filter(wrong, sizes)) and not report.undecided
+    is_wrong = ORACLES.get(name, raises_or_is_not_finite)
+    assert list(report.failing) == [size for size in sizes if is_wrong(entry, size)] and not report.undecided
     assert entry.code in codes(report) and "FXG001" not in codes(report)
     assert all(f.location.file.endswith(f"{name}.py") for f in report.findings)
 

@@ -17,9 +17,12 @@ def norm(cls=nn.BatchNorm1d, **options):
     return layer
 
 
+def frozen(n, x):
+    return (x - n.running_mean.clone()) / (n.running_var + n.eps).sqrt() * n.weight + n.bias
+
+
 def by_running_statistics(m, x):
-    n = m.norm
-    return (m.fc(x) - n.running_mean) / (n.running_var + n.eps).sqrt() * n.weight + n.bias
+    return frozen(m.norm, m.fc(x))
 
 
 class OwnForward(nn.BatchNorm1d):
@@ -63,7 +66,13 @@ def test_one_value_uses_the_running_statistics_and_leaves_them(cls):
 
 def test_chunks_of_a_ghost_batch_norm():
     model = Net(lambda m, x: torch.cat([m.norm(part) for part in m.fc(x).split(4)]), norm=norm())
-    hold(model, X, "FXG101", range(1, 61, 4), batch=60)
+
+    def right(m, x):
+        *full, last = m.fc(x).split(4)
+        results = [m.norm(part) for part in full]
+        return torch.cat([*results, frozen(m.norm, last.detach() if full else last)])  # a stray row's gradient stops
+
+    hold(model, X, "FXG101", range(1, 61, 4), right=right, batch=60)
 
 
 def test_every_site_is_found_and_grouped_but_not_a_guarded_one():
@@ -73,7 +82,7 @@ def test_every_site_is_found_and_grouped_but_not_a_guarded_one():
         guarded=norm(),
         last=norm(),
     )
-    _, report = hold(model, X, "FXG101", [1])
+    _, report = hold(model, X, "FXG101", [1], right=lambda m, x: frozen(m.last, frozen(m.first, m.fc(x))))
     assert [f.modules for f in report.findings] == [("first", "last")]
 
 
@@ -81,7 +90,7 @@ def test_every_site_is_found_and_grouped_but_not_a_guarded_one():
 @pytest.mark.parametrize("layer", [norm(track_running_stats=False), nn.GroupNorm(4, 4)])
 def test_with_no_statistics_the_result_is_the_bias(layer, training):
     model = Net(lambda m, x: m.norm(m.fc(x)), norm=layer).train(training)
-    patched, _ = hold(model, X, "FXG101", [1])
+    patched, _ = hold(model, X, "FXG101", [1], right=lambda m, x: m.norm.bias.expand(1, 4))
     same(patched(X[:1])[0], layer.bias)
 
 

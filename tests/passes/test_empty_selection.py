@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import fxguard
-from support import Net, clean, codes, hold, same
+from support import Net, clean, codes, hold, same, step
 
 X, MIXED, FULL = torch.randn(4, 4), torch.tensor([1, 0, 1, 0]), torch.ones(4, dtype=torch.long)
 EVERY = range(1, 13)
@@ -24,28 +25,43 @@ def stabilised(m, x, k):
     return (y - y.max()).exp().sum()
 
 
+def masked_squares(m, x, k):
+    return ((m.fc(x) - x).square().mean(1) * k).sum() / k.sum().clamp(min=1)
+
+
+def masked_entropy(m, x, k):
+    return -(m.fc(x).log_softmax(1)[:, 0] * k).sum() / k.sum().clamp(min=1)
+
+
+def masked_stabilised(m, x, k):
+    y = m.fc(x)
+    return ((y - y.masked_fill(k[:, None] == 0, -9).max()).exp() * k[:, None]).sum()
+
+
 CASES = {
     "view": (lambda m, x, k: m.fc(x[k == 1].view(int(k.sum()), -1)).sum(), picked_sum),
     "flat view": (lambda m, x, k: m.fc(x.masked_select(k[:, None] == 1).reshape((int(k.sum()), -1))).sum(), picked_sum),
     "mean": (lambda m, x, k: torch.mean(m.fc(x)[k == 1, 0]), masked_mean),
     "sum over count": (lambda m, x, k: (m.fc(x)[:, 0] * k).sum() / k.sum(), masked_mean),
     "sum over len": (lambda m, x, k: m.fc(x)[k == 1, 0].sum() / len(x[k == 1]), masked_mean),
-    "loss": (lambda m, x, k: F.mse_loss(m.fc(x[k == 1]), x[k == 1]), None),
-    "ignored targets": (lambda m, x, k: F.cross_entropy(m.fc(x), k - 1, ignore_index=-1), None),
-    "max": (stabilised, None),
+    "loss": (lambda m, x, k: F.mse_loss(m.fc(x[k == 1]), x[k == 1]), masked_squares),
+    "ignored targets": (lambda m, x, k: F.cross_entropy(m.fc(x), k - 1, ignore_index=-1), masked_entropy),
+    "max": (stabilised, masked_stabilised),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_fault_that_the_examples_rows_show_fails_at_every_size(name):
     body, right = CASES[name]
-    patched, _ = hold(Net(body), (X, MIXED), "FXG202", EVERY, right=right)
+    model = Net(body)
+    patched, _ = hold(model, (X, MIXED), "FXG202", EVERY, right=right)
+    same(step(patched, (X, MIXED * 0))[:2], step(model, (X, MIXED * 0), functools.partial(right, model))[:2])
     assert patched(X, MIXED * 0) == 0
 
 
 @pytest.mark.parametrize("name", ["mean", "loss", "max"])
 def test_a_fault_that_only_forcing_shows_is_a_repaired_warning(name):
-    patched, report = hold(Net(CASES[name][0]), (X, FULL), "FXG202", [])
+    patched, report = hold(Net(CASES[name][0]), (X, FULL), "FXG202", [], right=CASES[name][1])
     assert report.findings[0].severity == "warning" and patched(X, FULL * 0) == 0
 
 

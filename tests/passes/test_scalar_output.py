@@ -18,7 +18,11 @@ def test_scalars_anywhere_come_out_1d_with_one_dtype():
         loss = m.fc(x[keep]).mean() if keep.any() else 0
         return [x, {"pair": Pair(loss, int(keep.sum())), "flag": bool(keep.any())}]
 
-    patched, _ = hold(Net(body), (X, KEEP), "FXG103", range(1, 13), replicas=2)
+    def right(m, x, keep):
+        loss = (m.fc(x).mean(1) * keep).sum(0, keepdim=True) / keep.sum()
+        return x, loss, keep.sum(0, keepdim=True), keep.any(0, keepdim=True)
+
+    patched, _ = hold(Net(body), (X, KEEP), "FXG103", range(1, 13), right=right, replicas=2)
     for dtype in (torch.float32, torch.float64):
         replicas = [patched.to(dtype)(X[i : i + 2].to(dtype), KEEP[i : i + 2]) for i in (0, 2)]
         for output in replicas:

@@ -20,7 +20,8 @@ def test_the_batch_axis_is_kept(body, right):
 
 
 def test_a_replica_with_one_row():
-    hold(Net(lambda m, x: m.fc(x)[:, :1].squeeze()), X, "FXG201", [1, 2, 3, 4, 5, 7, 10, 13], batch=16, replicas=4)
+    model, failing = Net(lambda m, x: m.fc(x)[:, :1].squeeze()), [1, 2, 3, 4, 5, 7, 10, 13]
+    hold(model, X, "FXG201", failing, right=lambda m, x: m.fc(x)[:, 0], batch=16, replicas=4)
 
 
 @pytest.mark.parametrize(

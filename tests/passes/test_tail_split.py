@@ -82,9 +82,10 @@ def test_a_kernel_that_refuses_short_batches_too_is_padded():
 
 def test_the_step_is_read_at_run_time():
     call = kernel(stepped)
-    patched, _ = hold(Net(lambda m, x: call(x, m.fc.weight, m.step), step=6), X, "FXG102", FAILING, batch=30)
+    model = Net(lambda m, x: call(x.tanh(), m.fc.weight, m.step), step=6)
+    patched, _ = hold(model, X, "FXG102", FAILING, right=right, batch=30)
     patched.step = 5
-    assert patched(*rows(X, 12)).shape == (12, 4)
+    same(patched(*rows(X, 12)), right(model, *rows(X, 12)))
 
 
 def test_rows_that_depend_on_each_other_are_not_split():
