@@ -301,7 +301,6 @@ def _is_singleton(value: Any) -> bool:
     return is_library(home) and any(value is other for other in list(namespace.values()))
 
 
-@functools.lru_cache(maxsize=4096)
 def _slots(kind: type) -> list[Any]:
     declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

@@ -18,6 +18,7 @@ from ..core.formula import BATCH, Dim, satisfying
 from ..core.tree import Inputs
 from ..errors import describe
 from ..sizes import SizeSet
+from .machine import OutOfMemory
 from .program import Program
 from .recorder import NeedsData, Recorder
 from .step import take_step
@@ -117,6 +118,8 @@ def _run(
         except NeedsData as error:
             error.trace = recorder.trace()
             raise
+        except OutOfMemory as error:  # fakes take none, so only a real run can tell what this means
+            raise NeedsData(f"it runs out of memory ({error})") from None
     return recorder.trace()
 
 

@@ -90,7 +90,7 @@ def test_every_site_is_found_and_grouped_but_not_a_guarded_one():
 @pytest.mark.parametrize("layer", [norm(track_running_stats=False), nn.GroupNorm(4, 4)])
 def test_with_no_statistics_the_result_is_the_bias(layer, training):
     model = Net(lambda m, x: m.norm(m.fc(x)), norm=layer).train(training)
-    patched, _ = hold(model, X, "FXG101", [1], right=lambda m, x: m.norm.bias.expand(1, 4))
+    patched, _ = hold(model, X, "FXG101", [1], right=lambda m, x: m.norm.bias.repeat(1, 1))
     same(patched(X[:1])[0], layer.bias)
 
 
