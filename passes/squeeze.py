@@ -113,11 +113,18 @@ def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
         return ()
     varying = study.varying(call, x)
     kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.selected))
-    asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
+    if len(call.inputs) > 1:  # the axis is given as a tensor, whose value is not recorded
+        asked = list(range(x.rank))
+    else:
+        asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
     return kept if any(x.shape[d] == 1 and d in asked for d in kept) else ()
 
 
 def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -> bool:
+    if not all(study.can_repair(site) for site, _ in plan):  # so there is no trying it without the squeeze
+        if not run.failure:
+            study.undecided.append((study.reach(run), "a squeeze drops the rows' axis where no repair can be tried"))
+        return run.failure is not None
     witness = study.witness(run)
     if witness is None:
         return run.failure is not None

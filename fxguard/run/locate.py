@@ -17,10 +17,11 @@ from torch import nn
 
 from ..core import private
 from ..core.location import Location
-from ..emit.calls import original_code
+from ..emit.calls import call_at, original_code
 from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
 from ..repair import Repair, Site, Step
+from .step import take_step
 
 _blamed: list[Location | None] = []
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -126,9 +127,9 @@ class Locator:
         self._steps: dict[Any, tuple[Step, ...]] = {}
         self._kinds: dict[int, tuple[CodeType, bool, bool, bool]] = {}
 
-    def here(self, frame: FrameType | None, stop: FrameType | None) -> tuple[Site, Location]:
+    def here(self, frame: FrameType | None) -> tuple[Site, Location]:
         frames = []
-        while frame is not None and frame is not stop:
+        while frame is not None and frame.f_code is not take_step.__code__:
             frames.append((frame, frame.f_lasti, frame.f_lineno))
             frame = frame.f_back
         return self.place(frames)
@@ -161,7 +162,7 @@ class Locator:
 
     def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, bool]:
         code = frame.f_code
-        in_repair = code.co_argcount > 0 and code.co_name in ("__call__", "reference") and _is_repair(frame)
+        in_repair = _repair_in(frame) is not None
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
@@ -182,5 +183,21 @@ class Locator:
         return (self.paths[id(module)], name) if name or is_call else None
 
 
-def _is_repair(frame: FrameType) -> bool:
-    return isinstance(frame.f_locals.get(frame.f_code.co_varnames[0]), Repair)
+def _repair_in(frame: FrameType) -> Repair | None:
+    code = frame.f_code
+    is_entry = code.co_argcount > 0 and code.co_name in ("__call__", "reference")
+    owner = frame.f_locals.get(code.co_varnames[0]) if is_entry else None
+    return owner if isinstance(owner, Repair) else None
+
+
+def repair_to_blame(frames: Sequence[Frame]) -> type[Repair] | None:
+    """The innermost repair in a traceback, unless the error came out of the call that it wraps."""
+    entry = next((frame for frame, _, _ in frames if _repair_in(frame) is not None), None)
+    if entry is None or entry.f_code.co_argcount < 3:
+        return None
+    repair, _, callee = (entry.f_locals.get(name) for name in entry.f_code.co_varnames[:3])
+    for frame, offset, _ in frames:  # the repair may have handed the callee to a helper
+        called = call_at(frame.f_code, frame.f_code, offset)
+        if called and frame.f_locals.get(called.name) is callee:
+            return None
+    return type(repair) if isinstance(repair, Repair) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fxguard.core import private
+from fxguard.rules import runtime
 
 #: A single value is stray if the layer saw a real batch within this many training calls.
 MEMORY = 8
@@ -19,8 +19,8 @@ def new_age() -> torch.Tensor:
 
 
 def note_real_batch(age: torch.Tensor) -> None:
-    if not private.in_backward():
-        with private.outside_transforms():
+    if not runtime.in_backward():
+        with runtime.outside_transforms():
             age.zero_()
 
 
@@ -33,8 +33,8 @@ def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
         return x
     if gradient == "stop":
         return x.detach() + (x - x.detach()) * 0
-    if not private.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
-        with private.outside_transforms():
+    if not runtime.in_backward():  # a checkpoint's recomputation repeats a call, and must not count again
+        with runtime.outside_transforms():
             age.add_(1)
     if not x.requires_grad:
         return x
