@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 MMCV ?= .venv-mmcv
 WORKERS ?= 2
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-libraries test-mmcv test-package test-cuda fuzz benchmark docs
+.PHONY: demo test lint test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
@@ -25,6 +26,10 @@ test-libraries: $(VENV)/.models
 test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
 	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/cuda tests/passes tests/models_zoo tests/integration
+
+# The code that reads and edits bytecode, on each supported Python from conda-forge. Needs micromamba, but no torch.
+test-pythons: $(PYTHONS:%=.venv-%/.bare)
+	set -e; for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest -q --noconftest tests/engine/test_calls.py; done
 
 test-package: $(VENV)/.ready
 	$(BIN)/pytest -m packaging
@@ -52,6 +57,11 @@ $(VENV)/.ready: pyproject.toml
 
 $(VENV)/.models: $(VENV)/.ready
 	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+.venv-%/.bare: pyproject.toml
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge python=$* pip
+	$(@D)/bin/pip install --quiet pytest bytecode
 	touch $@
 
 $(MMCV)/.ready: pyproject.toml

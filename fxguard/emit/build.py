@@ -18,7 +18,7 @@ from .hooks import NodeTarget, op_name
 from .names import ADDED, ARGUMENTS, SELF, SOURCE, STAYS_PYTHON, original_class
 from .nodes import python_forward
 from .patch import repairs_in
-from .plain import has_only_its_graph, is_emitted
+from .plain import is_emitted
 from .rewrite import rewrite_graph
 from .scan import Untraceable
 from .traced import Traced, from_graph
@@ -26,22 +26,17 @@ from .tracer import trace
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """The graph that a module had before it was copied or repaired."""
+class Meta:
+    """What other passes have noted on a GraphModule and its nodes. A copy, or the repaired module, keeps it."""
 
-    graph: fx.Graph  # a copy
-    is_only_form: bool  # no Python forward does the same, so this graph is to be kept rather than traced again
-    meta: dict[str, Any] | None  # the GraphModule's
+    of_module: dict[str, Any] | None  # None if the name is the model's own
+    of_nodes: dict[str, dict[str, Any]]
 
     @staticmethod
-    def of(module: fx.GraphModule, memo: dict[int, Any] | None = None) -> Earlier:
-        memo = {} if memo is None else memo
-        graph = copy.deepcopy(private.graph_of(module))
-        for node in graph.nodes:
-            if isinstance(node.target, NodeTarget):  # it may keep state
-                node.target = copy.deepcopy(node.target, memo)
+    def of(module: fx.GraphModule) -> Meta:
         is_fxs = not is_emitted(module) or "meta" in vars(module)[ADDED]
-        return Earlier(graph, has_only_its_graph(module), module.meta if is_fxs else None)
+        nodes = {node.name: node.meta for node in private.graph_of(module).nodes}
+        return Meta(module.meta if is_fxs else None, nodes)
 
 
 @dataclass(frozen=True)
@@ -53,9 +48,9 @@ class Built:
     layers: dict[str, Sequence[Repair]] = field(default_factory=dict)
 
 
-def build(module: nn.Module, earlier: Earlier | None = None) -> Built:
+def build(module: nn.Module) -> Built:
     """Raises Untraceable."""
-    traced = unrepaired_graph(module, earlier)
+    traced = _unrepaired(module)
     try:
         layers = rewrite_graph(traced, module)
         if hasattr(original_class(module), SOURCE):
@@ -69,20 +64,20 @@ def build(module: nn.Module, earlier: Earlier | None = None) -> Built:
         raise Untraceable(f"gives a graph that fx cannot compile ({describe(error)})") from error
 
 
-def unrepaired_graph(module: nn.Module, earlier: Earlier | None = None) -> Traced:
-    """Raises Untraceable."""
-    cls = original_class(module)
-    if earlier is not None and earlier.is_only_form:
-        return from_graph(copy.deepcopy(earlier.graph), getattr(cls, SOURCE).code, cls.forward)  # type: ignore[arg-type]
+def _unrepaired(module: nn.Module) -> Traced:
+    cls: Any = original_class(module)
+    source = getattr(cls, SOURCE, None)
+    if source is not None and source.graph is not None:
+        graph = copy.deepcopy(source.graph)
+        for node in graph.nodes:
+            if isinstance(node.target, NodeTarget):  # it may keep state
+                node.target = copy.deepcopy(node.target)
+        return from_graph(graph, source.code, cls.forward)
     if STAYS_PYTHON in vars(module):
         raise Untraceable(vars(module)[STAYS_PYTHON])
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         raise Untraceable("is that of a lazy module, which changes its class when it first runs")
-    traced = trace(module, vars(module).get(ARGUMENTS, {}))
-    meta = {node.name: node.meta for node in earlier.graph.nodes} if earlier else {}
-    for node in traced.graph.nodes:
-        node.meta = {**meta.get(node.name, {}), **node.meta}
-    return traced
+    return trace(module, vars(module).get(ARGUMENTS, {}))
 
 
 def build_python(module: nn.Module) -> Built:

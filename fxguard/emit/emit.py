@@ -10,11 +10,12 @@ import contextlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx, nn
 
 from ..core import private
 from ..repair import Plan
-from .build import Earlier, build
+from .build import Meta, build
 from .clone import clone
 from .graph import adopt, give_graph
 from .layers import carries_repairs, is_stock
@@ -39,9 +40,9 @@ def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Modul
     graphs = graphs or Graphs()
     repaired = [path for path, module in model.named_modules() if carries_repairs(module) or is_emitted(module)]
     paths = on_the_way(model, [*repaired, *(site.module for site, _ in plan), *graphs.also])
-    earlier = _earlier_graphs(model, paths)
+    metas = _metas(model, paths)
     patched = clone(model)
-    _install(patched, plan, earlier)
+    _install(patched, plan, metas)
     for path in reversed(paths):
         module = patched.get_submodule(path)
         if path in graphs.arguments:
@@ -50,35 +51,39 @@ def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Modul
             vars(module)[STAYS_PYTHON] = graphs.obstacle
         if private.GRAPH in vars(module) or private.CODE in vars(module):
             vars(module)[STAYS_PYTHON] = "belongs to a module with an attribute that a GraphModule needs for itself"
-        elif not path or path in earlier:
-            give_graph(module, earlier.get(path))
+        elif not path or path in metas:
+            give_graph(module, metas.get(path))
         elif not is_stock(module):
             with contextlib.suppress(Untraceable):  # it keeps its class
-                adopt(module, build(module), None)
+                adopt(module, build(module))
     return patched
 
 
 def emit_in_place(model: nn.Module, plan: Plan) -> None:
     """Repair the model itself. Only modules that were GraphModules already are given a new graph."""
-    earlier = _earlier_graphs(model, on_the_way(model, [site.module for site, _ in plan]))
+    metas = _metas(model, on_the_way(model, [site.module for site, _ in plan]))
     try:
-        _install(model, plan, earlier)
+        _install(model, plan, metas)
     finally:
-        for path in reversed(earlier):
-            give_graph(model.get_submodule(path), earlier[path])
+        for path in reversed(metas):
+            give_graph(model.get_submodule(path), metas[path])
 
 
 def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
     """The paths of the root, of these modules and of all that hold one of them. Parents come first."""
-    wanted = {id(model.get_submodule(path)) for path in targets}
-    return [
-        path for path, module in model.named_modules() if not path or any(id(m) in wanted for m in module.modules())
-    ]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    wanted = {id(modules[path]) for path in targets if path in modules}
+    paths = []
+    for path, module in model.named_modules():
+        is_scripted = isinstance(module, torch.jit.ScriptModule)  # a patched model shares it with the original
+        if not path or (not is_scripted and any(id(inner) in wanted for inner in module.modules())):
+            paths.append(path)
+    return paths
 
 
-def _earlier_graphs(model: nn.Module, paths: Iterable[str]) -> dict[str, Earlier]:
+def _metas(model: nn.Module, paths: Iterable[str]) -> dict[str, Meta]:
     modules = {path: model.get_submodule(path) for path in paths}
-    return {path: Earlier.of(module) for path, module in modules.items() if isinstance(module, fx.GraphModule)}
+    return {path: Meta.of(module) for path, module in modules.items() if isinstance(module, fx.GraphModule)}
 
 
 def _install(model: nn.Module, plan: Plan, graph_paths: Iterable[str]) -> None:

@@ -18,7 +18,7 @@ from torch import fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..core import private
-from .build import Built, Earlier, build, build_python
+from .build import Built, Meta, build, build_python
 from .clone import clone
 from .layers import carries_repairs, swapped_layers
 from .names import ADDED, CLASS, CODE, FORWARD, LAYERS, SOURCE, TRACED, original_class
@@ -103,7 +103,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
         cls = bare_class(self)
         result = memo[id(self)] = object.__new__(parametrized_as(self, cls))
         result.__setstate__(copy.deepcopy(_state_for_copies(self, cls), memo))
-        give_graph(result, Earlier.of(self, memo))
+        give_graph(result, Meta.of(self))
         return result
 
     def __str__(self) -> str:
@@ -132,21 +132,23 @@ def restore(cls: type[nn.Module] | Source) -> nn.Module:
     return object.__new__(derive(base, {"__setstate__": set_state, "forward": forward, CLASS: base}))
 
 
-def give_graph(module: nn.Module, earlier: Earlier | None = None) -> None:
+def give_graph(module: nn.Module, meta: Meta | None = None) -> None:
     """Make the module a GraphModule, in place. If its forward must stay Python, its graph is one call of that."""
     try:
-        built = build(module, earlier)
+        built = build(module)
     except Untraceable:
         built = build_python(module)
-    adopt(module, built, earlier)
+    adopt(module, built, meta)
 
 
-def adopt(module: nn.Module, built: Built, earlier: Earlier | None) -> None:
+def adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
     """Make `built` the module's graph."""
     base, state = type_before_parametrizations(module), vars(module)
     added = {key: value for key, value in private.graph_module_state().items() if not _has_own(module, key)}
-    if earlier is not None and earlier.meta is not None:
-        added["meta"] = dict(earlier.meta)
+    if meta is not None and meta.of_module is not None:
+        added["meta"] = dict(meta.of_module)
+    for node in built.graph.nodes if meta else ():
+        node.meta = {**meta.of_nodes.get(node.name, {}), **node.meta}  # type: ignore[union-attr]
     cls = derive(base, _class_body(module, base, built), PatchedModule)
     object.__setattr__(module, "__class__", parametrized_as(module, cls))
     state.update({**added, ADDED: tuple(added), private.GRAPH: built.graph})

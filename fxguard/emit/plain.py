@@ -42,6 +42,7 @@ class Source:
     code: str
     modules: dict[str, str]
     objects: dict[str, Any]
+    graph: fx.Graph | None = None  # it does not pickle, so a loaded model's code is traced instead
 
     @staticmethod
     def of(graph: fx.Graph, base: type[nn.Module]) -> Source:
@@ -49,7 +50,10 @@ class Source:
         modules = {name: value.__name__ for name, value in code.globals.items() if isinstance(value, ModuleType)}
         objects = {name: v for name, v in code.globals.items() if name not in modules and name in code.src}
         objects.update({name: copy.deepcopy(v) for name, v in objects.items() if isinstance(v, NodeTarget)})
-        return Source(base, code.src, modules, objects)
+        return Source(base, code.src, modules, objects, copy.deepcopy(graph))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "graph"}
 
     def build(self) -> type[nn.Module]:
         namespace = {**self.objects, **{name: importlib.import_module(path) for name, path in self.modules.items()}}

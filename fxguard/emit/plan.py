@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from ..errors import PatchError
 from ..repair import Plan, Repair, Site
 from .clone import clone
-from .patch import RepairedMethod, install
+from .hooks import RepairedCall
+from .names import SOURCE
+from .patch import install, repaired_methods
+from .plain import plain_class
+from .traced import from_graph
 
 
 def installed(model: nn.Module) -> Plan:
     """The repairs that the model already has."""
+    plan = []
+    for path, module in clone(model).named_modules():
+        for method in repaired_methods(module):
+            plan += [(Site(path, method.name, steps), repair) for steps, repair in method.edits]
+        plan += [(replace(site, module=path), repair) for site, repair in _in_nodes(module)]
+    return plan
+
+
+def _in_nodes(module: nn.Module) -> Plan:
+    """Those of a module whose only forward is a graph."""
+    cls: Any = plain_class(module)
+    source = getattr(cls, SOURCE, None)
+    if source is None or source.graph is None:
+        return []
     return [
-        (Site(path, method.name, steps), repair)
-        for path, module in clone(model).named_modules()
-        for method in vars(module).values()
-        if isinstance(method, RepairedMethod)
-        for steps, repair in method.edits
+        (replace(site, steps=site.steps + steps), repair)
+        for site, (node,) in from_graph(source.graph, source.code, cls.forward).nodes.items()
+        if isinstance(node.target, RepairedCall)
+        for steps, repair in node.target.edits
     ]
 
 

@@ -22,16 +22,22 @@ def render(report: Results) -> str:
         blocks.append(f"### {_escape(label)} {_escape(words.headline(finding, report))}")
         blocks.append(f"{_escape(str(finding.location))}: {_escape(words.place(finding, report))}")
         if code := words.printable(dict(finding.source).get(finding.location.line, "").strip()):
-            fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
-            blocks.append(f"{fence}python\n{code}\n{fence}")
+            blocks.append(_fenced(code, "python"))
         blocks.append(
             "\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in words.remarks(finding, report))
         )
+        if lines := words.changed_lines(finding):
+            blocks.append(_fenced("\n".join(lines), "diff"))
     if report.parity:
         rows = [list(map(_escape, row)) for row in words.parity_rows(report)]
         blocks.append(f"### Parity on {_escape(report.device)} (relative error/tolerance)")
         blocks.append(tabulate(rows, words.PARITY_HEADERS, "github", disable_numparse=True))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _fenced(code: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def _escape(text: str) -> str:

@@ -46,8 +46,9 @@ class Finding:
     not_repaired: str = ""  # why that repair was not made
     suggestion: str = ""
     source: tuple[tuple[int, str], ...] = ()  # numbered lines around `location`
-    code_before: str = ""
+    code_before: str = ""  # the lines of the graph's code that the repair changes
     code_after: str = ""
+    node: str | None = None  # its name in the graph that holds it; None where the forward stays Python
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ def render(report: Results, colour: bool = False) -> str:
             code
         )
         lines += [_wrap(f"{name}: {text}", "  ", "    ") for name, text in words.remarks(finding, report)]
+        lines += [_wrap(line, "    ", "        ") for line in words.changed_lines(finding)]
         blocks.append("\n".join(lines))
     if report.parity:
         rows = [[words.printable(cell) for cell in row] for row in words.parity_rows(report)]

@@ -23,6 +23,7 @@ def place(finding: Finding, report: Results) -> str:
     others = len(finding.modules) - 1
     parts = [f"{finding.module or report.model} ({finding.module_type})" if finding.module else report.model]
     parts[0] += f" and {others} more" * (others > 0)
+    parts.append(f"node {finding.node}" if finding.node else "")
     parts += [finding.detail, " and ".join("training" if mode == "train" else mode for mode in finding.modes)]
     return ", ".join(filter(None, parts))
 
@@ -42,6 +43,13 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("can be repaired", finding.repair))
     lines.append(("suggestion", "" if finding.fixed else finding.suggestion))
     return [(label, text) for label, text in lines if text]
+
+
+def changed_lines(finding: Finding) -> list[str]:
+    """As a diff has them."""
+    before, after = finding.code_before.splitlines(), finding.code_after.splitlines()
+    removed = [f"- {line}" for line in before if line not in after]
+    return [printable(line) for line in (*removed, *(f"+ {line}" for line in after if line not in before))]
 
 
 def scope(report: Results) -> str:

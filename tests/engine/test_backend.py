@@ -160,3 +160,16 @@ def test_an_export_with_a_dynamic_batch_stays_finite_at_one(strict):
     for x in (X[:1], X, X[:1]):
         same(exported(x), patched(x))
         same(dict(exported.named_buffers()), dict(patched.named_buffers()))
+
+
+def test_a_rule_that_raises_is_named_and_the_others_still_repair():
+    class Broken(fxguard.rules.Rule):
+        code, name = "ACME9", "broken"
+
+        def rewrite(self, node, args, kwargs, target):
+            raise IndexError("a bug")
+
+    compiled = torch.compile(norm_net(), backend="fxguard", options={**FAST, "rules": [Broken]})
+    assert compiled(X[:1]).isfinite().all()
+    report = fxguard.backend_report()
+    assert codes(report) == ["FXG101"] and list(report.undecided) == [1] and "ACME9" in report.undecided.reason

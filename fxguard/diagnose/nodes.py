@@ -1,0 +1,175 @@
+"""Tie a diagnosis to the nodes of the model's graphs: which node each site is, and what is known of each node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ..core import private
+from ..core.location import Location
+from ..emit.build import build
+from ..emit.emit import Graphs, emit, on_the_way
+from ..emit.layers import RepairedLayer, is_stock
+from ..emit.names import TRACED
+from ..emit.scan import Untraceable
+from ..emit.traced import Traced, nodes_by_line
+from ..repair import Site
+from ..sizes import SizeSet
+from .propagate import Shapes, passed_arguments, propagate_shapes
+from .rounds import Diagnosis
+
+META_KEY = "fxguard"
+_MOST_NOTES = 8
+_FREEING = re.compile(r";  (\w+ = )+None$")  # how fx ends a line that uses a value for the last time
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    """What `node.meta["fxguard"]` holds."""
+
+    #: A tuple for a tensor, a list or dict for a container of tensors, and otherwise None. A length that follows the
+    #: batch is a formula such as "2*batch", or None if no formula is known.
+    shape: Any
+    failing: SizeSet  # the batch sizes at which the original node fails
+
+
+def graphs_for(diagnosis: Diagnosis) -> Graphs:
+    """Graphs on the way to every fault, for the arguments that the example gives them."""
+    graphs = _to_every_fault(diagnosis)
+    model = diagnosis.job.model
+    modules = {path: model.get_submodule(path) for path in on_the_way(model, graphs.also)}
+    paths = [path for path, module in modules.items() if (not path or not is_stock(module)) and _has_options(module)]
+    return replace(graphs, arguments=passed_arguments([swept.runner for swept in diagnosis.rounds[-1].sweeps], paths))
+
+
+def _to_every_fault(diagnosis: Diagnosis) -> Graphs:
+    return Graphs(also={claim.fault.site.module for claim in diagnosis.claims})
+
+
+def _has_options(module: nn.Module) -> bool:
+    """Whether the forward takes more than one input."""
+    code = getattr(module.forward, "__code__", None)
+    return code is not None and code.co_argcount + code.co_kwonlyargcount > 2
+
+
+class Nodes:
+    """The graphs of a diagnosed model. `patched` is that model as emitted, or None if only findings are wanted."""
+
+    def __init__(self, diagnosis: Diagnosis, patched: nn.Module | None) -> None:
+        self.diagnosis, self.patched = diagnosis, patched
+
+    @cached_property
+    def unrepaired(self) -> nn.Module:
+        model = self.diagnosis.job.model
+        graphs = self.diagnosis.graphs or _to_every_fault(self.diagnosis)
+        return model if isinstance(model, torch.jit.ScriptModule) else emit(model, [], graphs)
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        model = self.unrepaired if self.patched is None else self.patched
+        return dict(model.named_modules(remove_duplicate=False))
+
+    def name(self, site: Site) -> str | None:
+        place = self._place(site)
+        return place[1].name if place else None
+
+    def changed_lines(self, site: Site) -> tuple[str, str]:
+        """The code of the site's node, before and after the repair."""
+        place = self._place(site)
+        if place is None:
+            return "", ""
+        path, node = place
+        after = _lines(self.modules[path], {f"{node.name}_module", node.name})
+        before = _lines(self.unrepaired.get_submodule(path), {node.name})
+        return (before, after) if before != after else ("", "")
+
+    def annotate(self) -> None:
+        """Give each node of each graph its `NodeFacts`."""
+        assert self.patched is not None and self.diagnosis.graphs is not None
+        graphs = {path: module for path, module in self.patched.named_modules() if hasattr(type(module), TRACED)}
+        runners = [swept.runner for swept in self.diagnosis.rounds[-1].sweeps]
+        traced = [path for path, module in graphs.items() if _traced(module)]
+        shapes: Shapes = propagate_shapes(runners, traced, self.diagnosis.graphs.arguments)
+        failing: dict[fx.Node, SizeSet] = {}
+        for claim in self.diagnosis.claims:
+            for _, node in () if claim.fault.warning else self._nodes_around(claim.fault.site):
+                failing[node] = claim.sizes | failing.get(node, ())
+        for path, module in graphs.items():
+            for node in private.graph_of(module).nodes:
+                node.meta[META_KEY] = NodeFacts(shapes.get(path, {}).get(node.name), failing.get(node, SizeSet()))
+
+    def notes(self) -> list[str]:
+        """Why each forward on the way to a fault stays Python."""
+        assert self.patched is not None
+        notes: dict[str, None] = {}
+        for path in on_the_way(self.patched, _to_every_fault(self.diagnosis).also):
+            module = self.modules[path]
+            if not _traced(module) and (not path or not is_stock(module)):
+                try:
+                    build(module)
+                except Untraceable as why:
+                    where = f" ({Location(why.file, why.line)})" if why.file else ""
+                    notes[f"{type(module).__name__}.forward stays Python: it {why}{where}."] = None
+        more = [f"So do {len(notes) - _MOST_NOTES} more forwards."] if len(notes) > _MOST_NOTES else []
+        return [*list(notes)[:_MOST_NOTES], *more]
+
+    def _place(self, site: Site) -> tuple[str, fx.Node] | None:
+        """The node that makes the site's call, or that calls the stock layer which does, and the path of its graph."""
+        for path, node in self._nodes_around(site):
+            if not _traced(self.modules[path]):
+                return None
+            callee = _module_called(self.modules[path], node)
+            is_leaf = callee is not None and (is_stock(callee) or isinstance(node.target, RepairedLayer))
+            return (path, node) if path == site.module or is_leaf else None
+        return None
+
+    def _nodes_around(self, site: Site) -> Iterator[tuple[str, fx.Node]]:
+        """The nodes during which the site's call is made, innermost first, each with the path of its graph."""
+        inner, path = self.modules.get(site.module), site.module
+        if inner is None:
+            return
+        yield from ((path, node) for node in _own_nodes(inner, site))
+        while path:
+            path = path.rpartition(".")[0]
+            outer = self.modules[path]
+            for node in private.graph_of(outer).nodes if hasattr(type(outer), TRACED) else ():
+                callee = _module_called(outer, node)
+                if callee is not None and inner in callee.modules():
+                    yield path, node
+
+
+def _traced(module: nn.Module) -> Traced | None:
+    return getattr(type(module), TRACED, None)
+
+
+def _own_nodes(module: nn.Module, site: Site) -> list[fx.Node]:
+    if traced := _traced(module):
+        return traced.nodes_at(site)[0]
+    is_one_node = hasattr(type(module), TRACED)
+    return [node for node in private.graph_of(module).nodes if node.op == "call_function"] if is_one_node else []
+
+
+def _module_called(module: nn.Module, node: fx.Node) -> nn.Module | None:
+    """The module that a node calls, or calls a method of, or hands to a function as its first argument."""
+    first = node.args[0] if node.args else None
+    if node.op == "call_module":
+        return module.get_submodule(str(node.target))
+    if not node.op.startswith("call") or not isinstance(first, fx.Node) or first.op != "get_attr":
+        return None
+    if not _traced(module):
+        return module
+    return dict(module.named_modules(remove_duplicate=False)).get(str(first.target))
+
+
+def _lines(module: nn.Module, names: set[str]) -> str:
+    if not isinstance(module, fx.GraphModule):
+        return ""
+    code = private.code_of(module)
+    numbers = [number for number, node in nodes_by_line(private.graph_of(module), code).items() if node.name in names]
+    return "\n".join(_FREEING.sub("", code.split("\n")[number - 1].strip()) for number in numbers)
