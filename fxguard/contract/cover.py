@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value, value
 
 if TYPE_CHECKING:
     import networkx as nx
-
-Record = TypeVar("Record", Call, Value)
 
 
 class Basis(enum.Enum):
@@ -178,10 +176,10 @@ class _Copies:
     def __init__(self, cover: Cover) -> None:
         self.shapes = cover.shapes
         self.values: dict[Value, Value] = {}
-        self.calls = {call: _copy(call) for call in cover.trace.calls}
+        self.calls = {call: replace(call) for call in cover.trace.calls}
         for call in self.calls.values():
             call.run = cover
-            call.args = tuple(map(self.of, call.args))
+            call.args = self.of(call.args)
             call.kwargs = {name: self.of(argument) for name, argument in call.kwargs.items()}
             call.inputs = list(map(self.value, call.inputs))
             call.outputs = list(map(self.value, call.outputs))
@@ -192,15 +190,10 @@ class _Copies:
 
     def value(self, original: Value) -> Value:
         if original not in self.values:
-            value = self.values[original] = _copy(original)
-            value.shape = self.shapes.get(original, original.shape)
-            value.source = original.source and self.calls.get(original.source)
-            value.users = [self.calls[user] for user in original.users if user in self.calls]
+            self.values[original] = replace(
+                original,
+                shape=self.shapes.get(original, original.shape),
+                source=original.source and self.calls.get(original.source),
+                users=[self.calls[user] for user in original.users if user in self.calls],
+            )
         return self.values[original]
-
-
-def _copy(record: Record) -> Record:
-    """`copy.copy` takes four times as long, and this is done for every call and value."""
-    result = object.__new__(type(record))
-    vars(result).update(vars(record))
-    return result

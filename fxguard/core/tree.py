@@ -15,6 +15,7 @@ import torch
 
 Path = tuple[Any, ...]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # `(args, kwargs)`
+_ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class Leaf:
@@ -79,8 +80,12 @@ def substitute(node: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
 
     A container that refuses its new items becomes a plain tuple or dict.
     """
+    if type(node) in _ATOMS:  # most arguments are, and this runs for each
+        return node
     if isinstance(node, kind):
         return function(node)
+    if type(node) is tuple:
+        return tuple([substitute(item, kind, function) for item in node])
     if isinstance(node, slice):
         return slice(*substitute((node.start, node.stop, node.step), kind, function))
     items = children(node)

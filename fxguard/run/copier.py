@@ -45,6 +45,7 @@ _CHANNELS = ("queue", "multiprocessing", "asyncio")
 _TOO_LARGE = (Dataset, DataLoader, np.memmap)
 _LARGE_ARRAY = 2**26  # bytes
 _MAPPINGS = (OrderedDict, defaultdict, dict)
+_TABLES = frozenset({OrderedDict, dict, set})
 
 
 class _NotCopied(Exception):
@@ -90,6 +91,8 @@ class Copier:
         return result
 
     def _item(self, key: Any, value: Any) -> Any:
+        if type(value) in _TABLES and not value:  # each module has a dozen, so they are most of the work
+            return self._memo.setdefault(id(value), (value, type(value)()))[1]
         if type(value) in _ATOMS or type(key) is not str or key == private.CHILDREN:
             return self.copy(value)
         self._path.append(key)

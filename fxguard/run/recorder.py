@@ -167,7 +167,7 @@ class Recorder(TorchFunctionMode, Watcher):
         call = self._inside = Call(function, name, (), {}, site, location)
         call.is_kernel = context is not None or private.is_foreign_operator(function)
         call.by_repair = self.locator.in_repair
-        call.args = tuple(self.abstract(a, call.inputs) for a in args)
+        call.args = self.abstract(tuple(args), call.inputs)
         call.kwargs = {key: self.abstract(a, call.inputs) for key, a in kwargs.items()}
         call.autocast = _autocast_type(call)
         call.occurrence = self._counts[site, name]
