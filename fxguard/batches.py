@@ -34,7 +34,8 @@ class Epoch:
     def steps(self) -> tuple[int, ...]:
         """The size of the usual step, then that of the last step if it differs."""
         whole, rest = divmod(-(-self.dataset_size // self.ranks), self.batch_size)
-        return (self.batch_size,) * bool(whole) + (rest,) * bool(rest and not self.drop_last)
+        usual = (self.batch_size,) if whole else ()
+        return (*usual, rest) if rest and not self.drop_last else usual
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,10 @@ class UsageTypeError(UsageError, TypeError):
     """An argument has the wrong type."""
 
 
+class ExampleRejected(UsageError):
+    """The model raises on the example itself."""
+
+
 class PatchError(RuntimeError):
     """A repair no longer matches the code that it was made for."""
 

@@ -1,0 +1,1 @@
+"""The command line. The model runs in a second process."""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..errors import UsageError, describe
+from ..errors import ExampleRejected, UsageError, describe
 from .request import Request
 
 Send = Callable[..., None]
@@ -79,8 +79,8 @@ def _work(request: Request, send: Send) -> None:
                 patched, report = api.transform(loaded.model, loaded.example, inplace=request.inplace, **options)
             else:
                 report = api.check(loaded.model, loaded.example, **options)
-    except UsageError as error:
-        raise UsageError(str(error) + _about_shapes(request) * ("rejects the example" in str(error))) from error
+    except ExampleRejected as error:
+        raise UsageError(f"{error}{_about_shapes(request)}") from error
     send("finishing")
     if request.inputs:
         report = replace(report, notes=(*report.notes, f"Inputs: {'; '.join(map(str, request.inputs))}."))
@@ -93,7 +93,7 @@ def _work(request: Request, send: Send) -> None:
 
 
 def _about_shapes(request: Request) -> str:
-    text = f" The inputs were {'; '.join(map(str, request.inputs))}." * bool(request.inputs)
+    text = f" The inputs were {'; '.join(map(str, request.inputs))}." if request.inputs else ""
     for spec in [s for s in request.inputs if not s.marked and len(s.shape) > 2][:1]:
         lengths = [str(n) for n in spec.shape if n is not None]
         text += (

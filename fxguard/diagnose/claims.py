@@ -13,6 +13,7 @@ from ..core.location import Location
 from ..errors import describe
 from ..repair import Repair, Site
 from ..run import machine
+from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
 
 Key = tuple[Site, type[Repair]]
@@ -58,11 +59,13 @@ def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hear
                     undecided += [(SizeSet(sizes), str(reason)) for sizes, reason in study.undecided]
             except machine.OutOfMemory as error:
                 undecided.append((study.sizes, machine.reason(error, f"a run for {rule.code}")))
+            except NeedsData as reason:  # a model on the meta device
+                undecided.append((study.sizes, f"a run for {rule.code} needs real tensors, since {reason}"))
             except machine.OwnError as error:
                 errors.append(machine.reason(error, f"a run for {rule.code}"))
             except (KeyboardInterrupt, machine.DeviceLost):
                 raise
-            except BaseException as error:  # also `sys.exit`, and a run that needs data on the meta device
+            except BaseException as error:  # also `sys.exit`
                 errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
             faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
     claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches)]

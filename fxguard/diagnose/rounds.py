@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..contract.cover import Cover
-from ..contract.records import Trace
+from ..contract.records import Symptom, Trace
 from ..emit import plan
-from ..errors import UsageError, describe
+from ..errors import ExampleRejected, describe
 from ..repair import Repair, Site
 from ..run.machine import DeviceLost
 from ..sizes import SizeSet, union
@@ -85,7 +84,7 @@ def _sweep_modes(job: Job, runners: list[Runner], clock: Clock, is_first: bool) 
             error = rejection.cover.trace.error
             assert error is not None
             if required:
-                raise UsageError(_rejection(job, rejection.cover, f"{error.message} (at {error.location})")) from None
+                raise ExampleRejected(_rejection(job, runner.program.training, error)) from None
             if is_first:
                 mode = "training" if runner.program.training else "eval"
                 notes.append(f"Not checked in {mode} mode, which cannot run on this example: {error.message}")
@@ -94,8 +93,9 @@ def _sweep_modes(job: Job, runners: list[Runner], clock: Clock, is_first: bool) 
     return sweeps, notes
 
 
-def _rejection(job: Job, cover: Cover, error: str) -> str:
-    example, training = job.example, cover.trace.training
+def _rejection(job: Job, training: bool, error: Symptom) -> str:
+    example = job.example
+    mode, other = ("training", "eval") if training else ("eval", "train")
     advice = "Pass an example that the model accepts"
     if example.size == 1:
         advice += " (two or more samples, if it is one sample that fails)"
@@ -104,8 +104,8 @@ def _rejection(job: Job, cover: Cover, error: str) -> str:
     if example.left_out:
         advice += f"; note that the inputs have no common batch axis ({example.left_out}), and see batch_dim"
     return (
-        f"the model rejects the example at its own batch size, {example.size}, in {'training' if training else 'eval'} "
-        f'mode: {error}. {advice}, or mode="{"eval" if training else "train"}" if it is meant for that mode.'
+        f"the model rejects the example at its own batch size, {example.size}, in {mode} mode: {error.message} "
+        f'(at {error.location}). {advice}, or mode="{other}" if it is meant for that mode.'
     )
 
 

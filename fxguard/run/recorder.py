@@ -20,7 +20,7 @@ from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace, 
 from ..core import private, tree
 from ..core.formula import Dim
 from ..core.tree import Inputs
-from ..errors import describe
+from ..errors import PatchError, describe
 from . import machine
 from .locate import Locator, extension_name, profiled, repair_to_blame
 from .program import Program
@@ -53,6 +53,7 @@ class Recorder(TorchFunctionMode, Watcher):
     def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__()
         self.case, self.training, self.policy = case, program.training, program.policy
+        self.has_repairs = bool(program.plan)
         self.locator = Locator(model, program.origin)
         self.is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None  # marks the calls that make such values
         self.watch_extensions = False  # see calls into compiled code, at some cost in time
@@ -255,6 +256,8 @@ class Recorder(TorchFunctionMode, Watcher):
         return value
 
     def failed(self, error: Exception, in_backward: bool) -> None:
+        if isinstance(error, PatchError) and self.has_repairs:  # one of ours does not fit where it was put
+            raise machine.own_error(error) from error
         frames = [(t.tb_frame, t.tb_lasti, t.tb_lineno) for t in _traceback(error)][::-1]
         site, location = self.locator.place(frames)
         call = None

@@ -42,9 +42,11 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
     """Call a copy that `Program` has made ready. An error of the machine's or of fxguard's own is raised."""
     settings.seed(case.seed)
     in_backward = False
-    with machine.own_errors_raised(), case.force() if case.force else contextlib.nullcontext():
+    forcing = case.force() if case.force else contextlib.nullcontext()
+    with machine.own_errors_raised(), forcing, contextlib.ExitStack() as watching:
+        watching.enter_context(watcher.around_forward(inputs))  # before the `try`, since an error here is ours
         try:
-            with watcher.around_forward(inputs):
+            with watching:
                 output = model(*inputs[0], **inputs[1])
             in_backward = True
             watcher.after_forward(output)

@@ -8,6 +8,7 @@ from torch import nn
 
 import fxguard
 from fxguard.core import private
+from fxguard.errors import PatchError
 from fxguard.passes.batch_norm.repairs import SafeBatchNorm
 from fxguard.rules import Case, Fault, Repair, Rule, Site
 from fxguard.run import copier, finite, locate, recorder, step, symbolic
@@ -111,6 +112,7 @@ PARTS = {
     "recorder, before a call": (recorder, "_autocast_type"),
     "recorder, after a call": (recorder.Recorder, "_end"),
     "recorder, on the inputs": (recorder.Recorder, "_register"),
+    "recorder, as it starts": (private, "watching_functions"),
     "profiler": (recorder, "extension_name"),
     "locator": (locate.Locator, "place"),
     "symbolic invoker": (symbolic._Invoker, "follow_counts"),
@@ -139,6 +141,15 @@ def test_also_in_a_run_that_a_rule_asks_for(monkeypatch):
 
     report = fxguard.check(nn.Linear(4, 4), X, batch=4, mode="eval", rules=[rule_that(find)])
     assert report.undecided == report.checked and "a run for ACME9 ended in fxguard's own" in report.undecided.reason
+
+
+def test_so_is_a_repair_that_turns_out_not_to_fit():
+    class Misfit(Repair):
+        def __call__(self, module, call, /, *args):
+            raise PatchError("the code has changed")
+
+    rule = rule_that(lambda study: [study.trial(Case(2), [(Site(""), Misfit())])])
+    assert "own error (PatchError" in fxguard.check(nn.Linear(4, 4), X, batch=4, rules=[rule]).undecided.reason
 
 
 def test_a_bug_in_parity_lets_no_repair_through(monkeypatch):

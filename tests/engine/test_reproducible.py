@@ -45,7 +45,7 @@ def by_shapes(m, x):
 
 def by_data(m, x):
     pause()
-    return m.fc(x[x[:, 0] > -99]) / (len(x) - 23)
+    return m.fc(x[x[:, 0] > -99]) / (len(x) - 21)
 
 
 def by_kernel(m, x):
@@ -53,17 +53,18 @@ def by_kernel(m, x):
 
 
 @pytest.mark.parametrize(
-    ("body", "failing"), [(by_shapes, [7]), (by_data, [23]), (by_kernel, [n for n in range(11, 41) if n % 10])]
+    ("body", "batch", "failing"),
+    [(by_shapes, 40, [7]), (by_data, 5000, [21]), (by_kernel, 40, [n for n in range(11, 41) if n % 10])],
 )
-def test_a_pause_in_the_forward_changes_nothing(body, failing, monkeypatch):
+def test_a_pause_in_the_forward_changes_nothing(body, batch, failing, monkeypatch):
     def report():
         torch.manual_seed(0)
-        return fxguard.transform(Net(body), X, batch=40, mode="train", time_limit=10_000)[1]
+        return fxguard.transform(Net(body), X, batch=batch, mode="train", time_limit=500)[1]
 
     quick = report()
     # The pause moves the clock on rather than sleeping, so that it can be as long as a large model's forward.
     pauses, now = [], time.perf_counter
-    monkeypatch.setattr(time, "perf_counter", lambda: now() + 3 * len(pauses))
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + 5 * len(pauses))
     monkeypatch.setattr(time, "sleep", pauses.append)
     assert report() == quick and list(quick.failing) == failing and not quick.undecided and pauses
 
