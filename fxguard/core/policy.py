@@ -47,6 +47,7 @@ class Policy:
     shown_at: int = 65  # code works in blocks of up to 64 rows, so a pattern must be seen past that to be extended
     shown_at_for_lists: int = 3  # a model that takes a list handles one sample at a time, and meets no large batch
     probe_cost: int = 40_000  # past that size, stop climbing at a run that costs this
+    probe_cost_for_lists: int = 10_000  # a larger batch has less to show there
     every_size_cost: int = 100_000  # run every size if all of them together cost no more
     most_probes: int = 4096
     kept_calls: int = 100_000  # past this, a run that works is kept without its calls

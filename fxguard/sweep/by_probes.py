@@ -16,8 +16,9 @@ def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
     """If `fakeable`, sizes that are too large to run for real run on fake tensors."""
     policy, prober = ledger.policy, _Prober(ledger, fakeable)
     largest = ledger.sizes.last if fakeable else prober.largest_real
-    shown_at = policy.shown_at_for_lists if ledger.example.lists else policy.shown_at
-    effort = Effort(largest, shown_at, policy.probe_cost, policy.every_size_cost)
+    effort = Effort(largest, policy.shown_at, policy.probe_cost, policy.every_size_cost)
+    if ledger.example.lists:
+        effort = Effort(largest, policy.shown_at_for_lists, policy.probe_cost_for_lists, policy.every_size_cost)
     pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock)
     probed = [cover for _, cover in sorted(prober.probed.items())]
     _learn_late_kernels(ledger, probed)

@@ -22,7 +22,7 @@ def test_a_detector_gets_an_inferred_verdict():
     pytest.importorskip("torchvision")
     small = [("min_size", 64), ("max_size", 64), ("box_batch_size_per_image", 8), ("num_classes", 3)]
     loaded = sources.load(Request("torchvision:fasterrcnn_mobilenet_v3_large_320_fpn", False, arguments=small))
-    report = fxguard.check(loaded.model, loaded.example, mode="eval", device="cpu", time_limit=20)
+    report = fxguard.check(loaded.model, loaded.example, mode="eval", device="cpu")
     assert report.ok and 255 in report.inferred and 255 not in report.ran
 
 
