@@ -14,9 +14,10 @@ from .core import private
 from .diagnose import findings
 from .diagnose.advice import with_advice
 from .diagnose.job import prepare
+from .diagnose.nodes import Nodes
 from .diagnose.options import Options
 from .diagnose.rounds import diagnose
-from .emit.emit import emit, emit_in_place
+from .emit.emit import Graphs, emit, emit_in_place
 from .errors import UsageError, UsageTypeError
 from .report.report import Report
 from .run.sandbox import isolated
@@ -56,16 +57,20 @@ def transform(
         job = prepare(model, example, options)
         if job.program(True).is_meta:
             raise UsageError("a repair cannot be verified on the meta device: use fxguard.check, or load the weights")
-        diagnosis, parity = diagnose_and_verify(job)
+        diagnosis, parity = diagnose_and_verify(job, inplace)
         if diagnosis.lost:
             report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
             return (model if inplace else emit(model, [])), report
-        plan = [(replace(s, module=".".join(filter(None, (job.prefix, s.module)))), r) for s, r in diagnosis.repairs]
-        patched = emit(model, plan)
-        report = with_advice(findings.build(diagnosis, patched, parity), diagnosis)
+        plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.repairs]
+        patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
+        inner = patched.get_submodule(job.prefix)
+        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis)
         if inplace:
             emit_in_place(model, plan)
-    return (model if inplace else patched), report
+            return model, report
+        nodes = Nodes(diagnosis, inner)
+        nodes.annotate()
+        return patched, replace(report, notes=(*report.notes, *nodes.notes()))
 
 
 def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:
@@ -85,7 +90,7 @@ def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:
 
 
 def as_pass(rule: str, example: Any = None, **options: Unpack[Options]) -> Callable[[fx.GraphModule], PassResult]:
-    """One rule as a pass for fx's `PassManager`."""
+    """One rule as a pass for fx's `PassManager`. It changes only the nodes that it repairs, in a copy of the graph."""
 
     def run(module: fx.GraphModule) -> PassResult:
         alone = options.copy()

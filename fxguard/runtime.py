@@ -5,6 +5,7 @@ from .core.private import (
     buffer_slots,
     exporting,
     faking,
+    follows_data,
     in_backward,
     outside_transforms,
     version,
@@ -13,6 +14,6 @@ from .core.private import (
 from .emit.names import original_class
 
 __all__ = [
-    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "in_backward", "original_class", "outside_transforms",
-    "version", "weights",
+    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "in_backward", "original_class",
+    "outside_transforms", "version", "weights",
 ]  # fmt: skip

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxguard.rules import Call, Fault, Repair, Rule, Run, Site, Study
@@ -21,7 +22,12 @@ class KeepAxes(Repair):
     def __call__(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
         if input.dim() not in self.kept:
             return call(input, *dims, **kwargs)
-        return call(input, tuple(d for d in _asked(input.dim(), dims, kwargs) if d not in self.kept[input.dim()]))
+        axes = [d for d in _asked(input.dim(), dims, kwargs) if d not in self.kept[input.dim()]]
+        if not torch.jit.is_tracing():
+            return call(input, tuple(axes))
+        for axis in sorted(axes, reverse=True):  # the TorchScript exporter to ONNX knows no squeeze of several axes
+            input = call(input, axis) if input.shape[axis] == 1 else input
+        return input
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *dims: Any, **kwargs: Any) -> Any:
         # Let the original call choose the axes, on an empty tensor whose kept axes it cannot take for length one.

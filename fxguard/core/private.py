@@ -51,6 +51,14 @@ def exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def follows_data(length: Any) -> bool:
+    """Whether this is a length that a compiler or an exporter cannot compare with zero, since a mask decides it."""
+    if not torch.compiler.is_compiling():
+        return False
+    is_known = torch.fx.experimental.symbolic_shapes.guard_or_false
+    return not is_known(length == 0) and not is_known(length != 0)
+
+
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's children by name, with repeats and empty slots."""
     return module._modules

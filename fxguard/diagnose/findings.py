@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
 from ..contract.faults import Evidence, UnknownFailure
-from ..emit.clone import clone
-from ..emit.graph import give_graph
-from ..emit.plain import is_traced
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
 from ..run.machine import RESTART, DeviceLost
@@ -19,6 +16,7 @@ from ..run.program import Program
 from ..sizes import SizeSet, union
 from .claims import Claim
 from .job import Job
+from .nodes import Nodes
 from .rounds import Diagnosis
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
@@ -26,7 +24,7 @@ _LINES_AROUND = 2
 
 
 def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequence[Parity] = ()) -> Report:
-    """`patched` is None for `check`, whose repairs only serve to see past one failure to the next."""
+    """`patched` is the job's model as emitted. It is None for `check`, which repairs only to see past a failure."""
     job, first, last = diagnosis.job, diagnosis.rounds[0], diagnosis.rounds[-1]
     findings = _findings(diagnosis, patched)
     failing = first.failing | (union(f.sizes for f in findings if f.severity == "error") & _undecided(diagnosis, 0))
@@ -85,7 +83,7 @@ def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool)
 
 
 def _spoilt_context(job: Job, lost: DeviceLost, sizes: SizeSet) -> Finding:
-    module = ".".join(filter(None, (job.prefix, lost.module)))
+    module = job.path_of(lost.module)
     return Finding(
         code=UnknownFailure.code,
         rule=UnknownFailure.name,
@@ -122,11 +120,11 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
         by_site.setdefault(identity(claim), []).append(claim)
     still_there = set(map(identity, diagnosis.rounds[-1].claims))
     groups: dict[Any, Finding] = {}
-    program = diagnosis.job.program(training=True)
+    program, nodes = diagnosis.job.program(training=True), Nodes(diagnosis, patched)
     for key, same in by_site.items():
         if key[3] and (*key[:3], False) in by_site:
             continue  # a warning adds nothing to an error at the same place
-        finding = _finding(program, diagnosis.job.prefix, same, patched is not None and key not in still_there)
+        finding = _finding(program, diagnosis.job, same, patched is not None and key not in still_there)
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
         cause = (finding.code, finding.location, finding.message, finding.sizes, finding.fixed, finding.severity)
@@ -135,17 +133,18 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
                 groups[cause], modules=tuple(dict.fromkeys(groups[cause].modules + finding.modules))
             )
         else:
-            shown = patched is not None and finding.fixed
-            groups[cause] = _with_code(finding, diagnosis, patched, same[0]) if shown else finding
+            site = same[0].fault.site
+            before, after = nodes.changed_lines(site) if finding.fixed else ("", "")
+            groups[cause] = replace(finding, node=nodes.name(site), code_before=before, code_after=after)
     return sorted(groups.values(), key=lambda finding: finding.severity != "error")
 
 
-def _finding(program: Program, prefix: str, same: list[Claim], fixed: bool) -> Finding:
+def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Finding:
     same = sorted(same, key=lambda f: (f.fault.repair is None, not f.fault.explains, f.sizes.first))
     first, fault = same[0], same[0].fault
     failures = [failure for claim in same for failure in claim.fault.explains]
     failure = min(failures, key=lambda f: (f.location == fault.location, f.sizes.first), default=None)
-    module = ".".join(filter(None, (prefix, fault.site.module)))
+    module = job.path_of(fault.site.module)
     offsets = range(max(-_LINES_AROUND, 1 - fault.location.line), _LINES_AROUND + 1)
     lines = [(fault.location.line + offset, fault.location.text(offset)) for offset in offsets]
     return Finding(
@@ -178,17 +177,3 @@ def _evidence(claim: Claim) -> Evidence:
     if fault.run.real and (not fault.run.inferred or fault.run.size in fault.sizes):
         return Evidence.REPRODUCED
     return Evidence.INFERRED if fault.run.inferred else Evidence.PREDICTED
-
-
-def _with_code(finding: Finding, diagnosis: Diagnosis, patched: Any, found: Claim) -> Finding:
-    """Add the code of the nearest graph around the repair, before and after."""
-    parts = found.fault.site.module.split(".")
-    for depth in range(len(parts), -1, -1):
-        path = ".".join(parts[:depth])
-        after = patched.get_submodule(".".join(filter(None, (diagnosis.job.prefix, path))))
-        if isinstance(after, fx.GraphModule) and (is_traced(after) or not depth):
-            before: Any = clone(diagnosis.job.model.get_submodule(path))
-            if not isinstance(before, fx.GraphModule):
-                give_graph(before)
-            return replace(finding, code_before=before._code.strip(), code_after=after._code.strip())
-    return finding

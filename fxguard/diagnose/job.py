@@ -56,6 +56,10 @@ class Job:
     installed: frozenset[tuple[Site, type[Repair]]]  # the repairs that the model already has
     written: set[int]  # see Program
 
+    def path_of(self, module: str) -> str:
+        """The path that one of this model's modules has in the caller's."""
+        return ".".join(filter(None, (self.prefix, module)))
+
     def program(self, training: bool) -> Program:
         return Program(
             self.model, self.example, training, self.placement, self.policy, self.origin,

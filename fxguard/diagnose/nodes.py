@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import CO_VARKEYWORDS
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from ..emit.build import build
 from ..emit.emit import Graphs, emit, on_the_way
 from ..emit.layers import RepairedLayer, is_stock
 from ..emit.names import TRACED
+from ..emit.nodes import python_forward
+from ..emit.plain import is_emitted
 from ..emit.scan import Untraceable
 from ..emit.traced import Traced, nodes_by_line
 from ..repair import Site
 from ..sizes import SizeSet
-from .propagate import Shapes, passed_arguments, propagate_shapes
+from .propagate import passed_arguments, propagate_shapes
 from .rounds import Diagnosis
 
 META_KEY = "fxguard"
@@ -39,13 +42,19 @@ class NodeFacts:
     failing: SizeSet  # the batch sizes at which the original node fails
 
 
-def graphs_for(diagnosis: Diagnosis) -> Graphs:
-    """Graphs on the way to every fault, for the arguments that the example gives them."""
-    graphs = _to_every_fault(diagnosis)
-    model = diagnosis.job.model
+def with_graphs(diagnosis: Diagnosis) -> Diagnosis:
+    """Settle the graphs on the way to every fault, for the arguments that the example gives them, and their shapes."""
+    model, graphs = diagnosis.job.model, _to_every_fault(diagnosis)
+    runners = [swept.runner for swept in diagnosis.rounds[-1].sweeps]
     modules = {path: model.get_submodule(path) for path in on_the_way(model, graphs.also)}
-    paths = [path for path, module in modules.items() if (not path or not is_stock(module)) and _has_options(module)]
-    return replace(graphs, arguments=passed_arguments([swept.runner for swept in diagnosis.rounds[-1].sweeps], paths))
+    paths = [path for path, module in modules.items() if _may_have_a_graph(path, module) and _has_options(module)]
+    graphs = replace(graphs, arguments=passed_arguments(runners, paths))
+    traced = [path for path, module in emit(model, diagnosis.repairs, graphs).named_modules() if _traced(module)]
+    return replace(diagnosis, graphs=graphs, shapes=propagate_shapes(runners, traced, graphs.arguments))
+
+
+def _may_have_a_graph(path: str, module: nn.Module) -> bool:
+    return not path or not is_stock(module)
 
 
 def _to_every_fault(diagnosis: Diagnosis) -> Graphs:
@@ -55,7 +64,7 @@ def _to_every_fault(diagnosis: Diagnosis) -> Graphs:
 def _has_options(module: nn.Module) -> bool:
     """Whether the forward takes more than one input."""
     code = getattr(module.forward, "__code__", None)
-    return code is not None and code.co_argcount + code.co_kwonlyargcount > 2
+    return code is not None and code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARKEYWORDS) > 2
 
 
 class Nodes:
@@ -91,11 +100,9 @@ class Nodes:
 
     def annotate(self) -> None:
         """Give each node of each graph its `NodeFacts`."""
-        assert self.patched is not None and self.diagnosis.graphs is not None
-        graphs = {path: module for path, module in self.patched.named_modules() if hasattr(type(module), TRACED)}
-        runners = [swept.runner for swept in self.diagnosis.rounds[-1].sweeps]
-        traced = [path for path, module in graphs.items() if _traced(module)]
-        shapes: Shapes = propagate_shapes(runners, traced, self.diagnosis.graphs.arguments)
+        assert self.patched is not None
+        graphs = {path: module for path, module in self.patched.named_modules() if is_emitted(module)}
+        shapes = self.diagnosis.shapes
         failing: dict[fx.Node, SizeSet] = {}
         for claim in self.diagnosis.claims:
             for _, node in () if claim.fault.warning else self._nodes_around(claim.fault.site):
@@ -110,7 +117,7 @@ class Nodes:
         notes: dict[str, None] = {}
         for path in on_the_way(self.patched, _to_every_fault(self.diagnosis).also):
             module = self.modules[path]
-            if not _traced(module) and (not path or not is_stock(module)):
+            if not _traced(module) and _may_have_a_graph(path, module):
                 try:
                     build(module)
                 except Untraceable as why:
@@ -138,7 +145,7 @@ class Nodes:
         while path:
             path = path.rpartition(".")[0]
             outer = self.modules[path]
-            for node in private.graph_of(outer).nodes if hasattr(type(outer), TRACED) else ():
+            for node in private.graph_of(outer).nodes if is_emitted(outer) else ():
                 callee = _module_called(outer, node)
                 if callee is not None and inner in callee.modules():
                     yield path, node
@@ -151,8 +158,7 @@ def _traced(module: nn.Module) -> Traced | None:
 def _own_nodes(module: nn.Module, site: Site) -> list[fx.Node]:
     if traced := _traced(module):
         return traced.nodes_at(site)[0]
-    is_one_node = hasattr(type(module), TRACED)
-    return [node for node in private.graph_of(module).nodes if node.op == "call_function"] if is_one_node else []
+    return private.graph_of(module).find_nodes(op="call_function", target=python_forward) if is_emitted(module) else []
 
 
 def _module_called(module: nn.Module, node: fx.Node) -> nn.Module | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..contract.records import Symptom, Trace
 from ..emit import plan
+from ..emit.emit import Graphs
 from ..errors import ExampleRejected, describe
 from ..repair import Repair, Site
 from ..run.machine import DeviceLost
@@ -41,6 +43,8 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     errors: tuple[str, ...] = ()  # a rule's or fxguard's own, in any round; with one, no size is known to be safe
     lost: DeviceLost | None = None  # what ended the work early; there may then be no round at all
+    graphs: Graphs | None = None  # how `transform` is to trace the model
+    shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by a module's path and a node's name
 
     @property
     def claims(self) -> list[Claim]:

@@ -7,7 +7,7 @@ on the way to one is then traced if it can be, and there the graph runs instead,
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -33,6 +33,10 @@ class Graphs:
     also: Collection[str] = ()
     arguments: Mapping[str, Arguments] = field(default_factory=dict)  # as each is called on the example
     obstacle: str = ""  # if set, every Python forward stays Python, for this reason
+
+    def moved(self, new_path: Callable[[str], str]) -> Graphs:
+        arguments = {new_path(path): passed for path, passed in self.arguments.items()}
+        return Graphs(list(map(new_path, self.also)), arguments, self.obstacle)
 
 
 def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Module:

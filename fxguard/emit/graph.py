@@ -24,9 +24,16 @@ from .layers import carries_repairs, swapped_layers
 from .names import ADDED, CLASS, CODE, FORWARD, LAYERS, SOURCE, TRACED, original_class
 from .patch import RepairedMethod, refuse_scripting
 from .plain import Source as Source
-from .plain import Unregistered, bare_class, derive, drop_graph, has_only_its_graph, parametrized_as
-from .plain import plain_class as plain_class
-from .plain import plain_state as plain_state
+from .plain import (
+    Unregistered,
+    bare_class,
+    derive,
+    drop_graph,
+    has_only_its_graph,
+    parametrized_as,
+    plain_class,
+    plain_state,
+)
 from .scan import Untraceable
 from .views import InheritedHook
 

@@ -19,9 +19,7 @@ from ..core import private
 from ..errors import PatchError
 from ..repair import Function, Plan, Repair
 from .hooks import Edit, Hook
-from .hooks import cell_values as cell_values
-from .hooks import copy_function as copy_function
-from .names import original_class as original_class
+from .names import original_class
 
 
 class RepairedMethod:

@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..core import private
-from ..emit.graph import plain_class, plain_state
-from ..emit.patch import RepairedMethod, cell_values, copy_function
+from ..emit.clone import slots_of
+from ..emit.hooks import cell_values, copy_function
+from ..emit.patch import RepairedMethod
+from ..emit.plain import plain_class, plain_state
 from ..emit.views import BufferView, NormParameters
 from .names import Names, is_cached_function, is_library, is_library_function
 
@@ -238,7 +240,7 @@ class Copier:
         self._copy_slots(value, result)
 
     def _copy_slots(self, value: Any, result: Any) -> None:
-        for slot in _slots(type(value)):
+        for slot in slots_of(type(value)):
             try:
                 item = slot.__get__(value)
             except AttributeError:  # it is not set
@@ -302,8 +304,3 @@ def _is_singleton(value: Any) -> bool:
     home = type(value).__module__
     namespace = getattr(sys.modules.get(home), "__dict__", {})
     return is_library(home) and any(value is other for other in list(namespace.values()))
-
-
-def _slots(kind: type) -> list[Any]:
-    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [slot for base in declaring for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]

@@ -20,7 +20,9 @@ from ..core import tree
 from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import Inputs
-from ..emit.patch import install, original_class
+from ..emit.layers import in_place_of_nodes
+from ..emit.names import original_class
+from ..emit.patch import install
 from ..emit.plan import obstacle
 from ..errors import describe
 from ..repair import Plan, Repair, Site
@@ -51,6 +53,7 @@ class Program:
     plan: Plan = ()
     shares_statistics: bool = False  # see Batches
     written: set[int] = field(default_factory=set)  # the caller's storages that runs write to, which are never lent
+    prepare: Callable[[nn.Module], None] | None = None  # is shown each copy just before it runs
 
     @property
     def device(self) -> torch.device:
@@ -143,11 +146,13 @@ class Program:
 
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:
-        install(model, self.plan)
+        install(model, [*in_place_of_nodes(model), *self.plan])
         replicas.run_in_turn(model)
         if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
             model.train(self.training)
         replicas.keep_from_waiting(model, self.shares_statistics)
+        if self.prepare:
+            self.prepare(model)
         try:
             with torch.set_grad_enabled(self.training):
                 yield

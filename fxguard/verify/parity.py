@@ -18,8 +18,9 @@ from ..core import tree
 from ..core.tree import Inputs
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
+from ..diagnose.nodes import with_graphs
 from ..diagnose.rounds import Diagnosis, diagnose
-from ..emit.emit import emit
+from ..emit.emit import Graphs, emit
 from ..emit.patch import install
 from ..errors import UsageError, describe
 from ..repair import Function, Plan, Repair
@@ -32,6 +33,8 @@ from ..sweep.sweep import Sweep
 from . import closeness
 
 _PARTS = ("outputs", "gradients", "buffers")
+_IN_PLACE = Graphs(obstacle="is repaired in place")
+_NO_GRAPHS = Graphs(obstacle="gave a graph that failed the parity check, or shares a model with one that did")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class _Check:
     case: Case
     original_is_wrong: bool  # even if it raises nothing and stays finite
     tf32: bool  # whether the model has ops that run in TF32
+    graphs: Graphs | None
     rehearsal: bool = False
 
     @functools.cached_property
@@ -58,7 +62,11 @@ class _Outcome:
         return any(t.isnan().any() for t in tree.tensors(self.parts))
 
 
-def diagnose_and_verify(job: Job) -> tuple[Diagnosis, list[Parity]]:
+class _WrongGraph(Exception):
+    """A check fails with graphs, and passes with the Python forwards."""
+
+
+def diagnose_and_verify(job: Job, in_place: bool) -> tuple[Diagnosis, list[Parity]]:
     """Diagnose again without each repair that fails the comparison, until all that are left pass."""
     withdrawn: dict[Key, str] = {}
     while True:
@@ -67,7 +75,12 @@ def diagnose_and_verify(job: Job) -> tuple[Diagnosis, list[Parity]]:
             return diagnosis, []
         notes: list[str] = []
         try:
-            table, wrong = verify(diagnosis, notes)
+            diagnosis = replace(diagnosis, graphs=_IN_PLACE) if in_place else with_graphs(diagnosis)
+            try:
+                table, wrong = verify(diagnosis, notes)
+            except _WrongGraph:
+                diagnosis, notes = replace(diagnosis, graphs=_NO_GRAPHS), []
+                table, wrong = verify(diagnosis, notes)
         except machine.DeviceLost as lost:
             return replace(diagnosis, lost=lost), []
         except UsageError:
@@ -97,12 +110,19 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
                 # A size that fails for one choice of rows may hide a silent fault for another.
                 check = replace(check, original_is_wrong=True)
                 entry = _compare(check, diagnosis.repairs)
+            if not entry.ok and _is_down_to_a_graph(check, diagnosis.repairs):
+                raise _WrongGraph
             table.append(entry)
             if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
                 where = "" if program.device == diagnosis.job.placement.device else f" on {program.device}"
                 return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode{where} {why}")
     return table, {}
+
+
+def _is_down_to_a_graph(check: _Check, plan: Plan) -> bool:
+    has_graphs = check.graphs is not None and not check.graphs.obstacle
+    return has_graphs and _compare(replace(check, graphs=_NO_GRAPHS), plan).ok
 
 
 def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, Program]]:
@@ -141,11 +161,11 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_C
         small = case.size <= max(program.example.size, 2)
         fits = case.size <= runner.largest_within(program.policy.parity_bytes)
         if small or (fits and runner.cost_at(case.size) < program.policy.parity_cost):
-            yield _Check(program, case, case.size in silent, tf32)
+            yield _Check(program, case, case.size in silent, tf32, diagnosis.graphs)
         else:
             yield _skipped(program, case.size, "too large to run here")
     if any(f.repair and f.repair.rehearsal() for f in repaired):
-        yield _Check(program, Case(max(program.example.size, 2)), True, tf32, rehearsal=True)
+        yield _Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
 
 
 def _is_silent(fault: Fault) -> bool:
@@ -196,7 +216,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
             inputs = tree.map_tensors(torch.clone, inputs)
         if emitted:
-            model = emit(model, plan)
+            model = emit(model, plan, check.graphs)
         else:
             install(model, plan)
         with contextlib.ExitStack() as stack:

@@ -66,7 +66,7 @@ class SafeBatchNorm(Repair):
         if training and runtime.exporting() and math.prod(x.shape[2:]) == 1:
             return _without_branches(x, mean, var, weight, bias, momentum, eps, counter)
         if not training or not is_single(x.shape):
-            if training and gradient == "auto" and not runtime.exporting():
+            if training and gradient == "auto":
                 stray.note_real_batch(age)
             return call(*args, **kwargs) if self.low_level else cudnn.batch_norm(call, *bound)
         if mean is None:  # the value is its own mean

@@ -19,7 +19,7 @@ def new_age() -> torch.Tensor:
 
 
 def note_real_batch(age: torch.Tensor) -> None:
-    if not runtime.in_backward():
+    if not runtime.in_backward() and not runtime.exporting():
         with runtime.outside_transforms():
             age.zero_()
 
@@ -29,7 +29,7 @@ def gate(x: torch.Tensor, age: torch.Tensor, gradient: str) -> torch.Tensor:
 
     Zeros rather than `detach`, or DistributedDataParallel would find unused parameters.
     """
-    if gradient == "pass":
+    if gradient == "pass" or (gradient == "auto" and runtime.exporting()):  # an export keeps no count
         return x
     if gradient == "stop":
         return x.detach() + (x - x.detach()) * 0

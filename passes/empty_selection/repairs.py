@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxguard.rules import Repair, tree
+from fxguard.rules import Repair, runtime, tree
 
 from ..shared.arguments import by_key, call_with, requested_shape
 
@@ -34,10 +34,19 @@ class EmptyView(Repair):
 
     def __call__(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         wanted = requested_shape(args, kwargs)
+        if runtime.follows_data(input.numel()):
+            return call(input, self._for_any_rows(input.shape, wanted))
         if input.numel() or -1 not in wanted or 0 not in wanted:
             return call(input, *args, **kwargs)
         length = implied_length(input.shape, wanted) if self.length is None else self.length
         return call(input, [length if n == -1 else n for n in wanted])
+
+    def _for_any_rows(self, shape: Any, wanted: list[Any]) -> list[Any]:
+        """For a graph that cannot ask whether there are rows. Their number must then be in both shapes."""
+        given, asked = ([0 if runtime.follows_data(n) else n for n in lengths] for lengths in (shape, wanted))
+        if self.length is not None or 0 not in asked:
+            return wanted
+        return [implied_length(given, asked) if known == -1 else n for n, known in zip(wanted, asked, strict=True)]
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -54,12 +63,18 @@ class EmptyView(Repair):
             )
 
 
+def _zero_if_empty(rows: Tensor, result: Tensor) -> Tensor:
+    return torch.where(torch.full((), rows.numel(), device=result.device) > 0, result, 0)
+
+
 class EmptyMean(Repair):
     summary = "an empty mean adds zero to the loss"
     compared_with = "zero"
     uses_module = False
 
     def __call__(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if runtime.follows_data(input.numel()):
+            return _zero_if_empty(input, call(input, *args, **kwargs))
         return call(input, *args, **kwargs) if input.numel() else input.sum(*args, **kwargs)
 
     def reference(self, module: Any, call: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +89,9 @@ class EmptyLoss(EmptyMean):
         loss = call(input, *args, **kwargs)
         if loss.dim():
             return loss
-        if not input.numel():
+        if runtime.follows_data(input.numel()):
+            loss = _zero_if_empty(input, loss)
+        elif not input.numel():
             return input.sum().to(loss.dtype)
         target = args[0] if args else kwargs.get("target")
         if target is None or target.is_floating_point():
@@ -95,6 +112,8 @@ class EmptyRatio(Repair):
     uses_module = False
 
     def __call__(self, module: Any, call: Any, /, total: Any, count: Any, **kwargs: Any) -> Any:
+        if not isinstance(count, Tensor) and isinstance(total, Tensor) and runtime.follows_data(count):
+            count = torch.full((), count, device=total.device)
         if isinstance(count, Tensor):
             nothing = (count == 0) & ((total == 0).all() if isinstance(total, Tensor) else total == 0)
             return call(total, torch.where(nothing, torch.ones_like(count), count), **kwargs)

@@ -37,7 +37,9 @@ def test_the_code_is_ordinary_fx_output_with_one_call_changed():
     patched, report = transform(model)
     (node,), (finding,) = repair_nodes(patched), report.findings
     assert (node.target.__name__, finding.node) == ("keep_axes", node.name) and not report.notes
-    assert patched.code == patched.graph.python_code("self").src and "#" not in patched.code and "if" not in patched.code
+    assert (
+        patched.code == patched.graph.python_code("self").src and "#" not in patched.code and "if" not in patched.code
+    )
     assert finding.code_before == "squeeze = getitem_2.squeeze()"
     assert finding.code_after == "squeeze = fxguard_passes_squeeze_keep_axes(getitem_2)"
     for text in map(report.render, ("text", "markdown", "html")):
@@ -96,7 +98,11 @@ def test_a_shape_is_a_formula_where_one_is_known():
     shapes = {name: node.meta["fxguard"].shape for name, node in nodes(transform(Shapes())[0]).items()}
     assert (shapes["flatten"], shapes["chunk"], shapes["len_1"]) == (("batch**2",), [("2*batch", 2)] * 2, None)
     patched = transform(ReadsItsData())[0]
-    assert [node.meta["fxguard"].shape for node in patched.graph.output_node().args[0]] == [("2*batch",), (1, 4), (None,)]
+    assert [node.meta["fxguard"].shape for node in patched.graph.output_node().args[0]] == [
+        ("2*batch",),
+        (1, 4),
+        (None,),
+    ]
 
 
 def test_a_fault_that_is_not_repaired_names_its_node_too():
@@ -113,7 +119,9 @@ def test_a_fault_that_is_not_repaired_names_its_node_too():
 def test_the_report_says_why_a_forward_stays_python():
     patched, report = transform(nn.Sequential(nn.Linear(4, 4), StaysPython()))
     (note,) = report.notes
-    assert note.startswith("StaysPython.forward stays Python: it depends on `self.training` (") and "tool_models" in note
+    assert (
+        note.startswith("StaysPython.forward stays Python: it depends on `self.training` (") and "tool_models" in note
+    )
     assert report.findings[0].node is None and type(patched[1]) is StaysPython and "keep_axes in '1'" in patched.code
 
 

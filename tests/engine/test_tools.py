@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 import fxguard
 from fxguard.errors import PatchError
-from support import norm_net, reloaded, same
+from support import Net, norm_net, reloaded, same
 from tool_models import IMAGES, MODELS, Nested, X, patch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -212,3 +212,22 @@ def test_an_error_names_the_users_line():
         patched(torch.randn(2, 9))
     last = traceback.extract_tb(raised.tb)[-1]
     assert (last.filename, last.line) == (__file__, "return F.linear(x, self.weight)")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda y: y.mean(),
+        lambda y: F.mse_loss(y, y.detach() * 2),
+        lambda y: y.sum() / y.shape[0],
+        lambda y: y.view(y.shape[0], -1),
+    ],
+    ids=["mean", "loss", "ratio", "view"],
+)
+def test_an_export_keeps_the_repair_of_an_empty_selection(body):
+    model, keep = Net(lambda m, x, keep: body(m.fc(x)[keep == 1])), torch.tensor([1, 0, 1, 0])
+    patched, report = fxguard.transform(model, (X, keep), batch=4, device="cpu")
+    assert report.ok and report.failing
+    exported = torch.export.export(patched, (X, keep)).module()
+    for mask in (keep, keep * 0):
+        same(exported(X, mask), patched(X, mask))
