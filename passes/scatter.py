@@ -47,7 +47,7 @@ def _reached(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, torch.Tens
 
 
 def _idle_replicas(study: Study) -> Iterator[Fault]:
-    """tree.Inputs with no tensor among them are copied for every device, and torch pads the others to match."""
+    """Inputs with no tensor among them are copied for every device, and torch pads the others to match."""
     batches, (args, kwargs) = study.batches, study.inputs.inputs
     sizes = batches.requested - batches.using_more_than(batches.replicas - 1)
     in_args, in_kwargs = (bool(list(_reached(group, ()))) for group in (args, kwargs))

@@ -30,6 +30,11 @@ class Net(nn.Module):
         return self.body(self, *inputs)
 
 
+def caveats(report):
+    """The report's notes, but for those on which forwards stay Python."""
+    return [note for note in report.notes if "stays Python" not in note]
+
+
 def norm_net():
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
     model[1].running_mean.normal_()

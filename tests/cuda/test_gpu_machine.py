@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
 from fxguard.core import private
-from support import Net, codes, drained, norm_net
+from support import Net, caveats, codes, drained, norm_net
 
 X = torch.randn(4, 4)
 
@@ -55,7 +55,7 @@ def test_a_cpu_model_that_makes_cpu_tensors_in_one_mode(gpu):
     assert {(entry.mode, entry.device) for entry in report.parity} == {
         ("eval", "cpu"), ("train", "cpu"), ("eval", "cuda:0"),
     }  # fmt: skip
-    (note,) = report.notes
+    (note,) = caveats(report)
     assert "training mode ran on the CPU alone" in note and "same device" in note
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import fxguard
-from support import Net, drained, norm_net, repaired
+from support import Net, caveats, drained, norm_net, repaired
 
 X = torch.randn(4, 4)
 
@@ -81,7 +81,7 @@ def test_state_of_any_type_is_isolated(name):
     make, draw = STATES[name]
     model = Net(lambda m, x: m.net(x) * draw(m.state), net=norm_net(), state=make())
     _, report = repaired(model)
-    assert draw(model.state) == draw(make()) and not report.notes
+    assert draw(model.state) == draw(make()) and not caveats(report)
 
 
 class Perceptual:

@@ -61,8 +61,10 @@ def test_text_fits_80_columns_and_holds_no_control_code(report, nasty):
 
 
 def test_users_text_stays_text_in_markdown(nasty):
+    markdown_it = pytest.importorskip("markdown_it")
     text = nasty.render("markdown")
-    assert "<script" not in text and "[b](c)" not in text and "\n# " not in text
+    page = markdown_it.MarkdownIt("commonmark").enable("table").render(text)
+    assert "<table>" in page and not re.search("<(script|a|h1|em)\\b", page)
     assert len({len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines() if line.startswith("|")}) == 1
 
 
