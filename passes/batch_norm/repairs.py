@@ -49,7 +49,8 @@ class SafeBatchNorm(Repair):
         return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
 
     def __call__(self, module: Any, call: Any, /, *args: Any, state: Any = None, **kwargs: Any) -> Any:
-        if len(args) == 8 and state is None and not is_compiling() and (not args[5] or args[0].shape[0] > 1):
+        is_stock = len(args) == 8 and state is None and not is_compiling()
+        if is_stock and (not args[5] or 1 < args[0].shape[0] <= cudnn.MOST_SURE_ROWS):
             # A stock layer with a real batch. This path is kept short, since every step of a run pays for it.
             if args[5] and runtime.version(self.age) != self.zeroed_at and not runtime.in_backward():
                 stray.note_real_batch(self.age)
@@ -57,6 +58,8 @@ class SafeBatchNorm(Repair):
             try:
                 return call(*args)
             except RuntimeError as error:
+                if args[5] and cudnn.may_have_written(error):
+                    raise
                 return cudnn.after_refusal(error, *args)
         x, mean, var, weight, bias, training, momentum, eps = bound = self._bind(args, kwargs)
         # The compile backend keeps the state for us, or passes False where it cannot.

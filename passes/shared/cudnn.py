@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 
-REFUSALS = ("CUDNN_STATUS_INTERNAL_ERROR", "CUDNN_STATUS_NOT_SUPPORTED")
+_FAILED_PART_WAY = "CUDNN_STATUS_INTERNAL_ERROR"
+REFUSALS = (_FAILED_PART_WAY, "CUDNN_STATUS_NOT_SUPPORTED")
+MOST_SURE_ROWS = 65535  # no kernel is known to fail part way up to here, so the statistics need no copy
 
 
 def is_refusal(message: str) -> bool:
     return any(status in message for status in REFUSALS)
+
+
+def may_have_written(error: RuntimeError) -> bool:
+    return _FAILED_PART_WAY in str(error)
 
 
 @functools.cache

@@ -131,3 +131,21 @@ def test_when_cudnn_refuses_buffers_move_once_and_it_warns_once(monkeypatch):
         for _ in range(2):
             same(step(patched, rows(X, 12)), want)
     assert [str(w.message)[:13] for w in caught] == ["cuDNN refused"]
+
+
+def test_a_safe_batch_norm_never_carries_on_with_statistics_that_cudnn_has_spoilt(monkeypatch):
+    model = Net(lambda m, x: m.norm(x), norm=nn.BatchNorm1d(4))
+    patched, _ = fxguard.transform(model, X, batch=3)
+    many = rows(X, cudnn.MOST_SURE_ROWS + 1)
+    want = step(model, many)
+
+    def refusing(x, weight, bias, mean, *args):
+        mean.add_(1)
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
+
+    monkeypatch.setattr(torch, "batch_norm", refusing)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        same(step(patched, many), want)
+    with pytest.raises(RuntimeError, match="INTERNAL_ERROR"):  # as the original does
+        patched(X)
