@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,7 @@ def transform(
             emit_in_place(model, plan)
             return model, report
         nodes = Nodes(diagnosis, inner)
-        nodes.annotate()
+        nodes.annotate(patched)
         return patched, replace(report, notes=(*report.notes, *nodes.notes()))
 
 
@@ -96,6 +97,9 @@ def as_pass(rule: str, example: Any = None, **options: Unpack[Options]) -> Calla
         alone = options.copy()
         alone["select"] = [rule]
         patched, report = transform(module, example, **alone)
+        if report.undecided:  # a pass has no report to say it in
+            message = f"fxguard:{rule} left batch {report.undecided} undecided: {report.undecided.reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         changed = any(finding.fixed for finding in report.findings)
         return PassResult(patched if changed else module, changed)
 

@@ -133,9 +133,9 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
                 groups[cause], modules=tuple(dict.fromkeys(groups[cause].modules + finding.modules))
             )
         else:
-            site = same[0].fault.site
-            before, after = nodes.changed_lines(site) if finding.fixed else ("", "")
-            groups[cause] = replace(finding, node=nodes.name(site), code_before=before, code_after=after)
+            fault = same[0].fault
+            before, after = nodes.changed_lines(fault) if finding.fixed else ("", "")
+            groups[cause] = replace(finding, node=nodes.name(fault), code_before=before, code_after=after)
     return sorted(groups.values(), key=lambda finding: finding.severity != "error")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..contract.faults import Fault
 from ..core import private
 from ..core.location import Location
 from ..emit.build import build
@@ -23,7 +24,7 @@ from ..emit.plain import is_emitted
 from ..emit.scan import Untraceable
 from ..emit.traced import Traced, nodes_by_line
 from ..repair import Site
-from ..sizes import SizeSet
+from ..sizes import SizeSet, union
 from .propagate import passed_arguments, propagate_shapes
 from .rounds import Diagnosis
 
@@ -84,13 +85,13 @@ class Nodes:
         model = self.unrepaired if self.patched is None else self.patched
         return dict(model.named_modules(remove_duplicate=False))
 
-    def name(self, site: Site) -> str | None:
-        place = self._place(site)
+    def name(self, fault: Fault) -> str | None:
+        place = self._place(fault)
         return place[1].name if place else None
 
-    def changed_lines(self, site: Site) -> tuple[str, str]:
-        """The code of the site's node, before and after the repair."""
-        place = self._place(site)
+    def changed_lines(self, fault: Fault) -> tuple[str, str]:
+        """The code of the fault's node, before and after the repair."""
+        place = self._place(fault)
         if place is None:
             return "", ""
         path, node = place
@@ -98,18 +99,22 @@ class Nodes:
         before = _lines(self.unrepaired.get_submodule(path), {node.name})
         return (before, after) if before != after else ("", "")
 
-    def annotate(self) -> None:
-        """Give each node of each graph its `NodeFacts`."""
+    def annotate(self, root: nn.Module) -> None:
+        """Give each node of each graph its `NodeFacts`. `root` is the patched model with any parallel wrapper."""
         assert self.patched is not None
         graphs = {path: module for path, module in self.patched.named_modules() if is_emitted(module)}
         shapes = self.diagnosis.shapes
         failing: dict[fx.Node, SizeSet] = {}
         for claim in self.diagnosis.claims:
-            for _, node in () if claim.fault.warning else self._nodes_around(claim.fault.site):
+            for _, node in () if claim.fault.warning else self._nodes_around(claim.fault):
                 failing[node] = claim.sizes | failing.get(node, ())
         for path, module in graphs.items():
             for node in private.graph_of(module).nodes:
                 node.meta[META_KEY] = NodeFacts(shapes.get(path, {}).get(node.name), failing.get(node, SizeSet()))
+        if root is not self.patched and is_emitted(root):
+            anywhere = union(failing.values())
+            for node in private.graph_of(root).nodes:
+                node.meta[META_KEY] = NodeFacts(None, anywhere if node.op.startswith("call") else SizeSet())
 
     def notes(self) -> list[str]:
         """Why each forward on the way to a fault stays Python."""
@@ -126,29 +131,39 @@ class Nodes:
         more = [f"So do {len(notes) - _MOST_NOTES} more forwards."] if len(notes) > _MOST_NOTES else []
         return [*list(notes)[:_MOST_NOTES], *more]
 
-    def _place(self, site: Site) -> tuple[str, fx.Node] | None:
-        """The node that makes the site's call, or that calls the stock layer which does, and the path of its graph."""
-        for path, node in self._nodes_around(site):
+    def _place(self, fault: Fault) -> tuple[str, fx.Node] | None:
+        """The node that makes the faulty call, or that calls the stock layer which does, and the path of its graph."""
+        for path, node in self._nodes_around(fault):
             if not _traced(self.modules[path]):
                 return None
             callee = _module_called(self.modules[path], node)
             is_leaf = callee is not None and (is_stock(callee) or isinstance(node.target, RepairedLayer))
-            return (path, node) if path == site.module or is_leaf else None
+            return (path, node) if path == fault.site.module or is_leaf else None
         return None
 
-    def _nodes_around(self, site: Site) -> Iterator[tuple[str, fx.Node]]:
-        """The nodes during which the site's call is made, innermost first, each with the path of its graph."""
+    def _nodes_around(self, fault: Fault) -> Iterator[tuple[str, fx.Node]]:
+        """The nodes during which the faulty call is made, innermost first, each with the path of its graph.
+
+        Where several nodes lead to its site, the count of earlier calls there tells which, if a run has failed.
+        """
+        calls = [failure.call for failure in fault.explains if failure.call and failure.call.site == fault.site]
+        counts = [call.occurrence for call in calls]
+        for path, nodes in self._nodes_by_level(fault.site):
+            if nodes:
+                yield from ((path, node) for node in [nodes[count % len(nodes)] for count in counts] or nodes)
+                counts = [count // len(nodes) for count in counts]
+
+    def _nodes_by_level(self, site: Site) -> Iterator[tuple[str, list[fx.Node]]]:
         inner, path = self.modules.get(site.module), site.module
         if inner is None:
             return
-        yield from ((path, node) for node in _own_nodes(inner, site))
+        yield path, _own_nodes(inner, site)
         while path:
             path = path.rpartition(".")[0]
             outer = self.modules[path]
-            for node in private.graph_of(outer).nodes if is_emitted(outer) else ():
-                callee = _module_called(outer, node)
-                if callee is not None and inner in callee.modules():
-                    yield path, node
+            nodes = private.graph_of(outer).nodes if is_emitted(outer) else ()
+            callees = {node: _module_called(outer, node) for node in nodes}
+            yield path, [node for node, callee in callees.items() if callee is not None and inner in callee.modules()]
 
 
 def _traced(module: nn.Module) -> Traced | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -15,7 +16,7 @@ from ..errors import describe
 from ..repair import Repair
 from .forward import compile_forward
 from .hooks import NodeTarget, op_name
-from .names import ADDED, ARGUMENTS, SELF, SOURCE, STAYS_PYTHON, original_class
+from .names import ADDED, ARGUMENTS, DELIVERED, SELF, SOURCE, STAYS_PYTHON, original_class
 from .nodes import python_forward
 from .patch import repairs_in
 from .plain import is_emitted
@@ -46,10 +47,14 @@ class Built:
     traced: Traced | None = None  # None for one call of the Python forward
     forward: FunctionType | None = None
     layers: dict[str, Sequence[Repair]] = field(default_factory=dict)
+    delivered: str = ""  # the digest of the one graph that may run in place of the Python
 
 
-def build(module: nn.Module) -> Built:
-    """Raises Untraceable."""
+def build(module: nn.Module, deliver: bool = False) -> Built:
+    """Unless it is to `deliver` a new graph, the forward runs the graph only if it is the one that was delivered.
+
+    Raises Untraceable.
+    """
     traced = _unrepaired(module)
     try:
         layers = rewrite_graph(traced, module)
@@ -57,11 +62,19 @@ def build(module: nn.Module) -> Built:
             return Built(traced.graph, None, traced, layers=layers)
         _list_deeper_repairs(traced.graph, module)
         code = traced.graph.python_code("self")
-        return Built(traced.graph, code.src, traced, compile_forward(traced, code.src, code.globals), layers)
+        digest = _digest(code.src)
+        delivered = digest if deliver else vars(module).get(DELIVERED, "")
+        forward = compile_forward(traced, code.src, code.globals, runs=digest == delivered)
+        return Built(traced.graph, code.src, traced, forward, layers, delivered)
     except Untraceable:
         raise
     except Exception as error:  # the Python forward is always right
         raise Untraceable(f"gives a graph that fx cannot compile ({describe(error)})") from error
+
+
+def _digest(code: str) -> str:
+    statements = [line for line in code.splitlines() if not line.lstrip().startswith("#")]
+    return hashlib.sha256("\n".join(statements).encode()).hexdigest()
 
 
 def _unrepaired(module: nn.Module) -> Traced:

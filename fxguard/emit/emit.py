@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx, nn
@@ -18,11 +18,11 @@ from ..repair import Plan
 from .build import Meta, build
 from .clone import clone
 from .graph import adopt, give_graph
-from .layers import carries_repairs, is_stock
-from .names import ARGUMENTS, STAYS_PYTHON
+from .layers import carries_repairs, for_swapped_layers, is_stock
+from .names import ARGUMENTS, LAYERS, STAYS_PYTHON
 from .patch import install
 from .plain import drop_graph, is_emitted
-from .scan import Untraceable
+from .scan import Untraceable, gives_super_its_own_class
 from .traced import Arguments
 
 
@@ -33,10 +33,11 @@ class Graphs:
     also: Collection[str] = ()
     arguments: Mapping[str, Arguments] = field(default_factory=dict)  # as each is called on the example
     obstacle: str = ""  # if set, every Python forward stays Python, for this reason
+    keeps_root_class: bool = False  # with an obstacle, the root does not become a GraphModule either
 
     def moved(self, new_path: Callable[[str], str]) -> Graphs:
         arguments = {new_path(path): passed for path, passed in self.arguments.items()}
-        return Graphs(list(map(new_path, self.also)), arguments, self.obstacle)
+        return replace(self, also=list(map(new_path, self.also)), arguments=arguments)
 
 
 def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Module:
@@ -53,19 +54,19 @@ def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Modul
             vars(module)[ARGUMENTS] = graphs.arguments[path]
         if graphs.obstacle and (not path or not is_stock(module)):
             vars(module)[STAYS_PYTHON] = graphs.obstacle
-        if private.GRAPH in vars(module) or private.CODE in vars(module):
-            vars(module)[STAYS_PYTHON] = "belongs to a module with an attribute that a GraphModule needs for itself"
-        elif not path or path in metas:
-            give_graph(module, metas.get(path))
+        if reason := _why_it_keeps_its_class(module):
+            vars(module)[STAYS_PYTHON] = f"belongs to a module that keeps its class, since {reason}"
+        elif path in metas or (not path and not graphs.keeps_root_class):
+            give_graph(module, metas.get(path), deliver=True)
         elif not is_stock(module):
             with contextlib.suppress(Untraceable):  # it keeps its class
-                adopt(module, build(module))
+                adopt(module, build(module, deliver=True))
     return patched
 
 
 def emit_in_place(model: nn.Module, plan: Plan) -> None:
     """Repair the model itself. Only modules that were GraphModules already are given a new graph."""
-    metas = _metas(model, on_the_way(model, [site.module for site, _ in plan]))
+    metas = _metas(model, on_the_way(model, [site.module for site, _ in (*for_swapped_layers(model), *plan)]))
     try:
         _install(model, plan, metas)
     finally:
@@ -85,6 +86,14 @@ def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
     return paths
 
 
+def _why_it_keeps_its_class(module: nn.Module) -> str:
+    if private.GRAPH in vars(module) or private.CODE in vars(module):
+        return "it has an attribute that a GraphModule needs for itself"
+    if gives_super_its_own_class(type(module)):
+        return "a method passes `type(self)` to `super`, which would never end in a subclass"
+    return ""
+
+
 def _metas(model: nn.Module, paths: Iterable[str]) -> dict[str, Meta]:
     modules = {path: model.get_submodule(path) for path in paths}
     return {path: Meta.of(module) for path, module in modules.items() if isinstance(module, fx.GraphModule)}
@@ -96,3 +105,7 @@ def _install(model: nn.Module, plan: Plan, graph_paths: Iterable[str]) -> None:
         if isinstance(module, fx.GraphModule):
             drop_graph(module)
     install(model, plan)
+    install(model, for_swapped_layers(model))
+    for module in model.modules():
+        if not isinstance(module, fx.GraphModule):
+            vars(module).pop(LAYERS, None)

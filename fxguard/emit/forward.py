@@ -9,34 +9,71 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import itertools
+import operator
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import fx
+from torch import fx, nn
 
-from .layers import swapped_layers
+from ..core import private
+from ..errors import PatchError
+from .layers import lend_repairs, swapped_layers, take_repairs_back
 from .nodes import python_forward
+from .scan import reads_variable
 from .traced import Traced, nodes_by_line
 
-_HELPERS = {"_fxguard_python": python_forward, "_fxguard_proxy": fx.Proxy, "_fxguard_swapped": swapped_layers}
 _NO_COLUMN = -1
 
 
-def compile_forward(traced: Traced, source: str, names: dict[str, Any]) -> FunctionType:
-    """`source` and `names` are fx's code for the graph, and its globals."""
+def _run_python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    lend_repairs(module)
+    try:
+        return python_forward(module, args, kwargs)
+    finally:
+        take_repairs_back(module)
+
+
+def _keywords(keywords: Any, is_read: bool) -> dict[str, Any]:
+    """fx's own tracer gives a root's `**kwargs` as one proxy, which no call can pass on."""
+    if not isinstance(keywords, fx.Proxy):
+        return keywords
+    if is_read:
+        private.fx_assert(operator.eq(keywords, {}), "this graph is for calls with no further keywords")
+    return {}
+
+
+def _changed(subject: str) -> NoReturn:
+    raise PatchError(
+        f"`{subject}` changed while the forward ran, and its graph was traced for the earlier value. Repair the model "
+        "with inplace=True, which makes no graphs."
+    )
+
+
+_HELPERS = {
+    "_fxguard_python": _run_python, "_fxguard_keywords": _keywords, "_fxguard_changed": _changed,
+    "_fxguard_proxy": fx.Proxy, "_fxguard_swapped": swapped_layers,
+}  # fmt: skip
+
+
+def compile_forward(traced: Traced, source: str, names: dict[str, Any], runs: bool) -> FunctionType:
+    """`source` and `names` are fx's code for the graph, and its globals. Unless it `runs`, the Python always does."""
     python = traced.function
     assert python is not None
     signature = inspect.signature(python)
     parameters = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
     parameters[0] = parameters[0].replace(name="self")
-    header = f"def forward{inspect.Signature(parameters)}:\n    {_fallback(traced, parameters[1:])}"
+    header = f"def forward{inspect.Signature(parameters)}:\n    {_fallback(traced, parameters[1:], runs)}"
     definition = _last_function(header)
     _put_on_line(definition, python.__code__.co_firstlineno)
     line, nodes = python.__code__.co_firstlineno, nodes_by_line(traced.graph, source)
-    for statement in _last_function(source).body:
-        if statement.lineno in nodes:
-            line = traced.lines.get(nodes[statement.lineno].name, line)
-        definition.body.append(_put_on_line(statement, line))
+    for number, group in itertools.groupby(_last_function(source).body, lambda statement: statement.lineno):
+        statements = list(group)
+        if number in nodes:
+            line = traced.lines.get(nodes[number].name, line)
+            for condition, subject in traced.assumptions.after_calls.get(nodes[number].name, {}).items():
+                statements += ast.parse(f"if not ({condition}): _fxguard_changed({subject!r})").body
+        definition.body += [_put_on_line(statement, line) for statement in statements]
     names = {**vars(builtins), **names, **_HELPERS, **traced.assumptions.objects}
     forward = _closed_over(definition, names, python)
     forward.__defaults__, forward.__kwdefaults__ = python.__defaults__, python.__kwdefaults__
@@ -45,7 +82,7 @@ def compile_forward(traced: Traced, source: str, names: dict[str, Any]) -> Funct
     return forward
 
 
-def _fallback(traced: Traced, parameters: list[inspect.Parameter]) -> str:
+def _fallback(traced: Traced, parameters: list[inspect.Parameter], runs: bool) -> str:
     """The statement that hands a call to the Python forward."""
     assumptions = traced.assumptions
     reasons = [f"not ({condition})" for condition in (*assumptions.about_arguments, *assumptions.about_module)]
@@ -54,8 +91,12 @@ def _fallback(traced: Traced, parameters: list[inspect.Parameter]) -> str:
     reasons.append(f"({' or '.join(proxies) or False}) and not _fxguard_swapped(self)")
     args = [f"{p.name}, " for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     kwargs = [f"{p.name!r}: {p.name}" for p in parameters if p.kind is p.KEYWORD_ONLY]
-    kwargs += [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
-    return f"if {' or '.join(reasons)}: return _fxguard_python(self, ({''.join(args)}), {{{', '.join(kwargs)}}})"
+    for name in (p.name for p in parameters if p.kind is p.VAR_KEYWORD):
+        keywords = f"_fxguard_keywords({name}, {reads_variable(traced.function.__code__, name)})"
+        reasons.append(keywords)
+        kwargs.append(f"**{keywords}")
+    test = " or ".join(reasons) if runs else "True"
+    return f"if {test}: return _fxguard_python(self, ({''.join(args)}), {{{', '.join(kwargs)}}})"
 
 
 def _last_function(source: str) -> ast.FunctionDef:

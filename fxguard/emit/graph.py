@@ -18,11 +18,12 @@ from torch import fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..core import private
+from ..repair import Plan
 from .build import Built, Meta, build, build_python
 from .clone import clone
 from .layers import carries_repairs, swapped_layers
-from .names import ADDED, CLASS, CODE, FORWARD, LAYERS, SOURCE, TRACED, original_class
-from .patch import RepairedMethod, refuse_scripting
+from .names import ADDED, CLASS, CODE, DELIVERED, FORWARD, LAYERS, SOURCE, TRACED, original_class
+from .patch import RepairedMethod, install, plan_of, refuse_scripting
 from .plain import Source as Source
 from .plain import (
     Unregistered,
@@ -72,15 +73,24 @@ class PatchedModule(Unregistered, fx.GraphModule):
         return private.code_of(_up_to_date(self))
 
     def recompile(self) -> Any:
-        cls, state = next(base for base in type(self).__mro__ if CLASS in vars(base)), vars(self)
+        cls, state = _emitted_class(self), vars(self)
         code = private.regenerate_code(self)
         if has_only_its_graph(self):
-            cls.forward = private.compile_forward(code.src, code.globals)  # type: ignore[attr-defined]
+            cls.forward = private.compile_forward(code.src, code.globals)
             if state.get("forward") is state.get(FORWARD):
                 state.pop("forward", None)
         else:
-            cls.forward = vars(cls)[_FORWARD_AS_EMITTED]  # type: ignore[attr-defined]
+            cls.forward = vars(cls)[_FORWARD_AS_EMITTED]
         return code
+
+    def add_submodule(self, target: str, m: nn.Module) -> bool:
+        """This is the start of an edit, so a Sequential must not run the new child before a node calls it."""
+        traced = getattr(type(_up_to_date(self)), TRACED)
+        is_added = fx.GraphModule.add_submodule(self, target, m)
+        if traced is not None and not traced.assumptions.hold_for(self):
+            setattr(_emitted_class(self), CODE, None)
+            self.recompile()
+        return is_added
 
     def _replicate_for_data_parallel(self) -> Any:
         return getattr(original_class(self), private.REPLICATE)(self)
@@ -96,25 +106,44 @@ class PatchedModule(Unregistered, fx.GraphModule):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = plain_class(self)
-        return restore, (vars(cls).get(SOURCE, cls),), _state_for_copies(self, cls)
+        return restore, (vars(cls).get(SOURCE, cls), _at_risk(self)), _state_for_copies(self, cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.__reduce_ex__(2)
 
     def __copy__(self) -> Any:
-        result = object.__new__(type(self))
-        vars(result).update(vars(self))
+        result = object.__new__(plain_class(self))
+        vars(result).update(plain_state(self))
+        give_graph(result, Meta.of(self))
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         cls = bare_class(self)
         result = memo[id(self)] = object.__new__(parametrized_as(self, cls))
         result.__setstate__(copy.deepcopy(_state_for_copies(self, cls), memo))
+        _install_again(result, _at_risk(self))
         give_graph(result, Meta.of(self))
         return result
 
     def __str__(self) -> str:
         return original_class(self).__str__(self)
+
+
+def _emitted_class(module: nn.Module) -> Any:
+    """A parametrized module has another class over it."""
+    return next(base for base in type(module).__mro__ if CLASS in vars(base))
+
+
+def _at_risk(module: nn.Module) -> Plan:
+    """The repairs that a copy may lose, because the class has a way of its own to save and restore its state."""
+    cls = original_class(module)
+    is_stock = cls.__getstate__ is nn.Module.__getstate__ and cls.__setstate__ is nn.Module.__setstate__
+    return () if is_stock else plan_of(module)
+
+
+def _install_again(model: nn.Module, plan: Plan) -> None:
+    bare = {path for path, module in model.named_modules() if not carries_repairs(module)} if plan else ()
+    install(model, [(site, repair) for site, repair in plan if site.module in bare])
 
 
 def _state_for_copies(module: nn.Module, cls: type[nn.Module]) -> Any:
@@ -123,13 +152,14 @@ def _state_for_copies(module: nn.Module, cls: type[nn.Module]) -> Any:
     return plain.__getstate__()
 
 
-def restore(cls: type[nn.Module] | Source) -> nn.Module:
+def restore(cls: type[nn.Module] | Source, plan: Plan = ()) -> nn.Module:
     """An empty module that takes its state as `cls` does, and is then traced again."""
     base: Any = cls.build() if isinstance(cls, Source) else cls
 
     def set_state(module: Any, state: dict[str, Any]) -> None:
         object.__setattr__(module, "__class__", base)
         module.__setstate__(state)
+        _install_again(module, plan)
         give_graph(module)
 
     def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,10 +169,10 @@ def restore(cls: type[nn.Module] | Source) -> nn.Module:
     return object.__new__(derive(base, {"__setstate__": set_state, "forward": forward, CLASS: base}))
 
 
-def give_graph(module: nn.Module, meta: Meta | None = None) -> None:
+def give_graph(module: nn.Module, meta: Meta | None = None, deliver: bool = False) -> None:
     """Make the module a GraphModule, in place. If its forward must stay Python, its graph is one call of that."""
     try:
-        built = build(module)
+        built = build(module, deliver)
     except Untraceable:
         built = build_python(module)
     adopt(module, built, meta)
@@ -159,8 +189,8 @@ def adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
     cls = derive(base, _class_body(module, base, built), PatchedModule)
     object.__setattr__(module, "__class__", parametrized_as(module, cls))
     state.update({**added, ADDED: tuple(added), private.GRAPH: built.graph})
-    if built.layers:
-        state[LAYERS] = built.layers
+    state.pop(LAYERS, None)
+    state.update({name: value for name, value in ((LAYERS, built.layers), (DELIVERED, built.delivered)) if value})
     if FORWARD not in state and "forward" in state:
         # A Python forward is called as before. A graph takes its place, and falls back on it.
         state[FORWARD] = state["forward"] if built.traced is None else state.pop("forward")
@@ -240,7 +270,9 @@ def _up_to_date(module: Any) -> Any:
     traced = getattr(type(module), TRACED)
     if traced is None or has_only_its_graph(module) or torch.compiler.is_compiling():
         return module
-    if not traced.assumptions.hold_for(module):
+    if traced.assumptions.hold_for(module):
+        return module
+    if traced.graph.python_code("self").src == private.code_of(module):  # otherwise an edit is under way
         drop_graph(module)
         give_graph(module)
     return module

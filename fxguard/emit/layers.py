@@ -34,7 +34,9 @@ def layer_repairs(layer: nn.Module) -> list[Repair]:
         base.__module__.startswith("torch.nn.") and "forward" in vars(base) and base not in (nn.Module, nn.Sequential)
         for base in type(layer).__mro__
     )
-    repairs = [] if isinstance(layer, fx.GraphModule) else repairs_in(layer)
+    repairs: list[Repair] = []
+    for repair in [] if isinstance(layer, fx.GraphModule) else repairs_in(layer):
+        repairs += repair.repairs if isinstance(repair, InAnyLayer) else [repair]
     if is_stock(layer):
         return repairs
     return [repair for repair in repairs if has_stock_forward and type(repair).suits is not Repair.suits]
@@ -44,7 +46,7 @@ class RepairedLayer(NodeTarget):
     """Calls the layer that is its first argument."""
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if private.REPLICATE in layer.__dict__:  # `carries_repairs`, less the cost of a call
+        if private.REPLICATE in getattr(layer, "__dict__", ()):  # `carries_repairs`, less the cost of a call
             return layer(*args, **kwargs)
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, fx.Proxy):
@@ -92,8 +94,42 @@ def swapped_layers(module: nn.Module) -> dict[str, Sequence[Repair]]:
     return found
 
 
-def in_place_of_nodes(model: nn.Module) -> Plan:
-    """What a copy of the model that runs no graphs needs, to do what the model does."""
+class _Lent:
+    """The forward of a swapped layer, for as long as the Python forward runs in place of the layer's node."""
+
+    def __init__(self, layer: nn.Module, repairs: Sequence[Repair]) -> None:
+        self.layer, self.repair = layer, InAnyLayer(repairs)
+        self.forward, self.was_own = layer.forward, "forward" in layer.__dict__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.repair(self.layer, self.forward, *args, **kwargs)
+
+
+def lend_repairs(module: nn.Module, *_: Any) -> None:
+    for path, repairs in swapped_layers(module).items():
+        layer = module.get_submodule(path)
+        if not isinstance(layer.forward, _Lent):
+            layer.__dict__["forward"] = _Lent(layer, repairs)
+
+
+def take_repairs_back(module: nn.Module, *_: Any) -> None:
+    for layer in map(module.get_submodule, swapped_layers(module)):
+        lent = layer.forward
+        if isinstance(lent, _Lent) and lent.was_own:
+            layer.__dict__["forward"] = lent.forward
+        elif isinstance(lent, _Lent):
+            layer.__dict__.pop("forward", None)
+
+
+def stand_in_for_nodes(model: nn.Module) -> None:
+    """Make a copy of the model that has no graphs repair its swapped layers just when the model does."""
+    for module in filter(swapped_layers, model.modules()):
+        module.register_forward_pre_hook(lend_repairs)
+        module.register_forward_hook(take_repairs_back, always_call=True)
+
+
+def for_swapped_layers(model: nn.Module) -> Plan:
+    """What lets each swapped layer carry the repairs of its node."""
     return [
         (Site(f"{prefix}.{path}".lstrip(".")), InAnyLayer(repairs))
         for prefix, module in model.named_modules()

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..core import private
 from ..errors import PatchError
-from ..repair import Function, Plan, Repair
+from ..repair import Function, Plan, Repair, Site
 from .hooks import Edit, Hook
 from .names import original_class
 
@@ -121,6 +121,16 @@ def install(model: nn.Module, plan: Plan) -> None:
 def repaired_methods(module: nn.Module) -> list[RepairedMethod]:
     """The module's own. One with a graph may hold its forward under two names."""
     return list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, RepairedMethod)))
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """The repairs in the methods of the model and of all its modules."""
+    return [
+        (Site(path, method.name, steps), repair)
+        for path, module in model.named_modules()
+        for method in repaired_methods(module)
+        for steps, repair in method.edits
+    ]
 
 
 def repairs_in(module: nn.Module) -> list[Repair]:

@@ -12,17 +12,16 @@ from ..repair import Plan, Repair, Site
 from .clone import clone
 from .hooks import RepairedCall
 from .names import SOURCE
-from .patch import install, repaired_methods
+from .patch import install, plan_of
 from .plain import plain_class
 from .traced import from_graph
 
 
 def installed(model: nn.Module) -> Plan:
     """The repairs that the model already has."""
-    plan = []
-    for path, module in clone(model).named_modules():
-        for method in repaired_methods(module):
-            plan += [(Site(path, method.name, steps), repair) for steps, repair in method.edits]
+    plain = clone(model)
+    plan = list(plan_of(plain))
+    for path, module in plain.named_modules():
         plan += [(replace(site, module=path), repair) for site, repair in _in_nodes(module)]
     return plan
 

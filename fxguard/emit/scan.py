@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
-from types import CodeType
+import inspect
+import itertools
+from types import CodeType, FunctionType
 
 from .calls import nested_code
 
@@ -37,6 +39,23 @@ def scan(function: CodeType) -> set[str]:
             if reason:
                 raise Untraceable(reason, code.co_filename, _line(code, step.offset))
     return names
+
+
+def reads_variable(function: CodeType, name: str) -> bool:
+    operands = [step.argval for step in dis.get_instructions(function) if "FAST" in step.opname]
+    return name in function.co_cellvars or any(name in (o if isinstance(o, tuple) else (o,)) for o in operands)
+
+
+def gives_super_its_own_class(cls: type) -> bool:
+    """Whether a method has `super(type(self), self)` or the like, which never ends in a subclass."""
+    own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
+    methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if type(value) is FunctionType]
+    for code in (getattr(method, "__code__", None) for method in methods if method.__name__ != "__init__"):
+        if code is not None and "super" in code.co_names:
+            steps = [step for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")]
+            if any(a.argval == "super" and b.argval in ("type", "__class__") for a, b in itertools.pairwise(steps)):
+                return True
+    return False
 
 
 def _line(code: CodeType, offset: int) -> int:

@@ -77,6 +77,7 @@ class Value(StandIn):
     ) -> None:
         what = f"`{'.'.join(chain)}`" if chain else "a shape or a value that it has computed"
         super().__init__(tracer, what, fxg_node=node, fxg_held=held, fxg_chain=chain, fxg_premises=premises)
+        vars(self)["fxg_may_be_a_tensors"] = True  # False for an attribute of something that is known to be no tensor
 
     @property
     def fxg_is_known(self) -> bool:
@@ -93,10 +94,13 @@ class Value(StandIn):
     def __getattr__(self, name: str) -> Any:
         tracer, held = self.fxg_tracer, UNKNOWN
         is_setting = self.fxg_chain[:1] == ("self",) and self.fxg_held is not UNKNOWN
-        if is_setting and not isinstance(self.fxg_held, torch.Tensor):
+        is_of_an_object = is_setting and not isinstance(self.fxg_held, torch.Tensor)
+        if is_of_an_object:
             held = _plain_attribute(self.fxg_held, name)
         node = tracer.node("call_function", getattr, (self, name), is_pure=held is not UNKNOWN, touches=False)
-        return Value(tracer, node, held, (*self.fxg_chain, name) if self.fxg_chain else ())
+        attribute = Value(tracer, node, held, (*self.fxg_chain, name) if self.fxg_chain else ())
+        vars(attribute)["fxg_may_be_a_tensors"] = not is_of_an_object
+        return attribute
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
         return self.fxg_tracer.call_value(self, args, kwargs)
@@ -128,6 +132,8 @@ def _define_operator(name: str, reflected: bool = False) -> None:
         if not writes and all(value.fxg_is_known for value in values) and is_literal(given, (tuple, list)):
             with contextlib.suppress(Exception):  # the node will raise it
                 held = function(*given)
+        if reflected and name == "add" and type(others[0]) is list:  # `+=` comes here too, and changes that list
+            raise Untraceable("adds to a list something that it has computed")
         node = tracer.node("call_function", function, operands, is_pure=held is not UNKNOWN, touches=writes)
         if name in _IN_PLACE:
             tracer.rebound.add(self.fxg_node)
@@ -168,7 +174,8 @@ class Global(StandIn):
         holder, tracer = self.fxg_value, self.fxg_tracer
         value, home = getattr(holder, name), getattr(holder, "__name__", "")
         is_fixed = home in ("torch", "math") or (home.startswith("torch.") and callable(value))
-        source = None if is_fixed else lambda: f"{tracer.assumptions.name_for(holder)}.{name}"
+        is_made_anew = getattr(holder, name) is not value  # as a bound method is
+        source = None if is_fixed or is_made_anew else lambda: f"{tracer.assumptions.name_for(holder)}.{name}"
         return tracer.outside(value, f"{self.fxg_name}.{name}", source)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -182,9 +189,11 @@ class Super(StandIn):
         super().__init__(tracer, "`super()`", fxg_bases=bases)
 
     def __getattr__(self, name: str) -> Any:
-        function = next((vars(base)[name] for base in self.fxg_bases if name in vars(base)), None)
+        base = next((base for base in self.fxg_bases if name in vars(base)), object)
+        function = vars(base).get(name)
         if not isinstance(function, FunctionType) or function is getattr(nn.Module, name, None):
             raise Untraceable(f"uses `super().{name}`")
+        self.fxg_tracer.assumptions.add_method(base, name)
         return functools.partial(self.fxg_tracer.inline, function, None)
 
 
@@ -199,9 +208,9 @@ class Module(StandIn):
             raise Untraceable(f"uses the name {name!r}, which fx cannot write")
         tracer, module, chain = self.fxg_tracer, self.fxg_held, (*self.fxg_chain, name)
         if name in ("items", "keys", "values") and self.fxg_is(_MAPS, name):
-            return getattr(self.fxg_children(), name)
+            return getattr(self.fxg_children(name), name)
         if name == "children" and self.fxg_is((nn.Module,), name) and _has_plain_children(module):
-            return self.fxg_children().values
+            return self.fxg_children(name).values
         if not self.fxg_path and (method := tracer.own_method(name)):
             return method
         found = inspect.getattr_static(module, name, UNKNOWN)
@@ -239,15 +248,19 @@ class Module(StandIn):
         """Whether the module has this method from one of these classes of torch's."""
         return any(getattr(type(self.fxg_held), method, None) is getattr(cls, method, None) for cls in classes)
 
-    def fxg_children(self) -> dict[str, Any]:
-        names = list(private.child_slots(self.fxg_held))
-        self.fxg_tracer.assumptions.add(self.fxg_chain, f"[*{{}}.{private.CHILDREN}] ==", repr(names))
+    def fxg_children(self, method: str) -> dict[str, Any]:
+        """What this method of torch's goes through."""
+        names, assumptions = list(private.child_slots(self.fxg_held)), self.fxg_tracer.assumptions
+        if self.fxg_path:  # a container may be replaced by one of another class
+            function = assumptions.name_for(getattr(type(self.fxg_held), method))
+            assumptions.add(self.fxg_chain, "getattr(type({}),", f"{method!r}, None) is {function}")
+        assumptions.add(self.fxg_chain, f"[*{{}}.{private.CHILDREN}] ==", repr(names))
         return {name: self.__getattr__(name) for name in names}
 
     def fxg_container(self, method: str) -> Any:
         if self.fxg_is(_MAPS, method):
-            return self.fxg_children()
-        return list(self.fxg_children().values()) if self.fxg_is(_LISTS, method) else self.fxg_refuse()
+            return self.fxg_children(method)
+        return list(self.fxg_children(method).values()) if self.fxg_is(_LISTS, method) else self.fxg_refuse()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.fxg_container("__iter__"))

@@ -8,7 +8,6 @@ No code of the model's runs, apart from the forward and the methods of its own t
 from __future__ import annotations
 
 import builtins
-import copy
 import functools
 import inspect
 import operator
@@ -23,11 +22,12 @@ from torch import fx, nn
 
 from ..core import private
 from ..errors import describe
+from .aliases import refuse_shared
 from .assumptions import Chain
 from .calls import redirect_identity_tests
 from .hooks import NodeTarget, cell_values, copy_function
 from .names import FORWARD, SELF, original_class
-from .nodes import ByReference
+from .nodes import ByReference, unpack
 from .origins import Origins
 from .patch import RepairedMethod
 from .scan import Untraceable, scan
@@ -41,6 +41,8 @@ _ARRANGING = (enumerate, zip, reversed, len, range, list, tuple, slice, sum, get
 _UNDER_A_TOOL = (
     torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling, torch.compiler.is_exporting,
 )  # fmt: skip
+# These neither change nor keep their arguments.
+_READING = (isinstance, len, getattr, hasattr, sum, min, max, abs, int, float, bool, any, all, unpack)
 _FRAME_READERS = (super, locals, globals, vars, eval, exec, dir)
 
 
@@ -69,15 +71,15 @@ class Tracer:
         self.origins = Origins(self.traced)
         self.rebound: set[fx.Node] = set()  # fx writes `a += b` back into a's variable, which a number must not be
         self.pure: list[fx.Node] = []  # to be dropped if only an assumption needed them
-        self.kept: list[tuple[Any, list[Any]]] = []  # lists and dicts that a callee may hold on to, with their items
+        self.constants: dict[str, str] = {}  # the conditions on global numbers and words, each with that one's name
         self.placeholders: dict[str, fx.Node] = {}
 
     def run(self, arguments: Arguments) -> Traced:
         forward = self.traced.function = self._forward()
         args, kwargs = self._inputs(forward, arguments)
         self.graph.output(self.argument(self.inline(forward, "forward", *args, **kwargs)))
-        if any(list(map(id, _items(container))) != list(map(id, items)) for container, items in self.kept):
-            raise Untraceable("changes a list or dict after it has stored it")
+        for condition, name in self.constants.items():  # there is no telling where the forward read it
+            self.assumptions.test_again(condition, name)
         for node in reversed(self.pure):
             if not node.users:
                 self._erase(node)
@@ -90,15 +92,16 @@ class Tracer:
             raise Untraceable("is assigned to the instance")
         if not isinstance(forward, FunctionType) or forward is nn.Module.forward:
             raise Untraceable("is not a plain method")
+        self.assumptions.add_method(self.cls, "forward")
         return forward
 
     def _inputs(self, forward: FunctionType, arguments: Arguments) -> tuple[list[Value], dict[str, Value]]:
         args, kwargs = [], {}
         default: tuple[Any, ...] = ()
-        for name, parameter in list(inspect.signature(forward, follow_wrapped=False).parameters.items())[1:]:
+        parameters = inspect.signature(forward, follow_wrapped=False).parameters
+        for name, parameter in list(parameters.items())[1:]:
             if parameter.kind is parameter.VAR_KEYWORD and name not in arguments:
-                self.assumptions.about_arguments[f"not {name}"] = None
-                continue
+                continue  # the graph is for calls that leave it empty
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise Untraceable(f"takes `{parameter}`")
             has_default = parameter.default is not parameter.empty
@@ -107,6 +110,8 @@ class Tracer:
             # In fx's code no parameter is keyword-only, so each after the first with a default needs one.
             default = (parameter.default,) if has_default else (None,) if default else ()
             node = self.placeholders[name] = self.graph.create_node("placeholder", name, default)
+            if node.name != name and node.name in parameters:
+                raise Untraceable(f"has the parameters `{name}` and `{node.name}`, which fx would mix up")
             held = arguments.get(name, parameter.default)
             value = Value(self, node, held if _is_singleton(held) else ..., (name,))
             if parameter.kind is parameter.KEYWORD_ONLY:
@@ -128,6 +133,7 @@ class Tracer:
             self.assumptions.add(("self", name), "{} is", self.assumptions.name_for(own))
         else:
             return None
+        self.assumptions.add_method(self.cls, name)
         return functools.partial(self.inline, function, name)
 
     def inline(self, function: FunctionType, method: str | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -163,13 +169,19 @@ class Tracer:
 
     def outside(self, value: Any, name: str, source: Callable[[], str] | None) -> Any:
         """A stand-in for what is not the module's. `source` spells where to look it up again, if it could change."""
-        if source is not None and (is_literal(value) or isinstance(value, FunctionType)):  # Dynamo compares no others
-            self.assumptions.about_module[f"{source()} is {self.assumptions.name_for(value)}"] = None
-        if is_literal(value):
-            return value
-        if isinstance(value, ModuleType) or (callable(value) and not isinstance(value, nn.Module)):
+        if isinstance(value, ModuleType):
             return Global(self, value, name)
-        return StandIn(self, f"the global `{name}`")
+        if not is_literal(value) and (not callable(value) or isinstance(value, nn.Module)):
+            return StandIn(self, f"the global `{name}`")
+        if source is not None:
+            name_for = self.assumptions.name_for
+            condition = f"{source()} is {name_for(value)}"
+            if is_literal(value):
+                self.constants[condition] = name
+            elif not isinstance(value, FunctionType):  # Dynamo compares no others
+                condition = f"{name_for(torch.compiler.is_compiling)}() or {condition}"
+            self.assumptions.about_module[condition] = None
+        return value if is_literal(value) else Global(self, value, name)
 
     # Assumptions.
 
@@ -177,7 +189,7 @@ class Tracer:
         if _is_singleton(value):
             self._assume_identity(chain, operator.is_, value)
         else:
-            self.assumptions.add_if_untouched(chain, "{} ==", self.assumptions.name_for(copy.deepcopy(value)))
+            self.assumptions.add_equal(chain, value)
 
     def _assume_identity(self, chain: Chain, test: Any, constant: Any) -> None:
         known = len(self.assumptions.about_arguments)
@@ -232,46 +244,47 @@ class Tracer:
         is_arranging = any(function is other for other in _ARRANGING) and not has_default
         if is_arranging and all(value.fxg_is_known for value in values):
             return function(*(arg.fxg_pinned() if isinstance(arg, Value) else arg for arg in args), **kwargs)
+        if function is dict and not any(isinstance(arg, StandIn) for arg in args):
+            return dict(*args, **kwargs)
         if any(function is other for other in _FRAME_READERS):
             raise Untraceable(f"calls `{function.__name__}`")
         if args and args[0] is self.root and _is_method_of(self.cls, function):  # as in `Base.forward(self, x)`
             return self.inline(function, None, *args[1:], **kwargs)
         home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
-        is_torchs = home.partition(".")[0] in ("torch", "builtins", "math", "_operator")
-        if not is_torchs and not isinstance(function, NodeTarget):
-            self._refuse_containers(args, kwargs)
         has_its_name = any(getattr(owner, name, None) is function for owner in (sys.modules.get(home), torch))
         target = function if has_its_name or isinstance(function, (NodeTarget, ByReference)) else ByReference(function)
-        return Value(self, self.node("call_function", target, args, kwargs))
+        is_pure = home.partition(".")[0] in ("torch", "math") or any(function is other for other in _READING)
+        if is_pure or isinstance(function, NodeTarget):
+            return Value(self, self.node("call_function", target, args, kwargs))
+        return self._call_unseen("call_function", target, args, kwargs)
 
     def call_module(self, module: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         if module is self.root:
             raise Untraceable("calls itself")
-        self._refuse_containers(args, kwargs)
-        self.assumptions.touched.add(module.fxg_chain)
-        return Value(self, self.node("call_module", module.fxg_path, args, kwargs))
+        self.assumptions.touched.add(("self",) if _has_hooks(module.fxg_held) else module.fxg_chain)
+        return self._call_unseen("call_module", module.fxg_path, args, kwargs)
 
     def call_method(self, module: Module, name: str, /, *args: Any, **kwargs: Any) -> Value:
-        self._refuse_containers(args, kwargs)
-        return Value(self, self.node("call_method", name, (module, *args), kwargs))
+        return self._call_unseen("call_method", name, (module, *args), kwargs)
 
     def call_value(self, callee: Value, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         node = callee.fxg_node
         if node.target is not getattr or node.users or node in self.rebound:
-            self._refuse_containers(args, kwargs)
-            return Value(self, self.node("call_method", "__call__", (callee, *args), kwargs))
+            return self._call_unseen("call_method", "__call__", (callee, *args), kwargs)
         receiver, name = node.args
-        if not hasattr(torch.Tensor, str(name)):
-            self._refuse_containers(args, kwargs)
         self._erase(node)
-        self.assumptions.touched.add(callee.fxg_chain[:-1] if callee.fxg_chain[:1] == ("self",) else ())
-        return Value(self, self.node("call_method", name, (receiver, *args), kwargs))
+        is_attribute = callee.fxg_chain[:1] == ("self",)
+        self.assumptions.touched.add(callee.fxg_chain[:-1] if is_attribute else ())
+        if hasattr(torch.Tensor, str(name)) and callee.fxg_may_be_a_tensors:
+            return Value(self, self.node("call_method", name, (receiver, *args), kwargs))
+        return self._call_unseen("call_method", name, (receiver, *args), kwargs)
 
-    def _refuse_containers(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """A node is given a new list each time, so a variable would not show what the callee did to the list."""
-        for passed in (arg for arg in (*args, *kwargs.values()) if type(arg) in (list, dict)):
-            if any(_holds(value, passed) for frame, _, _ in self.origins.frames() for value in frame.f_locals.values()):
-                raise Untraceable("passes a list or dict of its own to code that may change it")
+    def _call_unseen(self, op: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+        """A node for code that may do anything."""
+        refuse_shared((*args, *kwargs.values()), self.origins.frames())
+        node = self.node(op, target, args, kwargs)
+        self.assumptions.last_call = node.name
+        return Value(self, node)
 
     def node(
         self,
@@ -285,8 +298,8 @@ class Tracer:
     ) -> fx.Node:
         if len(self.graph.nodes) > _MOST_NODES:
             raise Untraceable(f"makes more than {_MOST_NODES:,} calls")
-        if target is operator.setitem and type(args[-1]) in (list, dict):
-            self.kept.append((args[-1], _items(args[-1])))
+        if target in (operator.setitem, operator.iadd):
+            refuse_shared(args[-1], self.origins.frames())
         converted = self.argument(tuple(args), touches), self.argument(dict(kwargs or {}), touches)
         # A child may be called `self`, as in BERT's attention, and its node must not take over that name.
         node = self.graph.create_node(op, target, *converted, name="self_" if target == "self" else None)
@@ -334,10 +347,7 @@ def _is_method_of(cls: type, function: Any) -> bool:
     return isinstance(function, FunctionType) and any(vars(base).get(function.__name__) is function for base in bases)
 
 
-def _holds(container: Any, wanted: Any) -> bool:
-    is_container = type(container) in (list, tuple, dict)
-    return container is wanted or (is_container and any(_holds(item, wanted) for item in _items(container)))
-
-
-def _items(container: Any) -> list[Any]:
-    return list(container.values() if type(container) is dict else container)
+def _has_hooks(module: nn.Module) -> bool:
+    """Apart from torch's own, such as pruning's, which keep to their layer."""
+    tables = [vars(inner).get(name, {}) for inner in module.modules() for name in private.CALL_HOOKS]
+    return any(not type(hook).__module__.startswith("torch.") for table in tables for hook in table.values())

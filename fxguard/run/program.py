@@ -20,7 +20,7 @@ from ..core import tree
 from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import Inputs
-from ..emit.layers import in_place_of_nodes
+from ..emit.layers import stand_in_for_nodes
 from ..emit.names import original_class
 from ..emit.patch import install
 from ..emit.plan import obstacle
@@ -146,7 +146,8 @@ class Program:
 
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:
-        install(model, [*in_place_of_nodes(model), *self.plan])
+        install(model, self.plan)
+        stand_in_for_nodes(model)
         replicas.run_in_turn(model)
         if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
             model.train(self.training)

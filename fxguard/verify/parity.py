@@ -33,8 +33,12 @@ from ..sweep.sweep import Sweep
 from . import closeness
 
 _PARTS = ("outputs", "gradients", "buffers")
-_IN_PLACE = Graphs(obstacle="is repaired in place")
-_NO_GRAPHS = Graphs(obstacle="gave a graph that failed the parity check, or shares a model with one that did")
+_IN_PLACE = Graphs(obstacle="is repaired in place", keeps_root_class=True)
+#: The forms that a model is given if it fails with graphs, in the order in which they are tried.
+_PLAINER = (
+    Graphs(obstacle="gave a graph that failed the parity check, or shares a model with one that did"),
+    Graphs(obstacle="is in a model that keeps its class, since it failed parity as a subclass", keeps_root_class=True),
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ class _Outcome:
         return any(t.isnan().any() for t in tree.tensors(self.parts))
 
 
-class _WrongGraph(Exception):
-    """A check fails with graphs, and passes with the Python forwards."""
+class _WrongForm(Exception):
+    """A check fails, and passes with the model in the plainer form that is this error's argument."""
 
 
 def diagnose_and_verify(job: Job, in_place: bool) -> tuple[Diagnosis, list[Parity]]:
@@ -73,14 +77,9 @@ def diagnose_and_verify(job: Job, in_place: bool) -> tuple[Diagnosis, list[Parit
         diagnosis = diagnose(job, prove_again=True, withdrawn=withdrawn)
         if diagnosis.lost:
             return diagnosis, []
-        notes: list[str] = []
         try:
             diagnosis = replace(diagnosis, graphs=_IN_PLACE) if in_place else with_graphs(diagnosis)
-            try:
-                table, wrong = verify(diagnosis, notes)
-            except _WrongGraph:
-                diagnosis, notes = replace(diagnosis, graphs=_NO_GRAPHS), []
-                table, wrong = verify(diagnosis, notes)
+            diagnosis, table, wrong = _verify_in_a_form_that_holds(diagnosis)
         except machine.DeviceLost as lost:
             return replace(diagnosis, lost=lost), []
         except UsageError:
@@ -91,8 +90,17 @@ def diagnose_and_verify(job: Job, in_place: bool) -> tuple[Diagnosis, list[Parit
             job = replace(job, errors=(*job.errors, reason))
         if not wrong:
             errors = tuple(dict.fromkeys((*diagnosis.errors, *job.errors)))
-            return replace(diagnosis, notes=(*diagnosis.notes, *notes), errors=errors), table
+            return replace(diagnosis, errors=errors), table
         withdrawn = {**diagnosis.withdrawn, **wrong}
+
+
+def _verify_in_a_form_that_holds(diagnosis: Diagnosis) -> tuple[Diagnosis, list[Parity], dict[Key, str]]:
+    notes: list[str] = []
+    try:
+        table, wrong = verify(diagnosis, notes)
+    except _WrongForm as error:
+        return _verify_in_a_form_that_holds(replace(diagnosis, graphs=error.args[0]))
+    return replace(diagnosis, notes=(*diagnosis.notes, *notes)), table, wrong
 
 
 def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[Key, str]]:
@@ -110,8 +118,9 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
                 # A size that fails for one choice of rows may hide a silent fault for another.
                 check = replace(check, original_is_wrong=True)
                 entry = _compare(check, diagnosis.repairs)
-            if not entry.ok and _is_down_to_a_graph(check, diagnosis.repairs):
-                raise _WrongGraph
+            for form in () if entry.ok else _plainer_than(check.graphs):
+                if _compare(replace(check, graphs=form), diagnosis.repairs).ok:
+                    raise _WrongForm(form)
             table.append(entry)
             if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
@@ -120,9 +129,10 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
     return table, {}
 
 
-def _is_down_to_a_graph(check: _Check, plan: Plan) -> bool:
-    has_graphs = check.graphs is not None and not check.graphs.obstacle
-    return has_graphs and _compare(replace(check, graphs=_NO_GRAPHS), plan).ok
+def _plainer_than(graphs: Graphs | None) -> Sequence[Graphs]:
+    if graphs is None or graphs.keeps_root_class:
+        return ()
+    return _PLAINER[1:] if graphs.obstacle else _PLAINER
 
 
 def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, Program]]:

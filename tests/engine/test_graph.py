@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxguard
+import fxguard.rules
 from fxguard import models_zoo
 from fxguard.emit import tracer
 from fxguard.emit.hooks import NodeTarget
@@ -168,6 +169,139 @@ def test_the_node_repairs_whichever_layer_stands_there(swap):
             same(step(version, (IMAGES[:rows],))[0], results[0])
         same(step(swapped, (IMAGES[:rows],)), results)
     assert fxguard.check(swapped, IMAGES, batch=4).ok and "forward" not in vars(swapped.head[2])
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def features(self, x):
+        return self.norm(x)
+
+    def forward(self, x, gate=None):
+        return self.norm(x) if gate is None else self.norm(x) * gate
+
+
+def test_a_swapped_layer_is_repaired_while_the_python_forward_runs():
+    swapped = nn.SyncBatchNorm.convert_sync_batchnorm(patch(Gated(), X))
+    torch.compiler.reset()
+    same(swapped(ONE, ONE), swapped(ONE) * ONE)
+    x = ONE if torch.__version__ >= "2.14" else X  # an older Dynamo overlooks a forward that is assigned meanwhile
+    same(torch.compile(swapped, backend="eager", fullgraph=True)(x, x), swapped(x) * x)
+    assert "forward" not in vars(swapped.norm) and fxguard.check(swapped, (X, X), batch=4).ok
+
+
+def test_a_swapped_layer_that_is_reached_another_way_is_found_and_repaired():
+    model = Net(lambda m, x: m.inner.features(x), inner=nn.SyncBatchNorm.convert_sync_batchnorm(patch(Gated(), X)))
+    assert list(fxguard.check(model, X, batch=4).failing) == [1]
+    assert patch(model, X)(ONE).shape == (1, 4)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_swapped_layer_carries_its_repair_after_another_transform(inplace):
+    again = transform(nn.SyncBatchNorm.convert_sync_batchnorm(patch(Gated(), X)), inplace=inplace)[0]
+    assert reloaded(again).features(ONE).shape == (1, 4)
+    again.norm = nn.BatchNorm1d(4)
+    assert again(ONE).shape == (1, 4) and repair_nodes(again)[0].target.__name__ == "safe_batch_norm"
+
+
+def test_a_function_in_a_layers_place_is_called():
+    patched = patch(Gated(), X)
+    del patched.norm
+    patched.norm = torch.relu
+    same(patched(ONE), ONE.relu(), exact=True)
+
+
+def test_the_finding_names_the_call_that_fails_and_not_another_of_the_same_layer():
+    class Twice(Gated):
+        def forward(self, x):
+            return self.norm(torch.cat([x, -x])).sum() + self.norm(x)
+
+    patched, report = transform(Twice())
+    failing = {name: list(node.meta["fxguard"].failing) for name, node in nodes(patched).items()}
+    assert report.findings[0].node == "norm_1" and (failing["norm"], failing["norm_1"]) == ([], [1])
+
+
+def test_a_wrappers_node_has_its_facts_too():
+    patched = transform(nn.DataParallel(Gated()))[0]
+    assert [list(node.meta["fxguard"].failing) for node in patched.graph.nodes if node.op == "call_function"] == [[1]]
+
+
+def test_a_submodule_that_is_added_to_a_sequential_for_an_edit_runs_only_as_its_node():
+    patched = patch(norm_net(), X)
+    want, output = patched(X).neg().relu(), patched.graph.output_node()
+    patched.add_submodule("last", nn.ReLU())
+    with patched.graph.inserting_before(output):
+        output.args = (patched.graph.call_module("last", (patched.graph.call_method("neg", output.args),)),)
+    patched.recompile()
+    same(patched(X), want)
+
+
+def test_a_shallow_copy_has_a_graph_of_its_own():
+    patched = patch(Squeezing(), X)
+    twin, want = copy.copy(patched), patched(ONE)
+    output = twin.graph.output_node()
+    with twin.graph.inserting_before(output):
+        output.args = (twin.graph.call_method("neg", output.args),)
+    twin.recompile()
+    same([patched(ONE), twin(ONE)], [want, -want], exact=True)
+
+
+class OwnClassInSuper(Gated):
+    def train(self, mode=True):
+        return super(self.__class__, self).train(mode)
+
+
+class ExactClass(Gated):
+    def forward(self, x):
+        return self.norm(x) * (2 if type(self) is ExactClass else 1)
+
+
+@pytest.mark.parametrize("build", [OwnClassInSuper, ExactClass])
+def test_a_model_that_depends_on_its_exact_class_keeps_it(build):
+    model = build()
+    patched, report = transform(model)
+    assert report.ok and type(patched) is build and "keeps its class" in report.notes[0]
+    assert patched(ONE).shape == (1, 4)
+    same(patched.eval()(X), model.eval()(X), exact=True)
+
+
+class Rebuilt(Gated):
+    def __getstate__(self):
+        return {"weights": self.state_dict()}
+
+    def __setstate__(self, state):
+        self.__init__()
+        self.load_state_dict(state["weights"])
+
+
+def test_a_class_that_rebuilds_itself_when_it_is_copied_stays_repaired():
+    patched = patch(Rebuilt(), X)
+    for version in (copy.deepcopy(patched), reloaded(patched)):
+        same(version(ONE), patched(ONE), exact=True)
+
+
+def test_symbolic_trace_takes_a_root_with_keywords_that_it_ignores():
+    class Lenient(Gated):
+        def forward(self, x, **ignored):
+            return self.norm(x)
+
+    patched = patch(Lenient(), X)
+    same(fx.symbolic_trace(patched)(ONE, other=1), patched(ONE), exact=True)
+
+
+def test_a_pass_warns_of_sizes_that_it_could_not_decide():
+    class Broken(fxguard.rules.Rule):
+        """It raises."""
+
+        code, name = "ABC001", "broken"
+
+        def find(self, study):
+            raise KeyError("oops")
+
+    with pytest.warns(RuntimeWarning, match="ABC001.*oops"):
+        assert not fxguard.as_pass("broken", X, batch=4, rules=[Broken])(fx.symbolic_trace(norm_net())).modified
 
 
 def test_another_kind_of_layer_in_its_place_is_left_alone():

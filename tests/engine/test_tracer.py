@@ -8,11 +8,13 @@ import functools
 import types
 import typing
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+import fxguard
 from fxguard.emit import forward as forwards
 from fxguard.emit.build import build
 from fxguard.emit.emit import Graphs, emit
@@ -21,7 +23,7 @@ from fxguard.emit.scan import Untraceable
 from support import reloaded, same
 
 X = torch.randn(4, 4)
-GAIN = 2.0
+GAIN, BUILT_IN = 2.0, torch.tanh
 
 
 def squash(x):
@@ -55,7 +57,7 @@ class Settings(nn.Module):
         self.config, self.act = types.SimpleNamespace(negate=False, bias=1.0), torch.sin
 
     def finish(self, x):
-        return squash(self.act(x)) * GAIN
+        return squash(BUILT_IN(self.act(x))) * GAIN
 
     def forward(self, x):
         for layer in self.layers:
@@ -73,6 +75,11 @@ class Settings(nn.Module):
         if self.norm:
             x = self.norm(x)
         return self.finish(x if self.extra is None else self.extra(x))
+
+
+class Backwards(nn.ModuleList):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
 
 
 READ_AT_RUN_TIME = {
@@ -94,6 +101,9 @@ ASSUMED = {
     "class": lambda m: m.layers.__setitem__(0, nn.Identity()),
     "new attribute": lambda m: setattr(m, "plain", 1),
     "method": lambda m: setattr(m, "finish", torch.tanh),
+    "array for a list": lambda m: setattr(m, "shifts", np.array([1, 3])),
+    "container of another class": lambda m: setattr(m, "layers", Backwards(m.layers)),
+    "list for a container": lambda m: vars(m).update(layers=[m._modules.pop("layers")[0]]),
 }
 
 
@@ -108,7 +118,10 @@ def test_nothing_is_frozen_into_the_graph(name, python_calls):
     assert not torch.equal(want, before)
     same(seeded(patched, X), want, exact=True)
     assert python_calls == ([patched] if name in ASSUMED else [])
-    same(seeded(fx.Interpreter(patched).run, X), want, exact=True)  # asking for the graph traces it again
+    if is_traced(copy.deepcopy(patched)):
+        same(seeded(fx.Interpreter(patched).run, X), want, exact=True)  # asking for the graph traces it again
+    else:
+        assert name in ("array for a list", "container of another class", "list for a container")
 
 
 def test_nor_is_a_global_or_a_list_that_is_edited_in_place(monkeypatch):
@@ -116,12 +129,56 @@ def test_nor_is_a_global_or_a_list_that_is_edited_in_place(monkeypatch):
         lambda m: monkeypatch.setitem(globals(), "GAIN", 7.0),
         lambda m: monkeypatch.setitem(globals(), "squash", torch.sigmoid),
         lambda m: m.shifts.append(9),
+        lambda m: monkeypatch.setitem(globals(), "BUILT_IN", torch.cos),
+        lambda m: monkeypatch.setattr(Settings, "finish", lambda self, x: x),
+        lambda m: monkeypatch.setattr(Settings, "forward", lambda self, x: x),
     ]
     for change in changes:
         model = Settings()
         patched = traced(model)
         change(model)
         same(seeded(patched, X), seeded(model, X), exact=True)
+
+
+def test_a_number_that_becomes_an_equal_parameter_gets_its_gradient():
+    patched = traced(module_with("return x / max(self.heat, 0.01)", heat=1.0))
+    patched.heat = nn.Parameter(torch.tensor(1.0))
+    patched(X).sum().backward()
+    same(patched.heat.grad, -X.sum())
+
+
+def test_a_hook_that_is_there_may_change_anything():
+    model = module_with("y = self[0](x)\nreturn y if self.kept is None else -y", kept=None)
+    build(model)
+    model[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(Untraceable, match="an earlier call may have changed"):
+        build(model)
+
+
+@pytest.mark.parametrize("read", ["self.level", "LEVEL"])
+def test_what_changes_while_the_graph_runs_is_never_passed_over(read):
+    patched = traced(module_with(f"y = self[0](x)\nreturn -y if {read} else y", level=0))
+
+    def raise_it(*_):
+        patched.level = type(patched).forward.__globals__["LEVEL"] = 1
+
+    handle = patched[0].register_forward_hook(raise_it)
+    with pytest.raises(fxguard.errors.PatchError, match=f"`{read}` changed while the forward ran"):
+        patched(X)
+    handle.remove()
+    same(patched(X), -patched[0](X), exact=True)
+
+
+def test_only_the_graph_that_was_delivered_runs_in_place_of_the_python(python_calls):
+    patched = traced(Settings())
+    for version in (copy.copy(patched), copy.deepcopy(patched), reloaded(patched)):
+        version(X)
+    assert not python_calls
+    patched.flag = False
+    for version in (copy.deepcopy(patched), reloaded(patched), patched):
+        assert "sin()" not in version.code and is_traced(version)
+        version(X)
+        assert python_calls.pop() is version
 
 
 class Optional(nn.Linear):
@@ -159,6 +216,7 @@ def module_with(source, **attributes):
         "nn": nn,
         "F": F,
         "COUNTS": [],
+        "LEVEL": 0,
         "helper": lambda items: items.pop(),
         "last": lambda items: items[-1],
     }
@@ -184,6 +242,7 @@ def module_with(source, **attributes):
         "rows, width = x.shape\nreturn {'y': x.view(rows, width // 2, 2)[..., 0], 'n': width}",
         "act = getattr(self, 'act', None)\nreturn x if act is None else act(x)",
         "return last([x, -x])",
+        "items = []\nout = dict(items=items, y=x)\nitems.append(-x)\nreturn out",
         "if other is None: other = x * 2\nreturn x - other",
         "y = x.clone()\ny[:, 0] = float('inf')\ny += 1\nreturn y.clamp(max=5)",
         "getattr, slice, input = 1, 2, 3\nreturn x[:, 1:].T * getattr * slice * input",
@@ -214,7 +273,12 @@ class Mode(enum.IntEnum):
         ("self.last = x\nreturn x", "assigns to the attribute `last`"),
         ("COUNTS.append(1)\nreturn x", "depends on the global `COUNTS`"),
         ("items = [x, -x]\nhelper(items)\nreturn items[-1]", "passes a list"),
-        ("items = []\nself.table['a'] = items\nitems.append(x)\nreturn x", "changes a list"),
+        ("items = []\nself.table['a'] = items\nitems.append(x)\nreturn x", "passes a list"),
+        ("items = []\nself[0](x, {'losses': items})\nreturn sum(items)", "passes a list"),
+        ("items = [x]\nsetattr(self, 'kept', items)\nitems.append(x)\nreturn x", "passes a list"),
+        ("items = [x]\nself.table.put(items)\nitems.append(x)\nreturn x", "passes a list"),
+        ("items = [x]\nitems += x.chunk(2)\nreturn items", "adds to a list"),
+        ("return self[0](x) + sum(self.log)", "an earlier call may have changed"),
         ("with torch.no_grad(): return x * 2", "`with` or `try`"),
         ("n = m = x.size(0)\nn += 1\nreturn x * m", r"after `\+=`"),
         ("return x * len(f'{x.shape}')", "depends on `x.shape`"),
@@ -225,8 +289,16 @@ def test_what_could_differ_stays_python_and_says_why(source, reason):
     model = module_with(source, log=[], table={}, mode=Mode.ONE)
     with pytest.raises(Untraceable, match=reason) as raised:
         build(model)
-    assert raised.value.line >= 3 or "changes a list" in reason
+    assert raised.value.line >= 3
     assert model.log == [] and model.table == {}
+
+
+def test_parameters_that_fx_would_give_one_name_stay_apart():
+    class Upper(nn.Module):
+        def forward(self, X, x):
+            return X - 2 * x
+
+    same(emit(Upper(), [])(X, -X), 3 * X)
 
 
 def test_tracing_runs_no_property_of_the_models():
