@@ -23,7 +23,7 @@ from .build import Built, Meta, build, build_python
 from .clone import clone
 from .layers import carries_repairs, swapped_layers
 from .names import ADDED, CLASS, CODE, DELIVERED, FORWARD, LAYERS, SOURCE, TRACED, original_class
-from .patch import RepairedMethod, install, plan_of, refuse_scripting
+from .patch import RepairedMethod, install, plan_of, rebind, refuse_scripting
 from .plain import Source as Source
 from .plain import (
     Unregistered,
@@ -114,6 +114,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
     def __copy__(self) -> Any:
         result = object.__new__(plain_class(self))
         vars(result).update(plain_state(self))
+        rebind(result)
         give_graph(result, Meta.of(self))
         return result
 

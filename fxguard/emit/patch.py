@@ -118,6 +118,15 @@ def install(model: nn.Module, plan: Plan) -> None:
         state["__prepare_scriptable__"] = refuse_scripting
 
 
+def rebind(twin: nn.Module) -> None:
+    """Make the repaired methods of a shallow copy run on that copy."""
+    state = vars(twin)
+    for key, value in list(state.items()):
+        if isinstance(value, RepairedMethod):
+            state[key] = RepairedMethod(twin, value.name, value.edits, value.own)
+            state[private.REPLICATE] = Replicator(twin)
+
+
 def repaired_methods(module: nn.Module) -> list[RepairedMethod]:
     """The module's own. One with a graph may hold its forward under two names."""
     return list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, RepairedMethod)))

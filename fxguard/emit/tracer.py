@@ -43,6 +43,7 @@ _UNDER_A_TOOL = (
 )  # fmt: skip
 # These neither change nor keep their arguments.
 _READING = (isinstance, len, getattr, hasattr, sum, min, max, abs, int, float, bool, any, all, unpack)
+_NEEDED_BY_THE_CODE = ("getattr", "hasattr", "isinstance", "type", "slice", "torch", "inf", "nan")
 _FRAME_READERS = (super, locals, globals, vars, eval, exec, dir)
 
 
@@ -110,8 +111,8 @@ class Tracer:
             # In fx's code no parameter is keyword-only, so each after the first with a default needs one.
             default = (parameter.default,) if has_default else (None,) if default else ()
             node = self.placeholders[name] = self.graph.create_node("placeholder", name, default)
-            if node.name != name and node.name in parameters:
-                raise Untraceable(f"has the parameters `{name}` and `{node.name}`, which fx would mix up")
+            if name in _NEEDED_BY_THE_CODE or (node.name != name and node.name in parameters):
+                raise Untraceable(f"has a parameter `{name}`, which the graph's code would mix up with something else")
             held = arguments.get(name, parameter.default)
             value = Value(self, node, held if _is_singleton(held) else ..., (name,))
             if parameter.kind is parameter.KEYWORD_ONLY:

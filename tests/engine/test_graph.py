@@ -248,6 +248,14 @@ def test_a_shallow_copy_has_a_graph_of_its_own():
     same([patched(ONE), twin(ONE)], [want, -want], exact=True)
 
 
+def test_a_shallow_copys_repaired_methods_are_its_own():
+    model = Net(lambda m, x: m.fc(x)[..., None].squeeze() * m.gain, gain=1)
+    patched = patch(model, X)
+    twin = copy.copy(patched)
+    twin.gain = 2
+    same(twin(ONE), 2 * patched(ONE), exact=True)
+
+
 class OwnClassInSuper(Gated):
     def train(self, mode=True):
         return super(self.__class__, self).train(mode)

@@ -293,12 +293,17 @@ def test_what_could_differ_stays_python_and_says_why(source, reason):
     assert model.log == [] and model.table == {}
 
 
-def test_parameters_that_fx_would_give_one_name_stay_apart():
+def test_a_parameter_is_never_taken_for_something_else_of_its_name():
     class Upper(nn.Module):
         def forward(self, X, x):
             return X - 2 * x
 
+    class Shadowing(nn.Sequential):
+        def forward(self, x, type=2):
+            return self[0][0](x) * type
+
     same(emit(Upper(), [])(X, -X), 3 * X)
+    same(emit(Shadowing(nn.Sequential(nn.Identity())), [])(X), 2 * X)
 
 
 def test_tracing_runs_no_property_of_the_models():
