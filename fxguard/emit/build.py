@@ -64,7 +64,7 @@ def build(module: nn.Module, deliver: bool = False) -> Built:
         code = traced.graph.python_code("self")
         digest = _digest(code.src)
         delivered = digest if deliver else vars(module).get(DELIVERED, "")
-        forward = compile_forward(traced, code.src, code.globals, runs=digest == delivered)
+        forward = compile_forward(traced, code, module, runs=digest == delivered)
         return Built(traced.graph, code.src, traced, forward, layers, delivered)
     except Untraceable:
         raise

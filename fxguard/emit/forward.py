@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 from torch import fx, nn
+from torch.fx.graph import PythonCode
 
 from ..core import private
 from ..errors import PatchError
@@ -56,8 +57,8 @@ _HELPERS = {
 }  # fmt: skip
 
 
-def compile_forward(traced: Traced, source: str, names: dict[str, Any], runs: bool) -> FunctionType:
-    """`source` and `names` are fx's code for the graph, and its globals. Unless it `runs`, the Python always does."""
+def compile_forward(traced: Traced, code: PythonCode, module: nn.Module, runs: bool) -> FunctionType:
+    """`code` is fx's for the module's graph. Unless that `runs`, each call goes to the Python forward."""
     python = traced.function
     assert python is not None
     signature = inspect.signature(python)
@@ -66,15 +67,16 @@ def compile_forward(traced: Traced, source: str, names: dict[str, Any], runs: bo
     header = f"def forward{inspect.Signature(parameters)}:\n    {_fallback(traced, parameters[1:], runs)}"
     definition = _last_function(header)
     _put_on_line(definition, python.__code__.co_firstlineno)
-    line, nodes = python.__code__.co_firstlineno, nodes_by_line(traced.graph, source)
-    for number, group in itertools.groupby(_last_function(source).body, lambda statement: statement.lineno):
+    line, nodes = python.__code__.co_firstlineno, nodes_by_line(traced.graph, code.src)
+    for number, group in itertools.groupby(_last_function(code.src).body, lambda statement: statement.lineno):
         statements = list(group)
         if number in nodes:
             line = traced.lines.get(nodes[number].name, line)
             for condition, subject in traced.assumptions.after_calls.get(nodes[number].name, {}).items():
                 statements += ast.parse(f"if not ({condition}): _fxguard_changed({subject!r})").body
         definition.body += [_put_on_line(statement, line) for statement in statements]
-    names = {**vars(builtins), **names, **_HELPERS, **traced.assumptions.objects}
+    _ChildLookup(module).visit(definition)
+    names = {**vars(builtins), **code.globals, **_HELPERS, **traced.assumptions.objects}
     forward = _closed_over(definition, names, python)
     forward.__defaults__, forward.__kwdefaults__ = python.__defaults__, python.__kwdefaults__
     forward.__annotations__, forward.__doc__ = python.__annotations__, python.__doc__
@@ -97,6 +99,25 @@ def _fallback(traced: Traced, parameters: list[inspect.Parameter], runs: bool) -
         kwargs.append(f"**{keywords}")
     test = " or ".join(reasons) if runs else "True"
     return f"if {test}: return _fxguard_python(self, ({''.join(args)}), {{{', '.join(kwargs)}}})"
+
+
+class _ChildLookup(ast.NodeTransformer):
+    """Takes children straight from their table. That saves a small ResNet about as much as its graphs cost it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        is_stock = type(module).__getattr__ is nn.Module.__getattr__
+        names = private.child_slots(module) if is_stock else ()
+        self.children = {name for name in names if not hasattr(type(module), name) and name not in vars(module)}
+
+    def visit(self, node: Any) -> Any:
+        match node:
+            case ast.Attribute(ast.Name("self"), name) | ast.Call(
+                ast.Name("getattr"), [ast.Name("self"), ast.Constant(str(name))]
+            ) if name in self.children:
+                table = f"self.{private.CHILDREN}"
+                text = f"{table}[{name!r}] if {name!r} in {table} else {ast.unparse(node)}"
+                return _put_on_line(ast.parse(text).body[0], node.lineno).value  # type: ignore[attr-defined]
+        return self.generic_visit(node)
 
 
 def _last_function(source: str) -> ast.FunctionDef:
