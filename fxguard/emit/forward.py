@@ -110,14 +110,21 @@ class _ChildLookup(ast.NodeTransformer):
         self.children = {name for name in names if not hasattr(type(module), name) and name not in vars(module)}
 
     def visit(self, node: Any) -> Any:
-        match node:
-            case ast.Attribute(ast.Name("self"), name) | ast.Call(
-                ast.Name("getattr"), [ast.Name("self"), ast.Constant(str(name))]
-            ) if name in self.children:
-                table = f"self.{private.CHILDREN}"
-                text = f"{table}[{name!r}] if {name!r} in {table} else {ast.unparse(node)}"
-                return _put_on_line(ast.parse(text).body[0], node.lineno).value  # type: ignore[attr-defined]
-        return self.generic_visit(node)
+        name, table = _attribute_of_self(node), f"self.{private.CHILDREN}"
+        if name not in self.children:
+            return self.generic_visit(node)
+        lookup: Any = ast.parse(f"{table}[{name!r}] if {name!r} in {table} else {ast.unparse(node)}").body[0]
+        _put_on_line(lookup, node.lineno)
+        return lookup.value
+
+
+def _attribute_of_self(node: ast.AST) -> str | None:
+    match node:
+        case ast.Attribute(ast.Name("self"), name):
+            return name
+        case ast.Call(ast.Name("getattr"), [ast.Name("self"), ast.Constant(str(name))]):
+            return name
+    return None
 
 
 def _last_function(source: str) -> ast.FunctionDef:
