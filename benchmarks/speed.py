@@ -55,7 +55,8 @@ def sweeps():
 
 def scaling():
     model, x = get_model("resnet50"), torch.randn(2, 3, 224, 224)
-    print(f"with len(x) / without: {check(CallsLen(model), x) / check(nn.Sequential(model), x):.2f}")
+    ratios = [check(CallsLen(model), x) / check(nn.Sequential(model), x) for _ in range(5)]
+    print(f"with len(x) / without: {statistics.median(ratios):.2f}")
     nets = [
         nn.Sequential(*(m for _ in range(n) for m in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())))
         for n in (30, 300)

@@ -14,6 +14,7 @@ import operator
 from types import FunctionType
 from typing import Any, NoReturn
 
+import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
@@ -25,9 +26,12 @@ from .scan import reads_variable
 from .traced import Traced, nodes_by_line
 
 _NO_COLUMN = -1
+_DYNAMO_FOLLOWS_A_LOAN = torch.__version__ >= "2.14"  # that of 2.10 cannot trace `lend_repairs`
 
 
 def _run_python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _DYNAMO_FOLLOWS_A_LOAN and torch.compiler.is_compiling():
+        return python_forward(module, args, kwargs)
     lend_repairs(module)
     try:
         return python_forward(module, args, kwargs)
