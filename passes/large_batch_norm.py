@@ -43,14 +43,16 @@ class WideBatchNorm(Repair):
 
     def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, mean, var, weight, bias, training, momentum, eps = bind(*args, **kwargs)
-        values = x.double().movedim(1, -1).flatten(0, -2)
+        # One cast only: each cast rounds its share of the gradient to fp16, and the shares nearly cancel.
+        wide = x.double().movedim(1, -1)
+        values = wide.flatten(0, -2)
         if not training or len(values) < 2:
             return call(*args, **kwargs)
         centre, spread = values.mean(0), values.var(0, correction=0)
         if mean is not None:
             mean.lerp_(centre.detach().to(mean), momentum)
             var.lerp_(values.detach().var(0).to(var), momentum)
-        y = (x.double().movedim(1, -1) - centre) / (spread + eps).sqrt()
+        y = (wide - centre) / (spread + eps).sqrt()
         y = y if weight is None else y * weight
         return (y if bias is None else y + bias).movedim(-1, 1).to(x.dtype).contiguous()
 

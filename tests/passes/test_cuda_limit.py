@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import fxguard
 from fxguard.passes.cuda_limit import measure
+from fxguard.passes.large_batch_norm import WideBatchNorm
 from fxguard.passes.shared import cudnn, limits
 from support import Net, clean, codes, rows, same, step
 
@@ -112,6 +113,14 @@ def test_fp16_batch_norm_past_its_limit_is_computed_whole_in_fp32():
     assert list(report.failing) == list(range(7, 13)) and report.ok, report
     wide = step(model, rows(X, 12), lambda x: model.norm(model.fc(x).view(-1, 2, 2).half().float()).half())
     same(step(patched, rows(X, 12)), wide, exact=True)
+
+
+def test_the_reference_for_fp16_batch_norm_rounds_its_gradient_once():
+    x = torch.randn(8, 2, 2).half().requires_grad_()
+    upstream = (100 + torch.randn(8, 2, 2)).half()  # BatchNorm cancels what all rows share
+    reference = WideBatchNorm(1, 1).reference(None, F.batch_norm, x, None, None, training=True)
+    wide = F.batch_norm(x.double(), None, None, training=True).half()
+    torch.testing.assert_close(torch.autograd.grad(reference, x, upstream), torch.autograd.grad(wide, x, upstream))
 
 
 def test_when_cudnn_refuses_buffers_move_once_and_it_warns_once(monkeypatch):
