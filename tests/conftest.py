@@ -1,12 +1,19 @@
 import pytest
 import torch
 
+import fxguard
 import pretend_gpu
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def empty_backend_report():
+    """The backend keeps its findings for the whole process."""
+    fxguard.backend_report(clear=True)
 
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])
@@ -21,6 +28,10 @@ def gpu(request):
 
 def pytest_configure():
     torch.set_num_threads(1)  # the models are tiny, and threads only get in each other's way
+
+
+def pytest_collectstart():
+    torch.manual_seed(0)  # for the tensors that a test module draws when it is imported
 
 
 def pytest_collection_modifyitems(items):

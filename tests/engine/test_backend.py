@@ -21,7 +21,6 @@ FAST = {"backend": "aot_eager"}
 @pytest.fixture(autouse=True)
 def fresh():
     torch.compiler.reset()
-    fxguard.backend_report(clear=True)
 
 
 def train(model, call, sizes):
