@@ -308,7 +308,6 @@ def test_the_pieces_are_under_the_limit(name):
 
 def compile_for_cuda(model, limits):
     torch.compiler.reset()
-    fxguard.backend_report(clear=True)
     options = {"backend": "aot_eager", "target": "cuda", "settings": {"FXG401.limits": limits}}
     return torch.compile(model, backend="fxguard", options=options, dynamic=True, fullgraph=True)
 
