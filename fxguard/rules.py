@@ -8,6 +8,7 @@ from .contract.cover import Cover as Run
 from .contract.cover import Failure
 from .contract.faults import Evidence, Fault, Rewrite, Rule
 from .contract.kernel import Kernel, Probes
+from .contract.listener import Listener
 from .contract.records import Call, Case, Kind, Role, Value
 from .contract.study import Study
 from .core import tree
@@ -18,6 +19,6 @@ from .repair import Repair, Site
 from .sizes import SizeSet, union
 
 __all__ = [
-    "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Location", "Probes", "Repair", "Rewrite",
-    "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree", "union",
+    "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "Probes", "Repair",
+    "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree", "union",
 ]  # fmt: skip

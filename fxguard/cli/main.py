@@ -68,7 +68,7 @@ _FLAGS = [
         "--set", "settings", multiple=True, metavar="RULE.SETTING=VALUE", help="Such as batch-norm.gradient=stop."
     ),
     click.option(
-        "--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="For size-by-size runs. Default: 60."
+        "--time-limit", type=click.FloatRange(min=0), metavar="SECONDS", help="For the whole check. Default: 300."
     ),
     click.option(
         "--timeout",

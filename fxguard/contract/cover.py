@@ -14,7 +14,7 @@ import torch
 from ..core import tree
 from ..core.formula import BATCH, Dim, evaluate
 from ..sizes import SizeSet
-from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value, values_in
+from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -121,7 +121,8 @@ class Cover:
         return {call.key: call for call in self.calls}
 
     def outputs(self) -> Iterator[tuple[tree.Path, Value]]:
-        return values_in(self.output)
+        """The tensors and arrays that the model returned, also those inside a distribution or another object."""
+        return ((path, self._copies.value(value)) for path, value in self.trace.results.items())
 
     def same_output(self, other: Cover) -> bool:
         """Whether two real runs returned the same shapes, and nearly the same values."""

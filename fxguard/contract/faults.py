@@ -98,7 +98,9 @@ class UnknownFailure(Rule):
     """The model fails at some sizes, for a reason that no rule knows.
 
     The finding gives the sizes, the module, the line and the error. A failure is an exception in forward or backward,
-    a NaN or infinity in an output, gradient or buffer, or an output whose rank differs from that at other sizes.
+    a NaN or infinity in an output, a gradient or the model's state, an output whose rank differs from that at other
+    sizes, or a write that reaches the model's state at only some sizes. Outputs include arrays, and the tensors inside
+    distributions and other objects. State includes parameters, buffers and attributes.
 
     Not repaired. It cannot be turned off: a failure whose own rule is ignored is reported here.
     """
@@ -116,4 +118,5 @@ _HEADLINES = {
     Kind.NON_FINITE: "A value is not finite",
     Kind.SHAPE: "An output changes rank",
     Kind.VALUES: "Values are wrong",
+    Kind.STATE: "The model's state is overwritten",
 }

@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 At = Callable[[int], Any]
 CallKey = tuple[Site, str, int]
 _SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
+_PICKY = frozenset({
+    "cholesky", "cholesky_solve", "cholesky_inverse", "inv", "inverse", "tensorinv", "solve", "tensorsolve", "lstsq",
+    "lu", "lu_factor", "ldl_factor", "eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals", "pinv", "pinverse",
+    "matrix_power", "multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy", "gaussian_nll_loss",
+    "histc", "quantile", "_assert", "_assert_async",
+})  # fmt: skip
 
 
 class Word(str, enum.Enum):
@@ -50,6 +56,19 @@ class Kind(Word):
     NON_FINITE = "non-finite"
     SHAPE = "shape"
     VALUES = "values"
+    STATE = "state"
+
+
+class Product(str):
+    """Names something that a step leaves behind: "output[0]", "buffer norm.running_var"."""
+
+    role: Role
+    module: str
+
+    def __new__(cls, name: str, role: Role, module: str = "") -> Product:
+        product = super().__new__(cls, name)
+        product.role, product.module = role, module
+        return product
 
 
 @dataclass(eq=False)
@@ -111,6 +130,7 @@ class Call:
     is_kernel: bool = False  # an autograd Function, or an operator from outside torch
     by_repair: bool = False  # a repair made it, in place of the model's own call
     in_place: bool = False  # it returned its first argument
+    overwrites: str = ""  # in a real run, the state whose memory it wrote to: "buffer start"
     non_finite: bool = False  # set only in a run that watches values
     autocast: torch.dtype | None = None  # the type that autocast was casting to, on the device of its first tensor
     sample = None  # outside rules may read this; a kernel's real arguments are in `Kernel.sample`
@@ -134,6 +154,11 @@ class Call:
             return any(isinstance(i, Value) and i.dtype == torch.bool for _, i in tree.leaves(self.args[1]))
         return self.name in _SELECTIONS or (self.name == "where" and len(self.args) + len(self.kwargs) == 1)
 
+    @property
+    def can_fail_on_values(self) -> bool:
+        """Whether the call may raise for some floats or counts, with shapes that it accepts."""
+        return self.name.removeprefix("linalg_").rstrip("_") in _PICKY
+
     def ancestors(self) -> list[Call]:
         """The calls whose results reach this one, latest first."""
         return self.run.reached_from([self], backwards=True)[1:]
@@ -147,7 +172,8 @@ class Case:
     """All that sets one run of a program apart from another, and so the key under which a run is kept."""
 
     size: int
-    rows: tuple[int, ...] | None = None  # which rows of the example fill the batch
+    #: Which rows of the example fill the batch. With n rows there, n + i is a variant of row i, and so is 2n + i.
+    rows: tuple[int, ...] | None = None
     force: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # alters an intermediate value
     seed: int = 0
     note: str = field(default="", compare=False)  # says what `force` does, in the parity table
@@ -178,8 +204,9 @@ class Trace:
     calls: tuple[Call, ...] = ()
     reads: tuple[Call, ...] = ()  # calls that let values steer shapes or Python
     output: Any = None
+    results: Mapping[tree.Path, Value] = field(default_factory=dict)  # its tensors and arrays, also inside objects
     error: Symptom | None = None
-    non_finite: Mapping[str, bool] = field(default_factory=dict)  # what was not finite afterwards: True if NaN
+    non_finite: Mapping[Product, bool] = field(default_factory=dict)  # True for NaN, and False for infinity
     stored_nans: Sequence[Any] = ()  # Values and floats left in the attributes
     digest: Sequence[torch.Tensor] = ()  # a sample of each output's values
     extension: str | None = None  # compiled code that the run called

@@ -18,6 +18,7 @@ from ..repair import Plan, Site
 from ..sizes import SizeSet
 from .cover import Cover, Failure
 from .kernel import Kernel, Probes
+from .listener import Listener
 from .records import Call, Case, Value
 
 
@@ -26,6 +27,9 @@ class Layout(Protocol):
 
     @property
     def inputs(self) -> tree.Inputs: ...
+
+    @property
+    def size(self) -> int: ...
 
     @property
     def axes(self) -> Mapping[tree.Path, int]: ...  # the batch axis of each batched tensor
@@ -51,6 +55,7 @@ class Study(abc.ABC):
     runs: list[Cover]  # the example's comes first
     failures: list[Failure]
     undecided: list[tuple[SizeSet, str]]  # each with its reason; a rule may add to them
+    unchecked: list[str]  # what the rule could not look at; each reads well after "Not checked:" in the scope
     modes: Sequence[Study]  # the studies of every mode that is checked, including this one
 
     @property
@@ -108,6 +113,10 @@ class Study(abc.ABC):
     @abc.abstractmethod
     def explore(self, cases: Iterable[Case]) -> Iterator[Cover]:
         """Run as many of the cases as the policy allows. If `time_limit` ends that, every size is undecided."""
+
+    @abc.abstractmethod
+    def listen(self, case: Case, listener: Listener) -> Cover | None:
+        """Run a case's forward, and show its tensors to the listener. None for a model with no values."""
 
     @abc.abstractmethod
     def trial(self, case: Case, plan: Plan) -> Cover:

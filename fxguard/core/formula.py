@@ -53,7 +53,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def evaluate(formula: Any, values: Mapping[Any, Array]) -> Any:
+def evaluate(formula: Any, values: Mapping[Any, Array | int]) -> Any:
     """The formula at these values of its symbols. Raises NotImplementedError for any other symbol or operation."""
     if formula.is_Symbol and formula in values:
         return values[formula]

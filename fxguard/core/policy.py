@@ -24,10 +24,18 @@ class Policy:
     #: Where only real runs can tell: (bytes, size) pairs. Usual batch sizes are worth more memory than rare ones.
     probe_limits: tuple[tuple[int, int], ...] = ((4 * GIB, 257), (256 * MIB, 4097))
     few_sizes: int = 8  # no pattern can be drawn from so few, so each is run
-    few_sizes_bytes: int = GIB  # at any size, since the caller asked for just those
+    few_sizes_bytes: int = 4 * GIB  # at any size, since the caller asked for just those
+    few_sizes_cost: int = 300_000  # for all of them, where shapes can speak for the rest
+
+    # `time_limit`. The clock lets this much pass, so that a small model's proof does not depend on it.
+    trifling_cost: int = 100  # of a real run
+    calls_before_clock: int = 64  # at the start of any run
 
     # The example's own runs.
     skipped_backward_bytes: int = 64 * MIB  # above this, a backward of tame ops is left to the run at batch 1
+    #: Tried in turn in a mode that rejects the example, to tell a fault at some sizes from a mode that cannot run.
+    other_sizes: tuple[int, ...] = (2, 4, 1, 8, 3, 5, 6, 7, 9, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256)
+    other_sizes_cost: int = 100_000
     small_batch: int = 4  # up to this a size is doubled to get a second one, and above it halved
     kept_mask_elements: int = 2**20  # the values of a mask say what a selection picked; larger ones are not kept
     sampled_kernel_calls: int = 64  # at one site; a loop's later calls repeat the earlier ones
@@ -43,6 +51,10 @@ class Policy:
     spot_cost: int = 1200  # for all of them
     largest_size_cost: int = 20_000  # sums that overflow show at the largest size first
 
+    # The calls that can fail on their values, replayed without the rest of the model.
+    excerpt_cost: int = 4000  # for one size
+    excerpt_every_size_cost: int = 10_000  # for lookups, where a replay may be a proof
+
     # Size-by-size runs of the model.
     shown_at: int = 65  # code works in blocks of up to 64 rows, so a pattern must be seen past that to be extended
     shown_at_for_lists: int = 3  # a model that takes a list handles one sample at a time, and meets no large batch
@@ -50,6 +62,7 @@ class Policy:
     probe_cost_for_lists: int = 10_000  # a larger batch has less to show there
     every_size_cost: int = 100_000  # run every size if all of them together cost no more
     most_probes: int = 4096
+    most_hints: int = 6  # numbers in the model that may be the size of its groups, each probed with the next size
     kept_calls: int = 100_000  # past this, a run that works is kept without its calls
     kept_up_to: int = 16  # unless it is this small, since most faults show at small sizes
 
@@ -91,7 +104,7 @@ class Policy:
 
     # Rules.
     twin_runs: tuple[int, int] = (18, 6)  # the first and last runs, in which the same call is looked up
-    rules_time_share: float = 0.25  # of `time_limit`, which rules get even if the sweep has used it all
+    rules_time_share: float = 0.25  # of `time_limit`, which the sweeps leave to the rules
 
     # Parity.
     parity_bytes: int = 4 * GIB

@@ -37,6 +37,7 @@ CONDUITS = (
 )  # fmt: skip
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
+_STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
 _local = threading.local()
 _lock = threading.RLock()
 
@@ -94,9 +95,19 @@ def table_names(module: nn.Module) -> list[str]:
     return [name for name in names if isinstance(vars(module).get(name), (dict, set, list))]
 
 
+def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    """The attributes that the module's own code has set, without torch's tables."""
+    return [(name, value) for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+
+
 def forget_compiled_call(copy: nn.Module) -> None:
     """`Module.compile` leaves a function that is bound to the original."""
     vars(copy).pop("_compiled_call_impl", None)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False inside `vmap` and the other transforms of `torch.func`."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -359,7 +370,7 @@ def is_fake_limitation(error: BaseException) -> bool:
     return isinstance(error, own) or any(word in str(error) for word in ("FakeTensor", "SymInt", "symbolic sizes"))
 
 
-def expression(size: torch.SymInt) -> tuple[Any, Any]:
+def expression(size: torch.SymInt | torch.SymFloat) -> tuple[Any, Any]:
     """A symbolic size as a sympy expression, and its value in this run."""
     return size.node._expr, size.node.hint
 

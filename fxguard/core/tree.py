@@ -23,6 +23,10 @@ class Leaf:
     """Marks a dataclass that is not to be walked into."""
 
 
+class Attribute(str):
+    """A key in a path that names an attribute of a plain object."""
+
+
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for a leaf."""
     if isinstance(node, (torch.Tensor, Leaf, torch.Size, str, int, float)):
@@ -59,6 +63,12 @@ def leaves(node: Any, path: Path = (), whole: type | None = None) -> Iterator[tu
         yield path, node
     for key, item in items or ():
         yield from leaves(item, (*path, key), whole)
+
+
+def at(node: Any, path: Path) -> Any:
+    for key in path:
+        node = dict(children(node) or ())[key]
+    return node
 
 
 def tensors(node: Any) -> list[torch.Tensor]:
@@ -118,4 +128,4 @@ def input_name(path: Path) -> str:
 
 
 def spell(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+    return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from ..batches import Batches
 from ..contract.cover import Cover, Failure
 from ..contract.faults import Evidence, Fault, Rule, UnknownFailure
 from ..contract.study import Study
+from ..core.clock import OutOfTime
 from ..core.location import Location
 from ..errors import describe
 from ..repair import Repair, Site
@@ -16,6 +18,7 @@ from ..run import machine
 from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
 
+T = TypeVar("T")
 Key = tuple[Site, type[Repair]]
 _FIELD_TYPES = {
     "site": Site, "location": Location, "message": str, "suggestion": str, "detail": str, "run": Cover | None,
@@ -45,11 +48,12 @@ class Hearing:
     claims: tuple[Claim, ...]
     undecided: tuple[tuple[SizeSet, str], ...]  # the sweeps' and the rules', in sizes that one replica sees
     errors: tuple[str, ...]  # of rules that raised, and of fxguard while it served them
+    unchecked: tuple[str, ...]  # what rules could not look at
 
 
 def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hearing:
     faults: dict[bool, list[tuple[Rule, Fault]]] = {}
-    undecided, errors = [], []
+    undecided, errors, unchecked = [], [], list[str]()
     for rule in (*rules, UnknownFailure()):
         for study in open_studies():
             found: list[Fault] = []
@@ -57,7 +61,8 @@ def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hear
                 with machine.watching():
                     _ask(rule, study, found)
                     undecided += [(SizeSet(sizes), str(reason)) for sizes, reason in study.undecided]
-            except machine.OutOfMemory as error:
+                    unchecked += map(str, study.unchecked)
+            except (machine.OutOfMemory, OutOfTime) as error:
                 undecided.append((study.sizes, machine.reason(error, f"a run for {rule.code}")))
             except NeedsData as reason:  # a model on the meta device
                 undecided.append((study.sizes, f"a run for {rule.code} needs real tensors, since {reason}"))
@@ -69,7 +74,11 @@ def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hear
                 errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
             faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
     claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches)]
-    return Hearing(tuple(claims), tuple(dict.fromkeys(undecided)), tuple(dict.fromkeys(errors)))
+    return Hearing(tuple(claims), _once_each(undecided), _once_each(errors), _once_each(unchecked))
+
+
+def _once_each(items: Iterable[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(items))
 
 
 def _ask(rule: Rule, study: Study, found: list[Fault]) -> None:

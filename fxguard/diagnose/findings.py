@@ -33,6 +33,7 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
     sweeps = [*first.sweeps, *last.sweeps]
     inferred = union(cover.sizes - [cover.size] for swept in sweeps for cover in swept.covers if cover.inferred)
     inferred |= union(failure.sizes for swept in sweeps for failure in swept.failures if failure.inferred)
+    inferred |= union(swept.values_inferred for swept in sweeps)
     return replace(
         _blank_report(diagnosis, transformed=patched is not None),
         failing=failing,

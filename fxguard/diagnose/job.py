@@ -14,6 +14,7 @@ from ..batches import Batches
 from ..contract.faults import Rule
 from ..contract.records import Case, Trace, values_in
 from ..core import private
+from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import children, input_name, leaves, tensors
@@ -47,7 +48,7 @@ class Job:
     parity_on_gpu: bool  # the model is on the CPU, and a GPU is at hand
     target: str
     rules: list[Rule]
-    time_limit: float
+    clock: Clock  # runs from the start of the call
     policy: Policy
     budget: Budget | None
     origin: Location | None
@@ -63,7 +64,7 @@ class Job:
     def program(self, training: bool) -> Program:
         return Program(
             self.model, self.example, training, self.placement, self.policy, self.origin,
-            shares_statistics=self.batches.shares_statistics, written=self.written,
+            shares_statistics=self.batches.shares_statistics, written=self.written, clock=self.clock,
         )  # fmt: skip
 
 
@@ -73,6 +74,7 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
     checked = validate(options)
+    clock = Clock(checked.time_limit)
     wrapper = private.uncompiled(model)
     inner, prefix, wrapper_replicas = unwrap(wrapper)
     requested, replicas = checked.requested, checked.replicas or wrapper_replicas
@@ -113,7 +115,7 @@ def prepare(model: Any, example: Any, options: Options) -> Job:
     parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
     return Job(
         program.model, prefix, program.example, sizes, modes, program.placement, parity_on_gpu, checked.target,
-        checked.rules, checked.time_limit, POLICY, checked.budget, program.origin, tuple(notes), tuple(errors),
+        checked.rules, clock, POLICY, checked.budget, program.origin, tuple(notes), tuple(errors),
         frozenset(installed), program.written,
     )  # fmt: skip
 

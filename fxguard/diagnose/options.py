@@ -14,6 +14,8 @@ from ..run.memory import Budget
 from ..sizes import SizeSet
 from . import registry
 
+DEFAULT_TIME_LIMIT = 300
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `check` and `transform`. docs/api.md describes each."""
@@ -55,7 +57,7 @@ def validate(options: Mapping[str, Any]) -> Checked:
     mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
     device = _device(options.get("device"))
     target = _one_of("target", options.get("target") or _default_target(device), ("cpu", "cuda"))
-    seconds = options.get("time_limit", 60)
+    seconds = options.get("time_limit", DEFAULT_TIME_LIMIT)
     if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= 0:
         raise UsageError(f"time_limit must be a number of seconds, zero or more, got {seconds!r}")
     rules = registry.choose(

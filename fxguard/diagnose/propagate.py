@@ -15,6 +15,7 @@ from torch import fx, nn
 
 from ..contract.records import Case
 from ..core import private, tree
+from ..core.clock import OutOfTime
 from ..emit.build import build
 from ..emit.names import ARGUMENTS, SELF
 from ..emit.scan import Untraceable
@@ -56,10 +57,11 @@ def passed_arguments(runners: Iterable[Runner], paths: Collection[str]) -> dict[
 
 
 def propagate_shapes(runners: Iterable[Runner], paths: Collection[str], arguments: Mapping[str, Arguments]) -> Shapes:
-    """Interpret each module's graph in place of its forward. A node that no run reaches has no shape."""
+    """Interpret each module's graph in place of its forward. A node that no run reaches in time has no shape."""
     found: Shapes = {}
     for runner in runners:
-        if waiting := [path for path in paths if path not in found]:
+        waiting = [path for path in paths if path not in found]
+        if waiting and runner.clock.left > 0:
             found.update(_shapes_in_one_mode(runner, waiting, arguments))
     return found
 
@@ -101,7 +103,7 @@ def _ran_symbolically(runner: Runner, program: Program) -> bool:
         return False
     try:
         trace = run_symbolic(program, size, SizeSet([size, 2 * size]), evidence, runner.kernels.stand_in, guarded=False)
-    except (NeedsData, machine.OwnError):
+    except (NeedsData, OutOfTime, machine.OwnError):
         return False
     return trace.error is None and len(trace.valid_for) > 1
 

@@ -14,12 +14,13 @@ from ..repair import Repair, Site
 from ..run.machine import DeviceLost
 from ..sizes import SizeSet, union
 from ..sweep.by_example import Rejected
-from ..sweep.clock import Clock
 from ..sweep.runner import Runner
 from ..sweep.study import open_studies
 from ..sweep.sweep import Sweep, failing_everywhere, sweep
 from .claims import Claim, Key, hear
 from .job import Job
+
+_NO_TIME = "time ran out before it could be tried; raise time_limit"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Round:
     claims: tuple[Claim, ...]
     undecided: tuple[tuple[SizeSet, str], ...]  # in sizes that one replica sees
     ran: SizeSet
+    unchecked: tuple[str, ...] = ()  # what rules could not look at
 
     @property
     def failing(self) -> SizeSet:
@@ -61,11 +63,12 @@ def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = 
     runners = [Runner(job.program(training)) for training in job.modes]
     try:
         while True:
-            clock = Clock(job.time_limit)
-            sweeps, notes = _sweep_modes(job, runners, clock, is_first=not diagnosis.rounds)
+            is_last = bool(diagnosis.rounds) and job.clock.left <= 0
+            with job.clock.keeping_back(job.policy.rules_time_share):
+                sweeps, notes = _sweep_modes(job, runners, is_first=not diagnosis.rounds)
             if broken := dict(_broken_repairs(diagnosis, sweeps)):
                 return diagnose(job, prove_again, {**diagnosis.withdrawn, **broken})
-            diagnosis, new = _with_round(replace(diagnosis, notes=(*diagnosis.notes, *notes)), sweeps, clock)
+            diagnosis, new = _with_round(replace(diagnosis, notes=(*diagnosis.notes, *notes)), sweeps, is_last)
             claims = diagnosis.rounds[-1].claims
             shown_by = [claim.fault.run for claim in claims if claim.fault.run]
             hides_more = any(swept.failures for swept in sweeps) or any(run.case.force for run in shown_by)
@@ -77,13 +80,13 @@ def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = 
         return replace(diagnosis, lost=lost)
 
 
-def _sweep_modes(job: Job, runners: list[Runner], clock: Clock, is_first: bool) -> tuple[list[Sweep], list[str]]:
+def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[Sweep], list[str]]:
     """A sweep for each mode that can run, and a note for each that cannot."""
     sweeps, notes = [], []
     for runner in runners:
         required = is_first and runner is runners[0]
         try:
-            sweeps.append(sweep(runner, job.batches.local, clock, required))
+            sweeps.append(sweep(runner, job.batches.local, required))
         except Rejected as rejection:
             error = rejection.cover.trace.error
             assert error is not None
@@ -123,22 +126,26 @@ def _broken_repairs(diagnosis: Diagnosis, sweeps: Sequence[Sweep]) -> Iterator[t
                 yield key, f"at batch {failure.run.size} in {mode} mode the repair raises {failure.message}"
 
 
-def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], clock: Clock) -> tuple[Diagnosis, dict[Key, Repair]]:
-    """Apply the rules. Gives the diagnosis with one more round, and the repairs that can now be made."""
+def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) -> tuple[Diagnosis, dict[Key, Repair]]:
+    """Apply the rules. Gives the diagnosis with one more round, and the repairs that can now be made.
+
+    The round that begins after `time_limit` is the last, so that the time does not grow with the number of faults.
+    """
     job = diagnosis.job
-    spare = Clock(max(clock.left, job.time_limit * job.policy.rules_time_share))
-    hearing = hear(job.rules, lambda: open_studies(sweeps, job.batches, job.target, spare))
+    hearing = hear(job.rules, lambda: open_studies(sweeps, job.batches, job.target))
     in_place = {*diagnosis.plan, *job.installed}
     claims, new = [], dict[Key, Repair]()
     for claim in hearing.claims:
         if claim.fault.warning and claim.key in in_place:
             continue  # a warning describes code that is still there when its repair is in place
         if claim.key and claim.fault.repair and claim.key not in in_place:
-            claim = replace(claim, obstacle=_obstacle(diagnosis, claim.key, claim.fault.repair))
+            obstacle = _NO_TIME if is_last else _obstacle(diagnosis, claim.key, claim.fault.repair)
+            claim = replace(claim, obstacle=obstacle)
             if not claim.obstacle:
                 new.setdefault(claim.key, claim.fault.repair)  # type: ignore[arg-type]
         claims.append(claim)
-    round_ = Round(tuple(sweeps), tuple(claims), hearing.undecided, union(swept.runner.ran for swept in sweeps))
+    ran = union(swept.runner.ran for swept in sweeps)
+    round_ = Round(tuple(sweeps), tuple(claims), hearing.undecided, ran, hearing.unchecked)
     errors = tuple(dict.fromkeys((*diagnosis.errors, *hearing.errors)))
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
 

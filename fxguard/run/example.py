@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from ..contract.records import Case
 from ..core import tree
 from ..core.tree import Inputs, input_name
 from ..errors import UsageError, UsageTypeError, describe
-from . import machine, settings
+from . import machine, order, settings
 
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+_MOVES = (0.005, 0.05)  # the least and the most of the way to the mean, for a variant of a row
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,13 @@ class Example:
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:
-        """Fresh inputs of this size, made of the given rows of the example or of its rows in turn."""
+        """Fresh inputs of this size, made of the given rows, as `Case` numbers them, or of the rows in turn."""
         if self.function is not None and rows is None:
             return fresh(self.function(size))
-        index = torch.arange(size, device="cpu") % self.size if rows is None else torch.tensor(rows, device="cpu")
-        if self._is_sorted_by_length:
-            index = index.sort().values
+        numbers = torch.arange(size, device="cpu") if rows is None else torch.tensor(rows, device="cpu")
+        if self._sorted_inputs:
+            numbers = numbers[(numbers % self.size).argsort(stable=True)]
+        index = numbers % self.size
 
         def visit(node: Any, path: tree.Path) -> Any:
             if path in self.lists:
@@ -44,7 +47,9 @@ class Example:
             if path in self.axes and isinstance(node, PackedSequence):
                 return _take_sequences(node, index.tolist())
             if path in self.axes:
-                return _fresh(node, take(node.detach(), self.axes[path], index, vary=True))
+                data = take(node.detach(), self.axes[path], index, _shares(numbers, self.size))
+                is_key = path in self._sorted_inputs and node.numel() == self.size
+                return _fresh(node, order.sorted_like(data, node) if is_key else data)
             items = tree.children(node)
             if items is None:
                 return _fresh(node) if isinstance(node, torch.Tensor) else node
@@ -56,12 +61,28 @@ class Example:
     def can_be_symbolic(self) -> bool:
         return self.regular and not self.lists
 
+    def repeats_rows(self, case: Case) -> bool:
+        if case.rows is None:
+            return self.function is None and case.size > self.size
+        return len({row % self.size for row in case.rows}) < len(case.rows)
+
     @cached_property
-    def _is_sorted_by_length(self) -> bool:
-        """Whether an input looks like lengths, longest first. `pack_padded_sequence` insists on that order."""
-        batched = [leaf for path, leaf in tree.leaves(self.inputs) if path in self.axes]
-        lengths = [tensor.tolist() for tensor in batched if may_be_lengths(tensor)]
-        return any(ns == sorted(ns, reverse=True) and ns[0] > ns[-1] > 0 for ns in lengths)
+    def _sorted_inputs(self) -> set[tree.Path]:
+        """Those that the example's rows are sorted by. Every other batch keeps that order."""
+        found = set()
+        for path, leaf in tree.leaves(self.inputs, whole=PackedSequence):
+            if path in self.axes and isinstance(leaf, torch.Tensor) and order.is_sorted_tensor(leaf, self.axes[path]):
+                found.add(path)
+        return found | {path for path in self.lists if order.is_sorted_list(tree.at(self.inputs, path))}
+
+
+def _shares(numbers: torch.Tensor, rows: int) -> torch.Tensor | None:
+    """How far each row moves toward the mean. A variant's number decides that, and the example's own rows stay."""
+    if int(numbers.max()) < rows:
+        return None
+    draws = torch.rand(int(numbers.max()) + 1, generator=torch.Generator().manual_seed(0), device="cpu")
+    least, most = _MOVES
+    return (least + (most - least) * draws[numbers]) * (numbers >= rows)
 
 
 def may_be_lengths(tensor: torch.Tensor) -> bool:
@@ -84,18 +105,14 @@ def _fresh(tensor: torch.Tensor, data: torch.Tensor | None = None) -> torch.Tens
     return data.requires_grad_().clone() if tensor.requires_grad else data
 
 
-def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, vary: bool = False) -> torch.Tensor:
+def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, share: torch.Tensor | None = None) -> torch.Tensor:
     """The rows of `tensor` at `index`, in the same memory layout.
 
-    Equal rows hide faults that mix rows, so `vary` moves each repeat a little toward the mean. That keeps ranges and
-    sums. Whole numbers stay as they are, since they may be labels or markers.
+    Equal rows hide faults that mix rows, so each may move by its `share` toward the mean. That keeps ranges and sums.
+    Whole numbers stay as they are, since they may be labels or markers.
     """
     rows = tensor.index_select(axis, index.to(tensor.device))
-    if vary and tensor.is_floating_point() and not tensor.is_meta and len(index.unique()) < len(index):
-        position = torch.arange(len(index), device="cpu")
-        first = index.new_full((int(index.max()) + 1,), len(index)).scatter_reduce(0, index, position, "amin")
-        draws = torch.rand(len(index), generator=torch.Generator().manual_seed(0), device="cpu")
-        share = draws * 0.05 * (first[index] != position)
+    if share is not None and tensor.is_floating_point() and not tensor.is_meta:
         share = share.to(rows).view([-1 if d == axis else 1 for d in range(rows.dim())])
         moved = rows + share * (tensor.mean() - rows)
         rows = torch.where((rows != rows.round()) & moved.isfinite(), moved, rows)

@@ -3,63 +3,79 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..core import tree
+from ..contract.records import Product, Role
+from ..core import contents, private, tree
 
-_DEPTH = 4  # of containers and plain objects below a module; they may hold cycles, or a whole trainer
 
+def non_finite(
+    model: nn.Module, output: Any, original: nn.Module, is_unchanged: Callable[[torch.Tensor], bool]
+) -> dict[Product, bool]:
+    """The outputs, state and gradients that are not finite, each with whether it is NaN.
 
-def non_finite(model: nn.Module, output: Any, original: nn.Module) -> dict[str, bool]:
-    """The outputs, buffers and gradients that are not finite, each with whether it is NaN.
-
-    A buffer that is not finite in `original` either does not count.
+    State that is not finite in `original` either does not count.
     """
-    named = [(tree.spell("output", path), leaf) for path, leaf in tree.leaves(output)]
-    named += [(f"buffer {name}", buffer) for name, buffer in model.named_buffers()]
-    named += [(f"the gradient of {name}", p.grad) for name, p in model.named_parameters()]
-    found = {name: _has_nan(value) for name, value in named if not _is_finite(value)}
-    before = dict(original.named_buffers()) if found else {}
-    return {name: nan for name, nan in found.items() if _is_finite(before.get(name.removeprefix("buffer ")))}
-
-
-def stored_nans(model: nn.Module) -> list[Any]:
-    """The tensors and numbers with a NaN in the modules' attributes, and in the plain objects among those."""
-    found: list[Any] = []
-    level = [value for module in model.modules() for value in vars(module).values()]
-    for _ in range(_DEPTH):
-        found += filter(_has_nan, level)
-        level = [item for holder in level for item in _contents(holder)]
+    found = {}
+    for path, value in contents.numbers(output):
+        if not is_finite(value):
+            found[Product(tree.spell("output", path), Role.RESULT)] = _has_nan(value)
+    spoilt = {}
+    for product, value in _state(model):
+        if not (isinstance(value, torch.Tensor) and is_unchanged(value)) and not is_finite(value):
+            spoilt[product] = _has_nan(value)
+    if spoilt:
+        from_the_start = {product for product, value in _state(original) if product in spoilt and not is_finite(value)}
+        found.update({product: nan for product, nan in spoilt.items() if product not in from_the_start})
+    for name, parameter in model.named_parameters():
+        if not is_finite(parameter.grad):
+            found[Product(f"the gradient of {name}", Role.PARAMETER, _owner(name))] = _has_nan(parameter.grad)
     return found
 
 
-def _contents(holder: Any) -> list[Any]:
-    kind = type(holder)
-    if issubclass(kind, (torch.Tensor, nn.Module, type, ModuleType)):
-        return []
-    if issubclass(kind, (list, tuple, deque)):
-        return list(holder)
-    if issubclass(kind, dict):
-        return list(holder.values())
-    return list(vars(holder).values()) if kind.__dictoffset__ else []
+def stored_nans(model: nn.Module) -> list[Any]:
+    """The tensors and numbers with a NaN in the modules' state."""
+    return [value for _, value in _state(model) if _has_nan(value)]
 
 
-def _is_finite(value: Any) -> bool:
+def _state(model: nn.Module) -> Iterator[tuple[Product, torch.Tensor | float]]:
+    for name, buffer in model.named_buffers():
+        yield Product(f"buffer {name}", Role.BUFFER, _owner(name)), buffer
+    for name, parameter in model.named_parameters():
+        yield Product(f"parameter {name}", Role.PARAMETER, _owner(name)), parameter
+    seen: set[int] = set()
+    for path, module in model.named_modules():
+        for name, attribute in private.own_attributes(module):
+            for inner, value in contents.inside(attribute, (), seen):
+                if isinstance(value, (torch.Tensor, float)):
+                    spelt = tree.spell(f"{path}.{name}".lstrip("."), inner)
+                    yield Product(f"attribute {spelt}", Role.ATTRIBUTE, path), value
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def can_be_non_finite(tensor: torch.Tensor) -> bool:
+    """Whether `isfinite` means something for this tensor, and torch can compute it."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize > 1
+
+
+def is_finite(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
-    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value) or value.is_nested or value.is_meta:
-        return True
-    if not value.is_floating_point() or value.layout != torch.strided or value.dtype.itemsize < 2:
+    if not isinstance(value, torch.Tensor) or not can_be_non_finite(value):
         return True
     return bool(value.detach().sum().isfinite() or value.isfinite().all())  # the sum needs no memory
 
 
 def _has_nan(value: Any) -> bool:
-    if _is_finite(value):
+    if is_finite(value):
         return False
     return math.isnan(value) if isinstance(value, float) else bool(value.isnan().any())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..core.clock import OutOfTime
 from ..core.location import Location
 from ..errors import UsageError, describe
 
@@ -60,6 +61,8 @@ def own_error(error: Exception) -> OwnError:
 
 def reason(error: BaseException, work: str) -> str:
     """Why work that could have found a fault at any size was not finished."""
+    if isinstance(error, OutOfTime):
+        return f"time ran out for {work}; raise time_limit"
     if isinstance(error, OutOfMemory):
         return f"{work} ran out of memory ({error})"
     return f"{work} ended in fxguard's own error ({error if isinstance(error, OwnError) else describe(error)})"

@@ -16,9 +16,9 @@ from ..core.tree import Inputs
 from ..errors import UsageError
 from ..report.model import MemoryEstimate
 from ..sizes import LARGEST
+from .fake_backward import trainable_fakes
 from .program import Program
 from .step import Watcher, backward_from_means, take_step
-from .symbolic import fake_inputs
 
 #: Copies of the trainable weights that each optimizer keeps, and that it needs for a moment during its step.
 OPTIMIZERS = {
@@ -109,12 +109,7 @@ def measure(program: Program, size: int, optimizer: str | None, fake: bool = Tru
 
     if not fake:
         return program.execute(Case(size), step)
-    fakes = private.Fakes()
-
-    def substitute(tensor: torch.Tensor) -> torch.Tensor:
-        return fakes.like(tensor, program.placement.of_weight(tensor)).requires_grad_(tensor.requires_grad)
-
-    with program.faked(substitute, fake_inputs(program, fakes, size)) as (model, inputs), fakes.active():
+    with trainable_fakes(program, size) as (model, inputs):
         return step(model, inputs)
 
 
@@ -141,7 +136,7 @@ def estimate(program: Program, budget: Budget, can_fake: bool) -> MemoryEstimate
         # A model that loops over its rows takes as long on fake tensors as the batch is large.
         no_loop = modest in usage and usage[modest].calls <= 1.1 * usage[first].calls
         trial = max(size, 1) if no_loop else min(max(size, 1), modest)
-        if not can_fake or trial in usage:
+        if not can_fake or trial in usage or program.clock.left <= 0:
             break
         try:
             usage[trial] = measure(program, trial, budget.optimizer)

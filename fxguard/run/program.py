@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -17,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..contract.records import Case
 from ..core import tree
+from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import Inputs
@@ -53,6 +55,7 @@ class Program:
     plan: Plan = ()
     shares_statistics: bool = False  # see Batches
     written: set[int] = field(default_factory=set)  # the caller's storages that runs write to, which are never lent
+    clock: Clock = field(default_factory=lambda: Clock(math.inf))
     prepare: Callable[[nn.Module], None] | None = None  # is shown each copy just before it runs
 
     @property

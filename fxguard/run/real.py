@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..contract.records import Call, CallKey, Case, Trace
-from ..core import tree
+from ..contract.listener import Listener
+from ..contract.records import Call, CallKey, Case, Role, Trace
+from ..core import contents, private, tree
+from ..core.clock import Clock
 from ..core.tree import Inputs
 from . import finite, machine, settings, step
 from .program import Program
 from .recorder import Recorder
-from .weights import Weights
+from .weights import Weights, is_plain
 
 #: The real arguments of a run's kernel calls.
 Samples = dict[CallKey, Inputs]
 
+_UNTYING_NOISE = 0.02  # relative; above the rounding of half precision
 # Ops whose backward takes every size that their forward takes, and has no pole where the forward is finite.
 _TAME = frozenset({
     "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear", "matmul", "embedding", "batch_norm", "group_norm",
@@ -38,37 +41,95 @@ def run_real(
     samples: Samples | None = None,
     brief: bool = False,
     is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    untied: bool = False,
+    clock: Clock | None = None,
 ) -> Trace:
     """With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks.
 
     A brief run skips a long backward that can show nothing which the backward at another size would not. `is_bad`
-    marks the calls that make such values.
+    marks the calls that make such values. In an `untied` run each layer adds a little noise, so that no two rows are
+    equal. With a `clock` it may raise OutOfTime.
     """
     program.announce(case.size)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
-        recorder = _RealRecorder(program, model, case, brief)
+        recorder = (_Untying if untied else _RealRecorder)(program, model, case)
+        recorder.brief, recorder.clock = brief, clock
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
         recorder.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
         output, error = step.take_step(model, inputs, case, recorder)
         if error:
             return recorder.trace()
-        non_finite = finite.non_finite(model, output, program.model)
+        non_finite = finite.non_finite(model, output, program.model, weights.is_lent)
         stored_nans = recorder.abstract(finite.stored_nans(model)) if any(non_finite.values()) else ()
-        dense = [t for t in tree.tensors(output) if t.layout == torch.strided and not t.is_nested]
+        dense = [t for t in contents.results(output).values() if t.layout == torch.strided and not t.is_nested]
         digest = [_digest(t, program.policy.digest_values) for t in dense]
         return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest)
 
     return program.execute(case, record)
 
 
+def run_with_listener(program: Program, case: Case, listener: Listener, clock: Clock | None) -> Trace:
+    """A forward alone. Its values are the listener's business, so it is not searched for NaN."""
+    program.announce(case.size)
+
+    def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
+        recorder = _Listening(program, model, case)
+        recorder.listener, recorder.weights, recorder.clock = listener, weights, clock
+        step.take_step(model, inputs, case, recorder)
+        return recorder.trace()
+
+    return program.execute(case, record)
+
+
+class _Listening(Recorder):
+    listener: Listener
+
+    def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.listener.before(call, _in_recorded_order((args, kwargs)))
+        result = run(*args, **kwargs)
+        self.listener.after(call, _in_recorded_order(result))
+        return result
+
+    def after_forward(self, output: Any) -> None:
+        super().after_forward(output)
+        with machine.own_code():
+            self.listener.returned(contents.results(output))
+
+
+def _in_recorded_order(node: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    tree.substitute(node, torch.Tensor, note)
+    return found
+
+
 class _RealRecorder(Recorder):
-    def __init__(self, program: Program, model: nn.Module, case: Case, brief: bool) -> None:
+    brief = False
+
+    def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__(program, model, case)
-        self.brief = brief
         settings.seed(case.seed)
         self.draws = _python_draws()
+        self.state = _state_by_storage(model)
+
+    def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target = kwargs.get("out", args[0] if args else None)
+        if not isinstance(target, torch.Tensor) or not is_plain(target) or target.is_inference():
+            return run(*args, **kwargs)
+        state = self.state.get(private.storage_id(target)) if private.has_storage(target) else None
+        if state is None:
+            return run(*args, **kwargs)
+        version = private.version(target)
+        result = run(*args, **kwargs)
+        if private.version(target) != version:
+            call.overwrites = state[0]
+        return result
 
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
@@ -79,6 +140,30 @@ class _RealRecorder(Recorder):
         if not self.skipped_backward:
             with self.profiling():
                 step.backward(output)
+
+
+class _Untying(_RealRecorder):
+    def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = super().invoke(call, run, args, kwargs)
+        roles = {value.role for value in call.inputs}
+        is_layer = Role.PARAMETER in roles and len(roles) > 1 and not call.is_kernel
+        if not is_layer or not isinstance(result, torch.Tensor) or not finite.can_be_non_finite(result):
+            return result
+        if result is args[0]:
+            return result
+        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(len(self.calls)), device="cpu")
+        return result * (1 + _UNTYING_NOISE * noise).to(result)
+
+
+def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
+    """Each tensor of the model with its name. Holding it keeps its address from going to another."""
+    named: list[tuple[str, Any]] = [(f"parameter {name}", value) for name, value in model.named_parameters()]
+    named += [(f"buffer {name}", value) for name, value in model.named_buffers()]
+    for path, module in model.named_modules():
+        for name, value in private.own_attributes(module):
+            if isinstance(value, torch.Tensor):
+                named.append(("attribute " + f"{path}.{name}".lstrip("."), value))
+    return {private.storage_id(tensor): (name, tensor) for name, tensor in reversed(named) if is_plain(tensor)}
 
 
 def _python_draws() -> Any:

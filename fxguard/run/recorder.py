@@ -17,11 +17,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace, Value
-from ..core import private, tree
+from ..core import contents, private, tree
+from ..core.clock import Clock
 from ..core.formula import Dim
 from ..core.tree import Inputs
 from ..errors import PatchError, describe
-from . import machine
+from . import finite, machine
 from .locate import Locator, extension_name, profiled, repair_to_blame
 from .program import Program
 from .step import Watcher
@@ -34,7 +35,7 @@ _METADATA = frozenset({
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _TO_PYTHON = frozenset({
     "__bool__", "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__", "equal", "allclose",
-    "is_nonzero", "__contains__", "data_ptr",
+    "is_nonzero", "__contains__", "data_ptr", "_pack_padded_sequence",
 })  # fmt: skip
 _WRITES_ROWS = ("index_add", "index_copy", "index_put", "index_fill", "scatter")
 
@@ -60,10 +61,12 @@ class Recorder(TorchFunctionMode, Watcher):
         self.samples: dict[CallKey, Inputs] | None = None  # if set, masks are kept too
         self.weights = Weights(set())  # of the model's copy
         self.symbols: dict[Any, Any] = {}  # our symbol for each of torch's
+        self.clock: Clock | None = None  # if set, it may end a long run
         # What goes into the trace.
         self.calls: list[Call] = []
         self.reads: list[Call] = []
         self.output: Any = None
+        self.results: dict[tree.Path, Value] = {}
         self.error: Symptom | None = None
         self.extension: str | None = None
         self.needs_data = self.drew_in_python = self.skipped_backward = False
@@ -84,8 +87,9 @@ class Recorder(TorchFunctionMode, Watcher):
         if self.real:
             cost = self.policy.cost(len(self.calls), self.bytes + self._weight_bytes, backward=self.training)
         return Trace(
-            self.case, self.training, self.real, tuple(self.calls), tuple(self.reads), self.output, self.error,
-            extension=self.extension, needs_data=self.needs_data, namespaces=list(self.locator.namespaces.values()),
+            self.case, self.training, self.real, tuple(self.calls), tuple(self.reads), self.output, self.results,
+            self.error, extension=self.extension, needs_data=self.needs_data,
+            namespaces=list(self.locator.namespaces.values()),
             thorough=self.samples is not None, drew_in_python=self.drew_in_python,
             skipped_backward=self.skipped_backward, bytes=self.bytes, cost=cost,
             seconds=time.perf_counter() - self._start, **fields,
@@ -103,6 +107,7 @@ class Recorder(TorchFunctionMode, Watcher):
     def after_forward(self, output: Any) -> None:
         with machine.own_code():
             self.output = self.abstract(output)
+            self.results = self.abstract(contents.results(output))
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call. An error that does not come out of `run` is taken to be fxguard's own."""
@@ -164,6 +169,8 @@ class Recorder(TorchFunctionMode, Watcher):
             self._inside = None
 
     def _begin(self, function: Any, name: str, args: Any, kwargs: Any, context: Any) -> Call:
+        if self.clock and len(self.calls) > self.policy.calls_before_clock:
+            self.clock.require()
         site, location = self.locator.here(sys._getframe(3))
         call = self._inside = Call(function, name, (), {}, site, location)
         call.is_kernel = context is not None or private.is_foreign_operator(function)
@@ -193,8 +200,8 @@ class Recorder(TorchFunctionMode, Watcher):
         call.result = self.abstract(result, call.outputs, call)
         if self.is_bad:
             written = [t for t in tree.tensors(args) if call.is_kernel or self._origin(t)[0] is Role.BUFFER]
-            made = [t for t in tree.tensors((result, written)) if t.layout == torch.strided]
-            call.non_finite = any(self.is_bad(t).any() for t in made if t.is_floating_point())
+            made = filter(finite.can_be_non_finite, tree.tensors((result, written)))
+            call.non_finite = any(self.is_bad(t).any() for t in made)
 
     def _origin(self, tensor: torch.Tensor) -> tuple[Role, str]:
         return self._origins.get(id(tensor), (Role.ATTRIBUTE, ""))

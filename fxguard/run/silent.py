@@ -1,11 +1,11 @@
-"""Look for what goes wrong without raising: values that are not finite, and outputs of another rank."""
+"""Look for what goes wrong without raising: values that are not finite, outputs of another rank, and stray writes."""
 
 from __future__ import annotations
 
 import torch
 
 from ..contract.cover import Basis, Cover
-from ..contract.records import Kind, Symptom, Trace, values_in
+from ..contract.records import Kind, Product, Role, Symptom, Trace
 from ..core import tree
 from ..repair import Site
 from ..sizes import SizeSet
@@ -15,15 +15,45 @@ from .real import run_real
 
 def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
     """`reference` shows what a right result looks like."""
-    for name, is_nan in trace.non_finite.items():
-        if is_nan or name not in reference.non_finite:  # infinity is often a mask
-            return _non_finite(program, trace, name)
-    expected = dict(values_in(reference.output))
-    for path, value in values_in(trace.output):
-        if path in expected and expected[path].rank != value.rank:
+    if product := first_non_finite(trace, reference):
+        return _non_finite(program, trace, product)
+    return _other_rank(program, trace, reference) or _stray_write(trace, reference)
+
+
+def first_non_finite(trace: Trace, reference: Trace) -> Product | None:
+    for product, is_nan in trace.non_finite.items():
+        # Infinity is often a mask, and an attribute may hold NaN to say "no value yet".
+        may_be_meant = not is_nan or product.role is Role.ATTRIBUTE
+        if not may_be_meant or product not in reference.non_finite:
+            return product
+    return None
+
+
+def _non_finite(program: Program, trace: Trace, product: Product) -> Symptom:
+    """Run again to find the call that first made the product non-finite."""
+    is_nan = trace.non_finite[product]
+    message = f"{product} is {'NaN' if is_nan else 'infinite'}, and nothing is raised"
+    watched = Cover(run_real(program, trace.case, is_bad=torch.isnan if is_nan else torch.isinf), SizeSet(), Basis.RAN)
+    suspects = [call for call in watched.calls if call.non_finite]
+    output = next((v for path, v in watched.outputs() if tree.spell("output", path) == product), None)
+    if output is not None and output.source is not None:  # some NaNs are made and then masked
+        reaching = {output.source, *output.source.ancestors()}
+        suspects = [call for call in suspects if call in reaching]
+    culprit = trace.by_key.get(suspects[0].key) if suspects else None
+    if culprit is not None:
+        return Symptom(Kind.NON_FINITE, message, culprit.site, culprit.location, culprit, culprit.inputs)
+    last = next((call for call in reversed(trace.calls) if call.site.module == product.module), None)
+    location = last.location if last and product.module else program.location()
+    return Symptom(Kind.NON_FINITE, message, Site(product.module), location)
+
+
+def _other_rank(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
+    for path, value in trace.results.items():
+        expected = reference.results.get(path)
+        if expected is not None and expected.rank != value.rank:
             message = (
                 f"{tree.spell('output', path)} has shape {tuple(map(int, value.shape))}, but "
-                f"{expected[path].shape} at batch {reference.size}, and nothing is raised"
+                f"{expected.shape} at batch {reference.size}, and nothing is raised"
             )
             call = value.source
             site, location = (call.site, call.location) if call else (Site(""), program.location())
@@ -31,19 +61,14 @@ def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom 
     return None
 
 
-def _non_finite(program: Program, trace: Trace, name: str) -> Symptom:
-    """Run again to find the call that first made the value `name` non-finite."""
-    is_nan = trace.non_finite[name]
-    message = f"{name} is {'NaN' if is_nan else 'infinite'}, and nothing is raised"
-    watched = Cover(run_real(program, trace.case, is_bad=torch.isnan if is_nan else torch.isinf), SizeSet(), Basis.RAN)
-    suspects = [call for call in watched.calls if call.non_finite]
-    output = next((v for path, v in watched.outputs() if tree.spell("output", path) == name), None)
-    if output is not None and output.source is not None:  # some NaNs are made and then masked
-        reaching = {output.source, *output.source.ancestors()}
-        suspects = [call for call in suspects if call in reaching]
-    culprit = trace.by_key.get(suspects[0].key) if suspects else None
-    if culprit is not None:
-        return Symptom(Kind.NON_FINITE, message, culprit.site, culprit.location, culprit, culprit.inputs)
-    module = "" if name.startswith("output") else name.split(" ")[-1].rpartition(".")[0]
-    last = next((call for call in reversed(trace.calls) if call.site.module == module), None)
-    return Symptom(Kind.NON_FINITE, message, Site(module), last.location if last and module else program.location())
+def _stray_write(trace: Trace, reference: Trace) -> Symptom | None:
+    """A call that writes to a copy at other sizes, and to the model's own state here."""
+    for call in trace.calls:
+        twin = reference.by_key.get(call.key) if call.overwrites else None
+        if twin is not None and not twin.overwrites:
+            message = (
+                f"{call.name}() overwrites {call.overwrites}, though at batch {reference.size} it writes to a copy, "
+                "and nothing is raised"
+            )
+            return Symptom(Kind.STATE, message, call.site, call.location, call, call.inputs)
+    return None

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import private, tree
+from ..core import contents, private
 from ..core.tree import Inputs
 from ..errors import describe
 from . import machine, settings
@@ -60,7 +60,8 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
 def backward(output: Any) -> None:
     """Backward from every output, with uneven weights so that gradients through a normalisation do not cancel."""
     with machine.own_code():
-        live = [t for t in tree.tensors(output) if t.requires_grad and t.layout == torch.strided and not t.is_nested]
+        tensors = contents.results(output).values()
+        live = [t for t in tensors if t.requires_grad and t.layout == torch.strided and not t.is_nested]
         weights = [cotangent(t) for t in live]
     if live:
         private.run_backward(live, weights)
@@ -68,7 +69,7 @@ def backward(output: Any) -> None:
 
 def backward_from_means(output: Any) -> None:
     """Backward that takes the memory that a real loss would."""
-    losses = [t.float().mean() for t in tree.tensors(output) if t.requires_grad]
+    losses = [t.float().mean() for t in contents.results(output).values() if t.requires_grad]
     if losses:
         torch.stack(losses).sum().backward()
 

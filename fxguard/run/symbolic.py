@@ -33,7 +33,7 @@ _ROW_WISE = frozenset({
     "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh", "dropout", "add", "add_",
     "sub", "mul", "mul_",
 })  # fmt: skip
-_INDEXING = frozenset({"embedding", "__getitem__", "index_select", "gather", "one_hot", "cross_entropy", "scatter"})
+_CUTTING = {"unbind": 1, "split": 2, "chunk": 2}  # the position of `dim`
 _LOGICAL = frozenset({"any", "all", "equal", "allclose"})
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 
@@ -111,7 +111,7 @@ def _run(
 
     with program.faked(substitute, fake_inputs(program, fakes, batch)) as (model, inputs):
         recorder = _FakeRecorder(program, model, case, _Invoker(fakes, earlier, boundary))
-        recorder.symbols, recorder.watch_extensions = symbols, guarded
+        recorder.symbols, recorder.watch_extensions, recorder.clock = symbols, guarded, program.clock
         try:
             with symbolic_len([namespace for trace in earlier for namespace in trace.namespaces]):
                 take_step(model, inputs, case, recorder)
@@ -171,7 +171,6 @@ class _Invoker:
         self.real = [trace for trace in earlier if trace.real and not trace.error]
         self.template = next((trace for trace in earlier if trace.size > 1 and not trace.error), None)
         self.known: dict[Any, Any] = {}
-        self.counting: set[Call] = set()  # calls whose values count up to the batch size
 
     def __call__(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call.is_kernel:
@@ -184,11 +183,12 @@ class _Invoker:
             raise NeedsData(f"it reads its data ({call.name} at {call.location})")
         if call.name == "__deepcopy__":  # it would copy the fake mode too, and corrupt the heap
             return args[0].clone()
-        self.follow_counts(call)
         if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
             return answer
         if call.name in _ROW_WISE and (result := self.as_in_real_run(call, args)) is not None:
             return result
+        if call.name in _CUTTING and (pieces := self.pieces(call, args)) is not None:
+            return pieces
         run = functools.partial(self.on_any_device, run)
         key = _signature((args, tuple(kwargs.items())))
         changes_input = call.name.endswith("_") and not call.name.endswith("__")
@@ -244,21 +244,29 @@ class _Invoker:
             self.known[key] = self.fakes.empty(shape, result.dtype, args[0].device, result.strides)
         return self.fakes.alias(self.known[key])
 
-    def follow_counts(self, call: Call) -> None:
-        """Fakes have no values, so they cannot tell when `table[arange(B)]` runs off the table's end."""
-        if call.name in ("arange", "tensor", "full", "randperm") and any(isinstance(a, Dim) for a in call.args[:2]):
-            self.counting.add(call)
-        elif counted := [v for v in call.inputs if v.source in self.counting]:
-            table = next((v for v in call.inputs if v not in counted), counted[0])
-            if call.name in _INDEXING and not any(isinstance(n, Dim) for n in table.shape) and table not in counted:
-                raise NeedsData(f"it indexes a fixed table by row number ({call.location})")
-            if not any(v.dtype.is_floating_point for v in call.inputs):
-                self.counting.add(call)
+    def pieces(self, call: Call, args: tuple[Any, ...]) -> tuple[torch.Tensor, ...] | None:
+        """Cut a fixed axis, such as time, with one piece of each length. torch takes 30 ms for each of its own."""
+        twin = self.template.by_key.get(call.key) if self.template else None
+        dim = call.argument(_CUTTING[call.name], "dim", 0)
+        if twin is None or not args or len(call.inputs) > 1 or type(dim) is not int or not _same_constants(call, twin):
+            return None
+        x, then = call.inputs[0], twin.inputs[0]
+        if x.rank != then.rank or not twin.outputs or _fixed(x)[dim] != then.shape[dim]:
+            return None
+        if call.name == "unbind":
+            piece = args[0].select(dim, 0)
+            return tuple(self.fakes.alias(piece) for _ in twin.outputs)
+        lengths = [value.shape[dim] for value in twin.outputs]
+        by_length = {length: args[0].narrow(dim, 0, length) for length in set(lengths)}
+        return tuple(self.fakes.alias(by_length[length]) for length in lengths)
 
     def replay(self, call: Call) -> bool | None:
-        """The answer that every real run gave to a question such as `x.isnan().any()`, which no size can change."""
+        """The answer that every real run gave to a question such as `x.isnan().any()`.
+
+        Where the size could change it, the call is fragile, and is asked again on real values.
+        """
         source = call if call.name in _LOGICAL else call.inputs[0].source
-        if source is None or source.name not in _LOGICAL or any(v.source in self.counting for v in source.inputs):
+        if source is None or source.name not in _LOGICAL:
             return None
         answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real}
         return answers.pop() if len(answers) == 1 else None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from ..contract.cover import Cover
 from ..contract.records import Case
 from ..core import tree
+from ..run.repeats import refuses_repeats
 from .ledger import Ledger, label
 
 
@@ -22,26 +24,36 @@ def vary_rows(ledger: Ledger) -> bool:
     example, policy = ledger.example, ledger.policy
     if example.size < 2 or not example.regular or not ledger.reference.real or not _rows_may_matter(ledger):
         return False
+    ledger.other_data = "other choices of rows"
     can_shrink = example.size > policy.small_batch and not ledger.run(policy.small_batch).symptom
     size = policy.small_batch if can_shrink else example.size
     baseline = ledger.run(size)
     kinds: dict[Hashable, int] = {}  # a row for each behaviour
 
+    def batch_of(rows: Sequence[int]) -> Case:
+        """A row that recurs is a variant, since the model's own data has no repeats."""
+        seen = Counter[int]()
+        numbers = []
+        for row in rows:
+            numbers.append(row + example.size * seen[row])
+            seen[row] += 1
+        return Case(size, tuple(numbers))
+
     def cases() -> Iterator[Case]:
         for row in range(example.size):
-            yield Case(size, (row,) * size)
+            yield batch_of([row] * size)
         for one, rest in itertools.permutations(list(kinds.values())[: policy.kinds_of_row], 2):
-            yield Case(size, (one,) + (rest,) * (size - 1))
+            yield batch_of([one] + [rest] * (size - 1))
 
     tried: dict[Hashable, Cover] = {}  # a run for each behaviour
-    for cover in ledger.runner.explore(cases(), policy.varied_rows_cost, ledger.clock):
-        if cover is None:
-            ledger.undecided.append((ledger.sizes, "time ran out for other choices of rows; raise time_limit"))
-            break
-        rows, behaviour = cover.case.rows or (), _behaviour(cover)
+    for cover in ledger.runner.explore(cases(), policy.varied_rows_cost):
+        if refuses_repeats(example, cover.trace):
+            continue
+        rows, behaviour = {row % example.size for row in cover.case.rows or ()}, _behaviour(cover)
         tried.setdefault(behaviour, cover)
-        if len(set(rows)) == 1:
-            kinds.setdefault(behaviour, rows[0])
+        if len(rows) == 1:
+            kinds.setdefault(behaviour, min(rows))
+    ledger.other_data = ""
     works = [not cover.symptom for cover in tried.values()]
     rows_are_to_blame = not all(works) and (not baseline.symptom or any(works))
     for cover in tried.values():
@@ -62,7 +74,8 @@ def _behaviour(cover: Cover) -> Any:
     """What the data made the model do."""
     trace = cover.trace
     choices = tuple((c.result is True, *(min(v.shape[0], 2) for v in c.outputs if v.rank)) for c in trace.reads)
-    return label(cover), choices, tuple(type(leaf) for _, leaf in tree.leaves(trace.output))
+    widths = tuple(value.shape[1:] for value in trace.results.values())
+    return label(cover), choices, widths, tuple(type(leaf) for _, leaf in tree.leaves(trace.output))
 
 
 def vary_seed(ledger: Ledger) -> None:
@@ -70,6 +83,7 @@ def vary_seed(ledger: Ledger) -> None:
     runner, reference, policy = ledger.runner, ledger.reference, ledger.policy
     if not reference.real or not (reference.drew_in_python or _is_steered_by_chance(ledger)):
         return
+    ledger.other_data = "other random numbers"
     sizes = list(filter(runner.can_afford, sorted({reference.size, ledger.sizes.first})))
     sites, quiet = {call.site for call in reference.calls}, 0
     for seed in range(1, policy.most_seeds + 1):
@@ -79,7 +93,8 @@ def vary_seed(ledger: Ledger) -> None:
         quiet = 0 if new else quiet + 1
         is_costly = sum(trace.cost for trace in traces) >= policy.seed_cost
         if quiet >= (policy.quiet_seeds_if_costly if is_costly else policy.quiet_seeds):
-            return
+            break
+    ledger.other_data = ""
 
 
 def _is_steered_by_chance(ledger: Ledger) -> bool:

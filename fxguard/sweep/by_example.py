@@ -9,12 +9,12 @@ from ..contract.cover import Basis, Cover
 from ..contract.records import Case, Symptom
 from ..run.machine import OutOfMemory
 from ..sizes import SizeSet
+from .by_backward import takes_new_path
 from .generalise import formulas
 from .ledger import Ledger
 
 # Each library words this in its own way, as in "Not compiled with CPU support".
 _NO_CPU_KERNEL = re.compile(r"cuda|gpu|cpu", re.IGNORECASE)
-_SMALL_SIZES = (2, 4, 1)  # tried in a mode that rejects the example
 
 
 class Rejected(Exception):
@@ -27,34 +27,51 @@ class Rejected(Exception):
 def anchor(ledger: Ledger, required: bool) -> bool:
     """Give the runner its reference. Returns False if the model cannot run on this machine.
 
-    Raises Rejected if the model fails on the example, and unless the mode is `required`, at all small sizes too.
+    Raises Rejected if the model fails on the example, and unless the mode is `required`, at other sizes too.
     """
     runner, size = ledger.runner, ledger.example.size
-    first = ledger.run(size, thorough=True, brief=size > 1 and 1 in ledger.sizes)
-    if first.trace.skipped_backward and _fails_in_backward(runner.run(Case(1))):
+    first = ledger.run(size, thorough=True, brief=size > 1 and 1 in ledger.sizes, timed=False)
+    if first.trace.skipped_backward and _needs_own_backward(first, runner.run(Case(1), timed=False)):
         del runner.real[first.case], ledger.by_trace[first.trace]  # the example must show whether the size is to blame
-        first = ledger.run(size, thorough=True)
+        first = ledger.run(size, thorough=True, timed=False)
     if first.symptom and ledger.program.device.type == "cpu" and _lacks_kernel(first, first.symptom):
         _give_up_on_kernel(ledger, first, first.symptom)
         return False
     working = first
     if first.raised:
-        others = (ledger.run(n, thorough=True) for n in _SMALL_SIZES if n != size and not required)
-        working = next((cover for cover in others if not cover.raised), first)
-        if working is first:
+        working = first if required else _first_that_works(ledger, first)
+        if working.raised:
             raise Rejected(first)
-    second = ledger.run(2, thorough=True) if working.size == 1 else working
+    second = ledger.run(2, thorough=True, timed=False) if working.size == 1 else working
     runner.reference = (working if second.raised else second).trace
     for cover in ledger.covers:  # only now can their silent failures be told
         ledger.enter(runner.cover(cover.trace))
+    if 1 in ledger.sizes and ledger.run(1, timed=False).symptom and 2 in ledger.sizes:
+        ledger.run(2, timed=False)
     _learn_kernels(ledger)
-    if 1 in ledger.sizes and ledger.run(1).symptom and 2 in ledger.sizes:
-        ledger.run(2)
     return True
 
 
-def _fails_in_backward(cover: Cover) -> bool:
-    return bool(cover.trace.non_finite or (cover.symptom and cover.symptom.in_backward))
+def _first_that_works(ledger: Ledger, first: Cover) -> Cover:
+    """A run that shows that the mode can run at all; failing that, `first`."""
+    policy, spent = ledger.policy, 0.0
+    for size in dict.fromkeys((*policy.other_sizes, ledger.sizes.first, ledger.sizes.last)):
+        is_small = size <= policy.small_batch
+        is_affordable = spent < policy.other_sizes_cost and ledger.runner.can_run(size)
+        if size == first.size or not (is_small or is_affordable):
+            continue
+        with contextlib.suppress(OutOfMemory):
+            cover = ledger.run(size, thorough=True, timed=not is_small)
+            if not cover.raised:
+                return cover
+            spent += cover.trace.cost
+    return first
+
+
+def _needs_own_backward(example: Cover, one_row: Cover) -> bool:
+    if one_row.trace.non_finite or (one_row.symptom and one_row.symptom.in_backward):
+        return True
+    return not one_row.symptom and takes_new_path(example.trace, [one_row.trace])
 
 
 def _learn_kernels(ledger: Ledger) -> None:
@@ -78,7 +95,7 @@ def _lacks_kernel(cover: Cover, error: Symptom) -> bool:
 
 def _give_up_on_kernel(ledger: Ledger, first: Cover, error: Symptom) -> None:
     """Nothing is decided, but rules can still predict from the calls up to the kernel."""
-    others = [ledger.enter(ledger.runner.run(Case(first.size + n)), ()).trace for n in (1, 2)]
+    others = [ledger.enter(ledger.runner.run(Case(first.size + n), timed=False), ()).trace for n in (1, 2)]
     shapes = formulas(first.trace, others, ledger.policy)
     ledger.enter(first, ledger.sizes, basis=Basis.INFERRED, fails_at=SizeSet(), shapes=shapes)
     name = error.call.name if error.call else first.trace.extension

@@ -11,9 +11,12 @@ import numpy as np
 from ..contract.cover import Cover
 from ..contract.records import Kind, Trace
 from ..core.formula import BATCH, Dim, evaluate
+from ..run.fragile import fragility
 from ..run.machine import OutOfMemory
 from ..run.recorder import NeedsData
 from ..sizes import union
+from .by_backward import examine_backward
+from .by_values import examine_values
 from .ledger import Ledger
 from .pattern import UNKNOWN
 
@@ -26,10 +29,16 @@ def cover_symbolically(ledger: Ledger) -> bool:
     for size in _worth_running(ledger, classes):
         with contextlib.suppress(OutOfMemory):  # the shapes speak for it, as for any size that is too large to run
             ledger.run(size)
+    hidden = [failure for symbolic in classes for failure in examine_values(ledger, symbolic)]
+    hidden += [failure for symbolic in classes for failure in examine_backward(ledger, symbolic)]
+    expected = union(failure.sizes for failure in hidden)
     for symbolic in classes:
         for real in ledger.covers:
-            if real.size in symbolic.trace.valid_for and not real.case.rows and not _agree(ledger, symbolic, real):
+            if real.size not in symbolic.trace.valid_for or real.case.rows:
+                continue
+            if not (real.symptom if real.size in expected else _agree(ledger, symbolic, real)):
                 raise NeedsData(f"the run at batch {real.size} contradicts the shapes")
+    ledger.hidden += hidden
     # A real run that raised in a kernel has not seen the kernels after it.
     seen = union(c.sizes for c in ledger.covers if not (c.symptom and c.symptom.call and c.symptom.call.is_kernel))
     for symbolic in classes:
@@ -48,6 +57,8 @@ def _classes(ledger: Ledger) -> list[Cover] | None:
         classes.append(replace(cover, sizes=cover.trace.valid_for & left))
         left = (left - cover.trace.valid_for) & ledger.left()
         if left and _are_too_many(ledger, classes):
+            if fragility(classes[0]).can_raise:
+                raise NeedsData("it has many paths, and calls that can fail on their values")
             return None
         hint = left.first  # never a large one first: the code may loop over its rows
     return classes
@@ -78,6 +89,7 @@ def _agree(ledger: Ledger, symbolic: Cover, real: Cover) -> bool:
 def _worth_running(ledger: Ledger, classes: list[Cover]) -> Iterator[int]:
     """Sizes to run for real: the first of each class, those with an inner axis of one, and a few cheap ones."""
     runner, policy = ledger.runner, ledger.policy
+    yield from _named_sizes(ledger)
     for cover in classes:
         if cover.sizes and (cover.symptom or len(classes) > 1) and runner.can_afford(cover.sizes.first):
             yield cover.sizes.first
@@ -92,6 +104,17 @@ def _worth_running(ledger: Ledger, classes: list[Cover]) -> Iterator[int]:
             yield size
     if runner.can_afford(ledger.sizes.last) and runner.cost_at(ledger.sizes.last) < policy.largest_size_cost:
         yield ledger.sizes.last
+
+
+def _named_sizes(ledger: Ledger) -> Iterator[int]:
+    """A caller who names a few sizes, such as an epoch's, will meet each of them."""
+    runner, policy, spent = ledger.runner, ledger.policy, 0.0
+    if len(ledger.sizes) > policy.few_sizes or ledger.program.is_meta:
+        return
+    for size in ledger.sizes:
+        if spent < policy.few_sizes_cost and runner.bytes_at(size) <= policy.few_sizes_bytes:
+            spent += runner.cost_at(size)
+            yield size
 
 
 def _with_a_length_of_one(trace: Trace, sizes: np.ndarray) -> list[int]:

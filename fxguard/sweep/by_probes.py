@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
+from torch import nn
+
 from ..contract.cover import Basis, Cover
 from ..contract.records import Case
+from ..core import private
 from ..run.machine import OutOfMemory
 from ..run.real import Samples, run_real
 from ..run.recorder import NeedsData
+from .by_backward import takes_new_path
 from .generalise import formulas
 from .ledger import Ledger, label
 from .pattern import UNKNOWN, Effort, Pattern, Probe, find_pattern
+
+_ABOUT_ROWS = re.compile("batch|chunk|group|ghost|split|block|step|rows")  # as the names of settings are
 
 
 def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
@@ -19,11 +27,23 @@ def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
     effort = Effort(largest, policy.shown_at, policy.probe_cost, policy.every_size_cost)
     if ledger.example.lists:
         effort = Effort(largest, policy.shown_at_for_lists, policy.probe_cost_for_lists, policy.every_size_cost)
-    pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock)
+    pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock, _hints(ledger))
     probed = [cover for _, cover in sorted(prober.probed.items())]
     _learn_late_kernels(ledger, probed)
     _infer(ledger, pattern, probed)
     ledger.give_up("only size-by-size runs can tell, and they ran out of time or memory; raise time_limit")
+
+
+def _hints(ledger: Ledger) -> list[int]:
+    """Numbers that may be the size of the pieces that the model cuts its batch into."""
+    splits = [call.argument(1, "split_size") for call in ledger.reference.calls if call.name == "split"]
+    settings = [value for module in ledger.program.model.modules() for value in _batch_settings(module)]
+    numbers = [n for n in (*splits, *settings) if type(n) is int and ledger.example.size < n < ledger.sizes.last]
+    return list(dict.fromkeys(numbers))[: ledger.policy.most_hints]
+
+
+def _batch_settings(module: nn.Module) -> list[object]:
+    return [value for name, value in private.own_attributes(module) if _ABOUT_ROWS.search(name)]
 
 
 class _Prober:
@@ -31,9 +51,9 @@ class _Prober:
         self.ledger, self.runner, self.policy, self.fakeable = ledger, ledger.runner, ledger.policy, fakeable
         self.probed = {cover.size: cover for cover in ledger.covers if not cover.case.rows}
         self.kept_calls = 0
-        limits = [min(self.runner.largest_within(memory), size) for memory, size in self.policy.probe_limits]
+        limits = [self.runner.largest_within(memory, size) for memory, size in self.policy.probe_limits]
         if len(ledger.sizes) <= self.policy.few_sizes:
-            limits.append(self.runner.largest_within(self.policy.few_sizes_bytes))
+            limits.append(self.runner.largest_within(self.policy.few_sizes_bytes, ledger.sizes.last))
         self.largest_real = max(ledger.example.size, *limits)
 
     def probe(self, size: int) -> Probe:
@@ -51,7 +71,9 @@ class _Prober:
         # Fake tensors save memory and arithmetic, but cost more for each call.
         if self.fakeable and not self.runner.can_afford(size):
             try:
-                return self.runner.run_without_data(size)
+                cover = self.runner.run_without_data(size)
+                if not self.needs_backward(cover):
+                    return cover
             except NeedsData:
                 self.fakeable = False
         if size > self.largest_real or self.runner.program.is_meta:
@@ -60,6 +82,12 @@ class _Prober:
             return self.runner.run(Case(size))
         except OutOfMemory:
             return None
+
+    def needs_backward(self, fake: Cover) -> bool:
+        if not self.runner.program.training or fake.symptom or fake.size > self.largest_real:
+            return False
+        real = [trace for trace in self.runner.real.values() if not trace.error]
+        return bool(real) and takes_new_path(fake.trace, real)
 
 
 def _learn_late_kernels(ledger: Ledger, probed: list[Cover]) -> None:

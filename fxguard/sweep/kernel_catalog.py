@@ -12,13 +12,13 @@ from ..contract.cover import Basis, Cover, Failure
 from ..contract.kernel import Kernel
 from ..contract.records import Call, Case, Kind, Symptom, Trace, Value
 from ..core import private, tree
+from ..core.clock import Clock
 from ..core.formula import BATCH, Dim, evaluate
 from ..repair import Function, Repair, Site
 from ..run.program import Program
 from ..run.real import Samples, run_real
 from ..run.recorder import NeedsData
 from ..sizes import SizeSet
-from .clock import Clock
 from .kernel_layout import Sighting, kernel_between
 from .lone_kernel import LoneKernel
 from .pattern import UNKNOWN, Label

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..contract.kernel import Kernel
 from ..contract.records import Call, Kind, Value, values_in
 from ..core import private, tree
+from ..core.clock import Clock
 from ..core.policy import Policy
 from ..core.tree import Inputs
 from ..errors import describe
@@ -26,7 +27,6 @@ from ..run.locate import extension_name, is_users, profiled
 from ..run.program import progress
 from ..run.step import cotangent
 from ..sizes import LARGEST, SizeSet
-from .clock import Clock
 from .pattern import UNKNOWN, Effort, Label, Pattern, Probe, find_pattern
 
 # Code that uses none of these names cannot tell one row count from another.

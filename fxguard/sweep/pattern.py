@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.clock import Clock, OutOfTime
 from ..core.policy import Policy
 from ..sizes import Array, SizeSet
-from .clock import Clock
 
 #: None where the size works; otherwise anything that tells one failure from another.
 Label = Hashable
@@ -83,13 +83,9 @@ def find_pattern(
 ) -> Pattern:
     """`hints` are sizes that may be boundaries."""
     search = _Search(sizes, probe, effort, policy, clock)
-    with contextlib.suppress(_OutOfTime):
+    with contextlib.suppress(OutOfTime):
         return search.run(hints)
     return Pattern(search.probes, cut_short=True)
-
-
-class _OutOfTime(Exception):
-    pass
 
 
 class _Search:
@@ -131,8 +127,7 @@ class _Search:
             if size in self.probes:
                 continue
             expected = self.cost(size)
-            if not self.clock.allows(expected):
-                raise _OutOfTime
+            self.clock.require(expected)
             with self.clock.running(expected):
                 self.probes[size], cost = self.probe(size)
             if self.probes[size] != UNKNOWN:

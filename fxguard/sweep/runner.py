@@ -6,14 +6,17 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from ..contract.cover import Basis, Cover
+from ..contract.listener import Listener
 from ..contract.records import Case, Trace
+from ..core.clock import Clock
 from ..repair import Plan
 from ..run import symbolic
 from ..run.program import Program
-from ..run.real import Samples, run_real
+from ..run.real import Samples, run_with_listener
+from ..run.repeats import run_fairly
 from ..run.silent import silent_symptom
 from ..sizes import SizeSet
-from .clock import Clock
+from .footprint import Footprint, largest_where
 from .kernel_catalog import KernelCatalog
 
 
@@ -21,7 +24,7 @@ class Runner:
     """A cover that it gives stands for its own size alone, and has its symptom once there is a `reference`."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.policy = program, program.policy
+        self.program, self.policy, self.clock = program, program.policy, program.clock
         self.kernels = KernelCatalog()
         self.real: dict[Case, Trace] = {}
         self.concrete: dict[int, Trace] = {}  # on fake tensors
@@ -31,6 +34,7 @@ class Runner:
         self.ran = SizeSet()
         self.has_many_classes = False  # symbolic runs were tried, and each covered too few sizes
         self._covers: dict[Trace, Cover] = {}
+        self._footprint: tuple[object, Footprint] | None = None  # with what it was made from
 
     def with_repairs(self, plan: Plan, stale: Collection[Trace]) -> Runner:
         """The next round's runner. A repair does nothing where the model works, so most such traces are kept."""
@@ -45,13 +49,14 @@ class Runner:
         result.kernels, result.has_many_classes = self.kernels, self.has_many_classes
         return result
 
-    def run(self, case: Case, thorough: bool = False, brief: bool = False) -> Cover:
-        """A real run, or for a model on the meta device the nearest thing to one."""
+    def run(self, case: Case, thorough: bool = False, brief: bool = False, timed: bool = True) -> Cover:
+        """A real run, or on the meta device the nearest thing to one. If `timed`, it may raise OutOfTime."""
         if self.program.is_meta:
             return self.run_without_data(case.size)
         if case not in self.real or (thorough and not self.real[case].thorough):
             samples: Samples | None = {} if thorough else None
-            trace = self.real[case] = run_real(self.program, case, samples=samples, brief=brief)
+            clock = self._clock_for(case) if timed else None
+            trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief)
             self.ran |= [case.size]
             if samples:
                 self.samples[trace] = samples
@@ -75,16 +80,26 @@ class Runner:
         program = self.program.with_repairs(plan)
         if program.is_meta:
             return self._judged(symbolic.run_concrete(program, case.size, self.evidence(), None), program)
-        return self._judged(run_real(program, case), program)
+        return self._judged(run_fairly(program, case, self.reference, self._clock_for(case)), program)
 
-    def explore(self, cases: Iterable[Case], budget: float, clock: Clock) -> Iterator[Cover | None]:
-        """Run cases in turn until they have cost `budget`. Ends with None if the clock stops that."""
+    def listen(self, case: Case, listener: Listener) -> Cover:
+        """A forward whose tensors the listener sees. It is not kept."""
+        return _unjudged(run_with_listener(self.program, case, listener, self._clock_for(case)))
+
+    def _clock_for(self, case: Case) -> Clock:
+        """Raises OutOfTime rather than start a run that would not end in time."""
+        cost = self.cost_at(case.size)
+        if cost > self.policy.trifling_cost:
+            self.clock.require(cost)
+        return self.clock
+
+    def explore(self, cases: Iterable[Case], budget: float) -> Iterator[Cover]:
+        """Run cases in turn until they have cost `budget`."""
         for case in cases:
-            cost = self.cost_at(case.size)
-            if not clock.allows(cost):
-                yield None
-                return
-            with clock.running(cost):
+            cost = 0.0 if case in self.real else self.cost_at(case.size)
+            if cost:
+                self.clock.require(cost)
+            with self.clock.running(cost):
                 cover = self.run(case)
             yield cover
             budget -= cover.trace.cost
@@ -94,7 +109,8 @@ class Runner:
     def forget_calls(self, cover: Cover) -> Cover:
         """Keep only the outcome of a run that worked, to save memory."""
         bare = replace(cover.trace, calls=(), reads=(), stored_nans=())
-        bare = replace(bare, output=_unjudged(bare).output)  # whose values no longer lead to the calls
+        copy = _unjudged(bare)  # whose values no longer lead to the calls
+        bare = replace(bare, output=copy.output, results=dict(copy.outputs()))
         del self._covers[cover.trace]
         if bare.real:
             self.real[bare.case] = bare
@@ -120,19 +136,44 @@ class Runner:
             return _unjudged(trace)
         return replace(_unjudged(trace), symptom=silent_symptom(program, trace, self.reference))
 
-    def largest_within(self, allowance: int) -> int:
-        """The largest size whose real run needs at most `allowance` bytes for activations."""
-        return allowance * self.reference.size // max(self.reference.bytes, 1) if self.reference else 0
+    def footprint(self) -> Footprint | None:
+        """None until some run has worked."""
+        measured = [trace for trace in self.evidence() if trace.calls and trace.case == Case(trace.size)]
+        largest = max((trace.size for trace in measured if not trace.error), default=0)
+        # It is made again only when that would tell it something new, since its making takes as long as a run.
+        state = largest.bit_length(), min(len(measured), 2), len(self.symbolic)
+        if largest and (self._footprint is None or self._footprint[0] != state):
+            self._footprint = state, Footprint(measured, self.symbolic)
+        return self._footprint[1] if self._footprint else None
+
+    def bytes_at(self, size: int) -> float:
+        """What a real run needs for its activations. With no run that works, as much as a failed one had made."""
+        if footprint := self.footprint():
+            return footprint.at(size)
+        return max((trace.bytes * size / trace.size for trace in self.real.values()), default=0)
+
+    def largest_within(self, allowance: int, limit: int) -> int:
+        """The largest size up to `limit` whose real run needs at most `allowance` bytes."""
+        return largest_where(lambda size: self.bytes_at(size) <= allowance, limit)
 
     def cost_at(self, size: int) -> float:
         """Roughly what a real run costs."""
         costs = (trace.cost * max(size / trace.size, 1) for trace in self.real.values() if not trace.error)
-        return min(costs, default=0.0)
+        in_line = min(costs, default=0.0)
+        return in_line and max(in_line, self.policy.cost(0, int(self.bytes_at(size)), self.program.training))
 
     def can_afford(self, size: int) -> bool:
         """Whether a real run that is not strictly needed is small enough to be worth making."""
-        optional = min(self.largest_within(self.policy.optional_bytes), self.policy.optional_size)
-        return not self.program.is_meta and size <= max(self.program.example.size, 2, optional)
+        return self._fits(size, self.policy.optional_bytes, self.policy.optional_size)
+
+    def can_run(self, size: int) -> bool:
+        """The same for a run that alone can tell what the model does."""
+        return any(self._fits(size, memory, limit) for memory, limit in self.policy.probe_limits)
+
+    def _fits(self, size: int, allowance: int, limit: int) -> bool:
+        if self.program.is_meta:
+            return False
+        return size <= max(self.program.example.size, 2) or (size <= limit and self.bytes_at(size) <= allowance)
 
 
 def _unjudged(trace: Trace) -> Cover:

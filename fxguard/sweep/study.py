@@ -11,28 +11,30 @@ from torch import nn
 from ..batches import Batches
 from ..contract.cover import Cover
 from ..contract.kernel import Kernel, Probes
+from ..contract.listener import Listener
 from ..contract.records import Call, Case
 from ..contract.study import Study
+from ..core.clock import Clock, OutOfTime
 from ..core.location import Location
 from ..errors import PatchError
 from ..repair import Plan, Site
 from ..run import replicas
-from ..run.machine import own_code
-from .clock import Clock
+from ..run.machine import own_code, reason
 from .lone_kernel import LoneKernel
 from .pattern import UNKNOWN
 from .runner import Runner
 from .sweep import Sweep
 
 
-def open_studies(sweeps: Sequence[Sweep], batches: Batches, target: str, clock: Clock) -> list[Study]:
+def open_studies(sweeps: Sequence[Sweep], batches: Batches, target: str) -> list[Study]:
     """One for each mode, with lists of their own, so that what a rule does to them reaches no other."""
     studies: list[Study] = []
     for sweep in sweeps:
         program = sweep.runner.program
         study = _SweepStudy(
             program.model, program.example, program.training, program.device.type, target, batches, program.policy,
-            list(sweep.covers), list(sweep.failures), list(sweep.undecided), studies, sweep, clock, clock.left,
+            list(sweep.covers), list(sweep.failures), list(sweep.undecided), [], studies, sweep, program.clock,
+            program.clock.left,
         )  # fmt: skip
         studies.append(study)
     return studies
@@ -73,11 +75,19 @@ class _SweepStudy(Study):
 
     def explore(self, cases: Iterable[Case]) -> Iterator[Cover]:
         cases = list(itertools.islice(cases, self.policy.rule_cases))
+        covers: list[Cover] = []
+        try:
+            with own_code():
+                covers.extend(self.runner.explore(cases, self.policy.rule_cases_cost))
+        except OutOfTime as error:
+            self.undecided.append((self.sizes, reason(error, "a rule's own cases")))
+        return iter(covers)
+
+    def listen(self, case: Case, listener: Listener) -> Cover | None:
+        if self.runner.program.is_meta:
+            return None
         with own_code():
-            covers = list(self.runner.explore(cases, self.policy.rule_cases_cost, self.clock))
-        if None in covers:
-            self.undecided.append((self.sizes, "time ran out for a rule's own cases; raise time_limit"))
-        return filter(None, covers)
+            return self.runner.listen(case, listener)
 
     def trial(self, case: Case, plan: Plan) -> Cover:
         for site, _ in plan:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 from ..contract.cover import Basis, Cover, Failure
 from ..contract.kernel import Kernel
 from ..contract.records import Case, Trace
+from ..core.clock import OutOfTime
 from ..errors import UsageError
 from ..run import machine
 from ..run.recorder import NeedsData
+from ..run.repeats import refuses_repeats
 from ..sizes import SizeSet
 from .by_data import vary_rows, vary_seed
 from .by_example import Rejected, anchor
 from .by_guards import cover_symbolically
 from .by_probes import cover_by_probing
-from .clock import Clock
 from .ledger import Ledger
 from .runner import Runner
 
@@ -30,15 +31,16 @@ class Sweep:
     failures: tuple[Failure, ...] = ()
     undecided: tuple[tuple[SizeSet, str], ...] = ()  # each with its reason
     kernel_rows: Mapping[Kernel, int] = field(default_factory=dict)  # the most that the covers give each kernel
+    values_inferred: SizeSet = field(default_factory=SizeSet)  # see Ledger.inferred
 
     @property
     def training(self) -> bool:
         return self.runner.program.training
 
 
-def sweep(runner: Runner, sizes: SizeSet, clock: Clock, required: bool) -> Sweep:
-    """Raises Rejected if the model fails on the example, and unless the mode is `required`, at all small sizes too."""
-    ledger = Ledger(runner, sizes, clock)
+def sweep(runner: Runner, sizes: SizeSet, required: bool) -> Sweep:
+    """Raises Rejected if the model fails on the example, and unless the mode is `required`, at other sizes too."""
+    ledger = Ledger(runner, sizes)
     try:
         _decide(ledger, required)
     except (Rejected, UsageError):
@@ -47,6 +49,8 @@ def sweep(runner: Runner, sizes: SizeSet, clock: Clock, required: bool) -> Sweep
         if not ledger.by_trace and reason.trace:
             ledger.enter(runner.cover(reason.trace), ())
         ledger.give_up(f"the model has no data on the meta device, and {reason}")
+    except OutOfTime as error:
+        ledger.undecided.append((ledger.unshown(), machine.reason(error, ledger.other_data or "the sweep")))
     except machine.OutOfMemory as error:
         ledger.give_up(f"a run that the others depend on ran out of memory ({error}); pass a smaller example")
     except (machine.OwnError, Exception) as error:
@@ -54,14 +58,16 @@ def sweep(runner: Runner, sizes: SizeSet, clock: Clock, required: bool) -> Sweep
     nothing = Cover(Trace(Case(ledger.example.size), runner.program.training, real=False), SizeSet(), Basis.PROVEN)
     covers = tuple(ledger.covers) or (nothing,)
     failures = [cover.failure for cover in covers if cover.failure and cover.failure.sizes]
+    failures += ledger.hidden_failures()
     kernel_rows: Mapping[Kernel, int] = {}
     try:
-        hidden, undecided, kernel_rows = runner.kernels.examine(covers, clock)
+        hidden, undecided, kernel_rows = runner.kernels.examine(covers, runner.clock)
         failures += hidden
         ledger.undecided += undecided
-    except (machine.OutOfMemory, machine.OwnError, Exception) as error:
+    except (OutOfTime, machine.OutOfMemory, machine.OwnError, Exception) as error:
         ledger.undecided.append((sizes, machine.reason(error, "probing a kernel")))
-    return Sweep(runner, covers, tuple(failures), tuple(ledger.undecided), kernel_rows)
+    inferred = ledger.inferred - ledger.really_run()
+    return Sweep(runner, covers, tuple(failures), tuple(ledger.undecided), kernel_rows, inferred)
 
 
 def failing_everywhere(runner: Runner, cover: Cover, sizes: SizeSet) -> Sweep:
@@ -75,7 +81,17 @@ def _decide(ledger: Ledger, required: bool) -> None:
     with machine.watching():
         if anchor(ledger, required) and not vary_rows(ledger):
             _cover_sizes(ledger)
+            _excuse_repeats(ledger)
             vary_seed(ledger)
+
+
+def _excuse_repeats(ledger: Ledger) -> None:
+    """A model may insist that its rows differ. Then it is our batch that fails, and not the size."""
+    for cover in ledger.covers:
+        if cover.sizes and refuses_repeats(ledger.example, cover.trace):
+            ledger.enter(cover, fails_at=SizeSet())
+            reason = "the model refuses repeated rows: pass a function that makes an example of any size"
+            ledger.undecided.append((cover.sizes, reason))
 
 
 def _cover_sizes(ledger: Ledger) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..contract.faults import Fault
 from ..contract.records import Case, Kind
-from ..core import tree
+from ..core import contents, tree
 from ..core.tree import Inputs
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
@@ -32,6 +32,7 @@ from ..sizes import SizeSet, union
 from ..sweep.sweep import Sweep
 from . import closeness
 
+_NO_TIME = "time ran out; raise time_limit"
 _PARTS = ("outputs", "gradients", "buffers")
 _IN_PLACE = Graphs(obstacle="is repaired in place", keeps_root_class=True)
 #: The forms that a model is given if it fails with graphs, in the order in which they are tried.
@@ -167,15 +168,24 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_C
             cases[fault.run.case] = None
     for sizes in _sizes_by_repair(repaired):
         cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, diagnosis.job.batches.local.last))))
+    needed = {Case(program.example.size), *(_own_case(fault) for fault in repaired)}
     for case in sorted(cases, key=lambda case: case.size):
         small = case.size <= max(program.example.size, 2)
-        fits = case.size <= runner.largest_within(program.policy.parity_bytes)
-        if small or (fits and runner.cost_at(case.size) < program.policy.parity_cost):
-            yield _Check(program, case, case.size in silent, tf32, diagnosis.graphs)
-        else:
+        fits = runner.bytes_at(case.size) <= program.policy.parity_bytes
+        if not small and not (fits and runner.cost_at(case.size) < program.policy.parity_cost):
             yield _skipped(program, case.size, "too large to run here")
+        elif case not in needed and program.clock.left <= 0:
+            yield _skipped(program, case.size, _NO_TIME)
+        else:
+            yield _Check(program, case, case.size in silent, tf32, diagnosis.graphs)
     if any(f.repair and f.repair.rehearsal() for f in repaired):
         yield _Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
+
+
+def _own_case(fault: Fault) -> Case:
+    """The case that shows a fault. No repair is delivered without a comparison there, however late it is."""
+    is_special = fault.run is not None and fault.run.case != Case(fault.run.size)
+    return fault.run.case if fault.run and is_special else Case(fault.sizes.first)
 
 
 def _is_silent(fault: Fault) -> bool:
@@ -239,8 +249,9 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
         if error:
             return _Outcome(error=error)
         outputs: dict[Any, Any] = {
-            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (torch.Tensor, int, float, str))
+            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))
         }
+        outputs.update(contents.results(output))
         parts = {
             "outputs": {"type": type(output).__name__, **outputs},
             "gradients": {name: p.grad for name, p in leaves.items() if p.grad is not None},

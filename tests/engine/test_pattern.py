@@ -1,8 +1,8 @@
 import pytest
 
 from fxguard import SizeSet
+from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
-from fxguard.sweep.clock import Clock
 from fxguard.sweep.pattern import UNKNOWN, Effort, Probe, find_pattern
 
 SIZES = SizeSet(range(1, 20_001))
@@ -24,8 +24,8 @@ class Countdown(Clock):
     """Allows so many probes, however long they take."""
 
     def allows(self, cost):
-        self.left = round(self.left) - 1
-        return self.left >= 0
+        self.limit -= 1
+        return self.limit >= 0
 
 
 def run(fails, probes=1000):

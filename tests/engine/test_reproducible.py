@@ -59,7 +59,7 @@ def by_kernel(m, x):
 def test_a_pause_in_the_forward_changes_nothing(body, batch, failing, monkeypatch):
     def report():
         torch.manual_seed(0)
-        return fxguard.transform(Net(body), X, batch=batch, mode="train", time_limit=500)[1]
+        return fxguard.transform(Net(body), X, batch=batch, mode="train", time_limit=10**5)[1]
 
     quick = report()
     # The pause moves the clock on rather than sleeping, so that it can be as long as a large model's forward.

@@ -1,0 +1,137 @@
+"""Make the fragile calls of a symbolic run for real, at any size, without the rest of the model.
+
+An excerpt holds them and the calls between them and the samples' own values. Those values are taken from one real run,
+and repeated to fill a batch. It runs on the CPU, where an index past a table's end does no harm.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..contract.cover import Cover
+from ..contract.listener import Listener
+from ..contract.records import Call, CallKey, Kind, Role, Value
+from ..core import private, tree
+from ..core.formula import BATCH, Dim, evaluate
+from ..errors import describe
+from . import finite, machine, settings
+from .fragile import Fragility
+
+_NOISE = 0.05  # on a repeated row, relative to its values
+
+
+class Mishap(NamedTuple):
+    """What went wrong in a replay. With no `kind`, the model would take another path."""
+
+    call: Call
+    kind: Kind | None
+    message: str = ""
+    error_type: type[BaseException] | None = None
+
+
+class Excerpt(Listener):
+    """Must listen to a real run before it can be replayed."""
+
+    def __init__(self, cover: Cover, fragility: Fragility) -> None:
+        self.fragility, self.fragile = fragility, set(fragility.fragile)
+        reaching = cover.reached_from(self.fragile, backwards=True)[::-1]
+        self.calls = [call for call in reaching if call in fragility.following or call in self.fragile]
+        self.given: dict[Value, Tensor] = {}
+        self._wanted: dict[CallKey, dict[int, Value]] = {}  # by their positions among a call's inputs
+        self._shared: set[Value] = set()  # given values that enter a statistic, where equal rows would be unfair
+        self._usual: set[Call] = set()  # those that are not finite where the model works
+        known: set[Value] = set()
+        for call in self.calls:
+            for position, value in enumerate(call.inputs):
+                if value not in known:
+                    self._wanted.setdefault(call.key, {})[position] = value
+                    known.add(value)
+                if call in fragility.following:
+                    self._shared.add(value)
+            known.update(call.outputs)
+        self._needed = [value for wanted in self._wanted.values() for value in wanted.values()]
+
+    def before(self, call: Call, inputs: list[Tensor]) -> None:
+        for position, value in self._wanted.get(call.key, {}).items():
+            tensor = inputs[position] if position < len(inputs) else None
+            if tensor is not None and tensor.dim() == value.rank and tensor.layout == torch.strided:
+                self.given[value] = tensor.detach().to("cpu", copy=True)
+
+    def is_faithful(self, size: int | None) -> bool:
+        """Whether it has all its values, and works at a size where the model is known to."""
+        if len(self.given) < len(self._needed):
+            return False
+        while size and (mishap := self.replay(size)):
+            if mishap.kind is not Kind.NON_FINITE:
+                return False
+            self._usual.add(mishap.call)
+        return True
+
+    def bytes_at(self, size: int) -> int:
+        values = [*self._needed, *(value for call in self.calls for value in call.outputs)]
+        return sum(math.prod(_at(n, size) for n in value.shape) * value.dtype.itemsize for value in values)
+
+    def replay(self, size: int) -> Mishap | None:
+        settings.seed()
+        tensors = {value: self._filled(value, size) for value in self._needed}
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return tensors[leaf]
+            return torch.device("cpu") if isinstance(leaf, torch.device) else _at(leaf, size)
+
+        for call in self.calls:
+            args, kwargs = tree.substitute((call.args, call.kwargs), (Value, Dim, torch.SymFloat, torch.device), real)
+            try:
+                result = _make(call, args, kwargs)
+            except Exception as error:
+                machine.raise_if_machines(error)
+                return Mishap(call, Kind.RAISES, describe(error), type(error))
+            made = tree.tensors(result)
+            if len(made) != len(call.outputs) or (isinstance(call.result, bool) and result != call.result):
+                return Mishap(call, None)
+            tensors.update(zip(call.outputs, made, strict=True))
+            is_watched = call in self.fragile and call not in self._usual
+            if is_watched and not all(map(finite.is_finite, made)):
+                return Mishap(call, Kind.NON_FINITE, f"{call.name}() gives a value that is not finite")
+        return None
+
+    def _filled(self, value: Value, size: int) -> Tensor:
+        original = tensor = self.given[value]
+        for axis, length in enumerate(value.shape):
+            rows = tensor.shape[axis]
+            if isinstance(length, Dim) and rows:
+                tensor = tensor.index_select(axis, torch.arange(_at(length, size), device="cpu") % rows)
+                if value in self._shared and tensor.shape[axis] > rows:
+                    _disturb(tensor.narrow(axis, rows, tensor.shape[axis] - rows), original)
+        return tensor.clone() if tensor is original and value.role is not Role.PARAMETER else tensor
+
+
+def _disturb(repeats: Tensor, original: Tensor) -> None:
+    """Make repeated rows differ, within the range of the original. Whole numbers may be labels, and stay."""
+    if original.is_floating_point() and original.numel():
+        moved = (repeats * (1 + _NOISE * torch.randn_like(repeats))).clamp(original.min(), original.max())
+        repeats.copy_(torch.where(repeats == repeats.round(), repeats, moved))
+
+
+def _make(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if call.name == "cuda" or (call.name == "to" and any(isinstance(a, str) for a in args)):
+        return args[0].to(call.outputs[0].dtype)
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": "cpu"}
+    function = getattr(call.function, "apply", call.function)  # an autograd Function is recorded by its class
+    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", call.autocast, call.autocast is not None):
+        return function(*args, **kwargs)
+
+
+def _at(number: Any, size: int) -> Any:
+    if isinstance(number, Dim):
+        return int(evaluate(number.formula, {BATCH: size}))
+    if isinstance(number, torch.SymFloat):
+        formula = private.expression(number)[0]
+        return float(evaluate(formula, dict.fromkeys(formula.free_symbols, size)))
+    return number

@@ -1,0 +1,140 @@
+"""Decide what shapes cannot: the calls of a symbolic run that can fail on their values."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from ..contract.cover import Cover
+from ..contract.records import Call, Case, Kind, Role, Symptom
+from ..run.excerpt import Excerpt, Mishap
+from ..run.fragile import Fragility, fragility
+from ..run.machine import OutOfMemory
+from ..run.recorder import NeedsData
+from ..sizes import SizeSet
+from .footprint import largest_where
+from .ledger import Hidden, Ledger
+from .pattern import UNKNOWN, Effort, Pattern, Probe, find_pattern
+
+
+def examine_values(ledger: Ledger, symbolic: Cover) -> list[Hidden]:
+    """The failures that a class of sizes has in its values. Raises NeedsData if only runs of the model can tell."""
+    if not symbolic.sizes or symbolic.symptom or not (weak := fragility(symbolic)).fragile:
+        return []
+    _run_the_ends(ledger, symbolic.sizes)
+    excerpt = _excerpt(ledger, symbolic, weak)
+    if excerpt is None:
+        _do_without_replays(ledger, symbolic, weak)
+        return []
+    pattern, mishaps = _replay(ledger, symbolic.sizes, excerpt)
+    hidden = []
+    for label, mishap in mishaps.items():
+        if sizes := pattern.labelled(label, symbolic.sizes):
+            hidden += _confirm(ledger, symbolic, excerpt, mishap, sizes)
+    unknown = pattern.labelled(UNKNOWN, symbolic.sizes) - ledger.really_run()
+    if pattern.cut_short:
+        ledger.undecided.append((unknown, f"{_spell(weak)}, and time ran out for trying it; raise time_limit"))
+    elif weak.lookups or mishaps:
+        ledger.undecided.append((unknown, f"{_spell(weak)}, and these sizes are too many or too large to try"))
+    ledger.inferred |= symbolic.sizes - pattern.probes if _follows_from_size(weak) else symbolic.sizes
+    return hidden
+
+
+def _follows_from_size(weak: Fragility) -> bool:
+    """Whether a replay is as good as a run of the model: each fragile call looks up numbers that no input made."""
+    if len(weak.lookups) < len(weak.fragile):
+        return False
+    indices = [v for call in weak.lookups for v in call.inputs if not v.dtype.is_floating_point]
+    makers = [call for index in indices if index.source for call in (index.source, *index.source.ancestors())]
+    operands = [*indices, *(value for call in makers for value in call.inputs)]
+    return all(value.role is not Role.INPUT for value in operands) and not any("rand" in c.name for c in makers)
+
+
+def _spell(weak: Fragility) -> str:
+    call = next((c for c in weak.fragile if c in weak.lookups or c.can_fail_on_values), weak.fragile[0])
+    return f"{call.name}() at {call.location} can fail on its values"
+
+
+def _run_the_ends(ledger: Ledger, sizes: SizeSet) -> None:
+    for size in (sizes.first, sizes.last):
+        if ledger.runner.can_afford(size) and ledger.runner.cost_at(size) < ledger.policy.largest_size_cost:
+            with contextlib.suppress(OutOfMemory):
+                ledger.run(size)
+
+
+def _working(ledger: Ledger, symbolic: Cover) -> list[int]:
+    """The sizes of this class at which the model has really run, and worked."""
+    plain = [cover for cover in ledger.covers if cover.real and cover.case == Case(cover.size) and not cover.symptom]
+    return [cover.size for cover in plain if cover.size in symbolic.trace.valid_for]
+
+
+def _excerpt(ledger: Ledger, symbolic: Cover, weak: Fragility) -> Excerpt | None:
+    """None if the calls cannot be replayed."""
+    excerpt, working = Excerpt(symbolic, weak), _working(ledger, symbolic)
+    if ledger.program.is_meta or _cost(ledger, excerpt, symbolic.sizes.first) > ledger.policy.excerpt_cost:
+        return None
+    size = working[0] if working else ledger.reference.size
+    try:
+        ledger.runner.listen(Case(size), excerpt)
+        return excerpt if excerpt.is_faithful(size if working else None) else None
+    except (OutOfMemory, NotImplementedError):  # the latter for a number whose formula we cannot evaluate
+        return None
+
+
+def _do_without_replays(ledger: Ledger, symbolic: Cover, weak: Fragility) -> None:
+    if weak.can_raise:
+        raise NeedsData(_spell(weak))
+    ledger.inferred |= symbolic.sizes
+
+
+def _cost(ledger: Ledger, excerpt: Excerpt, size: int) -> float:
+    calls = len(excerpt.calls) / ledger.policy.unrecorded_calls
+    return calls + excerpt.bytes_at(size) / ledger.policy.bytes_per_call
+
+
+def _replay(ledger: Ledger, sizes: SizeSet, excerpt: Excerpt) -> tuple[Pattern, dict[object, Mishap]]:
+    policy, mishaps = ledger.policy, dict[object, Mishap]()
+
+    def probe(size: int) -> Probe:
+        if size not in sizes:  # the model takes another path there
+            size = sizes.above(size).first or sizes.last
+        try:
+            mishap = excerpt.replay(size)
+        except OutOfMemory:
+            return Probe(UNKNOWN, 0.0)
+        label = mishap and (mishap.call.key, mishap.kind)
+        if mishap:
+            mishaps.setdefault(label, mishap)
+        return Probe(label, _cost(ledger, excerpt, size))
+
+    largest = largest_where(lambda size: _cost(ledger, excerpt, size) <= policy.excerpt_cost, sizes.last)
+    every_size_cost = policy.excerpt_every_size_cost if excerpt.fragility.lookups else 0
+    effort = Effort(largest, largest, policy.excerpt_cost, every_size_cost)
+    pattern = find_pattern(sizes, probe, effort, policy, ledger.clock)
+    # A table ends somewhere, however well the smaller sizes went.
+    runs_off = excerpt.fragility.lookups and largest < sizes.last and pattern.probes.get(largest) is None
+    return replace(pattern, open_ended=pattern.open_ended and not runs_off), mishaps
+
+
+def _confirm(ledger: Ledger, symbolic: Cover, excerpt: Excerpt, mishap: Mishap, sizes: SizeSet) -> list[Hidden]:
+    """Hold a replay's failure against the model, where that is small enough to run."""
+    call, is_inferred = symbolic.trace.by_key[mishap.call.key], not _follows_from_size(excerpt.fragility)
+    doubt = f"{call.name}() at {call.location} may fail on its values"
+    real = None
+    if ledger.runner.can_run(sizes.first):
+        with contextlib.suppress(OutOfMemory):
+            real = ledger.run(sizes.first)
+    if real is not None:
+        if not (real.symptom and real.symptom.call and real.symptom.call.key == call.key):
+            raise NeedsData(doubt)
+        symptom = replace(real.symptom, call=call, operands=call.inputs)
+    elif mishap.kind is Kind.RAISES and _is_picky(excerpt, mishap.call):
+        symptom = Symptom(Kind.RAISES, mishap.message, call.site, call.location, call, call.inputs, mishap.error_type)
+    else:  # the model may yet mask such a value, or work on its other path
+        ledger.undecided.append((sizes, f"{doubt}, and the model is too large to run there"))
+        return []
+    return [Hidden(symbolic.trace, symptom, sizes, is_inferred)]
+
+
+def _is_picky(excerpt: Excerpt, call: Call) -> bool:
+    return call in excerpt.fragility.lookups or call.can_fail_on_values

@@ -1,0 +1,85 @@
+"""The bytes that a real run would make at a size, from the shapes of the runs so far.
+
+They need not grow in line with the batch: a table of pairs grows as its square.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..contract.records import Call, Trace, Value
+from ..core.formula import BATCH, Dim, evaluate
+
+_AS_A_SQUARE = 1.5  # a length that grows faster than this power of the batch counts as its square
+
+
+class Footprint:
+    def __init__(self, measured: Sequence[Trace], symbolic: Sequence[Trace]) -> None:
+        """`measured` are runs at one size each, and at least one of them works."""
+        self.base = max((trace for trace in measured if not trace.error), key=lambda trace: trace.size)
+        smaller = [trace for trace in measured if 2 * trace.size <= self.base.size]
+        other = max(smaller, key=lambda trace: (not trace.error, trace.size), default=None)
+        self.by_degree = _bytes_by_degree(self.base, other)
+        self.classes = [(trace.valid_for, _formulas(trace)) for trace in symbolic if not trace.error]
+
+    def at(self, size: int) -> float:
+        for sizes, formulas in self.classes:
+            if size in sizes:
+                return sum(factor * _product(lengths, size) for lengths, factor in formulas.items())
+        return sum(count * (size / self.base.size) ** degree for degree, count in self.by_degree.items())
+
+
+def largest_where(holds: Callable[[int], bool], limit: int) -> int:
+    """The largest size up to `limit` for a condition that holds up to some size and no further."""
+    return bisect.bisect_left(range(1, limit + 1), True, key=lambda size: not holds(size))
+
+
+def _made(trace: Trace) -> list[tuple[Call, int, Value]]:
+    """Each new tensor, with its position among its call's results."""
+    return [(call, i, value) for call in trace.calls if not call.in_place for i, value in enumerate(call.outputs)]
+
+
+def _formulas(trace: Trace) -> Counter[tuple[Any, ...]]:
+    """For each product of lengths that follow the batch, the bytes that it is multiplied by."""
+    found = Counter[tuple[Any, ...]]()
+    for _, _, value in _made(trace):
+        following = tuple(length.formula for length in value.shape if isinstance(length, Dim))
+        fixed = [length for length in value.shape if not isinstance(length, Dim)]
+        found[following] += math.prod(fixed) * value.dtype.itemsize
+    return found
+
+
+def _product(formulas: Sequence[Any], size: int) -> float:
+    lengths = [float(evaluate(formula, {BATCH: size})) for formula in formulas]
+    return math.prod(lengths)
+
+
+def _bytes_by_degree(base: Trace, other: Trace | None) -> Counter[int]:
+    """The base run's bytes, by the power of the batch that they grow with."""
+    made, made_by_other = _made(base), _made(other) if other else []
+    counts, other_counts = (Counter(call.site for call, _, _ in group) for group in (made, made_by_other))
+    twins = {(call.key, position): value for call, position, value in made_by_other}
+    found = Counter[int]()
+    for call, position, value in made:
+        # A loop's later turns have no twin, and are like its first.
+        twin = twins.get((call.key, position)) or twins.get(((call.site, call.name, 0), 0))
+        if other is None or twin is None or twin.rank != value.rank:
+            degree = max(value.shape.count(base.size), 1)
+        else:
+            is_loop = counts[call.site] > other_counts[call.site]
+            degree = is_loop + _degree(value, twin, base.size / other.size)
+        found[degree] += math.prod(value.shape) * value.dtype.itemsize
+    return found
+
+
+def _degree(value: Value, twin: Value, growth: float) -> int:
+    degree = 0
+    for length, before in zip(value.shape, twin.shape, strict=True):
+        if length != before:
+            is_square = not value.selected and length > before * growth**_AS_A_SQUARE
+            degree += 2 if is_square else 1
+    return degree
