@@ -1,0 +1,1 @@
+"""FXG308: samples that leak into each other."""

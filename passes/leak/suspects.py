@@ -1,0 +1,145 @@
+"""The calls that treat the batch axis as another kind of axis, as far as shapes can tell."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fxguard.rules import Call, Role, Run, Study, Value
+
+from ..shared.axes import batch_axes, only_batch_axis
+from .calm import RECURRENT
+
+_OR_BATCH_DIM = "or, if the example's batch is on another axis, say so with batch_dim"
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "special_softmax", "special_log_softmax"})
+_RUNNING = frozenset({"cumsum", "cumprod", "logcumsumexp", "normalize"})
+_PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "einsum"})
+_WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
+_LOOKUPS = frozenset({"__getitem__", "narrow", "index_select", "embedding"})
+_CASTS = frozenset({"to", "type_as", "float", "dropout", "expand_as", "view_as", "reshape_as", "contiguous"})
+_BATCH_FIRST = 8  # its position in the recurrent functions
+ATTENTION = "multi_head_attention_forward"
+VIEWS = frozenset({"view", "reshape", "view_as", "reshape_as", "unflatten", "flatten"})
+TILING = frozenset({"repeat", "tile"})
+
+
+class Mistake(NamedTuple):
+    message: str
+    suggestion: str
+    warning: bool = False  # it may well be meant
+    is_never_meant: bool = False  # so it is worth a warning even where no output can show it
+
+
+def mistakes(study: Study, run: Run) -> dict[Call, Mistake]:
+    """The calls that mix samples whatever the order of their rows."""
+    found = {call: mistake for call in run.calls if call.outputs and (mistake := _along_the_batch(study, call))}
+    for call in _position_tables(study, run):
+        suggestion = f"index it by the axis of the positions, as in table[: x.size(1)]; {_OR_BATCH_DIM}"
+        found[call] = Mistake("A table of positions is indexed by the sample's row", suggestion)
+    return found
+
+
+def may_interleave(study: Study, call: Call) -> bool:
+    """Whether the call can leave rows in an order that a later one mistakes. Only values can tell."""
+    if not call.inputs or not call.outputs or call.name not in (*VIEWS, *TILING, "cat", *_LOOKUPS, "gather"):
+        return False
+    before, after = (only_batch_axis(study, call, value) for value in (call.inputs[0], call.outputs[0]))
+    if before is None or after is None:
+        return False
+    if call.name in VIEWS:
+        return ahead(call.inputs[0], before.dim) != ahead(call.outputs[0], after.dim)
+    if call.name in (*TILING, "cat"):
+        return after.per_sample > before.per_sample
+    return before.per_sample > 1 and len(call.inputs) > 1
+
+
+def ahead(value: Value, axis: int) -> int:
+    """The product of the lengths before an axis."""
+    return math.prod(value.shape[:axis])
+
+
+def _along_the_batch(study: Study, call: Call) -> Mistake | None:
+    name = call.name
+    if name in _SOFTMAXES and _is_batch(study, call, 0, _softmax_axis(call)):
+        suggestion = f"give it the axis of the classes, such as dim=-1; {_OR_BATCH_DIM}"
+        return Mistake(f"{name}() runs across the samples", suggestion)
+    if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
+        return Mistake(f"{name}() runs across the samples", "give it another axis, unless that is meant", warning=True)
+    if name == ATTENTION and _is_batch(study, call, 1, 0):
+        return _time_first("Attention")
+    if name in RECURRENT and call.inputs[0].rank == 3:
+        is_batch_first = call.argument(_BATCH_FIRST, "batch_first") is True
+        return _time_first("A recurrence") if _is_batch(study, call, 0, int(is_batch_first)) else None
+    if name.removesuffix("_cell") in RECURRENT and not batch_axes(study, call, call.inputs[0]) and _loops(study, call):
+        suggestion = f"loop over the axis of time, as in x.unbind(1); {_OR_BATCH_DIM}"
+        return Mistake("A recurrence steps from sample to sample", suggestion, is_never_meant=True)
+    if (name == "scaled_dot_product_attention" and _is_batch(study, call, 1, -2)) or _attends(study, call):
+        suggestion = f"give the queries, keys and values the shape (batch, heads, tokens, width); {_OR_BATCH_DIM}"
+        return Mistake("Attention runs across the samples", suggestion)
+    if windows := _WINDOWS.match(name):
+        axes = batch_axes(study, call, call.inputs[0])
+        if len(axes) == 1 and axes[0].dim >= call.inputs[0].rank - int(windows[1]):
+            return Mistake(f"{name}() slides across the samples", f"permute the batch to axis 0; {_OR_BATCH_DIM}")
+    return None
+
+
+def _time_first(what: str) -> Mistake:
+    suggestion = f"change the layer's batch_first; {_OR_BATCH_DIM}"
+    return Mistake(f"{what} takes the batch for a sequence", suggestion, is_never_meant=True)
+
+
+def _is_batch(study: Study, call: Call, position: int, axis: object) -> bool:
+    """Whether that axis of the call's tensor at this position is its one batch axis."""
+    if position >= len(call.inputs) or not isinstance(axis, int) or not call.inputs[position].rank:
+        return False
+    found = only_batch_axis(study, call, call.inputs[position])
+    return found is not None and found.dim == axis % call.inputs[position].rank
+
+
+def _softmax_axis(call: Call) -> object:
+    implicit = 0 if call.inputs[0].rank in (0, 1, 3) else 1
+    dim = call.argument(1, "dim")
+    return implicit if dim is None else dim
+
+
+def _loops(study: Study, call: Call) -> bool:
+    """Whether this is the second turn of a loop that does not come to one at batch 1."""
+    alone = [run for run in study.runs if run.size == 1 and not run.raised]
+    return call.occurrence > 0 and all(call.key not in run.by_key for run in alone)
+
+
+def _attends(study: Study, call: Call) -> bool:
+    """Attention that is written out. One table of pairs may be meant, but not one for each token or head."""
+    if call.name not in _PRODUCTS:
+        return False
+    source = call.inputs[0].source
+    while source is not None and source.name in _CASTS:
+        source = source.inputs[0].source
+    if source is None or source.name != "softmax":
+        return False
+    table = source.inputs[0]
+    axes = batch_axes(study, source, table)
+    return axes == [(table.rank - 2, 1), (table.rank - 1, 1)] and ahead(table, table.rank - 2) > 1
+
+
+def _position_tables(study: Study, run: Run) -> Iterator[Call]:
+    """Calls that give each row numbers of its own, which no input went into."""
+    from_inputs: set[Value] = set()
+    row_numbers: set[Value] = set()
+    for call in run.calls:
+        used = [] if call.name.startswith("new_") or call.name.endswith("_like") else call.inputs
+        used = used[:1] if call.name in _CASTS else used
+        if any(value.role is Role.INPUT or value in from_inputs for value in used):
+            from_inputs.update(call.inputs[:1] if call.name == "__setitem__" else call.outputs)
+        elif len(call.outputs) != 1:
+            continue
+        elif call.name == "arange" and only_batch_axis(study, call, call.outputs[0]):
+            row_numbers.add(call.outputs[0])
+        elif call.name in (*_LOOKUPS, "sin", "cos") and call.outputs[0].dtype.is_floating_point:
+            is_slice = len(used) == 1 and call.name in _LOOKUPS and not batch_axes(study, call, used[0])
+            if (is_slice or row_numbers.intersection(used)) and only_batch_axis(study, call, call.outputs[0]):
+                yield call
+        elif row_numbers.intersection(used):
+            row_numbers.update(call.outputs)

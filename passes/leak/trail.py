@@ -1,0 +1,127 @@
+"""Follow mixed values back from the outputs, to the calls that mixed them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+
+from fxguard.rules import Call, Run, Study, Value
+
+from ..shared.axes import BatchAxis, batch_axes, only_batch_axis
+from .owners import Owners, Profiles, owners
+from .suspects import ATTENTION, TILING, VIEWS, Mistake, ahead, mistakes
+
+_PICKING = frozenset({"__getitem__", "index_select", "gather"})
+_ROW_BY_ROW = frozenset({"__getitem__", "unbind", "select", "split", "chunk"})
+_TILED = Mistake(
+    "repeat() lays the samples out in turn, where each one's rows should lie together",
+    "use repeat_interleave along that axis",
+)
+_OUT_OF_STEP = Mistake(
+    "Rows are paired with those of other samples",
+    "flatten both operands in the same order, with a permute before the reshape",
+)
+_FLAT_INDEX = Mistake("An index reads from other samples", "add each sample's offset to the index, or use gather")
+
+
+class Trail:
+    """`run` is that of the mixed batch."""
+
+    def __init__(self, study: Study, run: Run, profiles: Sequence[Profiles]) -> None:
+        self.study, self.run, self.profiles = study, run, profiles
+        self.is_broken = False  # some tensor on the way had other shapes for other rows
+        self.axes = functools.cache(functools.partial(batch_axes, study))
+
+    def first_mistakes(self) -> dict[Call, Mistake]:
+        """Those that reach an output with a row for each sample, and have no error before them."""
+        by_shapes = mistakes(self.study, self.run)
+        found: dict[Call, Mistake] = {}
+        for call in self.run.in_order(self._mixed_calls()):
+            blamed, mistake = self._interleaving(call) or (call, by_shapes.get(call))
+            if mistake is not None:
+                found[blamed] = mistake
+        errors = [call for call, mistake in found.items() if not mistake.warning]
+        later = set(self.run.reached_from(user for call in errors for v in call.outputs for user in v.users))
+        return {call: mistake for call, mistake in found.items() if call not in later}
+
+    def _mixed_calls(self) -> set[Call]:
+        """The calls whose results are mixed, and stay so all the way to an output."""
+        waiting = [
+            value
+            for path, value in self.run.outputs()
+            if value.source
+            and (axis := only_batch_axis(self.study, value.source, value))
+            and self._is_mixed(path, [axis])
+        ]
+        found: set[Call] = set()
+        while waiting:
+            for call in _makers(waiting.pop()):
+                if call not in found and not self._is_statistic(call):
+                    found.add(call)
+                    waiting += self._mixed_inputs(call)
+        return found
+
+    def _mixed_inputs(self, call: Call) -> Iterator[Value]:
+        for position, value in enumerate(call.inputs):
+            if value.source is not None and self._is_mixed((call.key, position), self.axes(call, value)):
+                yield value
+
+    def _is_mixed(self, place: Hashable, axes: list[BatchAxis]) -> bool:
+        if len(axes) > 1:
+            return False  # a table of pairs, which is meant
+        found = owners(self.profiles, place, axes[0].dim if axes else 0, self.run.size)
+        self.is_broken |= found is None
+        return found is not None and not (found.are_apart if axes else found.has_one_owner)
+
+    def _is_statistic(self, call: Call) -> bool:
+        """Whether the call sums the batch up. What it is given may then be in any order."""
+        if call.name in _ROW_BY_ROW or not call.outputs or not any(self.axes(call, v) for v in call.inputs):
+            return False
+        return not any(self.axes(call, value) for value in call.outputs)
+
+    def _apart(self, call: Call, position: int) -> tuple[BatchAxis, Owners] | None:
+        """The batch axis and the owners of an operand that still keeps its samples apart."""
+        axes = self.axes(call, call.inputs[position])
+        if len(axes) != 1 or not axes[0].per_sample:
+            return None
+        found = owners(self.profiles, (call.key, position), axes[0].dim, self.run.size)
+        return (axes[0], found) if found is not None and found.are_apart else None
+
+    def _interleaving(self, call: Call) -> tuple[Call, Mistake] | None:
+        """The call to blame, if this one is given its samples apart and mistakes their order."""
+        apart = {i: entry for i in range(len(call.inputs)) if (entry := self._apart(call, i))}
+        in_turn = [call.inputs[i] for i, (_, found) in apart.items() if found.are_in_turn]
+        if call.name in VIEWS:
+            if 0 not in apart or not self._scrambles(call, *apart[0]):
+                return None
+            suggestion = "move axes with permute or transpose, and reshape only axes that lie side by side"
+            return _tiling(in_turn) or (call, Mistake(f"{call.name}() interleaves the samples", suggestion))
+        if in_turn and (call.name == ATTENTION or any(found.are_in_blocks for _, found in apart.values())):
+            return _tiling(in_turn) or (call, _OUT_OF_STEP)
+        if call.name in _PICKING and len(apart) == len(call.inputs) > 1 and apart[0][0].per_sample > 1:
+            return call, _FLAT_INDEX
+        return None
+
+    def _scrambles(self, view: Call, before: BatchAxis, found: Owners) -> bool:
+        """Whether the result has a batch axis, and the samples do not lie along it. Groups of samples have none."""
+        after = only_batch_axis(self.study, view, view.outputs[0])
+        if after is None:
+            return False
+        needed = ahead(view.inputs[0], before.dim) * (before.per_sample if found.are_in_turn else 1)
+        return ahead(view.outputs[0], after.dim) != needed and (after.per_sample == 1 or needed > 1)
+
+
+def _makers(value: Value) -> list[Call]:
+    writers = [user for user in value.users if user.name == "__setitem__" and user.inputs[0] is value]
+    return [*filter(None, [value.source]), *writers]
+
+
+def _tiling(values: list[Value]) -> tuple[Call, Mistake] | None:
+    """The `repeat` that made one of these, with only steps on that one tensor since."""
+    for value in values:
+        source = value.source
+        while source is not None and source.name not in TILING and source.inputs:
+            source = next((v.source for v in source.inputs if v.source and v.shape[:1] == value.shape[:1]), None)
+        if source is not None and source.name in TILING:
+            return source, _TILED
+    return None
