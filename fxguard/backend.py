@@ -28,6 +28,8 @@ _lock = threading.Lock()
 _findings: dict[tuple[Any, ...], Finding] = {}
 _compiled: set[int] = set()
 _undecided: dict[str, SizeSet] = {}  # by the reason
+_known: dict[str, str] = {}  # each rule's name, by its code
+_applied: set[str] = set()
 _states: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
@@ -54,6 +56,8 @@ def backend(
     ]
     with _lock:
         _compiled.add(size)
+        _applied.update(rule.code for rule in rules if _can_read_graphs(rule))
+        _known.update({rule.code: rule.name for rule in (*registry.installed(), *rules)})
 
     def states(args: Sequence[Any]) -> list[torch.Tensor]:
         found = []
@@ -75,13 +79,30 @@ def backend_report(clear: bool = False) -> Report:
     with _lock:
         findings, sizes = tuple(_findings.values()), SizeSet(_compiled)
         undecided = Undecided.of(union(_undecided.values()), "; ".join(_undecided))
+        scope = _scope(sizes)
         if clear:
-            _undecided.clear()
-            _findings.clear()
-            _compiled.clear()
+            for record in (_undecided, _findings, _compiled, _known, _applied):
+                record.clear()
     note = "The backend sees only the sizes that it compiles, and runs no parity check. fxguard.compile does both."
     failing = union(finding.sizes for finding in findings if finding.severity == "error")
-    return Report("torch.compile", sizes, failing, SizeSet(), undecided, findings, transformed=True, notes=(note,))
+    return Report(
+        "torch.compile", sizes, failing, SizeSet(), undecided, findings, transformed=True, notes=(note,), scope=scope
+    )
+
+
+def _scope(sizes: SizeSet) -> str:
+    if not sizes:
+        return "Nothing was checked, since the backend has been given no graph."
+    not_run = ", ".join(f"{code} ({name})" for code, name in sorted(_known.items()) if code not in _applied)
+    return (
+        f"Checked the shapes in the graphs that were compiled at batch {sizes}, with "
+        f"{', '.join(sorted(_applied)) or 'no rule'}. No size was run. Not checked: other sizes; values; code between "
+        f"the graphs; the rules that it could not run or was told to ignore: {not_run}."
+    )
+
+
+def _can_read_graphs(rule: Rule) -> bool:
+    return type(rule).rewrite is not Rule.rewrite
 
 
 def _rules(options: Mapping[str, Any]) -> list[Rule]:

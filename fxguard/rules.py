@@ -9,7 +9,7 @@ from .contract.cover import Failure
 from .contract.faults import Evidence, Fault, Rewrite, Rule
 from .contract.kernel import Kernel, Probes
 from .contract.listener import Listener
-from .contract.records import Call, Case, Kind, Role, Value
+from .contract.records import At, Call, Case, Kind, Role, Value
 from .contract.study import Study
 from .core import tree
 from .core.formula import Dim
@@ -19,6 +19,7 @@ from .repair import Repair, Site
 from .sizes import SizeSet, union
 
 __all__ = [
-    "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "Probes", "Repair",
-    "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree", "union",
+    "At", "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "Probes",
+    "Repair", "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree",
+    "union",
 ]  # fmt: skip

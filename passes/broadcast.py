@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard.rules import Call, Fault, Rule, Study, Value, tree
+from fxguard.rules import Call, Fault, Role, Rule, Study, Value, tree
 
 from .shared.shapes import ELEMENTWISE
 
@@ -13,6 +13,7 @@ _TABLES = frozenset({
     "baddbmm", "cosine_similarity",
 })  # fmt: skip
 _ALL_PAIRS = "Broadcasting pairs every sample with every other"
+_MAYBE_ALL_PAIRS = "Broadcasting compares every prediction with every target"
 _NEW_AXIS = frozenset({"unsqueeze", "unsqueeze_", "view", "reshape"})
 
 
@@ -24,7 +25,8 @@ class Broadcast(Rule):
     wrong.
 
     A deliberate pairwise table is not reported: one written with an explicit new axis, as in `a[:, None] - b`, or one
-    that meets another `(B, B)` tensor from a matmul or `cdist`.
+    that meets another `(B, B)` tensor from a matmul or `cdist`. With a new axis written out, the difference of a
+    prediction and a target is a warning.
 
     Not repaired, since either operand may be the one with the wrong shape.
     """
@@ -48,7 +50,8 @@ class Broadcast(Rule):
                     verdict[2],
                     detail=" against ".join(value.spell(call.run.size) for value in call.inputs[-2:]),
                     suggestion="give both the same rank, with squeeze(-1) on one or unsqueeze(1) on the other",
-                    explains=[failure] if failure and caused else [],
+                    explains=[failure] if failure and caused and verdict[2] != _MAYBE_ALL_PAIRS else [],
+                    warning=verdict[2] == _MAYBE_ALL_PAIRS,
                 )
 
 
@@ -74,7 +77,20 @@ def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:
             )
         if call.name.endswith("_loss") or not (_has_new_axis(high) or _meets_a_table(study, call)):
             return call.inputs.index(low), axis, _ALL_PAIRS
+        if _is_an_error_term(call, high, low) and not _meets_a_table(study, call):
+            return call.inputs.index(low), axis, _MAYBE_ALL_PAIRS
     return None
+
+
+def _is_an_error_term(call: Call, high: Value, low: Value) -> bool:
+    """Whether it is the difference of a prediction and a target: only one of the two comes from the weights."""
+    is_difference = call.name.strip("_") in ("sub", "rsub", "subtract")
+    return is_difference and low.rank == 1 and _is_learnt(high) != _is_learnt(low)
+
+
+def _is_learnt(value: Value) -> bool:
+    makers = [value.source, *value.source.ancestors()] if value.source else []
+    return any(operand.role is Role.PARAMETER for call in makers for operand in call.inputs)
 
 
 def _is_only_size(study: Study, call: Call) -> bool:

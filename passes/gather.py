@@ -17,8 +17,8 @@ class Gather(Rule):
     A dataclass or an array raises. A string becomes the text `<map object at ...>`. A tensor with its batch on axis
     1, such as an RNN's state, is joined along axis 0, or raises when the chunks are unequal. A list with one item per
     sample is zipped rather than joined. None from the first replica hides what the others return. A tensor on the CPU
-    raises. For a wrapper with `dim=1`, the outputs must have their batch on axis 1. This applies only with `replicas`
-    above 1.
+    raises, and so does one that is padded to the longest of a replica's own rows. For a wrapper with `dim=1`, the
+    outputs must have their batch on axis 1. This applies only with `replicas` above 1.
 
     Not repaired, since the caller expects that type. Return tensors with the batch first, in tuples or dicts.
     """
@@ -113,10 +113,13 @@ def _wrong_between_replicas(nodes: list[tuple[Run, Any]], dim: int) -> str:
         return "which is None for some rows only"
     if len({len(value) for value in values if isinstance(value, (tuple, list, Mapping))}) > 1:
         return "whose length changes with the rows"
-    shapes = [value.shape for value in values if isinstance(value, Value)]
-    for axis, lengths in enumerate(zip(*shapes, strict=False)):
-        if axis not in (dim, dim + len(shapes[0])) and (
-            len(set(lengths)) > 1 or any(isinstance(n, Dim) for n in lengths)
-        ):
+    tensors = [(run, value) for run, value in nodes if isinstance(value, Value)]
+    for axis, lengths in enumerate(zip(*(value.shape for _, value in tensors), strict=False)):
+        if axis in (dim, dim + tensors[0][1].rank):
+            continue
+        at_each_size = {(run.size, length) for (run, _), length in zip(tensors, lengths, strict=True)}
+        if len(at_each_size) > len({size for size, _ in at_each_size}):
+            return f"whose length on axis {axis} depends on the data"
+        if len(set(lengths)) > 1 or any(isinstance(length, Dim) for length in lengths):
             return f"whose axis {axis} follows the batch"
     return ""

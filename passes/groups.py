@@ -36,7 +36,8 @@ class Groups(Rule):
     """The batch is cut into groups or halves, and must be a multiple of their number or size.
 
     Minibatch standard deviation and `chunk(2)` over two views are the usual cases. With a remainder the model raises,
-    silently loses the last rows, or pairs one row with several.
+    silently loses the last rows, or pairs one row with several. Lost rows are a warning if the whole tensor has another
+    use too.
 
     Not repaired: a smaller group, one large group and padding all give different results.
     """
@@ -150,7 +151,7 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
     overlapping = set()  # as in x[1:] - x[:-1], which is no cut into groups
     for cut in cuts:
         run = cut.calls[0].run
-        if set(cut.whole.users) != set(cut.calls) or run.raised:
+        if run.raised:
             continue
         returned = {value for _, value in run.outputs()}
         used = [piece.shape[cut.axis] for piece in cut.pieces if piece.users or piece in returned]
@@ -166,6 +167,9 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
         whole |= [c.calls[0].run.size for c, _, exact in group if exact]
         if lossy and whole.last > max(lossy.first, 1) and any(exact for _, _, exact in group):
             call = next(cut for cut, sizes, _ in group if sizes).calls[0]
+            others = {user.name for cut, sizes, _ in group if sizes for user in set(cut.whole.users) - set(cut.calls)}
+            if "__getitem__" in others:
+                continue  # the remainder is picked out by its index
             failures = [c.calls[0].run.failure for c, sizes, _ in group if sizes and c.calls[0].run.failure]
             message = "Rows that do not fill a group are silently dropped"
-            yield Fault.at(call, lossy, message, suggestion=_SUGGESTION, explains=failures)
+            yield Fault.at(call, lossy, message, suggestion=_SUGGESTION, explains=failures, warning=bool(others))

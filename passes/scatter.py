@@ -14,7 +14,8 @@ class Scatter(Rule):
     It cuts every tensor that it finds in tuples, lists and dicts, batched or not, and cannot cut a 0-d one. A list
     with one item per sample, and a dataclass, are not shared out. A short batch makes fewer chunks than there are
     devices; if no keyword input is a tensor, as in `model(x, flag=True)`, the idle replicas are still called, with
-    the keywords alone. This applies only with `replicas` above 1.
+    the keywords alone. This applies only with `replicas` above 1. Every size is undecided for a subclass with a
+    `scatter` of its own, and for inputs whose shapes do not follow from the size, such as a batch of graphs.
 
     Not repaired, since it happens before the model is called. Keep constants in the model as buffers, and pass
     options by position.
@@ -25,7 +26,13 @@ class Scatter(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         dim = study.batches.dim
-        if study.batches.replicas == 1 or dim is None or study.example.raised or not study.example.calls:
+        if study.batches.replicas == 1 or study.example.raised or not study.example.calls:
+            return
+        if dim is None or not (study.inputs.regular or study.inputs.lists):
+            what = "the wrapper cuts its inputs in its own way" if dim is None else "the inputs' shapes are irregular"
+            reason = f"{what}, so it is not known what each replica gets; ignore {self.code} to take that on trust"
+            study.undecided.append((study.sizes, reason))
+        if dim is None:
             return
         yield from _idle_replicas(study)
         for path, problem, sizes in _miscut(study, dim):

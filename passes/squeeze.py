@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxguard.rules import Call, Fault, Repair, Rule, Run, Site, Study
+from fxguard.rules import Call, Fault, Location, Repair, Rule, Run, Site, Study
 
 from .shared.forcing import forced_runs
 
@@ -39,6 +39,9 @@ class KeepAxes(Repair):
         if call is Tensor.squeeze_:
             return input.as_strided_(shape, input.view(shape).stride())
         return input.reshape(shape)
+
+
+_Line = dict[Site, tuple[Call, KeepAxes]]  # the squeezes on one line of code
 
 
 def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
@@ -78,7 +81,7 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
         return
     verdicts: dict[Any, bool] = {}
     for run in (*study.runs, *forced_runs(study, hits=1)):
-        lines: dict[Any, dict[Site, tuple[Call, KeepAxes]]] = {}
+        lines: dict[Location, _Line] = {}
         for call in run.calls:
             if (
                 call.name in ("squeeze", "squeeze_")
@@ -89,13 +92,13 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 _, repair = lines.setdefault(call.location, {}).setdefault(call.site, (call, KeepAxes({})))
                 repair.kept[call.inputs[0].rank] = kept
 
-        def harms(sites: dict[Site, tuple[Call, KeepAxes]]) -> bool:
+        def harms(sites: _Line) -> bool:
             key = (*sites, run.failure and (run.failure.kind, run.failure.location))
             if key not in verdicts:
                 verdicts[key] = _repair_changes(study, run, [(site, repair) for site, (_, repair) in sites.items()])
             return verdicts[key]
 
-        harmful = [sites for sites in lines.values() if harms(sites)]
+        harmful = _plainly_harmful(study, run, lines) or [sites for sites in lines.values() if harms(sites)]
         together = {site: entry for sites in lines.values() for site, entry in sites.items()}
         if not harmful and len(lines) > 1 and harms(together):
             harmful = [together]
@@ -110,6 +113,24 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 explains=[run.failure] if run.failure else [],
                 warning=forced,
             )
+
+
+def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Line]) -> list[_Line]:
+    """The lines that each alone change the shape of an output. One trial shows them all, however many they are."""
+    plan = [(site, repair) for sites in lines.values() for site, (_, repair) in sites.items()]
+    if len(lines) < 2 or not run.failure or run.raised or not all(study.can_repair(site) for site, _ in plan):
+        return []
+    witness = study.witness(run)
+    if witness is None or (trial := study.trial(witness.case, plan)).raised:
+        return []
+    repaired, found = dict(trial.outputs()), {}
+    for path, value in witness.outputs():
+        if value.source and path in repaired and repaired[path].rank != value.rank:
+            makers = (value.source, *value.source.ancestors())
+            causes = {call.location for call in makers if call.site in lines.get(call.location, ())}
+            if len(causes) == 1:
+                found.update({location: lines[location] for location in causes})
+    return list(found.values())
 
 
 def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:

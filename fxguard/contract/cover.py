@@ -74,6 +74,11 @@ class Cover:
         return self.trace.size
 
     @property
+    def batch(self) -> Dim:
+        """The size as a length, for `where`."""
+        return Dim(self.size, BATCH)
+
+    @property
     def real(self) -> bool:
         return self.trace.real
 

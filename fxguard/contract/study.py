@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -19,7 +19,7 @@ from ..sizes import SizeSet
 from .cover import Cover, Failure
 from .kernel import Kernel, Probes
 from .listener import Listener
-from .records import Call, Case, Value
+from .records import At, Call, Case, Value
 
 
 class Layout(Protocol):
@@ -105,6 +105,10 @@ class Study(abc.ABC):
     @abc.abstractmethod
     def can_repair(self, site: Site) -> bool:
         """Whether a repair can be put at this site. `trial` raises for one that cannot."""
+
+    @abc.abstractmethod
+    def where(self, condition: Callable[[Cover, At], Any]) -> SizeSet:
+        """`run.where` over all runs. Sizes that a pattern speaks for are probed again, for this condition."""
 
     @abc.abstractmethod
     def run(self, case: Case) -> Cover:

@@ -50,7 +50,11 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
         return notes + _ways_around(report, job, epoch)
     if report.undecided:
         return []
-    return [f"Every step of the epoch works: {' and '.join(map(str, epoch.steps))} samples."]
+    steps = " and ".join(map(str, epoch.steps))
+    if not_run := job.batches.containing(job.batches.local - report.ran):
+        ground = "inferred from other sizes" if not_run & report.inferred else "proven from shapes"
+        return [f"No step of the epoch was found to fail: {steps} samples. Batch {not_run} was not run, but {ground}."]
+    return [f"Every step of the epoch works on the example's rows: {steps} samples."]
 
 
 def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:

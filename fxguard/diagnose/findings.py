@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from ..contract.cover import Failure
 from ..contract.faults import Evidence, UnknownFailure
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
 from ..run.machine import RESTART, DeviceLost
 from ..run.program import Program
 from ..sizes import SizeSet, union
+from . import scope
 from .claims import Claim
 from .job import Job
 from .nodes import Nodes
@@ -25,15 +27,12 @@ _LINES_AROUND = 2
 
 def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequence[Parity] = ()) -> Report:
     """`patched` is the job's model as emitted. It is None for `check`, which repairs only to see past a failure."""
-    job, first, last = diagnosis.job, diagnosis.rounds[0], diagnosis.rounds[-1]
+    first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
     findings = _findings(diagnosis, patched)
     failing = first.failing | (union(f.sizes for f in findings if f.severity == "error") & _undecided(diagnosis, 0))
     remaining = last.failing if patched is not None else failing
     undecided = _undecided(diagnosis, -1 if patched is not None else 0)
-    sweeps = [*first.sweeps, *last.sweeps]
-    inferred = union(cover.sizes - [cover.size] for swept in sweeps for cover in swept.covers if cover.inferred)
-    inferred |= union(failure.sizes for swept in sweeps for failure in swept.failures if failure.inferred)
-    inferred |= union(swept.values_inferred for swept in sweeps)
+    shown = scope.grounds(diagnosis, -1 if patched is not None else 0, undecided)
     return replace(
         _blank_report(diagnosis, transformed=patched is not None),
         failing=failing,
@@ -42,7 +41,8 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
         findings=tuple(findings),
         parity=tuple(parity),
         ran=union(round_.ran for round_ in diagnosis.rounds),
-        inferred=job.batches.containing(inferred) - undecided,
+        inferred=shown.inferred,
+        scope=scope.describe(diagnosis, shown),
         modes=tuple(_mode(swept.training) for swept in first.sweeps),
     )
 
@@ -77,9 +77,17 @@ def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool)
         note += " No repair could be verified, so none was made."
     undecided = Undecided.of(job.batches.requested - failing, f"the CUDA context was lost {when}; restart the process")
     report = _blank_report(diagnosis, transformed)
-    notes = (*report.notes, note)
+    shown = scope.Grounds(failing, SizeSet(), SizeSet(), undecided)
+    if diagnosis.rounds:
+        shown = scope.grounds(diagnosis, 0, undecided)
     return replace(
-        report, failing=failing, remaining=failing, undecided=undecided, findings=tuple(findings), notes=notes
+        report,
+        failing=failing,
+        remaining=failing,
+        undecided=undecided,
+        findings=tuple(findings),
+        notes=(*report.notes, note),
+        scope=scope.describe(diagnosis, shown),
     )
 
 
@@ -168,7 +176,18 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
         not_repaired=first.obstacle,
         suggestion=fault.suggestion,
         source=tuple(lines) if any(text for _, text in lines) else (),
+        rows=_rows(job, failures),
     )
+
+
+def _rows(job: Job, failures: list[Failure]) -> tuple[int, ...]:
+    """The example's rows in a batch that shows the fault. Empty unless it depends on the data."""
+    for failure in sorted(failures, key=lambda failure: failure.run.case.rows is None):
+        case = failure.run.case
+        is_selected = failure.run.real and any(value.selected for value in failure.operands)
+        if not case.force and (case.rows or (is_selected and job.example.function is None)):
+            return tuple(row % job.example.size for row in case.rows or range(case.size))
+    return ()
 
 
 def _evidence(claim: Claim) -> Evidence:

@@ -13,7 +13,7 @@ from .model import Results
 def render(report: Results) -> str:
     blocks = [
         f"## fxguard: {_escape(report.model)}",
-        f"**{_escape(words.verdict(report))}** Checked {_escape(words.scope(report))}.",
+        f"**{_escape(words.verdict(report))}** {_escape(words.scope(report))}",
     ]
     blocks.append("\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in words.summary(report)))
     blocks += map(_escape, report.notes)

@@ -49,6 +49,7 @@ class Finding:
     code_before: str = ""  # the lines of the graph's code that the repair changes
     code_after: str = ""
     node: str | None = None  # its name in the graph that holds it; None where the forward stays Python
+    rows: tuple[int, ...] = ()  # for a fault that depends on the data: the example's rows, in a batch that shows it
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Results:
     target: str = "cpu"
     memory: MemoryEstimate | None = None
     notes: tuple[str, ...] = ()
+    scope: str = ""  # empty in a stored report that has none
 
     @property
     def parity_holds(self) -> bool:

@@ -26,6 +26,7 @@ def render(report: Results) -> str:
             "executionSuccessful": not report.undecided and report.parity_holds,
             "toolExecutionNotifications": [{"message": _message(text)} for text in notices],
         }],
+        "properties": {"verdict": words.verdict(report), "scope": words.scope(report)},
         "results": [_result(finding, report) for finding in report.findings],
     }  # fmt: skip
     schema = "https://json.schemastore.org/sarif-2.1.0.json"

@@ -16,7 +16,7 @@ def render(report: Results, colour: bool = False) -> str:
     def paint(text: str, style: str) -> str:
         return f"\033[{style}m{text}\033[0m" if colour else text
 
-    blocks = [_wrap(f"{report.model}: {words.scope(report)}", "", "  ")]
+    blocks = [_wrap(f"{report.model}: {words.setting(report)}", "", "  ")]
     for finding in report.findings:
         label = finding.code + " warning:" * (finding.severity == "warning")
         head = _wrap(f"{label} {words.headline(finding, report)}", "", "  ")
@@ -41,6 +41,7 @@ def render(report: Results, colour: bool = False) -> str:
     pad = max(len(name) for name, _ in words.summary(report)) + 2
     blocks.append("\n".join(_wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
     blocks += ["\n".join(_wrap(note, "", "  ") for note in report.notes)] * bool(report.notes)
+    blocks += [_wrap(report.scope, "", "  ")] * bool(report.scope)
     blocks.append(paint(_wrap(words.verdict(report), "", "  "), "1;32" if report.ok else "1;31"))
     return "\n\n".join(blocks)
 

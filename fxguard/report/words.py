@@ -6,6 +6,7 @@ from ..sizes import SizeSet
 from .model import Difference, Finding, Results
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
+_MOST_ROWS = 12
 
 
 def at(sizes: SizeSet, checked: SizeSet) -> str:
@@ -33,6 +34,7 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     lines = [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
     if len(finding.modules) > 1:
         lines.append(("also in", ", ".join(finding.modules[1:7]) + ", …" * (len(finding.modules) > 7)))
+    lines.append(("depends on the data", _rows(finding.rows)))
     evidence = {"predicted": "predicted from shapes", "inferred": "inferred from probes"}
     lines.append(("evidence", evidence.get(finding.evidence, "")))
     if finding.fixed:
@@ -45,6 +47,15 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines if text]
 
 
+def _rows(rows: tuple[int, ...]) -> str:
+    if len(rows) < 2:
+        return f"row {rows[0]} of the example shows it" if rows else ""
+    if len(set(rows)) == 1:
+        return f"a batch of {len(rows)} rows like row {rows[0]} of the example shows it"
+    listed = ", ".join(map(str, rows[:_MOST_ROWS])) + ", …" * (len(rows) > _MOST_ROWS)
+    return f"a batch of the example's rows {listed} shows it"
+
+
 def changed_lines(finding: Finding) -> list[str]:
     """As a diff has them."""
     before, after = finding.code_before.splitlines(), finding.code_after.splitlines()
@@ -53,6 +64,10 @@ def changed_lines(finding: Finding) -> list[str]:
 
 
 def scope(report: Results) -> str:
+    return report.scope or f"Checked {setting(report)}."
+
+
+def setting(report: Results) -> str:
     parts = [f"batch {report.checked}", " and ".join(report.modes), f"on {report.device}"]
     parts += [f"{report.replicas} replicas"] * (report.replicas > 1)
     parts += [f"limits of {report.target}"] * (not report.device.startswith(report.target))
@@ -81,7 +96,11 @@ def verdict(report: Results) -> str:
         return "Parity is broken: do not use the patched model."
     if report.undecided:
         return f"Undecided {at(report.undecided, report.checked)}."
-    return "Repaired: safe at every size checked." if report.failing else "Safe at every size checked."
+    if not report.modes:  # the backend's, which never runs the model
+        return "Repaired what was found in the graphs." if report.failing else "Nothing was found in the graphs."
+    safe = "Repaired: safe" if report.failing else "Safe"
+    doubt = f", though {len(report.inferred):,} of them only by inference" if report.inferred else ""
+    return f"{safe} at every size checked{doubt}."
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:

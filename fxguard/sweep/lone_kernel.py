@@ -27,6 +27,7 @@ from ..run.locate import extension_name, is_users, profiled
 from ..run.program import progress
 from ..run.step import cotangent
 from ..sizes import LARGEST, SizeSet
+from .kernel_tail import ignores_last_row
 from .pattern import UNKNOWN, Effort, Label, Pattern, Probe, find_pattern
 
 # Code that uses none of these names cannot tell one row count from another.
@@ -284,7 +285,18 @@ class LoneKernel(Kernel):
         with tally:
             got = self.evaluate(index)
         with machine.watching():
-            return not self._two_rows or self._follows_rows(self._two_rows, index, got)
+            if self._two_rows:
+                return self._follows_rows(self._two_rows, index, got)
+            return not (self._heeds_last_row and rows > 1 and ignores_last_row(self, rows))
+
+    @cached_property
+    def _heeds_last_row(self) -> bool:
+        """At some row count. The example's own may be one that loses its tail."""
+        for rows in dict.fromkeys((self.rows, 2 * self.rows, self.policy.shown_at - 1)) if self.rows > 1 else ():
+            with contextlib.suppress(_KernelError):
+                if not ignores_last_row(self, rows):
+                    return True
+        return False
 
     def fails_forward(self, rows: int) -> bool:
         try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,7 @@ from ..batches import Batches
 from ..contract.cover import Cover
 from ..contract.kernel import Kernel, Probes
 from ..contract.listener import Listener
-from ..contract.records import Call, Case
+from ..contract.records import At, Call, Case
 from ..contract.study import Study
 from ..core.clock import Clock, OutOfTime
 from ..core.location import Location
@@ -20,6 +21,8 @@ from ..errors import PatchError
 from ..repair import Plan, Site
 from ..run import replicas
 from ..run.machine import own_code, reason
+from ..sizes import SizeSet
+from .conditions import sizes_where
 from .lone_kernel import LoneKernel
 from .pattern import UNKNOWN
 from .runner import Runner
@@ -67,6 +70,11 @@ class _SweepStudy(Study):
     @own_code()
     def can_repair(self, site: Site) -> bool:
         return not self.runner.program.obstacle(site)
+
+    def where(self, condition: Callable[[Cover, At], Any]) -> SizeSet:
+        found, unknown = sizes_where(self.runner, self.sweep.covers, condition)
+        self.undecided.append((unknown, "only size-by-size runs can tell, and they ran out of time or memory"))
+        return found
 
     @own_code()
     def run(self, case: Case) -> Cover:

@@ -6,6 +6,7 @@ from fxguard.rules import Call, Failure, Fault, Kind, Repair, Rule, Site, Study,
 
 from ..shared.arguments import requested_shape
 from ..shared.forcing import forced_runs
+from .counts import unguarded_divisions
 from .loss_terms import drops_out_of_a_loss, reaches_output
 from .repairs import FAR, EmptyExtreme, EmptyLoss, EmptyMean, EmptyRatio, EmptyView, FarExtreme, NoRows, implied_length
 
@@ -22,7 +23,8 @@ class EmptySelection(Rule):
     A mask may select nothing: no proposals, an expert with no tokens, a softmax cluster with no targets. Then
     `view(n, -1)` and `max()` raise, and a mean is silently NaN. This depends on the data, so it counts at every size
     if some choice of the example's rows shows it. If it shows only when a mask is forced, it is a warning, and is
-    still repaired. Code that guards against it is not reported.
+    still repaired. A division by the count of a mask that is multiplied with, and that no row of the example leaves
+    empty, is a warning with no repair. Code that guards against it is not reported.
 
     The repairs: a view gets the shape that it has with rows; a kernel with no rows in gives no rows out, and zero
     gradients. An empty `max` has no right value, and is repaired only where that value reaches no output.
@@ -53,6 +55,11 @@ class EmptySelection(Rule):
                     explains=natural or failures,
                     warning=not natural,
                 )
+        for call in unguarded_divisions(study):
+            if call.site not in by_site:
+                suggestion = "clamp the count to at least 1, or skip this when it is zero"
+                message = "A mask that holds nowhere would reach a division"
+                yield Fault.at(call, study.sizes, message, suggestion=suggestion, warning=True, run=None)
 
 
 def _callee(failure: Failure) -> str:

@@ -1,0 +1,115 @@
+"""Say what a check has shown, by what means, and what it has not looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..contract.cover import Basis
+from ..contract.faults import UnknownFailure
+from ..contract.records import Case
+from ..core import tree
+from ..run.example import Example
+from ..sizes import SizeSet, union
+from ..sweep.sweep import Sweep
+from . import registry
+from .job import Job
+from .rounds import Diagnosis
+
+_MOST_SHAPES = 6
+_NEVER_CHECKED = (
+    "a loss outside the model",
+    "other input lengths",
+    "data unlike the example's",
+    "state that one step leaves for the next",
+)
+
+
+class Grounds(NamedTuple):
+    """The requested sizes, each under the weakest ground that it has in any mode or on any replica."""
+
+    run: SizeSet
+    proven: SizeSet
+    inferred: SizeSet
+    undecided: SizeSet
+
+
+def grounds(diagnosis: Diagnosis, round_number: int, undecided: SizeSet) -> Grounds:
+    """`round_number` is that of the round which gives the verdict."""
+    batches, decisive = diagnosis.job.batches, diagnosis.rounds[round_number].sweeps
+    not_run = union(batches.local - _really_run(swept) for swept in decisive)
+    not_shown = union(batches.local - _really_run(swept) - _proven(swept) for swept in decisive)
+    by_pattern = union(_by_pattern(swept) for swept in (*diagnosis.rounds[0].sweeps, *diagnosis.rounds[-1].sweeps))
+    inferred = batches.containing(not_shown | by_pattern) - undecided
+    proven = batches.containing(not_run) - inferred - undecided
+    return Grounds(batches.requested - proven - inferred - undecided, proven, inferred, undecided)
+
+
+def _really_run(swept: Sweep) -> SizeSet:
+    return SizeSet(cover.size for cover in swept.covers if cover.real and cover.case == Case(cover.size))
+
+
+def _proven(swept: Sweep) -> SizeSet:
+    """A run on fake tensors that stands for other sizes by a pattern still proves its own."""
+    fake = [cover for cover in swept.covers if not cover.real]
+    return union(cover.sizes if cover.basis is Basis.PROVEN else cover.sizes & [cover.size] for cover in fake)
+
+
+def _by_pattern(swept: Sweep) -> SizeSet:
+    sizes = union(cover.sizes - [cover.size] for cover in swept.covers if cover.inferred)
+    return sizes | swept.values_inferred | union(failure.sizes for failure in swept.failures if failure.inferred)
+
+
+def describe(diagnosis: Diagnosis, shown: Grounds) -> str:
+    job = diagnosis.job
+    modes = [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(job.modes)
+    setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
+    if job.batches.replicas > 1:
+        setting += f", over {job.batches.replicas} replicas"
+    counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
+    if shown.undecided:
+        counts += f", {len(shown.undecided):,} undecided"
+    left_out = [*_left_out(job, modes), *(entry for round_ in diagnosis.rounds for entry in round_.unchecked)]
+    return (
+        f"Checked batch {job.batches.requested} {setting}, with {_inputs(job.example)}. Sizes: {counts}. "
+        f"Not checked: {'; '.join(dict.fromkeys((*_NEVER_CHECKED, *left_out)))}."
+    )
+
+
+def _mode(training: bool) -> str:
+    return "training" if training else "eval"
+
+
+def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
+    yield from (f"{_mode(training)} mode" for training in (True, False) if training not in modes)
+    if job.program(training=False).is_meta:
+        yield "values, since the model is on the meta device"
+    if job.target != "cuda":
+        yield "the limits of CUDA"
+    applied = {UnknownFailure.code, *(rule.code for rule in job.rules)}
+    if ignored := [rule.code for rule in registry.installed() if rule.code not in applied]:
+        yield f"what only {', '.join(ignored)} would find"
+
+
+def _inputs(example: Example) -> str:
+    """Their shapes, with B for the batch."""
+    shapes = ["a list of B samples"] * len(example.lists)
+    for path, leaf in tree.leaves(example.inputs):
+        if isinstance(leaf, torch.Tensor) and not any(path[: len(samples)] == samples for samples in example.lists):
+            shapes.append(_shape(leaf, example.axes.get(path)))
+    if len(shapes) > _MOST_SHAPES:
+        shapes[_MOST_SHAPES:] = [f"and {len(shapes) - _MOST_SHAPES} more"]
+    if not shapes:
+        return "inputs that hold no tensor"
+    if example.regular:
+        return f"inputs {', '.join(shapes)}"
+    return f"inputs such as {', '.join(shapes)} at batch {example.size}"
+
+
+def _shape(tensor: torch.Tensor, batch_axis: int | None) -> str:
+    if tensor.is_nested:
+        return "a nested tensor"
+    lengths = ["B" if axis == batch_axis else str(length) for axis, length in enumerate(tensor.shape)]
+    return f"({lengths[0]},)" if len(lengths) == 1 else f"({', '.join(lengths)})"
