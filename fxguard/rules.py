@@ -14,12 +14,12 @@ from .contract.study import Study
 from .core import tree
 from .core.formula import Dim
 from .core.location import Location
-from .errors import UsageError
+from .errors import PatchError, UsageError
 from .repair import Repair, Site
 from .sizes import SizeSet, union
 
 __all__ = [
-    "At", "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "Probes",
-    "Repair", "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime", "tree",
-    "union",
+    "At", "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "PatchError",
+    "Probes", "Repair", "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime",
+    "tree", "union",
 ]  # fmt: skip

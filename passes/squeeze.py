@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxguard.rules import Call, Fault, Location, Repair, Rule, Run, Site, Study
+from fxguard.rules import Call, Fault, Location, PatchError, Repair, Rule, Run, Site, Study
 
 from .shared.forcing import forced_runs
 
@@ -118,10 +118,11 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
 def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Line]) -> list[_Line]:
     """The lines that each alone change the shape of an output. One trial shows them all, however many they are."""
     plan = [(site, repair) for sites in lines.values() for site, (_, repair) in sites.items()]
-    if len(lines) < 2 or not run.failure or run.raised or not all(study.can_repair(site) for site, _ in plan):
+    if len(lines) < 2 or not run.failure or run.raised or (witness := study.witness(run)) is None:
         return []
-    witness = study.witness(run)
-    if witness is None or (trial := study.trial(witness.case, plan)).raised:
+    try:
+        trial = study.trial(witness.case, plan)
+    except PatchError:
         return []
     repaired, found = dict(trial.outputs()), {}
     for path, value in witness.outputs():

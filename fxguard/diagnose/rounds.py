@@ -135,11 +135,14 @@ def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) ->
     hearing = hear(job.rules, lambda: open_studies(sweeps, job.batches, job.target))
     in_place = {*diagnosis.plan, *job.installed}
     claims, new = [], dict[Key, Repair]()
+    wanted = {claim.key: claim.fault.repair for claim in hearing.claims if claim.key and claim.key not in in_place}
+    offered = [(site, repair) for (site, _), repair in wanted.items() if repair]
+    all_fit = len(offered) > 1 and plan.fits(job.model, offered)
     for claim in hearing.claims:
         if claim.fault.warning and claim.key in in_place:
             continue  # a warning describes code that is still there when its repair is in place
         if claim.key and claim.fault.repair and claim.key not in in_place:
-            obstacle = _NO_TIME if is_last else _obstacle(diagnosis, claim.key, claim.fault.repair)
+            obstacle = _NO_TIME if is_last else _obstacle(diagnosis, claim.key, claim.fault.repair, all_fit)
             claim = replace(claim, obstacle=obstacle)
             if not claim.obstacle:
                 new.setdefault(claim.key, claim.fault.repair)  # type: ignore[arg-type]
@@ -150,11 +153,11 @@ def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) ->
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
 
 
-def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair) -> str:
+def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: bool) -> str:
     if key in diagnosis.withdrawn:
         return f"withdrawn: {diagnosis.withdrawn[key]}"
     try:
-        return plan.obstacle(diagnosis.job.model, key[0], repair)
+        return "" if is_known_to_fit else plan.obstacle(diagnosis.job.model, key[0], repair)
     except Exception as error:  # such as a repair that cannot be copied
         return f"installing it raises {describe(error)}"
 

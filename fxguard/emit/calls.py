@@ -109,7 +109,7 @@ def _loaded_name(load: Instr | None) -> str:
 # Keyed by id, since code objects compare by content. Each entry keeps its code alive.
 _tables: dict[int, tuple[CodeType, dict[int, list[CallName | None]]]] = {}
 _originals: dict[int, CodeType] = {}
-_answers: dict[tuple[int, int, int], CallName | None] = {}
+_answers: dict[tuple[int, int], tuple[list[int], list[CallName | None]]] = {}
 
 
 def original_code(code: CodeType) -> CodeType:
@@ -122,10 +122,11 @@ def call_at(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
 
     None if it is making none, or one that cannot be redirected.
     """
-    key = id(outer), id(code), offset
+    key = id(outer), id(code)
     if key not in _answers:
-        _answers[key] = _look_up(outer, code, offset)
-    return _answers[key]
+        _answers[key] = _by_offset(outer, code)
+    offsets, names = _answers[key]
+    return names[bisect.bisect_right(offsets, offset) - 1]
 
 
 def _table(outer: CodeType) -> dict[int, list[CallName | None]]:
@@ -141,14 +142,13 @@ def _table(outer: CodeType) -> dict[int, list[CallName | None]]:
     return _tables[id(outer)][1]
 
 
-def _look_up(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
-    calls = _table(outer).get(id(code))
+def _by_offset(outer: CodeType, code: CodeType) -> tuple[list[int], list[CallName | None]]:
+    """The offset of each instruction, and the call that it makes. PRECALL may make the call that follows it."""
+    calls = iter(_table(outer).get(id(code), ()))
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    at = bisect.bisect_right([i.offset for i in instructions], offset) - 1
-    at += instructions[at].opname == "PRECALL"
-    if not calls or not _is_call(instructions[at].opname, instructions[at].arg):
-        return None
-    return calls[sum(_is_call(i.opname, i.arg) for i in instructions[:at])]
+    names = [next(calls, None) if _is_call(i.opname, i.arg) else None for i in instructions]
+    names = [names[at + (i.opname == "PRECALL")] for at, i in enumerate(instructions)]
+    return [i.offset for i in instructions], names
 
 
 def lines_of_calls(code: CodeType) -> dict[CallName, int]:

@@ -40,6 +40,17 @@ def _in_nodes(module: nn.Module) -> Plan:
     ]
 
 
+def fits(model: nn.Module, plan: Plan) -> bool:
+    """Whether no repair has an obstacle. That takes about as long to tell for all of them as for one."""
+    if not all(site.repairable for site, _ in plan):
+        return False
+    try:
+        install(clone(model), plan)
+    except Exception:  # `obstacle` says why
+        return False
+    return True
+
+
 def obstacle(model: nn.Module, site: Site, repair: Repair) -> str:
     """Why the repair cannot be put at that site, or nothing if it can."""
     if site.method is None:

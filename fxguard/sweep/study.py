@@ -17,6 +17,7 @@ from ..contract.records import At, Call, Case
 from ..contract.study import Study
 from ..core.clock import Clock, OutOfTime
 from ..core.location import Location
+from ..emit.plan import fits
 from ..errors import PatchError
 from ..repair import Plan, Site
 from ..run import replicas
@@ -98,7 +99,9 @@ class _SweepStudy(Study):
             return self.runner.listen(case, listener)
 
     def trial(self, case: Case, plan: Plan) -> Cover:
-        for site, _ in plan:
+        with own_code():
+            all_fit = len(plan) > 1 and fits(self.runner.program.model, plan)
+        for site, _ in () if all_fit else plan:
             if not self.can_repair(site):
                 raise PatchError(f"no repair can be tried there: {self.runner.program.obstacle(site)}")
         with own_code():
