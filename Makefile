@@ -40,7 +40,7 @@ test-cuda: $(VENV)/.models
 	$(BIN)/python benchmarks/gpu.py
 
 fuzz: $(VENV)/.ready
-	$(BIN)/python tests/generator.py 1000
+	cd tests && $(abspath $(BIN))/python -m fuzz 2000
 
 benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/speed.py

@@ -1,17 +1,15 @@
 import pytest
-from generator import judge, judge_widely
 
-from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fuzz.judge import judge_repairs, judge_sizes
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_model_is_repaired_to_what_it_means(seed):
+    judge_repairs(seed)
+
+
+@pytest.mark.parametrize("seed", range(14))
 def test_a_random_model_is_judged_as_running_every_size_would(seed):
-    judge(seed)  # asserts the sizes, the repairs and their results
-
-
-@pytest.mark.parametrize("seed", range(10, 22))
-def test_also_where_few_of_many_sizes_may_run(seed, monkeypatch):
-    frugal = Policy(spot_cost=0, largest_size_cost=0, every_size_cost=0, kernel_every_size_cost=0, probe_cost=0)
-    monkeypatch.setattr(job, "POLICY", frugal)
-    assert len(judge_widely(seed, range(1, 301)).ran) < 75
+    verdict = judge_sizes(seed)
+    assert verdict.grade == "exact", str(verdict)
+    assert len(verdict.report.ran) < 75

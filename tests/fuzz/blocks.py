@@ -1,27 +1,16 @@
-"""Compose seeded random models from healthy and faulty blocks, and hold fxguard against running every size.
-
-python tests/generator.py COUNT [FIRST_SEED]
-"""
-
-import copy
-import random
-import sys
-import warnings
+"""Blocks that are written by hand, each with what it means. They reach faults that raise nothing, and the repairs."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import fxguard
-from support import same, step
-
-SIZES, WIDTH = range(1, 13), 6
+WIDTH = 6
 
 
 class Block(nn.Module):
     """`right` is what the block means at every size, and `mended` switches to it."""
 
-    repairable, by_data, mended = True, False, False
+    repairable, reads_kind, mended = True, False, False
 
     def __init__(self, rng):
         super().__init__()
@@ -61,6 +50,8 @@ class SpatialNorm(Block):
 
 
 class GuardedSelection(Block):
+    reads_kind = True
+
     def written(self, x, kind):
         if (kind == 1).any():
             picked = x[kind == 1]
@@ -142,7 +133,7 @@ class BareCross(Block):
 class EmptyMean(Block):
     """The mean is a feature, for which zero is only one choice."""
 
-    by_data, repairable = True, False
+    reads_kind, repairable = True, False
 
     def written(self, x, kind):
         return x + self.fc(x)[kind == 1].square().mean().tanh()
@@ -152,7 +143,7 @@ class EmptyMean(Block):
 
 
 class EmptyView(Block):
-    by_data = True
+    reads_kind = True
 
     def written(self, x, kind):
         index = (kind == 0).nonzero().flatten()
@@ -163,7 +154,7 @@ class EmptyView(Block):
 
 
 class OneHit(Block):
-    by_data = True
+    reads_kind = True
 
     def written(self, x, kind):
         index = (kind == 1).nonzero().squeeze()
@@ -233,6 +224,26 @@ class Outer(Block):
         return x + (self.fc(x).sum(1) * x[:, 0])[:, None].sin()
 
 
+class AcrossSamples(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return x + self.fc(x).softmax(0)
+
+    def right(self, x, kind):
+        return x + self.fc(x).softmax(1) if len(x) > 1 else self.written(x, kind)
+
+
+class Truncated(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return self.fc(x)[: 10 * self.n].tanh()
+
+    def right(self, x, kind):
+        return self.fc(x).tanh()
+
+
 HEALTHY = [Dense, FeatureStatistics, Pairwise, SpatialNorm, GuardedSelection, NamedSqueeze]
 FAULTY = [
     Norm,
@@ -250,140 +261,6 @@ FAULTY = [
     LosesRows,
     Fixed,
     Outer,
+    AcrossSamples,
+    Truncated,
 ]
-
-
-class Chain(nn.Module):
-    def __init__(self, parts):
-        super().__init__()
-        self.parts = nn.ModuleList(parts)
-
-    def forward(self, x, kind):
-        for part in self.parts:
-            x = part(x, kind)
-        return x
-
-
-class ByKeyword(Chain):
-    def forward(self, x, kind):
-        for part in self.parts:
-            x = part(kind=kind, x=x)
-        return x
-
-
-def run_all(parts, x, kind):
-    return run_all(parts[1:], parts[0](x, kind), kind) if parts else x
-
-
-class ByHelper(Chain):
-    def forward(self, x, kind):
-        return run_all(list(self.parts), x, kind)
-
-
-class ByControlFlow(Chain):
-    def forward(self, x, kind, scale=None):
-        if x.dim() == 2 and not (kind < 0).any():
-            x = super().forward(x, kind)
-        return x if scale is None else x * scale
-
-
-def compose(rng, depth=0):
-    if depth and (depth > 2 or rng.random() < 0.7):
-        return rng.choice(FAULTY if rng.random() < 0.45 else HEALTHY)(rng)
-    return rng.choice([Chain, ByKeyword, ByHelper, ByControlFlow])(
-        [compose(rng, depth + 1) for _ in range(rng.randint(1, 3))]
-    )
-
-
-def inputs(size):
-    x = torch.randn(size, WIDTH, generator=torch.Generator().manual_seed(size), dtype=torch.float64)
-    return x, torch.tensor([1, 1, 0])[torch.arange(size) % 3]
-
-
-def blocks(model):
-    return [module for module in model.modules() if isinstance(module, Block)]
-
-
-def mended(model, which):
-    twin = copy.deepcopy(model)
-    for block in filter(which, blocks(twin)):
-        block.mended = True
-    return twin
-
-
-def wrong_sizes(model, right, sizes=SIZES):
-    """Where the model raises, or differs from what it means."""
-    wrong = set()
-    for size in sizes:
-        try:
-            torch.testing.assert_close(
-                step(model, inputs(size))[:2], step(right, inputs(size))[:2], rtol=1e-9, atol=1e-11
-            )
-        except Exception:
-            wrong.add(size)
-    return wrong
-
-
-def runs(model, size):
-    try:
-        return all(t.isfinite().all() for t in step(model, inputs(size))[0])
-    except Exception:
-        return False
-
-
-def build(seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    while True:
-        model = compose(rng).double().train(rng.random() < 0.7)
-        wrong = wrong_sizes(model, mended(model, lambda _: True))
-        # The example must run and show both kinds of row. One that is right is preferred, as a user's would be.
-        usable = sorted((size for size in SIZES[2:] if runs(model, size)), key=lambda size: size in wrong)
-        if usable:
-            return model, usable[0], wrong
-
-
-def judge(seed):
-    """Raises AssertionError unless fxguard says what running every size says, and repairs rightly."""
-    model, size, wrong = build(seed)
-    right = mended(model, lambda _: True)
-    patched, report = fxguard.transform(
-        model, inputs(size), batch=SIZES, mode="train" if model.training else "eval", device="cpu"
-    )
-    expected = set(SIZES) if any(block.by_data for block in blocks(model)) else wrong
-    left = wrong_sizes(mended(model, lambda block: block.repairable), right)
-    if any(block.by_data and not block.repairable for block in blocks(model)):
-        left = set(SIZES)
-    story = f"seed {seed}, example {size}, {[type(b).__name__ for b in blocks(model)]}\n{report}"
-    assert set(report.failing) == expected, f"should fail at {sorted(expected)}: {story}"
-    assert set(report.remaining) == left, f"should remain at {sorted(left)}: {story}"
-    assert report.parity_holds and not report.undecided, story
-    for size in set(SIZES) - left:
-        same(step(copy.deepcopy(patched), inputs(size))[:2], step(right, inputs(size))[:2])
-    return bool(expected)
-
-
-def judge_widely(seed, sizes):
-    """The same for `check` over many sizes, so that guards and patterns must speak for most. Gives the report."""
-    model, size, _ = build(seed)
-    for block in blocks(model):
-        block.mended = block.by_data  # no choice of sizes could show that these fail at every one
-    report = fxguard.check(model, inputs(size), batch=sizes, mode="train" if model.training else "eval", device="cpu")
-    wrong = fxguard.SizeSet(wrong_sizes(model, mended(model, lambda _: True), sizes))
-    story = f"seed {seed}, example {size}, {[type(b).__name__ for b in blocks(model)]}\n{report}"
-    assert report.failing == wrong and not report.undecided, f"should fail at {wrong}: {story}"
-    return report
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    count, first, faulty, missed = int(sys.argv[1]), int((sys.argv[2:] or [0])[0]), 0, []
-    for seed in range(first, first + count):
-        try:
-            faulty += judge(seed)
-        except Exception as error:
-            missed.append(seed)
-            print(f"WRONG {seed}: {type(error).__name__}: {error}\n", flush=True)
-    print(f"{count - len(missed)} of {count} exact, {faulty} of them with faults; wrong: {missed}")
-    sys.exit(bool(missed))

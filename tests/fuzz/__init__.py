@@ -1,0 +1,1 @@
+"""Random models, and a brute-force oracle to hold fxguard against. See docs/architecture.md."""

@@ -1,0 +1,59 @@
+"""Tell where a model is wrong by running it at every size, with no help from fxguard."""
+
+import copy
+
+import torch
+
+from .blocks import Block
+from .models import MIXES, blocks, inputs, mended
+
+
+def outcome(model, batch):
+    """The output and the gradients of one step, or None if it raises or is not finite."""
+    try:
+        with torch.set_grad_enabled(model.training):
+            found = [model(*batch)]
+            if found[0].requires_grad:
+                weights = torch.arange(found[0].numel()).cos().view(found[0].shape).double()
+                found += torch.autograd.grad(found[0], model.weights, weights, materialize_grads=True)
+    except Exception:
+        return None
+    flat = torch.cat([tensor.detach().flatten() for tensor in found])
+    return flat if flat.isfinite().all() else None
+
+
+def prepared(model, training):
+    twin = copy.deepcopy(model).train(training)
+    twin.weights = list(twin.parameters())
+    for module in twin.modules():
+        module.momentum = 0.0  # so that BatchNorm leaves nothing for the next size
+    return twin
+
+
+def wrong_sizes(model, training, sizes):
+    """Where the model fails, or differs from what it means, for some mix of the kinds of row."""
+    written, meant = prepared(model, training), prepared(mended(model), training)
+    can_differ = any(type(block).right is not Block.right and not block.mended for block in blocks(model))
+    mixes = MIXES if any(block.reads_kind for block in blocks(model)) else MIXES[:1]
+
+    def is_wrong(batch):
+        got = outcome(written, batch)
+        if got is None or not can_differ:
+            return got is None
+        wanted = outcome(meant, batch)
+        return wanted is None or got.shape != wanted.shape or not torch.allclose(got, wanted, rtol=1e-9, atol=1e-11)
+
+    return {size for size in sizes if any(is_wrong(inputs(size, mix)) for mix in mixes)}
+
+
+def shares(size, replicas):
+    """The rows that each replica gets."""
+    return {len(chunk) for chunk in torch.arange(size).chunk(replicas)}
+
+
+def example_size(model, sizes):
+    """One at which the model runs and has both kinds of row, and is right if it is anywhere. None if there is none."""
+    written = prepared(model, model.training)
+    usable = [size for size in sizes if size > 2 and outcome(written, inputs(size)) is not None]
+    wrong = wrong_sizes(model, model.training, usable)
+    return min(usable, key=lambda size: size in wrong, default=None)
