@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..contract.cover import Cover
-from ..contract.records import Case
+from ..contract.records import Case, Kind, Value
 from ..core import tree
 from ..run.repeats import refuses_repeats
 from .ledger import Ledger, label
@@ -47,7 +47,7 @@ def vary_rows(ledger: Ledger) -> bool:
 
     tried: dict[Hashable, Cover] = {}  # a run for each behaviour
     for cover in ledger.runner.explore(cases(), policy.varied_rows_cost):
-        if refuses_repeats(example, cover.trace):
+        if refuses_repeats(example, cover.trace) or _is_only_too_uniform(ledger, cover):
             continue
         rows, behaviour = {row % example.size for row in cover.case.rows or ()}, _behaviour(cover)
         tried.setdefault(behaviour, cover)
@@ -61,10 +61,38 @@ def vary_rows(ledger: Ledger) -> bool:
     return rows_are_to_blame
 
 
+def _is_only_too_uniform(ledger: Ledger, cover: Cover) -> bool:
+    """Whether a statistic of floats failed on rows that are nearly equal. Labels can all be alike; features are not."""
+    failure = cover.failure
+    if failure is None or failure.call is None:
+        return False
+    if failure.kind is not Kind.NON_FINITE and not failure.call.can_fail_on_values:
+        return False
+    operands = [value for call in failure.ancestors() for value in call.inputs]
+    labels = _whole_number_inputs(ledger)
+    if any(value.selected or value.name in labels or not _is_continuous(value) for value in operands):
+        return False
+    if failure.call.key not in ledger.reference.by_key:
+        return False  # the data has sent the code another way
+    row = (cover.case.rows or (0,))[-1] % ledger.example.size
+    return bool(ledger.runner.run(Case(1)).symptom) or not ledger.runner.run(Case(1, (row,))).symptom
+
+
+def _is_continuous(value: Value) -> bool:
+    """Whole numbers that the code makes from nothing, as `arange` does, are no labels."""
+    return value.dtype.is_floating_point or value.dtype.is_complex or bool(value.source and not value.source.inputs)
+
+
+def _whole_number_inputs(ledger: Ledger) -> set[str]:
+    """Their names."""
+    inputs = [(path, leaf) for path, leaf in tree.leaves(ledger.example.inputs) if isinstance(leaf, torch.Tensor)]
+    whole = (p for p, t in inputs if not t.is_meta and (not t.is_floating_point() or torch.equal(t, t.round())))
+    return set(map(tree.input_name, whole))
+
+
 def _rows_may_matter(ledger: Ledger) -> bool:
     reference = ledger.reference
-    inputs = [tensor for tensor in tree.tensors(ledger.example.inputs) if not tensor.is_meta]
-    has_whole_numbers = any(not t.is_floating_point() or torch.equal(t, t.round()) for t in inputs)
+    has_whole_numbers = bool(_whole_number_inputs(ledger))
     has_masks = any(value.dtype == torch.bool for call in reference.calls for value in call.outputs)
     is_small = reference.bytes < ledger.policy.varied_rows_bytes
     return bool(reference.reads) or ((has_whole_numbers or has_masks) and is_small)

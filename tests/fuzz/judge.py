@@ -10,6 +10,7 @@ from fxguard.core.policy import Policy
 from fxguard.diagnose import job
 from support import same, step
 
+from .blocks import AcrossSamples
 from .drawn import Drawn
 from .models import blocks, candidates, inputs, mended
 from .oracle import example_size, shares, wrong_sizes
@@ -18,7 +19,7 @@ FEW, MANY = range(1, 13), range(1, 301)
 #: It runs no size that it can do without, so that proofs and patterns must speak for most.
 FRUGAL = Policy(spot_cost=0, largest_size_cost=0, every_size_cost=0, kernel_every_size_cost=0, probe_cost=0)
 #: These judge what the author meant. A drawn call means nothing, so the oracle cannot say that they are wrong there.
-ABOUT_INTENT = {"FXG301", "FXG303", "FXG304", "FXG305", "FXG309"}
+ABOUT_INTENT = {"FXG204", "FXG301", "FXG303", "FXG304", "FXG305", "FXG309"}
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Verdict:
     @property
     def grade(self):
         """An inference may be wrong, since the report marks it as one. A run or a proof may not."""
+        if self.missed and not self.alarms and AcrossSamples.__name__ in self.story and "leak" in self.report.scope:
+            return "undecided in part"  # the scope says that it could not look for that
         if (self.missed | self.alarms) - self.report.inferred:
             return "wrong"
         if self.missed or self.alarms:
@@ -75,7 +78,7 @@ def judge_sizes(seed):
     local = sorted({rows for batch in MANY for rows in shares(batch, replicas)})
     wrong = set()
     for mode, training in (("train", True), ("eval", False)):
-        in_mode = wrong_sizes(model, training, local)
+        in_mode = wrong_sizes(model, training, local, size)
         if mode in report.modes or in_mode != set(local):  # a mode may be left out only if it never works
             wrong |= in_mode
     wrong = SizeSet(batch for batch in MANY if wrong & shares(batch, replicas))
@@ -87,8 +90,8 @@ def judge_repairs(seed):
     model, size, _ = build(seed, drawn_share=0)
     mode = "train" if model.training else "eval"
     patched, report = fxguard.transform(model, inputs(size), batch=FEW, mode=mode, device="cpu")
-    wrong = wrong_sizes(model, model.training, FEW)
-    left = wrong_sizes(mended(model, lambda block: block.repairable), model.training, FEW)
+    wrong = wrong_sizes(model, model.training, FEW, size)
+    left = wrong_sizes(mended(model, lambda block: block.repairable), model.training, FEW, size)
     told = story(seed, model, size, report)
     assert set(report.failing) == wrong, f"should fail at {sorted(wrong)}: {told}"
     assert set(report.remaining) == left, f"should remain at {sorted(left)}: {told}"

@@ -1,8 +1,11 @@
-"""Tell where a model is wrong by running it at every size, with no help from fxguard."""
+"""Tell where a model is wrong by running it at every size."""
 
 import copy
+import functools
 
 import torch
+
+from fxguard.run.example import Example
 
 from .blocks import Block
 from .models import MIXES, blocks, inputs, mended
@@ -30,7 +33,19 @@ def prepared(model, training):
     return twin
 
 
-def wrong_sizes(model, training, sizes):
+@functools.cache
+def features(size, example_size):
+    """Those that fxguard makes from the example, since a drawn call may fail on some values and not on others."""
+    x, _ = inputs(example_size)
+    (x,), _ = Example(((x,), {}), example_size, {(0, 0): 0}).at(size)
+    return x
+
+
+def batch_of(size, example_size, mix):
+    return features(size, example_size), mix(torch.arange(size)).long()
+
+
+def wrong_sizes(model, training, sizes, example_size=None):
     """Where the model fails, or differs from what it means, for some mix of the kinds of row."""
     written, meant = prepared(model, training), prepared(mended(model), training)
     can_differ = any(type(block).right is not Block.right and not block.mended for block in blocks(model))
@@ -43,7 +58,7 @@ def wrong_sizes(model, training, sizes):
         wanted = outcome(meant, batch)
         return wanted is None or got.shape != wanted.shape or not torch.allclose(got, wanted, rtol=1e-9, atol=1e-11)
 
-    return {size for size in sizes if any(is_wrong(inputs(size, mix)) for mix in mixes)}
+    return {size for size in sizes if any(is_wrong(batch_of(size, example_size or size, mix)) for mix in mixes)}
 
 
 def shares(size, replicas):
