@@ -12,7 +12,7 @@ from .shared.arguments import requested_shape
 from .shared.axes import only_batch_axis
 
 _LEAST_SIZES = 2  # above one, at which every row must be there; a length can equal one size by chance
-_RANKINGS = frozenset({"topk", "sort", "argsort", "randperm", "multinomial"})
+_RANKINGS = {"topk": 2, "sort": 1, "argsort": 1, "randperm": None, "multinomial": None}  # the position of `dim`
 _QUESTIONS = frozenset({"__bool__", "equal", "allclose"})
 _SUGGESTION = "handle every row; zip(..., strict=True) raises where it would drop some"
 
@@ -102,9 +102,9 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
     for rows in (rows for rows in candidates if rows.path not in complete):
         run = next(run for run in runs if _is_ever(run, rows.differ))
         value = dict(run.outputs()).get(rows.path)
-        if value is not None and _is_picked(value):
-            continue
         call = _first_with_length(value, value.shape[rows.axis]) if value else None
+        if (value and value.selected) or (call and _picks(study, call)):
+            continue
         site, location = (call.site, call.location) if call else (Site(""), study.location())
         if location not in seen:
             seen.add(location)
@@ -120,9 +120,21 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
             )
 
 
-def _is_picked(value: Value) -> bool:
-    makers = [value.source, *value.source.ancestors()] if value.source else []
-    return value.selected or any(call.selects or call.name in _RANKINGS for call in makers)
+def _picks(study: Study, call: Call) -> bool:
+    """Whether the call keeps rows that a mask or a ranking of the samples has chosen."""
+    if call.selects or any(value.selected for value in call.inputs):
+        return True
+    return any(_ranks_samples(study, maker) for maker in (call, *call.ancestors()))
+
+
+def _ranks_samples(study: Study, call: Call) -> bool:
+    if call.name not in _RANKINGS:
+        return False
+    if call.name == "randperm":
+        return True
+    position, x = _RANKINGS[call.name], call.inputs[0]
+    dim = -1 if position is None else call.argument(position, "dim", -1)
+    return not isinstance(dim, int) or not x.rank or study.varying(call, x)[dim]
 
 
 def _first_with_length(value: Value, length: int) -> Call | None:

@@ -27,7 +27,7 @@ def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
     effort = Effort(largest, policy.shown_at, policy.probe_cost, policy.every_size_cost)
     if ledger.example.lists:
         effort = Effort(largest, policy.shown_at_for_lists, policy.probe_cost_for_lists, policy.every_size_cost)
-    pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock, _hints(ledger))
+    pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock, _hints(ledger), prober.probed)
     probed = [cover for _, cover in sorted(prober.probed.items())]
     _learn_late_kernels(ledger, probed)
     _infer(ledger, pattern, probed)

@@ -126,6 +126,9 @@ def _confirm(ledger: Ledger, symbolic: Cover, excerpt: Excerpt, mishap: Mishap, 
             real = ledger.run(sizes.first)
     if real is not None:
         if not (real.symptom and real.symptom.call and real.symptom.call.key == call.key):
+            if ledger.runner.can_run(sizes.last):  # the replay may have been right about all but the boundary
+                with contextlib.suppress(OutOfMemory):
+                    ledger.run(sizes.last)
             raise NeedsData(doubt)
         symptom = replace(real.symptom, call=call, operands=call.inputs)
     elif mishap.kind is Kind.RAISES and _is_picky(excerpt, mishap.call):

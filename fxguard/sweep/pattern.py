@@ -80,11 +80,12 @@ def find_pattern(
     policy: Policy,
     clock: Clock,
     hints: Iterable[int] = (),
+    known: Iterable[int] = (),
 ) -> Pattern:
-    """`hints` are sizes that may be boundaries."""
+    """`hints` are sizes that may be boundaries. `known` ones have been tried, so the pattern must agree with them."""
     search = _Search(sizes, probe, effort, policy, clock)
     with contextlib.suppress(OutOfTime):
-        return search.run(hints)
+        return search.run(hints, known)
     return Pattern(search.probes, cut_short=True)
 
 
@@ -97,10 +98,11 @@ class _Search:
         self.probes: dict[int, Label] = {}
         self.costs: dict[int, float] = {}
 
-    def run(self, hints: Iterable[int]) -> Pattern:
+    def run(self, hints: Iterable[int], known: Iterable[int]) -> Pattern:
         if len(self.sizes) <= self.policy.few_sizes:
             self.take(*self.sizes.up_to(self.top))
         climbed = not self.sizes - self.probes or self.climb(hints)
+        self.take(*(size for size in sorted(known) if size <= self.top))
         if self.take_the_rest() or not self.probes:
             return Pattern(self.probes)
         for _ in range(self.policy.most_fits):

@@ -65,8 +65,11 @@ def _paths(study: Study) -> Iterator[Run]:
 
 
 def _examine(study: Study, run: Run, sites: set[Any], by_shapes: dict[Call, Mistake]) -> Iterator[Fault]:
-    trail, obstacle = _trail(study, run, sites)
-    if trail is not None:
+    obstacle = _obstacle(study, run)
+    for a, b in () if obstacle else _pairs_of_rows(study):
+        trail, obstacle = _trail(study, run, sites, a, b)
+        if trail is None:
+            break
         found = trail.first_mistakes()
         yield from (_fault(study, call, mistake, Evidence.REPRODUCED) for call, mistake in found.items())
         if found or not trail.is_broken:
@@ -78,17 +81,21 @@ def _examine(study: Study, run: Run, sites: set[Any], by_shapes: dict[Call, Mist
             return
 
 
-def _trail(study: Study, run: Run, sites: set[Any]) -> tuple[Trail | None, str]:
-    """Make the three runs, or say why they cannot be made."""
+def _obstacle(study: Study, run: Run) -> str:
+    """Why no runs could show a leak, if that is so."""
     if not any(value.source and only_batch_axis(study, value.source, value) for _, value in run.outputs()):
-        return None, "no output has a row for each sample"
-    if not study.inputs.regular:
-        return None, "the example's rows cannot be rearranged"
+        works_elsewhere = any(other.size != run.size and not other.raised for other in study.runs)
+        return "no output has a row for each sample" if works_elsewhere else "the model runs at one size alone"
+    return "" if study.inputs.regular else "the example's rows cannot be rearranged"
+
+
+def _trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> tuple[Trail | None, str]:
+    """Make the three runs from these two rows, or say why they cannot be made."""
     small = [size for size in (_USUAL_SIZE, study.inputs.size, 2) if size > 1 and _takes_path(study, size, sites)]
     witness = None if small else study.witness(run)
     if not small and witness is None:
         return None, "the sizes at which they might are too large to run"
-    size, (a, b) = witness.size if witness else small[0], _unlike_rows(study)
+    size = witness.size if witness else small[0]
     profiles = [Profiles(), Profiles(), Profiles()]
     batches = ((a,) + (b,) * (size - 1), (a,) * size, (b,) * size)
     runs = [study.listen(Case(size, rows, Calm), each) for rows, each in zip(batches, profiles, strict=True)]
@@ -106,8 +113,11 @@ def _takes_path(study: Study, size: int, sites: set[Any]) -> bool:
     return False
 
 
-def _unlike_rows(study: Study) -> tuple[int, int]:
-    """The first row, and the one that differs from it in the most inputs. With only one row, a variant of it."""
+def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:
+    """The first row with the one that differs from it in the most inputs, and then with a variant of itself.
+
+    A variant has the row's labels and masks, so it takes the same path through code that selects by them.
+    """
     example = study.inputs
     batched = [(tree.at(example.inputs, path), axis) for path, axis in example.axes.items()]
 
@@ -116,7 +126,8 @@ def _unlike_rows(study: Study) -> tuple[int, int]:
         return sum(not torch.equal(t.select(axis, 0), t.select(axis, row)) for t, axis in dense)
 
     other = max(range(1, example.size), key=differences, default=0)
-    return 0, other if other and differences(other) else example.size + other
+    with_variant = (0, example.size)
+    return [(0, other), with_variant] if other and differences(other) else [with_variant]
 
 
 def _fault(study: Study, call: Call, mistake: Mistake, evidence: Evidence) -> Fault:

@@ -38,6 +38,5 @@ def splits_rows(study: Study, call: Call) -> bool:
 
 def is_literal(study: Study, call: Call) -> bool:
     """Whether a reshape asks for the same shape at every size."""
-    wanted = requested_shape(call.args[1:], call.kwargs)
-    same = all(requested_shape(twin.args[1:], twin.kwargs) == wanted for twin in study.twins(call))
-    return same and all(type(n) is int for n in wanted)
+    shapes = [requested_shape(each.args[1:], each.kwargs) for each in (call, *study.twins(call))]
+    return all(shape == shapes[0] and all(type(n) is int for n in shape) for shape in shapes)

@@ -45,8 +45,8 @@ class Verdict:
     @property
     def grade(self):
         """An inference may be wrong, since the report marks it as one. A run or a proof may not."""
-        if self.missed and not self.alarms and AcrossSamples.__name__ in self.story and "leak" in self.report.scope:
-            return "undecided in part"  # the scope says that it could not look for that
+        if self.missed and not self.alarms and admits_a_leak_unchecked(self.report, self.story):
+            return "undecided in part"
         if (self.missed | self.alarms) - self.report.inferred:
             return "wrong"
         if self.missed or self.alarms:
@@ -55,6 +55,10 @@ class Verdict:
 
     def __str__(self):
         return f"{self.grade}: missed {self.missed}, alarms {self.alarms}, truth {self.wrong}\n{self.story}"
+
+
+def admits_a_leak_unchecked(report, story):
+    return AcrossSamples.__name__ in story and "whether samples leak" in report.scope
 
 
 def build(seed, drawn_share):
@@ -93,6 +97,10 @@ def judge_repairs(seed):
     wrong = wrong_sizes(model, model.training, FEW, size)
     left = wrong_sizes(mended(model, lambda block: block.repairable), model.training, FEW, size)
     told = story(seed, model, size, report)
+    if admits_a_leak_unchecked(report, told):
+        model = mended(model, lambda block: isinstance(block, AcrossSamples))
+        assert set(report.failing) >= wrong_sizes(model, model.training, FEW, size), told
+        return
     assert set(report.failing) == wrong, f"should fail at {sorted(wrong)}: {told}"
     assert set(report.remaining) == left, f"should remain at {sorted(left)}: {told}"
     assert report.parity_holds and not report.undecided, told
