@@ -76,11 +76,12 @@ class Study(abc.ABC):
         """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
         return self.sizes if run.case.rows else run.sizes
 
-    def twins(self, call: Call) -> Iterator[Call]:
-        """The same call in other runs."""
+    def twins(self, call: Call, same_inputs: bool = True) -> Iterator[Call]:
+        """The same call in other runs. With `same_inputs`, only where it is given as many tensors."""
         first, last = self.policy.twin_runs
         for run in (*self.runs[:first], *self.runs[first:][-last:]):
-            if run is not call.run and (twin := run.by_key.get(call.key)) and len(twin.inputs) == len(call.inputs):
+            twin = run.by_key.get(call.key) if run is not call.run else None
+            if twin is not None and (not same_inputs or len(twin.inputs) == len(call.inputs)):
                 yield twin
 
     def varying(self, call: Call, value: Value) -> tuple[bool, ...]:

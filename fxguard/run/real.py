@@ -151,7 +151,8 @@ class _Untying(_RealRecorder):
             return result
         if result is args[0]:
             return result
-        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(len(self.calls)), device="cpu")
+        # Each call draws the same, so a row that goes through a layer twice is still equal to itself.
+        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         return result * (1 + _UNTYING_NOISE * noise).to(result)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fxguard.rules import Call, Dim, Study, Value
+from fxguard.rules import Call, Dim, Run, Study, Value
 
 
 class BatchAxis(NamedTuple):
@@ -16,17 +17,23 @@ class BatchAxis(NamedTuple):
 
 def batch_axes(study: Study, call: Call, value: Value) -> list[BatchAxis]:
     """For one of the call's tensors."""
-    position = [*call.inputs, *call.outputs].index(value)
-    seen = [(call.run.size, value)]
-    for twin in study.twins(call):
-        same = (twin.inputs + twin.outputs)[position : position + 1]
-        seen += [(twin.run.size, other) for other in same if other.rank == value.rank]
+    seen = [(call.run, value), *_in_other_runs(study, call, value)]
     found = []
     for axis in range(value.rank):
-        lengths = [(size, other.shape[axis]) for size, other in seen]
+        lengths = [(run, other.shape[axis]) for run, other in seen if other.rank == value.rank]
         if len({length for _, length in lengths}) > 1 or any(isinstance(length, Dim) for _, length in lengths):
             found.append(BatchAxis(axis, _per_sample(lengths)))
     return found
+
+
+def _in_other_runs(study: Study, call: Call, value: Value) -> Iterator[tuple[Run, Value]]:
+    """A result is looked up also where the call has other operands, as a `stack` of the rows has."""
+    is_result = value not in call.inputs
+    position = (call.outputs if is_result else call.inputs).index(value)
+    for twin in study.twins(call, same_inputs=not is_result):
+        tensors = twin.outputs if is_result else twin.inputs
+        if position < len(tensors):
+            yield twin.run, tensors[position]
 
 
 def only_batch_axis(study: Study, call: Call, value: Value) -> BatchAxis | None:
@@ -35,13 +42,16 @@ def only_batch_axis(study: Study, call: Call, value: Value) -> BatchAxis | None:
     return axes[0] if len(axes) == 1 and axes[0].per_sample else None
 
 
-def _per_sample(lengths: list[tuple[int, int]]) -> int:
-    count = lengths[0][1] // lengths[0][0]
-    for size, length in lengths:
-        if length != count * size or (isinstance(length, Dim) and not _is_proportional(length)):
-            return 0
-    return count
+def _per_sample(lengths: list[tuple[Run, int]]) -> int:
+    first_run, first_length = lengths[0]
+    count = first_length // first_run.size
+    return count if all(_is_multiple(run, length, count) for run, length in lengths) else 0
 
 
-def _is_proportional(length: Dim) -> bool:
-    return all((length.formula / symbol).is_number for symbol in length.formula.free_symbols)
+def _is_multiple(run: Run, length: int, count: int) -> bool:
+    """Whether the length is `count` times the batch, at every size that the run speaks for."""
+    if length != count * run.size:
+        return False
+    if not isinstance(length, Dim) or length.formula == count * run.batch.formula:
+        return True
+    return not run.where(lambda at: at(length) != count * at(run.batch))  # 5 * (B // 5) is B at multiples of 5

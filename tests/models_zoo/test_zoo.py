@@ -68,10 +68,11 @@ def attends_over_too_many_rows(entry, size):
 
 # How to tell that a size is wrong, without fxguard, where the example's rows in turn need not raise.
 ORACLES = {
-    "face_normals": differs_from_its_rows_alone,
+    **dict.fromkeys(("face_normals", "sentiment"), differs_from_its_rows_alone),
+    "streaming_cell": lambda entry, size: len(entry.model(*rows(entry.example, size))) != size,
     "value_regression": lambda entry, size: differs_from_its_rows_alone(entry, size, lambda losses: sum(losses) / size),
     "window_attention": attends_over_too_many_rows,
-    **dict.fromkeys(("feature_extractor", "sequence_encoder", "faster_rcnn"), differs_on_replicas),
+    **dict.fromkeys(("feature_extractor", "sequence_encoder", "faster_rcnn", "casting_encoder"), differs_on_replicas),
     **dict.fromkeys(("adaptive_softmax", "experts", "early_exit"), fails_for_some_rows),
 }
 

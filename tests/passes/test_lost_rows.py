@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+import fxguard
+from support import Net, clean, hold
+
+X = torch.randn(4, 4)
+ODD = range(1, 13, 2)
+
+
+def pairs(m, x):
+    z = m.fc(x)
+    return sum((a * b).sum() for a, b in zip(z[::2], z[1::2], strict=False)) + m.fc.bias.sum()
+
+
+FAULTS = {
+    "a slice": (range(9, 13), lambda m, x: m.fc(x)[:8]),
+    "a slice, after a ranking of features": (range(9, 13), lambda m, x: m.fc(x).topk(2).values[:8].tanh()),
+    "a fixed number of pieces": (range(9, 13), lambda m, x: torch.cat([m.fc(piece) for piece in x.split(4)[:2]])),
+    "in a model that reads its data": (range(9, 13), lambda m, x: m.fc(x)[:8] if x.isfinite().all() else x),
+    "a zip of halves": (ODD, pairs),
+    "a view into halves": (ODD, lambda m, x: m.fc(x).view(2, -1).prod(0).sum()),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_lost_rows_are_reported_at_exactly_their_sizes(name):
+    failing, body = FAULTS[name]
+    _, report = hold(Net(body), X, "FXG309", failing, repaired=False)
+    assert {finding.location.file for finding in report.findings} == {__file__}
+
+
+def test_a_list_needs_an_item_for_each_sample():
+    model = Net(lambda m, x: [m.fc(row) for row, _ in zip(x, range(6), strict=False)])
+    hold(model, X, "FXG309", range(7, 13), repaired=False)
+
+
+def test_they_are_found_at_sizes_that_are_never_run():
+    report = fxguard.check(Net(lambda m, x: m.fc(x)[:5000]), X, batch=100_000, device="cpu")
+    assert report.failing == fxguard.SizeSet(range(5001, 100_001))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.fc(x)[x[:, 0] > 0],
+        lambda m, x: m.fc(x)[m.fc(x)[:, 0].argsort()[:8]],
+        lambda m, x: m.fc(x).topk(min(8, len(x)), dim=0).values,
+        lambda m, x: m.fc(x).mean(0),
+        lambda m, x: m.fc(x).repeat_interleave(3, 0),
+        lambda m, x: m.fc(x)[1:] - m.fc(x)[:-1],
+        lambda m, x: torch.stack([m.fc(row) for row in x]),
+    ],
+)
+def test_rows_that_are_chosen_or_all_there_are_not_reported(body):
+    clean(Net(body), X)
+
+
+def halves_and_whole(m, x):
+    z, half = m.fc(x), len(x) // 2
+    return (z[:half] * z[half : 2 * half]).sum() + z.sum()
+
+
+@pytest.mark.parametrize(
+    ("code", "body"), [("FXG309", lambda m, x: (m.fc(x), m.fc(x)[:8])), ("FXG303", halves_and_whole)]
+)
+def test_rows_that_still_have_another_use_are_a_warning(code, body):
+    report = fxguard.check(Net(body), X, batch=12, device="cpu")
+    assert report.ok and [(f.code, f.severity) for f in report.findings] == [(code, "warning")]
