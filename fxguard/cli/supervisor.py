@@ -25,6 +25,7 @@ from .request import Request
 
 # The worker imports what we import, and nothing from the working directory until it loads the user's model.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from fxguard.cli.worker import main; main()"
+_USUAL_PATIENCE, _LEAST_PATIENCE = 60, 10  # seconds, for one run
 
 
 class WorkerError(RuntimeError):
@@ -65,7 +66,7 @@ def _follow(
     size, unsaved, slowest, since = None, "", None, time.monotonic()
     while True:
         # The first run also pays for imports; after it, a run is judged against the slowest so far.
-        limit = max(request.options.get("time_limit", 60), 10)
+        limit = max(request.options.get("time_limit", _USUAL_PATIENCE), _LEAST_PATIENCE)
         patience = timeout or (5 * limit if slowest is None else max(limit, 10 * slowest))
         try:
             message = messages.get(timeout=min(patience, 1e6) if size else None)

@@ -253,6 +253,8 @@ class _Invoker:
         x, then = call.inputs[0], twin.inputs[0]
         if x.rank != then.rank or not twin.outputs or _fixed(x)[dim] != then.shape[dim]:
             return None
+        if not private.is_plain_fake(args[0]):  # as inside `vmap`
+            return None
         if call.name == "unbind":
             piece = args[0].select(dim, 0)
             return tuple(self.fakes.alias(piece) for _ in twin.outputs)

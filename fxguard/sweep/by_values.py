@@ -82,7 +82,8 @@ def _excerpt(ledger: Ledger, symbolic: Cover, weak: Fragility) -> Excerpt | None
 
 
 def _do_without_replays(ledger: Ledger, symbolic: Cover, weak: Fragility) -> None:
-    if weak.can_raise:
+    # With no values anywhere, only what the size alone may do is in doubt. The scope says the rest.
+    if weak.lookups if ledger.program.is_meta else weak.can_raise:
         raise NeedsData(_spell(weak))
     ledger.inferred |= symbolic.sizes
 

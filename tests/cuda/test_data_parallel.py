@@ -151,7 +151,7 @@ def follows_its_input(m, x):
 
 def made_with_no_device(m, x):
     mask = torch.ones(len(x))
-    mask = mask.cumsum(0)
+    mask = mask.flip(0)
     return mask * 2
 
 

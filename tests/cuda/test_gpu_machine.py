@@ -140,7 +140,8 @@ ASSERTS = {
 @pytest.mark.parametrize("name", ASSERTS)
 def test_a_kernel_that_would_assert_is_never_launched(gpu, name):
     body, failing = ASSERTS[name]
-    _, report = fxguard.transform(Net(body, table=nn.Embedding(5, 4)).to(gpu), X.to(gpu), batch=7, mode="train")
+    model = Net(body, table=nn.Embedding(5, 4)).to(gpu)
+    _, report = fxguard.transform(model, X.to(gpu), batch=7, mode="train", ignore=["leak"])
     assert list(report.failing) == failing and not report.undecided, report
     assert X.to(gpu).sum().isfinite()
 

@@ -26,7 +26,7 @@ def refuse(size):
         lambda m, x: refuse(0) if x.sum().item() > 1e9 or x.shape[0] in (23, 41) else m.fc(x),
         lambda m, x: m.fc(x)[2],
         lambda m, x: m.fc(x)[torch.tensor([0, 3])],
-        lambda m, x: x + m.table(torch.arange(len(x))),
+        lambda m, x: x + m.table(torch.arange(len(x))).mean(0),
         lambda m, x: m.fc(x) / (len(x) - 1),
         lambda m, x: m.fc(x) * math.log(x.size(0) - 1),
     ],

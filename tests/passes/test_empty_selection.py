@@ -217,3 +217,16 @@ def test_one_hit_is_found_by_forcing_too():
     patched, report = fxguard.transform(model, (X, FULL), batch=range(2, 6))
     assert codes(report) == ["FXG203"] and not report.failing and report.findings[0].fixed
     same(patched(X, torch.tensor([0, 0, 1, 0]))[2], X[2] + model.fc(X[2]))
+
+
+@pytest.mark.parametrize(
+    ("count", "warns"), [(lambda mask: mask.sum(), True), (lambda mask: mask.sum().clamp(min=1), False)]
+)
+def test_a_division_by_the_count_of_a_multiplied_mask_is_a_warning(count, warns):
+    def body(m, x):
+        mask = (x > 0).float()
+        return (m.fc(x) * mask).sum() / count(mask)
+
+    x = torch.tensor([[1.0, -1, 2, -2]]).repeat(4, 1) * torch.arange(1, 5)[:, None]  # no row is without a hit
+    report = fxguard.check(Net(body), x, batch=12, device="cpu")
+    assert report.ok and [(f.code, f.severity) for f in report.findings] == [("FXG202", "warning")] * warns

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fxguard
 from support import Net, clean, hold
 
 X = torch.randn(4, 4)
@@ -71,10 +72,16 @@ def test_the_line_of_the_cause_and_the_line_where_it_surfaces():
         lambda m, x: (m.fc(x)[1:] - x[:-1]).sum(),
         lambda m, x: m.fc(x).flatten().sort().values[:9].sum(),
         lambda m, x: m.fc(x).topk(min(3, len(x)), dim=0).values,
-        lambda m, x: m.fc(x)[:, 0, None] - x[:, 0],
+        lambda m, x: m.fc(x)[:, 0, None] - m.fc(x)[:, 0],
+        lambda m, x: m.fc(x)[:, 0, None] * x[:, 0],
         lambda m, x: m.fc(x).unsqueeze(1).abs() - x,
         lambda m, x: x.norm(dim=1, keepdim=True) * m.fc(x).norm(dim=1) - torch.cdist(x, m.fc(x)),
     ],
 )
 def test_a_near_miss_gets_no_finding(body):
     clean(net(body), X)
+
+
+def test_a_prediction_against_every_target_is_a_warning_where_the_new_axis_is_written_out():
+    report = fxguard.check(net(lambda m, x: (m.fc(x)[:, 0, None] - x[:, 0]).square().mean()), X, batch=12)
+    assert report.ok and [(f.code, f.severity) for f in report.findings] == [("FXG305", "warning")]

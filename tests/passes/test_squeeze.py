@@ -11,7 +11,7 @@ X = torch.randn(4, 4)
     [
         (lambda m, x: m.fc(x)[:, None, :, None].squeeze().softmax(1), lambda m, x: m.fc(x).softmax(1)),
         (lambda m, x: torch.squeeze(m.fc(x)[:, :1]), lambda m, x: m.fc(x)[:, 0]),
-        (lambda m, x: m.fc(x).squeeze(0).cumsum(0).view(-1, 4), lambda m, x: m.fc(x).cumsum(0)),
+        (lambda m, x: m.fc(x).squeeze(0).flip(0).view(-1, 4), lambda m, x: m.fc(x).flip(0)),
     ],
     ids=["raises", "shape", "values"],
 )

@@ -171,3 +171,10 @@ def test_arguments_with_several_entries_for_a_row_and_a_step_in_a_tensor():
         return Points.apply(points, x, torch.tensor(first))
 
     hold(Net(body).eval(), X, "FXG102", FAILING, right=lambda m, x: body(m, x, 99), batch=30)
+
+
+@pytest.mark.parametrize("drops", [True, False])
+def test_a_dropped_tail_is_found_in_a_kernel_whose_rows_depend_on_each_other(drops):
+    apply = kernel(keeps=lambda n: n - stepped(n) * drops, mixes=True)
+    report = fxguard.check(Net(lambda m, x: apply(x.tanh(), m.fc.weight, 6)), X, batch=30, device="cpu")
+    assert list(report.failing) == FAILING * drops and not report.undecided
