@@ -9,6 +9,8 @@ import torch
 from fxguard.rules import Call, Dim, Fault, Rule, Run, Site, Study, Value, tree
 
 _LINES_AFTER = 2  # the making of a tensor, in which code that moves it to a GPU usually stands
+_BY_THE_DATA = "depends on the data"
+_PAD = "pad it to a length that all replicas share, as pad_packed_sequence does with total_length"
 
 
 class Gather(Rule):
@@ -45,12 +47,13 @@ class Gather(Rule):
             else:
                 continue
             source = getattr(nodes[0][1], "source", None)
+            suggestion = f"return tensors on the inputs' device with the batch on axis {dim}, in tuples or dicts"
             yield Fault(
                 source.site if source else Site(""),
                 source.location if source else study.location(),
                 sizes,
                 f"DataParallel cannot gather {tree.spell('output', path)}, {problem},",
-                suggestion=f"return tensors on the inputs' device with the batch on axis {dim}, in tuples or dicts",
+                suggestion=_PAD if problem.endswith(_BY_THE_DATA) else suggestion,
                 whole_batch=True,
             )
 
@@ -119,7 +122,7 @@ def _wrong_between_replicas(nodes: list[tuple[Run, Any]], dim: int) -> str:
             continue
         at_each_size = {(run.size, length) for (run, _), length in zip(tensors, lengths, strict=True)}
         if len(at_each_size) > len({size for size, _ in at_each_size}):
-            return f"whose length on axis {axis} depends on the data"
+            return f"whose length on axis {axis} {_BY_THE_DATA}"
         if len(set(lengths)) > 1 or any(isinstance(length, Dim) for length in lengths):
             return f"whose axis {axis} follows the batch"
     return ""

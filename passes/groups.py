@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.rules import Call, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, tree, union
+from fxguard.rules import Call, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, union
 
+from .shared.axes import CUTTERS, cut_axis
 from .shared.complaints import is_about_unpacking
 from .shared.shapes import ELEMENTWISE, splits_rows
 
-_CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
 _SUGGESTION = "use a multiple with drop_last=True, or handle the remainder"
 
 
@@ -72,29 +72,13 @@ def _fault(call: Call, sizes: SizeSet, **fields: Any) -> Fault:
     )
 
 
-def _axis(call: Call) -> int | None:
-    """The axis along which a call cuts its input."""
-    if not call.inputs or call.inputs[0] is not call.argument(0, "tensor") or not call.inputs[0].rank:
-        return None
-    if call.name in _CUTTERS:
-        dim = call.argument(_CUTTERS[call.name], "dim", 0)
-        return dim % call.inputs[0].rank if isinstance(dim, int) else None
-    if call.name == "narrow" and isinstance(dim := call.argument(1, "dim"), int):
-        return dim % call.inputs[0].rank
-    index = [item for _, item in tree.leaves(call.args[1])] if call.name == "__getitem__" else []
-    for axis, item in enumerate(index):
-        if not tree.same(item, slice(None)):
-            return axis if isinstance(item, slice) else None
-    return None
-
-
 def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
     found: dict[tuple[Value, int], list[Call]] = {}
     for call in run.calls:
         if (
-            call.name in (*_CUTTERS, "narrow", "__getitem__")
+            call.name in (*CUTTERS, "narrow", "__getitem__")
             and not call.by_repair
-            and (axis := _axis(call)) is not None
+            and (axis := cut_axis(call)) is not None
         ):
             found.setdefault((call.inputs[0], axis), []).append(call)
     for (whole, axis), calls in found.items():

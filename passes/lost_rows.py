@@ -9,12 +9,13 @@ from fxguard.rules import At, Call, Case, Fault, Rule, Run, Site, Study, Value, 
 
 from .groups import Groups
 from .shared.arguments import requested_shape
-from .shared.axes import only_batch_axis
+from .shared.axes import batch_axes, only_batch_axis
 
 _LEAST_SIZES = 2  # above one, at which every row must be there; a length can equal one size by chance
 _RANKINGS = {"topk": 2, "sort": 1, "argsort": 1, "randperm": None, "multinomial": None}  # the position of `dim`
 _QUESTIONS = frozenset({"__bool__", "equal", "allclose"})
 _SUGGESTION = "handle every row; zip(..., strict=True) raises where it would drop some"
+_TRIM = "cut the padding off again, as in out[: len(x)]"
 
 
 class LostRows(Rule):
@@ -25,7 +26,8 @@ class LostRows(Rule):
     two. Nothing is raised.
 
     Rows that a mask or a ranking picks are not reported. It is a warning where a number in the data may decide how
-    many rows there are, and where the rows that are left out still have another use.
+    many rows there are, and where the rows that are left out still have another use. It is one too if the output
+    comes from one sample alone, as after `out[-1]` where `out[:, -1]` was meant.
 
     Not repaired, since only the author knows what those rows should give.
     """
@@ -36,7 +38,7 @@ class LostRows(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         runs = [run for run in study.runs if run.size > 1 and not run.failure and run.case == Case(run.size)]
         faults = list(_in_outputs(study, runs)) or list(_in_loops(study, runs))
-        faults += _cut_samples(study)
+        faults += [*_cut_samples(study), *_one_sample(study, runs)]
         if faults:
             as_groups = union(fault.sizes for fault in Groups().find(study) if not fault.warning)
             yield from (fault for fault in faults if fault.sizes - as_groups)
@@ -115,7 +117,7 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
                 study.where(rows.differ),
                 f"{tree.spell('Output', rows.path)} does not have a row for each sample",
                 run=run,
-                suggestion=_SUGGESTION,
+                suggestion=_TRIM if (rows.length(run) or 0) > rows.per_sample * run.size else _SUGGESTION,
                 warning=is_a_preview or any(read.name not in _QUESTIONS for read in run.reads),
             )
 
@@ -217,3 +219,31 @@ def _cut_samples(study: Study) -> Iterator[Fault]:
 
 def _is_fixed(study: Study, call: Call, parts: int) -> bool:
     return all(requested_shape(twin.args[1:], twin.kwargs)[:1] == [parts] for twin in study.twins(call))
+
+
+def _one_sample(study: Study, runs: list[Run]) -> Iterator[Fault]:
+    """`x[0]` is the only way from the samples to the outputs."""
+    if not runs:
+        return
+    makers = [(value.source, value) for _, value in runs[0].outputs() if value.source]
+    picks = [call for call in runs[0].calls if _picks_one_row(study, call)]
+    if len(picks) != 1 or any(batch_axes(study, call, value) for call, value in makers):
+        return
+    reaching = runs[0].reached_from((call for call, _ in makers), backwards=True)
+    if [call for call in reaching if _ends_the_batch(study, call)] == picks:
+        suggestion = "index the axis after the batch, as in out[:, -1], unless the model takes one sample at a time"
+        sizes = union(run.sizes for run in runs if picks[0].key in run.by_key).above(1)
+        yield Fault.at(picks[0], sizes, "Only one sample reaches the output", suggestion=suggestion, warning=True)
+
+
+def _picks_one_row(study: Study, call: Call) -> bool:
+    if call.name != "__getitem__" or len(call.inputs) != 1 or len(call.inputs[0].users) > 1:
+        return False
+    first = call.args[1][0] if isinstance(call.args[1], tuple) and call.args[1] else call.args[1]
+    axis = only_batch_axis(study, call, call.inputs[0]) if type(first) is int else None
+    return axis is not None and axis.dim == 0
+
+
+def _ends_the_batch(study: Study, call: Call) -> bool:
+    had_batch = any(batch_axes(study, call, value) for value in call.inputs)
+    return had_batch and not any(batch_axes(study, call, value) for value in call.outputs)

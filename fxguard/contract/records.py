@@ -7,7 +7,7 @@ import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -170,6 +170,9 @@ class Call:
 @dataclass(frozen=True)
 class Case:
     """All that sets one run of a program apart from another, and so the key under which a run is kept."""
+
+    #: In `rows`: a sample with the labels and masks of row 0, whose values are far from that row's.
+    STRANGER: ClassVar[int] = -1
 
     size: int
     #: Which rows of the example fill the batch. With n rows there, n + i is a variant of row i, and so is 2n + i.

@@ -15,9 +15,11 @@ from ..core import tree
 from ..core.tree import Inputs, input_name
 from ..errors import UsageError, UsageTypeError, describe
 from . import machine, order, settings
+from .stranger import estranged
 
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 _MOVES = (0.005, 0.05)  # the least and the most of the way to the mean, for a variant of a row
+_STRANGERS_MOVE = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Example:
             return fresh(self.function(size))
         numbers = torch.arange(size, device="cpu") if rows is None else torch.tensor(rows, device="cpu")
         if self._sorted_inputs:
-            numbers = numbers[(numbers % self.size).argsort(stable=True)]
-        index = numbers % self.size
+            numbers = numbers[(numbers.clamp(min=0) % self.size).argsort(stable=True)]
+        index = numbers.clamp(min=0) % self.size
 
         def visit(node: Any, path: tree.Path) -> Any:
             if path in self.lists:
@@ -48,6 +50,8 @@ class Example:
                 return _take_sequences(node, index.tolist())
             if path in self.axes:
                 data = take(node.detach(), self.axes[path], index, _shares(numbers, self.size))
+                if path == self._largest_input:
+                    _estrange(data, node.detach(), self.axes[path], numbers == Case.STRANGER)
                 is_key = path in self._sorted_inputs and node.numel() == self.size
                 return _fresh(node, order.sorted_like(data, node) if is_key else data)
             items = tree.children(node)
@@ -64,7 +68,14 @@ class Example:
     def repeats_rows(self, case: Case) -> bool:
         if case.rows is None:
             return self.function is None and case.size > self.size
-        return len({row % self.size for row in case.rows}) < len(case.rows)
+        return len({max(row, 0) % self.size for row in case.rows}) < len(case.rows)
+
+    @cached_property
+    def _largest_input(self) -> tree.Path | None:
+        """The batched tensor that most likely holds the samples themselves, and not their labels or masks."""
+        leaves = tree.leaves(self.inputs, whole=PackedSequence)
+        sizes = {path: leaf.numel() for path, leaf in leaves if path in self.axes and isinstance(leaf, torch.Tensor)}
+        return max(sizes, key=lambda path: sizes[path], default=None)
 
     @cached_property
     def _sorted_inputs(self) -> set[tree.Path]:
@@ -78,11 +89,20 @@ class Example:
 
 def _shares(numbers: torch.Tensor, rows: int) -> torch.Tensor | None:
     """How far each row moves toward the mean. A variant's number decides that, and the example's own rows stay."""
-    if int(numbers.max()) < rows:
+    is_stranger = numbers == Case.STRANGER
+    if int(numbers.max()) < rows and not is_stranger.any():
         return None
-    draws = torch.rand(int(numbers.max()) + 1, generator=torch.Generator().manual_seed(0), device="cpu")
+    draws = torch.rand(int(numbers.max()) + 2, generator=torch.Generator().manual_seed(0), device="cpu")
     least, most = _MOVES
-    return (least + (most - least) * draws[numbers]) * (numbers >= rows)
+    return torch.where(is_stranger, _STRANGERS_MOVE, (least + (most - least) * draws[numbers]) * (numbers >= rows))
+
+
+def _estrange(data: torch.Tensor, original: torch.Tensor, axis: int, is_stranger: torch.Tensor) -> None:
+    """Overwrite the strangers in `data` if they still equal row 0."""
+    if is_stranger.any() and data.layout == torch.strided and not data.is_meta:
+        rows, first = data.movedim(axis, 0), original.select(axis, 0)
+        if torch.equal(rows[is_stranger][0], first):
+            rows[is_stranger] = estranged(first)
 
 
 def may_be_lengths(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,6 @@ from .weights import Weights, is_plain
 #: The real arguments of a run's kernel calls.
 Samples = dict[CallKey, Inputs]
 
-_UNTYING_NOISE = 0.02  # relative; above the rounding of half precision
 # Ops whose backward takes every size that their forward takes, and has no pole where the forward is finite.
 _TAME = frozenset({
     "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear", "matmul", "embedding", "batch_norm", "group_norm",
@@ -41,20 +40,20 @@ def run_real(
     samples: Samples | None = None,
     brief: bool = False,
     is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None,
-    untied: bool = False,
+    noise: float = 0.0,
     clock: Clock | None = None,
 ) -> Trace:
     """With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks.
 
     A brief run skips a long backward that can show nothing which the backward at another size would not. `is_bad`
-    marks the calls that make such values. In an `untied` run each layer adds a little noise, so that no two rows are
+    marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
     equal. With a `clock` it may raise OutOfTime.
     """
     program.announce(case.size)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
-        recorder = (_Untying if untied else _RealRecorder)(program, model, case)
-        recorder.brief, recorder.clock = brief, clock
+        recorder = (_Untying if noise else _RealRecorder)(program, model, case)
+        recorder.brief, recorder.clock, recorder.noise = brief, clock, noise
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
         recorder.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
@@ -111,6 +110,7 @@ def _in_recorded_order(node: Any) -> list[torch.Tensor]:
 
 class _RealRecorder(Recorder):
     brief = False
+    noise = 0.0
 
     def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__(program, model, case)
@@ -152,8 +152,8 @@ class _Untying(_RealRecorder):
         if result is args[0]:
             return result
         # Each call draws the same, so a row that goes through a layer twice is still equal to itself.
-        noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-        return result * (1 + _UNTYING_NOISE * noise).to(result)
+        draws = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        return result * (1 + self.noise * draws).to(result)
 
 
 def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:

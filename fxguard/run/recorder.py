@@ -55,6 +55,7 @@ class Recorder(TorchFunctionMode, Watcher):
         super().__init__()
         self.case, self.training, self.policy = case, program.training, program.policy
         self.has_repairs = bool(program.plan)
+        self.program = program
         self.locator = Locator(model, program.origin)
         self.is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None  # marks the calls that make such values
         self.watch_extensions = False  # see calls into compiled code, at some cost in time
@@ -277,6 +278,8 @@ class Recorder(TorchFunctionMode, Watcher):
         operands: list[Value] = []
         if call is not None:
             site, location, operands = call.site, call.location, call.inputs
+        elif in_backward and location == self.locator.fallback:  # autograd has no frame of the model's
+            location = self.program.location()
         elif frames and not in_backward:
             held = [v if type(v) in (tuple, list) else [v] for v in frames[0][0].f_locals.values()]
             self.abstract([v for group in held for v in group if isinstance(v, torch.Tensor)], operands)

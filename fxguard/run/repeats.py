@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import torch
+
 from ..contract.records import Case, Role, Trace
 from ..core.clock import Clock
 from .example import Example
 from .program import Program
 from .real import Samples, run_real
 from .silent import first_non_finite
+
+_NOISE = 0.02  # above the rounding of half precision
+_NOISE_FOR_FACTORS = 0.5  # rows that are merely close still leave a kernel matrix singular
 
 
 def run_fairly(
@@ -25,7 +30,9 @@ def run_fairly(
     trace = run_real(program, case, samples=samples, brief=brief, clock=clock)
     if not program.example.repeats_rows(case) or not _fails_on_values(trace, reference):
         return trace
-    untied = run_real(program, case, samples=samples, brief=brief, clock=clock, untied=True)
+    is_singular = trace.error is not None and trace.error.error_type is torch.linalg.LinAlgError
+    noise = _NOISE_FOR_FACTORS if is_singular else _NOISE
+    untied = run_real(program, case, samples=samples, brief=brief, clock=clock, noise=noise)
     return trace if untied.error or _fails_on_values(untied, reference) else untied
 
 

@@ -12,16 +12,18 @@ from ..run.machine import OutOfMemory
 from ..run.recorder import NeedsData
 from .ledger import Hidden, Ledger
 
+_FIRST_SYMBOLIC_SIZE = 2
+
 
 def examine_backward(ledger: Ledger, symbolic: Cover) -> list[Hidden]:
     """The failure that a class of sizes has in backward. Raises NeedsData if only real runs can tell its sizes."""
     if not ledger.program.training or not symbolic.sizes or symbolic.symptom:
         return []
-    size, real = symbolic.sizes.first, _real_runs(ledger, symbolic)
-    if not real and ledger.runner.can_run(size):
+    size = symbolic.sizes.first
+    for wanted in _sizes_to_run(ledger, symbolic):
         with contextlib.suppress(OutOfMemory):
-            real = [ledger.run(size)]
-    if real:
+            ledger.run(wanted)
+    if real := _real_runs(ledger, symbolic):
         return _raised_on_the_whole_path(ledger, symbolic, real)
     if any(call.is_kernel for call in symbolic.trace.calls):
         ledger.inferred |= symbolic.sizes  # each kernel's own backward is probed alone
@@ -32,6 +34,16 @@ def examine_backward(ledger: Ledger, symbolic: Cover) -> list[Hidden]:
         ledger.undecided.append((symbolic.sizes, f"their backward is too large to run, and {reason}"))
         return []
     return [Hidden(symbolic.trace, error, symbolic.sizes, inferred=True)] if error else []
+
+
+def _sizes_to_run(ledger: Ledger, symbolic: Cover) -> list[int]:
+    """One on the path. At its first size two lengths may be equal by chance, so then also the next."""
+    ran = {cover.size for cover in _real_runs(ledger, symbolic)}
+    wanted = [] if ran else [symbolic.sizes.first]
+    edge = symbolic.trace.valid_for.first
+    if edge > _FIRST_SYMBOLIC_SIZE and ran.union(wanted) == {edge}:
+        wanted += filter(None, [symbolic.sizes.above(edge).first])
+    return [size for size in wanted if ledger.runner.can_run(size)]
 
 
 def _real_runs(ledger: Ledger, symbolic: Cover) -> list[Cover]:

@@ -60,6 +60,8 @@ def _classes(ledger: Ledger) -> list[Cover] | None:
             if fragility(classes[0]).can_raise:
                 raise NeedsData("it has many paths, and calls that can fail on their values")
             return None
+        if left:
+            ledger.clock.require()
         hint = left.first  # never a large one first: the code may loop over its rows
     return classes
 

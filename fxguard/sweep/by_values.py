@@ -131,6 +131,9 @@ def _confirm(ledger: Ledger, symbolic: Cover, excerpt: Excerpt, mishap: Mishap, 
                 with contextlib.suppress(OutOfMemory):
                     ledger.run(sizes.last)
             raise NeedsData(doubt)
+        if mishap.kind is Kind.NON_FINITE and sizes.first - 1 in symbolic.sizes:
+            with contextlib.suppress(OutOfMemory):  # a replay has no backward, which may overflow sooner
+                ledger.run(sizes.first - 1)
         symptom = replace(real.symptom, call=call, operands=call.inputs)
     elif mishap.kind is Kind.RAISES and _is_picky(excerpt, mishap.call):
         symptom = Symptom(Kind.RAISES, mishap.message, call.site, call.location, call, call.inputs, mishap.error_type)

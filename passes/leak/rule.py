@@ -7,11 +7,11 @@ import torch
 
 from fxguard.rules import Call, Case, Evidence, Fault, Rule, Run, Study, tree, union
 
-from ..shared.axes import only_batch_axis
 from .calm import Calm
+from .equal_rows import unequal_outputs
 from .owners import Profiles
 from .suspects import Mistake, may_interleave, mistakes
-from .trail import Trail
+from .trail import Trail, sample_outputs
 
 _USUAL_SIZE = 3  # the least at which a sample has mates on both sides
 _UNCHECKED = "whether samples leak into each other"
@@ -34,7 +34,8 @@ class Leak(Rule):
     with `batch_dim`.
 
     Shapes point to the calls. Three forwards with other batch-mates, and with dropout and batch statistics off, then
-    show whether they mix. A leak behind a weight that is exactly zero does not show.
+    show whether they mix. Where a model cuts its batch into pieces, or has another path for large batches, it is also
+    an error if equal samples get equal outputs in a small batch and not in a larger one.
 
     Not repaired, since the weights may have been trained with the leak.
     """
@@ -43,14 +44,29 @@ class Leak(Rule):
     name = "leak"
 
     def find(self, study: Study) -> Iterator[Fault]:
-        examined: set[Any] = set()
-        for run in _paths(study):
-            by_shapes = mistakes(study, run)
-            suspects = [*by_shapes, *(call for call in run.calls if may_interleave(study, call))]
-            sites = {call.site for call in suspects}
-            if not sites <= examined:
-                examined |= sites
-                yield from _examine(study, run, sites, by_shapes)
+        if _runs_at_one_size(study):
+            study.unchecked.append(f"{_UNCHECKED}, since the model runs at one size alone")
+        faults = list(_by_suspects(study))
+        yield from faults
+        if all(fault.warning for fault in faults):
+            yield from unequal_outputs(study)
+
+
+def _runs_at_one_size(study: Study) -> bool:
+    """Then nothing tells which axes hold the samples."""
+    working = union(run.sizes | [run.size] for run in study.runs if not run.raised)
+    return len(working) == 1 and working.first > 1 and any(run.raised for run in study.runs)
+
+
+def _by_suspects(study: Study) -> Iterator[Fault]:
+    examined: set[Any] = set()
+    for run in _paths(study):
+        by_shapes = mistakes(study, run)
+        suspects = [*by_shapes, *(call for call in run.calls if may_interleave(study, call))]
+        sites = {call.site for call in suspects}
+        if not sites <= examined:
+            examined |= sites
+            yield from _examine(study, run, sites, by_shapes)
 
 
 def _paths(study: Study) -> Iterator[Run]:
@@ -72,9 +88,10 @@ def _examine(study: Study, run: Run, sites: set[Any], by_shapes: dict[Call, Mist
             break
         found = trail.first_mistakes()
         yield from (_fault(study, call, mistake, Evidence.REPRODUCED) for call, mistake in found.items())
-        if found or not trail.is_broken:
+        if found or not (trail.is_broken or trail.is_blind()):
             return
-    study.unchecked.append(f"{_UNCHECKED}, since {obstacle or 'shapes on the way depend on the data'}")
+        obstacle = "shapes on the way depend on the data" if trail.is_broken else "the example's rows are alike"
+    study.unchecked.append(f"{_UNCHECKED}, since {obstacle}")
     for call, mistake in by_shapes.items():
         if mistake.is_never_meant:
             yield _fault(study, call, mistake._replace(warning=True), Evidence.PREDICTED)
@@ -83,9 +100,9 @@ def _examine(study: Study, run: Run, sites: set[Any], by_shapes: dict[Call, Mist
 
 def _obstacle(study: Study, run: Run) -> str:
     """Why no runs could show a leak, if that is so."""
-    if not any(value.source and only_batch_axis(study, value.source, value) for _, value in run.outputs()):
+    if not any(sample_outputs(study, run)):
         works_elsewhere = any(other.size != run.size and not other.raised for other in study.runs)
-        return "no output has a row for each sample" if works_elsewhere else "the model runs at one size alone"
+        return "no output tensor has a row for each sample" if works_elsewhere else "the model runs at one size alone"
     return "" if study.inputs.regular else "the example's rows cannot be rearranged"
 
 
@@ -114,9 +131,9 @@ def _takes_path(study: Study, size: int, sites: set[Any]) -> bool:
 
 
 def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:
-    """The first row with the one that differs from it in the most inputs, and then with a variant of itself.
+    """The first row with the one that differs from it in the most inputs, and then with a stranger.
 
-    A variant has the row's labels and masks, so it takes the same path through code that selects by them.
+    The stranger has the row's labels and masks, so it takes the same path through code that selects by them.
     """
     example = study.inputs
     batched = [(tree.at(example.inputs, path), axis) for path, axis in example.axes.items()]
@@ -126,8 +143,8 @@ def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:
         return sum(not torch.equal(t.select(axis, 0), t.select(axis, row)) for t, axis in dense)
 
     other = max(range(1, example.size), key=differences, default=0)
-    with_variant = (0, example.size)
-    return [(0, other), with_variant] if other and differences(other) else [with_variant]
+    with_stranger = (0, Case.STRANGER)
+    return [(0, other), with_stranger] if other and (differences(other) or example.lists) else [with_stranger]
 
 
 def _fault(study: Study, call: Call, mistake: Mistake, evidence: Evidence) -> Fault:

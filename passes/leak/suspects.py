@@ -14,6 +14,7 @@ from .calm import RECURRENT
 
 _OR_BATCH_DIM = "or, if the example's batch is on another axis, say so with batch_dim"
 _SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "special_softmax", "special_log_softmax"})
+_GUMBEL_DIM = 4  # its position
 _RUNNING = frozenset({"cumsum", "cumprod", "logcumsumexp", "normalize"})
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "einsum"})
 _WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
@@ -62,7 +63,7 @@ def ahead(value: Value, axis: int) -> int:
 
 def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     name = call.name
-    if name in _SOFTMAXES and _is_batch(study, call, 0, _softmax_axis(call)):
+    if name in (*_SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
         suggestion = f"give it the axis of the classes, such as dim=-1; {_OR_BATCH_DIM}"
         return Mistake(f"{name}() runs across the samples", suggestion)
     if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
@@ -99,6 +100,8 @@ def _is_batch(study: Study, call: Call, position: int, axis: object) -> bool:
 
 
 def _softmax_axis(call: Call) -> object:
+    if call.name == "gumbel_softmax":
+        return call.argument(_GUMBEL_DIM, "dim", -1)
     implicit = 0 if call.inputs[0].rank in (0, 1, 3) else 1
     dim = call.argument(1, "dim")
     return implicit if dim is None else dim
@@ -139,7 +142,16 @@ def _position_tables(study: Study, run: Run) -> Iterator[Call]:
             row_numbers.add(call.outputs[0])
         elif call.name in (*_LOOKUPS, "sin", "cos") and call.outputs[0].dtype.is_floating_point:
             is_slice = len(used) == 1 and call.name in _LOOKUPS and not batch_axes(study, call, used[0])
+            is_slice = is_slice and not _may_be_drawn(study, call)
             if (is_slice or row_numbers.intersection(used)) and only_batch_axis(study, call, call.outputs[0]):
                 yield call
         elif row_numbers.intersection(used):
             row_numbers.update(call.outputs)
+
+
+def _may_be_drawn(study: Study, lookup: Call) -> bool:
+    """Whether Python's or numpy's generator may have chosen the rows, as it has not for `table[:B]`."""
+    subscript = lookup.args[1] if lookup.name == "__getitem__" else None
+    first = subscript[0] if isinstance(subscript, tuple) and subscript else subscript
+    is_from_the_start = isinstance(first, slice) and not first.start
+    return not is_from_the_start and any(run.trace.drew_in_python for run in study.runs)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from fxguard.rules import Call, Run, Study, Value
+from fxguard.rules import Call, Run, Study, Value, tree
 
 from ..shared.axes import BatchAxis, batch_axes, only_batch_axis
 from .owners import Owners, Profiles, owners
@@ -13,6 +14,7 @@ from .suspects import ATTENTION, TILING, VIEWS, Mistake, ahead, mistakes
 
 _PICKING = frozenset({"__getitem__", "index_select", "gather"})
 _ROW_BY_ROW = frozenset({"__getitem__", "unbind", "select", "split", "chunk"})
+_TO_ARRAY = frozenset({"numpy", "__array__"})
 _TILED = Mistake(
     "repeat() lays the samples out in turn, where each one's rows should lie together",
     "use repeat_interleave along that axis",
@@ -24,6 +26,21 @@ _OUT_OF_STEP = Mistake(
 _FLAT_INDEX = Mistake("An index reads from other samples", "add each sample's offset to the index, or use gather")
 
 
+class Output(NamedTuple):
+    path: tree.Path
+    value: Value
+    axis: BatchAxis
+
+
+def sample_outputs(study: Study, run: Run) -> Iterator[Output]:
+    """Those with a row for each sample. For an array, `value` is the tensor that became it."""
+    arrays = {call.inputs[0].shape: call.inputs[0] for call in run.reads if call.name in _TO_ARRAY}
+    for path, returned in run.outputs():
+        value = returned if returned.source else arrays.get(returned.shape, returned)
+        if value.source and (axis := only_batch_axis(study, value.source, value)):
+            yield Output(path, value, axis)
+
+
 class Trail:
     """`run` is that of the mixed batch."""
 
@@ -31,6 +48,13 @@ class Trail:
         self.study, self.run, self.profiles = study, run, profiles
         self.is_broken = False  # some tensor on the way had other shapes for other rows
         self.axes = functools.cache(functools.partial(batch_axes, study))
+        self.outputs = list(sample_outputs(study, run))
+
+    def is_blind(self) -> bool:
+        """Whether the two samples give the same outputs, so that to mix them would change nothing."""
+        _, all_a, all_b = self.profiles
+        found = (owners((all_a, all_a, all_b), path, axis.dim, self.run.size) for path, _, axis in self.outputs)
+        return all(entry is not None and entry.like_b.all() for entry in found)
 
     def first_mistakes(self) -> dict[Call, Mistake]:
         """Those that reach an output with a row for each sample, and have no error before them."""
@@ -46,13 +70,7 @@ class Trail:
 
     def _mixed_calls(self) -> set[Call]:
         """The calls whose results are mixed, and stay so all the way to an output."""
-        waiting = [
-            value
-            for path, value in self.run.outputs()
-            if value.source
-            and (axis := only_batch_axis(self.study, value.source, value))
-            and self._is_mixed(path, [axis])
-        ]
+        waiting = [output.value for output in self.outputs if self._is_mixed(output.path, [output.axis])]
         found: set[Call] = set()
         while waiting:
             for call in _makers(waiting.pop()):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fxguard.rules import Call, Dim, Run, Study, Value
+from fxguard.rules import Call, Dim, Run, Study, Value, tree
+
+CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
 
 
 class BatchAxis(NamedTuple):
@@ -40,6 +42,22 @@ def only_batch_axis(study: Study, call: Call, value: Value) -> BatchAxis | None:
     """None unless the tensor has the same number of rows for each sample, along one axis."""
     axes = batch_axes(study, call, value)
     return axes[0] if len(axes) == 1 and axes[0].per_sample else None
+
+
+def cut_axis(call: Call) -> int | None:
+    """The axis along which a call cuts its input."""
+    if not call.inputs or call.inputs[0] is not call.argument(0, "tensor") or not call.inputs[0].rank:
+        return None
+    if call.name in CUTTERS:
+        dim = call.argument(CUTTERS[call.name], "dim", 0)
+        return dim % call.inputs[0].rank if isinstance(dim, int) else None
+    if call.name == "narrow" and isinstance(dim := call.argument(1, "dim"), int):
+        return dim % call.inputs[0].rank
+    index = [item for _, item in tree.leaves(call.args[1])] if call.name == "__getitem__" else []
+    for axis, item in enumerate(index):
+        if not tree.same(item, slice(None)):
+            return axis if isinstance(item, slice) else None
+    return None
 
 
 def _per_sample(lengths: list[tuple[Run, int]]) -> int:

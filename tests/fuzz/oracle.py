@@ -6,6 +6,7 @@ import functools
 import torch
 
 from fxguard.run.example import Example
+from fxguard.run.step import cotangent
 
 from .blocks import Block
 from .models import MIXES, blocks, inputs, mended
@@ -17,8 +18,8 @@ def outcome(model, batch):
         with torch.set_grad_enabled(model.training):
             found = [model(*batch)]
             if found[0].requires_grad:
-                weights = torch.arange(found[0].numel()).cos().view(found[0].shape).double()
-                found += torch.autograd.grad(found[0], model.weights, weights, materialize_grads=True)
+                # The size at which a gradient overflows depends on its weights, so they are fxguard's.
+                found += torch.autograd.grad(found[0], model.weights, cotangent(found[0]), materialize_grads=True)
     except Exception:
         return None
     flat = torch.cat([tensor.detach().flatten() for tensor in found])

@@ -1,5 +1,6 @@
 """Each leak has a twin with the edit made. The oracle for both is to run the samples one at a time."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -173,6 +174,7 @@ def contrastive(m, x):
     "body",
     [
         mixup,
+        lambda m, x: m.fc(x + m.table[np.random.randint(0, 64, len(x))]),
         contrastive,
         lambda m, x: m.fc(x) - m.fc(x).mean(0),
         lambda m, x: (m.fc(x), m.fc(x).softmax(0).square().sum()),
@@ -201,7 +203,7 @@ def test_what_may_be_meant_or_cannot_be_shown_is_a_warning(body):
 
 def test_the_scope_says_when_a_leak_could_not_be_looked_for():
     report = fxguard.check(net(lambda m, x: m.fc(x).softmax(0).square().sum()), X, batch=12, device="cpu")
-    assert "whether samples leak into each other, since no output has a row for each sample" in report.scope
+    assert "whether samples leak into each other, since no output tensor has a row for each sample" in report.scope
 
 
 def test_a_leak_is_found_before_a_selection_by_label():
@@ -214,6 +216,46 @@ def test_a_leak_is_found_before_a_selection_by_label():
 
 def test_one_row_is_enough_of_an_example():
     assert codes(fxguard.check(net(PAIRS["lstm"][0]), X[:1], batch=12, device="cpu")) == ["FXG308"]
+
+
+@pytest.mark.parametrize(
+    "ids", [torch.arange(TOKENS)[None] + 3, torch.ones(2, TOKENS).long(), torch.full((3, TOKENS), 7)], ids=str
+)
+def test_equal_rows_of_token_ids_do_not_hide_a_leak(ids):
+    leaky, edited = (net(lambda m, x, body=body: body(m, m.places(x))) for body in PAIRS["attention"])
+    assert list(fxguard.check(leaky, ids, batch=4, device="cpu").failing) == [2, 3, 4]
+    clean(edited, ids)
+
+
+def test_an_example_of_zeros_does_not_hide_a_leak():
+    assert list(fxguard.check(net(PAIRS["softmax"][0]), torch.zeros_like(X), batch=3, device="cpu").failing) == [2, 3]
+
+
+def test_the_scope_says_when_no_two_rows_can_be_made_to_differ():
+    model = net(lambda m, x: m.places(x).softmax(0))
+    report = fxguard.check(model, torch.zeros(2, TOKENS).long(), batch=4, device="cpu")
+    assert "whether samples leak into each other, since the example's rows are alike" in report.scope
+
+
+def test_the_scope_says_when_the_model_runs_at_one_size_alone():
+    model = net(lambda m, x: (m.fc(x[:, 0]) @ x[:, 0]).softmax(0) * x.sum().item())
+    report = fxguard.check(model, X, batch=6, device="cpu")
+    assert "whether samples leak into each other, since the model runs at one size alone" in report.scope
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: F.gumbel_softmax(m.fc(x), dim=0),
+        lambda m, x: m.fc(x).softmax(0).detach().numpy(),
+        lambda m, x: x + m.gate * m.fc(x).softmax(0),
+    ],
+)
+def test_a_draw_an_array_or_a_closed_gate_does_not_hide_a_leak(body):
+    model = net(body)
+    model.gate = nn.Parameter(torch.zeros(1))
+    assert list(fxguard.check(model, X, batch=4, device="cpu").failing) == [2, 3, 4]
+    assert not model.gate.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
