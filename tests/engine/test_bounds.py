@@ -71,3 +71,17 @@ def test_the_memory_of_a_run_follows_from_its_shapes(monkeypatch, steer):
     table = 10_000**2 * 64 * 4
     assert table <= estimate(runner, 10_000) <= 1.1 * table
     assert max(filter(None, drained(log))) ** 2 * 64 * 4 <= 2**28
+
+
+def test_no_further_path_is_traced_once_time_is_up(monkeypatch):
+    """Each run on fake tensors takes a second, and every fourth size starts a new path."""
+    log = SimpleQueue()
+
+    def body(m, x):
+        if private.faking():
+            log.put(None)
+        return m.fc(x) * next((n for n in range(2, 40, 4) if len(x) < n), 0)
+
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=log.qsize))
+    report = fxguard.check(Net(body), X, batch=10_000, mode="eval", device="cpu", time_limit=2)
+    assert log.qsize() <= 3 and report.undecided

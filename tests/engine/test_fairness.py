@@ -73,3 +73,14 @@ def test_a_fault_that_depends_on_the_data_names_rows_that_show_it():
 def test_a_fault_of_the_size_alone_names_no_rows():
     report = fxguard.check(Net(lambda m, x: m.fc(x).std(0)), X, batch=12, device="cpu")
     assert report.findings[0].rows == () and "depends on the data" not in str(report)
+
+
+def test_rows_that_lie_close_together_do_not_make_a_kernel_matrix_singular():
+    def body(m, x):
+        z = m.wide(x)
+        return torch.linalg.cholesky(torch.exp(-(z[:, None] - z).square().sum(-1))).diagonal().log().sum()
+
+    torch.manual_seed(0)
+    model = Net(body, wide=nn.Linear(8, 8))
+    assert model(torch.randn(128, 8)).isfinite()
+    clean(model, torch.randn(4, 8), batch=[128])

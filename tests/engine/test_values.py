@@ -89,6 +89,24 @@ def overwritten_when_large(m, x):
 def test_backward_runs_on_each_path(make):
     report = check(make(overwritten_when_large), batch=600)
     assert report.failing == SizeSet(range(101, 601)) and "in backward" in report.findings[0].error
+    assert "def forward" in report.findings[0].location.text()
+
+
+def test_a_backward_that_works_only_at_the_first_size_of_a_path_is_found():
+    """`scatter_add` takes a source that is longer than its index, and its backward does not."""
+    model = heavy(lambda m, x: x[:, 0].scatter_add(0, torch.arange(4), m.fc(x)[:, 0]))
+    assert check(model, batch=40).failing == SizeSet(range(1, 41)) - [4]
+
+
+def test_a_gradient_that_overflows_before_the_output_does_sets_the_boundary():
+    model = Net(lambda m, x: (m.fc(x)[:, 0] * 1e-4).sigmoid().prod().log())
+
+    def works(size):
+        (gradient,) = torch.autograd.grad(model(X[torch.arange(size) % 4]), model.fc.weight)
+        return gradient.isfinite().all()
+
+    first = next(size for size in range(1, 257) if not works(size))
+    assert abs(check(model, batch=256).failing.first - first) <= 1
 
 
 def test_a_mode_that_fails_at_small_sizes_has_a_finding():

@@ -67,3 +67,17 @@ def halves_and_whole(m, x):
 def test_rows_that_still_have_another_use_are_a_warning(code, body):
     report = fxguard.check(Net(body), X, batch=12, device="cpu")
     assert report.ok and [(f.code, f.severity) for f in report.findings] == [(code, "warning")]
+
+
+def test_padding_that_stays_in_the_output_gets_advice_of_its_own():
+    model = Net(lambda m, x: m.fc(torch.cat([x, x.new_zeros(-len(x) % 4, 4)])))
+    (finding,) = fxguard.check(model, X, batch=12, device="cpu").findings
+    assert finding.code == "FXG309" and "cut the padding off" in finding.suggestion
+
+
+def test_an_output_that_comes_from_one_sample_is_a_warning():
+    sequences = torch.randn(4, 5, 4)
+    (finding,) = fxguard.check(Net(lambda m, x: m.fc(x.tanh()[-1])), sequences, batch=12, device="cpu").findings
+    assert (finding.code, finding.severity, list(finding.sizes)) == ("FXG309", "warning", list(range(2, 13)))
+    clean(Net(lambda m, x: m.fc(x.tanh()[:, -1])), sequences)
+    clean(Net(lambda m, x: (m.fc(x).mean(), x.tanh()[0])), sequences)

@@ -51,7 +51,7 @@ def test_outputs_that_are_padded_to_a_replicas_own_rows_cannot_be_joined():
     model = Net(lambda m, x, lengths: m.fc(x)[:, : lengths.max()])
     example = X, torch.tensor([2, 2, 3, 4])
     (finding,) = fxguard.check(model, example, batch=12, replicas=2, device="cpu").findings
-    assert finding.code == "FXG306" and "depends on the data" in finding.message
+    assert finding.code == "FXG306" and "depends on the data" in finding.message and "pad" in finding.suggestion
     with pytest.raises(RuntimeError):
         on_replicas(model, *example)
 
