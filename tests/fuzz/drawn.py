@@ -1,6 +1,5 @@
 """A block around one of torch's functions, drawn from all that torch lists, with arguments that suit their names."""
 
-import functools
 import inspect
 import re
 
@@ -55,7 +54,6 @@ _TRIES = 12  # of arguments, before another function is drawn
 _SIZES = (4, 6, 8, 12)  # it must work at one of these
 
 
-@functools.cache
 def functions():
     """Each by its full name, with the names of its required parameters and of any `dim`."""
     signatures, found = get_testing_overrides(), {}
@@ -68,6 +66,9 @@ def functions():
                 if needed:
                     found[f"{home.__name__}.{name}"] = function, needed, takes_dim
     return found
+
+
+FUNCTIONS = functions()
 
 
 def draw_argument(rng, name, usual_operand):
@@ -102,8 +103,8 @@ class Drawn(Block):
         super().__init__(rng)
         self.double()
         while True:
-            self.name = rng.choice(list(functions()))
-            _, needed, takes_dim = functions()[self.name]
+            self.name = rng.choice(list(FUNCTIONS))
+            self.function, needed, takes_dim = FUNCTIONS[self.name]
             for _ in range(_TRIES):
                 operand = rng.choice(list(OPERANDS))
                 self.arguments = [draw_argument(rng, name, operand) for name in needed]
@@ -123,7 +124,7 @@ class Drawn(Block):
 
     def written(self, x, kind):
         h = 0.5 + 0.4 * self.fc(x).sin()
-        result = functions()[self.name][0](*(make_argument(*pair, h) for pair in self.arguments), **self.keywords)
+        result = self.function(*(make_argument(*pair, h) for pair in self.arguments), **self.keywords)
         result = result[0] if isinstance(result, (tuple, list)) else result
         result = result.real if result.is_complex() else result
         return x + h + result.double().mean().sin()
