@@ -10,11 +10,13 @@ from torch import nn
 
 import fxguard
 from fxguard.contract.cover import Basis
+from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
 from fxguard.diagnose.job import prepare
 from fxguard.diagnose.rounds import diagnose
 from fxguard.rules import Rule
 from fxguard.run.sandbox import isolated
+from fxguard.sweep.lone_kernel import LoneKernel
 from support import Net, codes, norm_net
 
 X = torch.randn(4, 4)
@@ -92,13 +94,15 @@ def test_a_proof_from_shapes_needs_no_time():
     assert fxguard.check(nn.Linear(4, 4), X, batch=10**6, time_limit=0).ok
 
 
-def test_a_rules_probe_that_time_cuts_short_is_undecided():
+def test_a_rules_probe_that_time_cuts_short_is_undecided(monkeypatch):
     def lanes(x):
         if len(x) > 10 and len(x) % 10:
             raise RuntimeError("rows do not fill the lanes")
         return x * 2
 
-    report = fxguard.check(Net(lambda m, x: lanes(m.fc(x))), X, batch=[4, 11], mode="eval", time_limit=0)
+    pattern = LoneKernel.pattern
+    monkeypatch.setattr(LoneKernel, "pattern", lambda kernel, rows, clock: pattern(kernel, rows, Clock(0)))
+    report = fxguard.check(Net(lambda m, x: lanes(m.fc(x))), X, batch=[4, 11], mode="eval")
     assert list(report.undecided) == [4] and "probing lanes" in report.undecided.reason
 
 

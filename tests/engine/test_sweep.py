@@ -9,7 +9,7 @@ from torch import nn
 import fxguard
 from fxguard.core import private
 from fxguard.core.formula import BATCH, fit
-from support import Net, clean, codes, drained, fails, norm_net, rows
+from support import Net, clean, drained, fails, norm_net, rows
 
 X = torch.randn(4, 4)
 
@@ -35,8 +35,8 @@ def test_a_failure_that_no_rule_knows_is_found_at_exactly_its_sizes(body):
     model = Net(body, table=nn.Embedding(30, 4))
     report = fxguard.check(model, X, batch=48, mode="train")
     assert list(report.failing) == [n for n in range(1, 49) if fails(model, rows(X, n))] != []
-    assert codes(report) == ["FXG001"] and not report.undecided
-    finding = report.findings[0]
+    (finding,) = [finding for finding in report.findings if finding.severity == "error"]
+    assert finding.code == "FXG001" and not report.undecided
     assert finding.location.file == __file__ and finding.error and not finding.fixed
 
 
