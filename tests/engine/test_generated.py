@@ -1,9 +1,22 @@
-import pytest
+import random
 
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fuzz import judge
+from fuzz.blocks import Block
 from fuzz.judge import judge_repairs, judge_sizes
+from fuzz.models import Chain
 from fxguard.sweep import by_guards
 
-FAILS_ON_VALUES = 124  # a seed whose probabilities pass 1 in large batches
+
+class Shares(Block):
+    """Its probabilities pass 1 in large batches. No seed stands for it, since each torch draws other functions."""
+
+    def written(self, x, kind):
+        share = torch.ones_like(x).sum(0) / 16.5
+        return self.fc(x) + F.binary_cross_entropy(share, share)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -19,6 +32,13 @@ def test_a_random_model_is_judged_as_running_every_size_would(seed):
 
 
 def test_the_fuzzer_fails_an_engine_that_trusts_shapes_alone(monkeypatch):
-    assert judge_sizes(FAILS_ON_VALUES).grade == "exact"
+    def candidates(seed, drawn_share):
+        torch.manual_seed(seed)
+        rng = random.Random(seed)
+        yield Chain([Shares(rng)]).double(), rng
+
+    monkeypatch.setattr(judge, "candidates", candidates)
+    verdict = judge_sizes(1)
+    assert verdict.wrong and verdict.grade == "exact", str(verdict)
     monkeypatch.setattr(by_guards, "examine_values", lambda ledger, symbolic: [])
-    assert judge_sizes(FAILS_ON_VALUES).grade == "wrong"
+    assert judge_sizes(1).grade == "wrong"
