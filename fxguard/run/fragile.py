@@ -35,10 +35,14 @@ _PER_ELEMENT = frozenset({"bernoulli", "poisson", "normal", "binary_cross_entrop
 _POLES = {
     **dict.fromkeys(("log", "log2", "log10", "log1p", "logit", "sqrt", "rsqrt", "reciprocal", "exp", "exp2"), 0),
     **dict.fromkeys(("expm1", "acos", "asin", "atanh", "acosh", "sinh", "cosh", "lgamma", "digamma", "erfinv"), 0),
-    **dict.fromkeys(("logdet", "slogdet", "det", "prod", "cumprod", "pow", "rdiv", "rtruediv", "rpow"), 0),
+    **dict.fromkeys(("arccos", "arcsin", "arctanh", "arccosh", "gammaln", "psi", "ndtri", "erfcx", "matrix_exp"), 0),
+    **dict.fromkeys(("i0", "i1", "modified_bessel_i0", "modified_bessel_i1", "mvlgamma", "multigammaln"), 0),
+    **dict.fromkeys(("logdet", "slogdet", "det", "rdiv", "rtruediv", "rpow"), 0),
     **dict.fromkeys(("div", "divide", "true_divide", "truediv", "itruediv", "idiv", "floor_divide", "floordiv"), 1),
-    **dict.fromkeys(("remainder", "mod", "fmod", "xlogy"), 1),
+    **dict.fromkeys(("remainder", "mod", "fmod", "xlogy", "xlog1py"), 1),
 }
+#: Each multiplies as often as an operand or a length says, so it can overflow by any of them. So can a polynomial.
+_POWERS = frozenset({"pow", "float_power", "matrix_power", "ldexp", "prod", "cumprod", "polygamma", "zeta"})
 # Calls that look up their whole numbers in a table: the position of the table, and its axis or that of `dim`.
 _ALONG_DIM = frozenset({
     "index_select", "index_add", "index_copy", "index_fill", "index_reduce", "gather", "scatter", "scatter_add",
@@ -69,7 +73,7 @@ def fragility(cover: Cover) -> Fragility:
     values: set[Value] = set()
     fragile, lookups = [], set()
     for call in cover.calls:
-        for index, length in _indices(call):
+        for index, length in indices(call):
             if (index in values or isinstance(length, Dim)) and not _is_within(call, index, length):
                 lookups.add(call)
         starts = _starts_following(call)
@@ -111,10 +115,12 @@ def _is_fragile(call: Call, following: set[Value], starts: bool) -> bool:
         return has_following
     if starts and any(value.dtype == torch.float16 for value in call.outputs):
         return True  # a sum overflows early there
-    if name not in _POLES or (name == "pow" and _is_natural(call.argument(1, "exponent"))):
+    if name == "pow" and _is_natural(call.argument(1, "exponent")):
         return False
-    if name in ("pow", "prod", "cumprod"):
+    if name in _POWERS or "_polynomial_" in name:
         return has_following or starts
+    if name not in _POLES:
+        return False
     operand = call.argument(_POLES[name], "other" if _POLES[name] else "input")
     return isinstance(operand, Value) and operand in following
 
@@ -123,7 +129,7 @@ def _is_natural(exponent: Any) -> bool:
     return type(exponent) in (int, float) and exponent >= 0 and exponent == int(exponent)
 
 
-def _indices(call: Call) -> Iterator[tuple[Value, int | None]]:
+def indices(call: Call) -> Iterator[tuple[Value, int | None]]:
     """Each tensor that the call looks up, with the length of the table if that is known."""
     name = plain_name(call)
     whole = [value for value in call.inputs if value.dtype in (torch.int64, torch.int32)]

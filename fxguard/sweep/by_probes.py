@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from torch import nn
 
 from ..contract.cover import Basis, Cover
-from ..contract.records import Case
+from ..contract.records import Call, Case
 from ..core import private
+from ..run.counts import counted_lookup, looks_up_a_count
 from ..run.machine import OutOfMemory
 from ..run.real import Samples, run_real
 from ..run.recorder import NeedsData
@@ -22,16 +24,34 @@ _ABOUT_ROWS = re.compile("batch|chunk|group|ghost|split|block|step|rows")  # as 
 
 def cover_by_probing(ledger: Ledger, fakeable: bool) -> None:
     """If `fakeable`, sizes that are too large to run for real run on fake tensors."""
-    policy, prober = ledger.policy, _Prober(ledger, fakeable)
-    largest = ledger.sizes.last if fakeable else prober.largest_real
+    policy, lookup = ledger.policy, _counted_lookup(ledger)
+    prober = _Prober(ledger, fakeable and not lookup)  # fake tensors run off no table
+    largest = ledger.sizes.last if prober.fakeable else prober.largest_real
     effort = Effort(largest, policy.shown_at, policy.probe_cost, policy.every_size_cost)
     if ledger.example.lists:
         effort = Effort(largest, policy.shown_at_for_lists, policy.probe_cost_for_lists, policy.every_size_cost)
+    if lookup:
+        effort = effort._replace(shown_at=largest)
     pattern = find_pattern(ledger.sizes, prober.probe, effort, policy, ledger.clock, _hints(ledger), prober.probed)
+    reason = "only size-by-size runs can tell, and they ran out of time or memory; raise time_limit"
+    if lookup and not pattern.cut_short and pattern.probes.get(largest) in (None, UNKNOWN):
+        pattern = replace(pattern, open_ended=False)  # a table ends somewhere, however well the smaller sizes went
+        reason = f"{lookup.name}() at {lookup.location} can run off its table, and these sizes are too large to try"
     probed = [cover for _, cover in sorted(prober.probed.items())]
     _learn_late_kernels(ledger, probed)
     _infer(ledger, pattern, probed)
-    ledger.give_up("only size-by-size runs can tell, and they ran out of time or memory; raise time_limit")
+    ledger.give_up(reason)
+
+
+def _counted_lookup(ledger: Ledger) -> Call | None:
+    reference = ledger.runner.cover(ledger.reference)
+    size = ledger.policy.second_size(reference.size)
+    if not looks_up_a_count(reference) or not ledger.runner.can_run(size):
+        return None
+    try:
+        return counted_lookup(reference, ledger.run(size))
+    except OutOfMemory:
+        return None
 
 
 def _hints(ledger: Ledger) -> list[int]:

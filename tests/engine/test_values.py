@@ -11,6 +11,8 @@ from torch import nn
 import fxguard
 from fxguard import SizeSet
 from fxguard.core import private
+from fxguard.core.policy import Policy
+from fxguard.diagnose import job
 from support import Net, clean, codes, drained, fails, rows
 
 X = torch.randn(4, 4)
@@ -51,6 +53,45 @@ def test_an_index_that_stays_in_its_table_is_proven():
     assert report.ok and not report.inferred
 
 
+def reading(index):
+    """It reads its data, so it is run size by size. Each row makes 2 MiB, so that large batches are costly."""
+
+    def body(m, x):
+        x = x + x[:, :1].expand(-1, 2**19).mean(1, keepdim=True)
+        return F.cross_entropy(m.wide(x), index(x)) * max(x.abs().max().item(), 1)
+
+    return Net(body, wide=nn.Linear(4, 128))
+
+
+@pytest.fixture
+def short_climb(monkeypatch):
+    monkeypatch.setattr(job, "POLICY", Policy(probe_cost=0, every_size_cost=0))
+
+
+def test_a_count_of_rows_runs_off_its_table_in_a_model_that_reads_its_data(short_climb):
+    report = check(reading(lambda x: torch.arange(len(x))), batch=2000)
+    assert report.failing == SizeSet(range(129, 2001)) and not report.undecided
+
+
+def test_a_table_that_no_run_reaches_the_end_of_leaves_larger_sizes_undecided(short_climb):
+    report = check(reading(lambda x: torch.arange(len(x)) // 8), batch=2000)
+    assert not report.failing and report.undecided == SizeSet(range(258, 2001))
+    assert "cross_entropy() at" in str(report)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda x: x.argmax(1),
+        lambda x: x.argsort(1)[torch.arange(len(x)), 0],
+        lambda x: torch.arange(4)[:1].expand(len(x)),
+    ],
+)
+def test_an_index_that_counts_no_rows_needs_no_large_run(short_climb, index):
+    report = check(reading(index), batch=2000)
+    assert report.ok and report.ran.last < 129
+
+
 def whitened(m, x):
     z = m.wide(x) - m.wide(x).mean(0)
     return torch.linalg.cholesky(z.T @ z / len(z) - 1e-4 * torch.eye(24))
@@ -69,6 +110,22 @@ def test_sizes_that_a_fragile_call_was_not_run_at_are_inferred():
 
 def test_a_sum_that_overflows_is_found_between_the_sizes_that_work_and_the_largest():
     model = Net(lambda m, x: (m.fc(x).tanh() * 1e-3 + 1).sum(0).exp())
+    report = check(model, batch=300)
+    assert list(report.failing) == [n for n in range(1, 301) if fails(model, rows(X, n))] != []
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda h, n: torch.special.chebyshev_polynomial_t(h + 2, n),
+        lambda h, n: torch.special.legendre_polynomial_p(h + 2, n),
+        lambda h, n: torch.special.i0(h + n),
+        lambda h, n: torch.arcsin(h + n / 100.5),
+    ],
+)
+def test_a_function_that_outgrows_its_range_with_the_batch_is_not_proven(monkeypatch, grow):
+    monkeypatch.setattr(job, "POLICY", Policy(spot_cost=0, largest_size_cost=0))
+    model = Net(lambda m, x: m.fc(x) + grow(x[:, :1].tanh() * 1e-4, x.size(0)))
     report = check(model, batch=300)
     assert list(report.failing) == [n for n in range(1, 301) if fails(model, rows(X, n))] != []
 
