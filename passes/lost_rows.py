@@ -118,8 +118,14 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
                 f"{tree.spell('Output', rows.path)} does not have a row for each sample",
                 run=run,
                 suggestion=_TRIM if (rows.length(run) or 0) > rows.per_sample * run.size else _SUGGESTION,
-                warning=is_a_preview or any(read.name not in _QUESTIONS for read in run.reads),
+                warning=is_a_preview or _data_may_decide(run, call),
             )
+
+
+def _data_may_decide(run: Run, call: Call | None) -> bool:
+    """Whether the model reads a number from its data before the call that sets the length."""
+    so_far = set(run.calls[: run.calls.index(call) + 1] if call else run.calls)
+    return any(read in so_far and read.name not in _QUESTIONS for read in run.reads)
 
 
 def _picks(study: Study, call: Call) -> bool:

@@ -18,6 +18,7 @@ FAULTS = {
     "a slice, after a ranking of features": (range(9, 13), lambda m, x: m.fc(x).topk(2).values[:8].tanh()),
     "a fixed number of pieces": (range(9, 13), lambda m, x: torch.cat([m.fc(piece) for piece in x.split(4)[:2]])),
     "in a model that reads its data": (range(9, 13), lambda m, x: m.fc(x)[:8] if x.isfinite().all() else x),
+    "before the data is read": (range(9, 13), lambda m, x: m.fc(x)[:8] * x.abs().max().item()),
     "a zip of halves": (ODD, pairs),
     "a view into halves": (ODD, lambda m, x: m.fc(x).view(2, -1).prod(0).sum()),
 }
