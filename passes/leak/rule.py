@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fxguard.rules import Call, Case, Evidence, Fault, Rule, Run, Study, tree, union
+from fxguard.rules import Call, Case, Evidence, Fault, Kind, Rule, Run, Study, tree, union
 
 from .calm import Calm
 from .equal_rows import unequal_outputs
@@ -109,6 +109,7 @@ def _obstacle(study: Study, run: Run) -> str:
 def _trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> tuple[Trail | None, str]:
     """Make the three runs from these two rows, or say why they cannot be made."""
     small = [size for size in (_USUAL_SIZE, study.inputs.size, 2) if size > 1 and _takes_path(study, size, sites)]
+    small.sort(key=lambda size: _is_not_finite(study, size))  # all rows of NaN look alike
     witness = None if small else study.witness(run)
     if not small and witness is None:
         return None, "the sizes at which they might are too large to run"
@@ -128,6 +129,10 @@ def _takes_path(study: Study, size: int, sites: set[Any]) -> bool:
         if (size == run.size or size in run.sizes) and run.case == Case(run.size):
             return not run.raised and sites <= {call.site for call in run.trace.calls}
     return False
+
+
+def _is_not_finite(study: Study, size: int) -> bool:
+    return any(failure.kind is Kind.NON_FINITE and size in failure.sizes for failure in study.failures)
 
 
 def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:

@@ -231,6 +231,11 @@ def test_an_example_of_zeros_does_not_hide_a_leak():
     assert list(fxguard.check(net(PAIRS["softmax"][0]), torch.zeros_like(X), batch=3, device="cpu").failing) == [2, 3]
 
 
+def test_a_nan_in_small_batches_does_not_hide_a_leak():
+    report = fxguard.check(net(lambda m, x: x.softmax(0) * torch.tensor(len(x) - 3.5).log()), X, batch=6, device="cpu")
+    assert "FXG308" in codes(report) and list(report.failing) == [1, 2, 3, 4, 5, 6]
+
+
 def test_the_scope_says_when_no_two_rows_can_be_made_to_differ():
     model = net(lambda m, x: m.places(x).softmax(0))
     report = fxguard.check(model, torch.zeros(2, TOKENS).long(), batch=4, device="cpu")
