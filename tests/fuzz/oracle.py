@@ -37,8 +37,7 @@ def prepared(model, training):
 @functools.cache
 def features(size, example_size):
     """Those that fxguard makes from the example, since a drawn call may fail on some values and not on others."""
-    x, _ = inputs(example_size)
-    (x,), _ = Example(((x,), {}), example_size, {(0, 0): 0}).at(size)
+    (x, _), _ = Example((inputs(example_size), {}), example_size, {(0, 0): 0, (0, 1): 0}).at(size)
     return x
 
 
