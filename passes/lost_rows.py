@@ -111,6 +111,7 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
         if location not in seen:
             seen.add(location)
             is_a_preview = bool(complete) and call is not None and call.name == "__getitem__"
+            as_long = [other for other in runs if rows.length(other) == rows.length(run)]
             yield Fault(
                 site,
                 location,
@@ -118,14 +119,21 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
                 f"{tree.spell('Output', rows.path)} does not have a row for each sample",
                 run=run,
                 suggestion=_TRIM if (rows.length(run) or 0) > rows.per_sample * run.size else _SUGGESTION,
-                warning=is_a_preview or _data_may_decide(run, call),
+                warning=is_a_preview or _data_may_decide(run, call, as_long),
             )
 
 
-def _data_may_decide(run: Run, call: Call | None) -> bool:
+def _data_may_decide(run: Run, call: Call | None, as_long: list[Run]) -> bool:
     """Whether the model reads a number from its data before the call that sets the length."""
     so_far = set(run.calls[: run.calls.index(call) + 1] if call else run.calls)
-    return any(read in so_far and read.name not in _QUESTIONS for read in run.reads)
+    reads = [read for read in run.reads if read in so_far and read.name not in _QUESTIONS]
+    return not all(_selects_other_counts(read, as_long) for read in reads)
+
+
+def _selects_other_counts(read: Call, as_long: list[Run]) -> bool:
+    """If so, in runs whose outputs are equally long, then its count does not decide their length."""
+    twins = [run.by_key[read.key] for run in as_long if read.key in run.by_key]
+    return read.selects and len({tuple(value.shape for value in twin.outputs) for twin in twins}) > 1
 
 
 def _picks(study: Study, call: Call) -> bool:

@@ -19,6 +19,7 @@ FAULTS = {
     "a fixed number of pieces": (range(9, 13), lambda m, x: torch.cat([m.fc(piece) for piece in x.split(4)[:2]])),
     "in a model that reads its data": (range(9, 13), lambda m, x: m.fc(x)[:8] if x.isfinite().all() else x),
     "before the data is read": (range(9, 13), lambda m, x: m.fc(x)[:8] * x.abs().max().item()),
+    "after a selection": (range(9, 13), lambda m, x: (x[x > 0].sum() + m.fc(x))[:8]),
     "a zip of halves": (ODD, pairs),
     "a view into halves": (ODD, lambda m, x: m.fc(x).view(2, -1).prod(0).sum()),
 }
@@ -68,6 +69,12 @@ def halves_and_whole(m, x):
 def test_rows_that_still_have_another_use_are_a_warning(code, body):
     report = fxguard.check(Net(body), X, batch=12, device="cpu")
     assert report.ok and [(f.code, f.severity) for f in report.findings] == [(code, "warning")]
+
+
+def test_rows_that_a_selection_counts_are_a_warning():
+    x = torch.arange(8.0)[:, None].repeat(1, 4)
+    report = fxguard.check(Net(lambda m, x: m.fc(x)[: len(x[:, 0].unique())]), x, batch=12, device="cpu")
+    assert report.ok and [(f.code, f.severity) for f in report.findings] == [("FXG309", "warning")]
 
 
 def test_padding_that_stays_in_the_output_gets_advice_of_its_own():
