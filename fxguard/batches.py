@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,9 @@ import numpy as np
 
 from .errors import UsageError, UsageTypeError
 from .sizes import LARGEST, Array, SizeSet
+
+#: Steps in their order, as sizes, each with the number of steps in a row that have it.
+Runs = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,14 @@ class Epoch:
     @property
     def steps(self) -> tuple[int, ...]:
         """The size of the usual step, then that of the last step if it differs."""
+        return tuple(size for size, _ in self.runs)
+
+    @property
+    def runs(self) -> Runs:
+        """The same sizes, each with its number of steps."""
         whole, rest = divmod(-(-self.dataset_size // self.ranks), self.batch_size)
-        usual = (self.batch_size,) if whole else ()
-        return (*usual, rest) if rest and not self.drop_last else usual
+        usual = ((self.batch_size, whole),) if whole else ()
+        return (*usual, (rest, 1)) if rest and not self.drop_last else usual
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class Batches:
     epoch: Epoch | None = None
     dim: int | None = 0  # the axis that DataParallel cuts and joins; None for a subclass with its own ways
     shares_statistics: bool = False  # layers that can count over all replicas are told to
+    runs: Runs = ()  # the steps of each epoch, if they are known
+    most_steps: int | None = None  # of the whole job
 
     @cached_property
     def _chunks(self) -> tuple[Array, Array, Array]:
@@ -81,8 +91,6 @@ def positive(value: Any, name: str) -> int:
 
 
 def parse(batch: Any) -> tuple[SizeSet, Epoch | None]:
-    if hasattr(batch, "batch_sampler") and hasattr(batch, "dataset"):
-        batch = _from_loader(batch)
     epoch = batch if isinstance(batch, Epoch) else None
     if isinstance(batch, (str, bytes)) or not (epoch or isinstance(batch, Iterable) or hasattr(batch, "__index__")):
         raise UsageTypeError(f"batch must be a number, a range, an iterable of sizes or a DataLoader, got {batch!r}")
@@ -102,15 +110,3 @@ def parse(batch: Any) -> tuple[SizeSet, Epoch | None]:
 def _size(value: Any) -> int:
     size = positive(value, "each size in batch")
     return size if size <= LARGEST else SizeSet([size]).first  # refuses at once, even in an endless iterable
-
-
-def _from_loader(loader: Any) -> Epoch | list[int]:
-    if not isinstance(loader.dataset, Sized):
-        raise UsageError("the loader's data set has no length, so its last batch is unknown: pass batch=its batch size")
-    if loader.batch_sampler is None:
-        raise UsageError("the loader does not batch its samples: pass the sizes of its items as batch")
-    sampler = loader.batch_sampler
-    if type(sampler).__name__ != "BatchSampler":
-        return [len(indices) for indices in sampler]
-    count = len(sampler.sampler) if isinstance(sampler.sampler, Sized) else len(loader.dataset)
-    return Epoch(count, sampler.batch_size, sampler.drop_last)

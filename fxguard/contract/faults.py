@@ -100,7 +100,8 @@ class UnknownFailure(Rule):
     The finding gives the sizes, the module, the line and the error. A failure is an exception in forward or backward,
     a NaN or infinity in an output, a gradient or the model's state, an output whose rank differs from that at other
     sizes, or a write that reaches the model's state at only some sizes. Outputs include arrays, and the tensors inside
-    distributions and other objects. State includes parameters, buffers and attributes.
+    distributions and other objects. State includes parameters, buffers and attributes. So is an
+    error in reading or collating a loader's samples.
 
     Not repaired. It cannot be turned off: a failure whose own rule is ignored is reported here.
     """
@@ -109,7 +110,7 @@ class UnknownFailure(Rule):
     name = "failure"
 
     def find(self, study: Study) -> Iterable[Fault]:
-        for failure in study.failures:
+        for failure in (*study.failures, *study.later_failures):
             yield Fault.at(failure, failure.sizes, _HEADLINES[failure.kind], explains=[failure])
 
 
@@ -119,4 +120,5 @@ _HEADLINES = {
     Kind.SHAPE: "An output changes rank",
     Kind.VALUES: "Values are wrong",
     Kind.STATE: "The model's state is overwritten",
+    Kind.LOADER: "The loader raises",
 }

@@ -57,6 +57,7 @@ class Kind(Word):
     SHAPE = "shape"
     VALUES = "values"
     STATE = "state"
+    LOADER = "loader"  # it could not make the batch, so the model never ran
 
 
 class Product(str):
@@ -179,7 +180,10 @@ class Case:
     rows: tuple[int, ...] | None = None
     force: Callable[[], contextlib.AbstractContextManager[Any]] | None = None  # alters an intermediate value
     seed: int = 0
-    note: str = field(default="", compare=False)  # says what `force` does, in the parity table
+    note: str = field(default="", compare=False)  # says what `force` does, or why `samples` were chosen
+    samples: tuple[Any, ...] | None = None  # the loader's samples that fill the batch
+    suspect: Any = field(default=None, compare=False)  # the one among them that they were chosen for
+    before: tuple[int, ...] = ()  # the sizes of the steps that the same copy takes first
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +223,7 @@ class Trace:
     thorough: bool = False  # it looked for compiled code, and kept its masks
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
     skipped_backward: bool = False
+    leaves: Mapping[str, Any] = field(default_factory=dict)  # changed state that may matter to a later step, by name
     bytes: int = 0  # of the tensors that it made
     cost: float = 0.0  # see Policy
     seconds: float = 0.0  # for information; nothing may be decided by it

@@ -57,6 +57,7 @@ class Study(abc.ABC):
     undecided: list[tuple[SizeSet, str]]  # each with its reason; a rule may add to them
     unchecked: list[str]  # what the rule could not look at; each reads well after "Not checked:" in the scope
     modes: Sequence[Study]  # the studies of every mode that is checked, including this one
+    later_failures: list[Failure]  # those that show only after other steps, which `run.case.before` names
 
     @property
     def sizes(self) -> SizeSet:
@@ -74,13 +75,16 @@ class Study(abc.ABC):
 
     def reach(self, run: Cover) -> SizeSet:
         """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
+        if run.case.samples and run.failure:
+            return run.failure.sizes
         return self.sizes if run.case.rows else run.sizes
 
     def twins(self, call: Call, same_inputs: bool = True) -> Iterator[Call]:
         """The same call in other runs. With `same_inputs`, only where it is given as many tensors."""
         first, last = self.policy.twin_runs
         for run in (*self.runs[:first], *self.runs[first:][-last:]):
-            twin = run.by_key.get(call.key) if run is not call.run else None
+            is_comparable = run is not call.run and not run.case.samples  # chosen samples have other lengths too
+            twin = run.by_key.get(call.key) if is_comparable else None
             if twin is not None and (not same_inputs or len(twin.inputs) == len(call.inputs)):
                 yield twin
 

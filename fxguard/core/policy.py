@@ -102,6 +102,26 @@ class Policy:
     quiet_seeds_if_costly: int = 2
     seed_cost: int = 5000  # for the runs of one seed; above it they are costly
 
+    # Reading a loader.
+    sampled_epochs: int = 32  # of a batch sampler, whose sizes may be random
+    sampled_indices: int = 1_000_000  # in all of them
+    read_samples: int = 50_000
+    read_bytes: int = 2 * GIB
+    reading_time_share: float = 0.25  # of `time_limit`
+    pool_samples: int = 256  # ordinary ones, which make the batches of each size
+    loader_example_size: int = 8
+    most_picks: int = 32  # extreme samples
+    picks_cost: int = 600_000  # past this, each runs among a few ordinary samples, and not in its own batch
+
+    # State that one step leaves for the next.
+    horizon: int = 1_000_000  # steps; a job is followed no further
+    walk_cost: int = 60_000  # for the steps at one size, or of all epochs
+    least_walked_steps: int = 64  # whatever they cost
+    laps_shown: int = 4  # a cursor that has come round so often is inferred to go on doing so
+    sequence_probe_cost: int = 20_000
+    sequence_every_size_cost: int = 150_000
+    replay_cost: int = 200_000  # of taking every step of a sequence that leaps have found
+
     # Rules.
     twin_runs: tuple[int, int] = (18, 6)  # the first and last runs, in which the same call is looked up
     rules_time_share: float = 0.25  # of `time_limit`, which the sweeps leave to the rules

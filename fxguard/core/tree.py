@@ -27,6 +27,10 @@ class Attribute(str):
     """A key in a path that names an attribute of a plain object."""
 
 
+class Name(str):
+    """A first key in a path that says in words what lies under it, and so takes the place of the root's name."""
+
+
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for a leaf."""
     if isinstance(node, (torch.Tensor, Leaf, torch.Size, str, int, float)):
@@ -128,4 +132,7 @@ def input_name(path: Path) -> str:
 
 
 def spell(root: str, path: Path) -> str:
+    if path and isinstance(path[0], Name):
+        name = path[0][0].upper() + path[0][1:] if root[:1].isupper() else path[0]
+        return spell(str(name), path[1:])
     return root + "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from .. import batches
 from ..contract.faults import Rule
 from ..errors import UsageError, UsageTypeError
+from ..loader.order import is_loader
+from ..run import steps
 from ..run.memory import Budget
 from ..sizes import SizeSet
 from . import registry
@@ -21,6 +23,8 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `check` and `transform`. docs/api.md describes each."""
 
     example_kwargs: Mapping[str, Any] | None
+    loss: Callable[..., Any] | None
+    step: Callable[..., Any] | None
     batch: Any
     batch_dim: Any
     replicas: int | None
@@ -37,7 +41,7 @@ class Options(TypedDict, total=False):
 
 
 class Checked(NamedTuple):
-    requested: SizeSet | None
+    requested: SizeSet | None  # None if a loader has yet to be read for them
     epoch: batches.Epoch | None
     replicas: int | None
     mode: str
@@ -52,7 +56,9 @@ def validate(options: Mapping[str, Any]) -> Checked:
     """Check the options that do not depend on the model."""
     if unknown := set(options) - set(Options.__annotations__):
         raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
-    requested, epoch = (None, None) if options.get("batch") is None else batches.parse(options["batch"])
+    steps.require_usable(options.get("loss"), options.get("step"))
+    batch = options.get("batch")
+    requested, epoch = (None, None) if batch is None or is_loader(batch) else batches.parse(batch)
     replicas = None if options.get("replicas") is None else batches.positive(options["replicas"], "replicas")
     mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
     device = _device(options.get("device"))

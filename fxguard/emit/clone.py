@@ -34,7 +34,7 @@ def clone(model: nn.Module) -> nn.Module:
 
 class _Cloner:
     def __init__(self, model: nn.Module) -> None:
-        self.members = {id(module) for module in model.modules()}
+        self.members = {id(module) for module in (model, *model.modules())}
         self.memo: dict[int, Any] = {}
         self.alive: list[Any] = []
 

@@ -42,6 +42,8 @@ _MACHINERY = (
     "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
     "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph",
 )  # fmt: skip
+# These drive a whole job, with its loaders, loggers and optimizers. A step is given a quiet stand-in for its own.
+_TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer", "accelerate.accelerator")
 # Another thread or process is at the other end of these, and would never hear from a copy.
 _CHANNELS = ("queue", "multiprocessing", "asyncio")
 _TOO_LARGE = (Dataset, DataLoader, np.memmap)
@@ -70,6 +72,18 @@ class Copier:
             return self.copy(value)
         finally:
             self._path = outer
+
+    def share(self, value: Any) -> None:
+        """Leave this object as it is, with all that it holds."""
+        self._keep(value, value)
+
+    def is_shared(self, value: Any) -> bool:
+        """Whether this is an object of the caller's that the copy holds too."""
+        return id(value) in self._memo and self._memo[id(value)][1] is value
+
+    def originals(self) -> list[Any]:
+        """All that has been met so far."""
+        return [original for original, _ in self._memo.values()]
 
     def release(self) -> None:
         """Let go of the copies now. A copier is a cycle, and would hold them until the next collection."""
@@ -206,6 +220,8 @@ class Copier:
             return result
         self.names.notice_threads(value)
         if isinstance(value, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
+            return value
+        if any(_belongs_to(base, _TRAINERS) for base in kind.__mro__):
             return value
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value

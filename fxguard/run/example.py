@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +33,8 @@ class Example:
     function: Callable[[int], Inputs] | None = None
     regular: bool = True  # whether each shape follows from the size alone, as that of a packed sequence does not
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
+    of_samples: Callable[[Sequence[Any]], Inputs] | None = None  # of a loader, by their indices
+    mixes_rows: bool = True  # whether any choice of its rows is a batch that the job may meet
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:
         """Fresh inputs of this size, made of the given rows, as `Case` numbers them, or of the rows in turn."""
@@ -150,9 +152,7 @@ def readings_of(
     """
     if example_kwargs is not None and not isinstance(example_kwargs, Mapping):
         raise UsageTypeError(f"example_kwargs must be a mapping, got {type(example_kwargs).__name__}")
-    if callable(example) and not isinstance(example, (torch.Tensor, Mapping)) and not hasattr(example, "__len__"):
-        if isinstance(example, torch.nn.Module):
-            raise UsageTypeError("the example is a module: pass the model first and its inputs second")
+    if is_function(example):
         return _from_function(example, example_kwargs, batch_dim, sizes)
     inputs = _normalise(example, example_kwargs)
     if batch_dim is None and wrapper_dim:
@@ -164,6 +164,14 @@ def readings_of(
     if found[0].lists and axes:  # a list of tensors may hold samples, or batches at several scales
         found.append(_from_axes(inputs, axes, lists=False, strict=False))
     return found
+
+
+def is_function(example: Any) -> bool:
+    if not callable(example) or isinstance(example, (torch.Tensor, Mapping)) or hasattr(example, "__len__"):
+        return False
+    if isinstance(example, torch.nn.Module):
+        raise UsageTypeError("the example is a module: pass the model first and its inputs second")
+    return True
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -262,8 +270,17 @@ def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[in
         except Exception as error:
             raise UsageError(f"the example function failed for batch size {size}: {describe(error)}") from error
 
-    # Lengths can equal the batch by chance, so a batch axis is one that follows it across two sizes.
-    small, large = (dict(tree.leaves(make(n))) for n in (2, 3))
+    found = from_maker(make, make(2), make(3), ((size, make(size)) for size in sizes))
+    if batch_dim is not None:
+        raise UsageError("batch_dim does not apply to an example function, whose batch axes are found by calling it")
+    return found
+
+
+def from_maker(
+    make: Callable[[int], Inputs], of_two: Inputs, of_three: Inputs, batches: Iterable[tuple[int, Inputs]]
+) -> list[Example]:
+    """An example for each of `batches`. Lengths can equal the size by chance, so a batch axis must follow two sizes."""
+    small, large = dict(tree.leaves(of_two)), dict(tree.leaves(of_three))
     axes, regular = {}, small.keys() <= large.keys()
     for path, a in small.items():
         b = large.get(path)
@@ -277,9 +294,7 @@ def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[in
             regular = False
     if regular and not axes and small.keys() == large.keys():
         raise UsageError("the example function returns the same shapes for every batch size: make it use its argument")
-    if batch_dim is not None:
-        raise UsageError("batch_dim does not apply to an example function, whose batch axes are found by calling it")
-    found = [Example(make(size), size, axes if regular else {}, function=make, regular=regular) for size in sizes]
+    found = [Example(inputs, size, axes if regular else {}, function=make, regular=regular) for size, inputs in batches]
     return found if small.keys() == large.keys() else [_with_lists(example, small, large) for example in found]
 
 

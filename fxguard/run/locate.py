@@ -22,6 +22,7 @@ from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
 from ..repair import Repair, Site, Step
 from .step import take_step
+from .stepper import LINKS
 
 _blamed: list[Location | None] = []
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -166,7 +167,8 @@ class Locator:
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
-        passes_through = in_repair or _is_ours(frame) or home_of(frame).startswith(_CONDUITS)
+        is_plumbing = _is_ours(frame) and id(original_code(code)) not in LINKS
+        passes_through = in_repair or is_plumbing or home_of(frame).startswith(_CONDUITS)
         kind = self._kinds[id(code)] = code, users, passes_through, in_repair
         return kind
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +49,12 @@ class Placement:
         def place(_: tree.Path, leaf: object) -> object:
             if isinstance(leaf, PackedSequence):
                 return leaf.to(self.of_input(leaf.data))  # type: ignore[arg-type]
-            return leaf.to(self.of_input(leaf)) if isinstance(leaf, torch.Tensor) else leaf
+            if isinstance(leaf, torch.Tensor):
+                return leaf.to(self.of_input(leaf))
+            is_batch = hasattr(leaf, "to") and not isinstance(leaf, (nn.Module, type))  # such as a batch of graphs
+            if is_batch and self.moves_inputs is not Move.NONE:
+                return copy.copy(leaf).to(self.device)  # type: ignore[attr-defined]
+            return leaf
 
         return tree.map_leaves(place, inputs, whole=PackedSequence)
 

@@ -28,12 +28,13 @@ from ..emit.patch import install
 from ..emit.plan import obstacle
 from ..errors import describe
 from ..repair import Plan, Repair, Site
-from . import machine, replicas, sandbox
+from . import lightning, machine, replicas, sandbox
 from .copier import Copier
 from .example import Example, fresh
 from .locate import definition
 from .placement import Placement
 from .step import ForwardOnly, take_step
+from .stepper import OUTSIDE, Stepper
 from .weights import Spoilt, Weights
 
 _MOST_RESTARTS = 3  # of one run, before it copies every tensor; each may show only one more that is written to
@@ -46,7 +47,7 @@ progress = logging.getLogger("fxguard.progress")
 
 @dataclass(frozen=True)
 class Program:
-    model: nn.Module
+    model: nn.Module  # with a loss or a step, a Stepper
     example: Example
     training: bool
     placement: Placement
@@ -90,11 +91,19 @@ class Program:
         return replace(self, plan=(*self.plan, *plan))
 
     def location(self, module: str = "") -> Location:
-        """Where a module's forward is defined."""
+        """Where a module's forward is defined. For the whole, with a step, where that is."""
+        if isinstance(self.model, Stepper) and module in ("", OUTSIDE):
+            return definition(self.model.step.code(self.model.model, self.training), self.origin)
         return definition(inspect.getattr_static(original_class(self.module(module)), "forward", None), self.origin)
 
     def inputs(self, case: Case) -> Inputs:
+        if case.samples and self.example.of_samples:
+            return self.placement.inputs(self.example.of_samples(case.samples))
         return self.placement.inputs(self.example.at(case.size, case.rows))
+
+    def own_inputs(self, size: int) -> Inputs:
+        """For a further step within one run. They share nothing with the example."""
+        return _with_own_objects(self.inputs(Case(size)), Copier(lambda tensor: tensor.detach().clone()))
 
     @contextlib.contextmanager
     def faked(
@@ -140,12 +149,7 @@ class Program:
             return work(model, inputs, weights)
 
     def _copy(self, copier: Copier, inputs: Inputs) -> tuple[nn.Module, Inputs]:
-        """The tensors among the inputs are fresh already. Other objects there, such as a cache, are copied."""
-
-        def own(_: tree.Path, leaf: Any) -> Any:
-            return leaf if isinstance(leaf, (torch.Tensor, PackedSequence)) else copier.copy(leaf)
-
-        return copier.copy(self.model), tree.map_leaves(own, inputs, whole=PackedSequence)
+        return copier.copy(self.model), _with_own_objects(inputs, copier)
 
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:
@@ -155,6 +159,9 @@ class Program:
         if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
             model.train(self.training)
         replicas.keep_from_waiting(model, self.shares_statistics)
+        lightning.quieten(model)
+        if isinstance(model, Stepper):
+            model.watch_gradients()
         if self.prepare:
             self.prepare(model)
         try:
@@ -173,12 +180,12 @@ class Program:
                 return program, ""
         return programs[0], obstacles[0]
 
-    def try_forward(self) -> tuple[nn.Module, str]:
-        """Run a forward on the example. Gives the model, and why the forward failed if it did.
+    def try_forward(self, size: int | None = None) -> tuple[nn.Module, str]:
+        """Run a forward at the example's size, or another. Gives the model, and why the forward failed if it did.
 
         A lazy model has no shapes until it has run, so what is given for it is the copy that has.
         """
-        case = Case(self.example.size)
+        case = Case(size or self.example.size)
 
         def forward(copy: nn.Module, inputs: Inputs, _: Weights) -> tuple[nn.Module, str]:
             error = take_step(copy, inputs, case, ForwardOnly()).error
@@ -194,3 +201,12 @@ class Program:
     def announce(self, size: int) -> None:
         mode = "training" if self.training else "eval"
         progress.debug("batch %d, %s", size, mode, extra={"size": size})
+
+
+def _with_own_objects(inputs: Inputs, copier: Copier) -> Inputs:
+    """The tensors among the inputs are fresh already. Other objects there, such as a cache, are copied."""
+
+    def own(_: tree.Path, leaf: Any) -> Any:
+        return leaf if isinstance(leaf, (torch.Tensor, PackedSequence)) else copier.copy(leaf)
+
+    return tree.map_leaves(own, inputs, whole=PackedSequence)

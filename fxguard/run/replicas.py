@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,6 +59,39 @@ class _InTurn:
         if self.dim == 0 and all(part.dim() == 0 for part in parts):
             return torch.stack(list(parts))
         return torch.cat(list(parts), self.dim)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a step's model is wrapped. The step sees the whole batch, and only the model's forward sees chunks."""
+
+    replicas: int = 1
+    dim: int = 0
+
+    def around(self, model: nn.Module) -> nn.Module:
+        return _Wrapper(model, self)
+
+
+class _Wrapper(nn.Module):
+    """Stands in for DataParallel or DistributedDataParallel."""
+
+    no_sync = contextlib.nullcontext
+
+    def __init__(self, module: nn.Module, spread: Spread) -> None:
+        super().__init__()
+        private.child_slots(self)["module"] = module
+        self.spread, self.training = spread, module.training
+
+    def __getattr__(self, name: str) -> Any:
+        module = private.child_slots(self)["module"]
+        return module if name == "module" else getattr(module, name)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.spread.replicas == 1:
+            return self.module(*args, **kwargs)
+        steps = _InTurn(self.spread.dim, None)
+        chunks, keywords = steps.scatter(args, kwargs, range(self.spread.replicas))
+        return steps.gather(steps.parallel_apply([self.module] * len(chunks), chunks, keywords), None)
 
 
 def tells_its_replicas(model: nn.Module) -> bool:

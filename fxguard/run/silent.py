@@ -11,6 +11,7 @@ from ..repair import Site
 from ..sizes import SizeSet
 from .program import Program
 from .real import run_real
+from .stepper import LOSS
 
 
 def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
@@ -23,7 +24,7 @@ def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom 
 def first_non_finite(trace: Trace, reference: Trace) -> Product | None:
     for product, is_nan in trace.non_finite.items():
         # Infinity is often a mask, and an attribute may hold NaN to say "no value yet".
-        may_be_meant = not is_nan or product.role is Role.ATTRIBUTE
+        may_be_meant = (not is_nan and product != LOSS) or product.role is Role.ATTRIBUTE
         if not may_be_meant or product not in reference.non_finite:
             return product
     return None
@@ -50,7 +51,8 @@ def _non_finite(program: Program, trace: Trace, product: Product) -> Symptom:
 def _other_rank(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
     for path, value in trace.results.items():
         expected = reference.results.get(path)
-        if expected is not None and expected.rank != value.rank:
+        is_one_number = path == (LOSS,) and value.shape in ((), (1,))  # backward takes either
+        if expected is not None and expected.rank != value.rank and not is_one_number:
             message = (
                 f"{tree.spell('output', path)} has shape {tuple(map(int, value.shape))}, but "
                 f"{expected.shape} at batch {reference.size}, and nothing is raised"

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import contents, private
+from ..core import contents, private, tree
 from ..core.tree import Inputs
 from ..errors import describe
 from . import machine, settings
+from .stepper import LOSS, Stepped
 
 
 class Watcher:
@@ -57,8 +59,23 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
     return Outcome(output)
 
 
+def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case) -> str:
+    """Take the steps that come before a case's own. Gives the error of one that fails."""
+    for inputs in earlier:
+        if error := take_step(model, inputs, Case(case.size, seed=case.seed), Watcher()).error:
+            return error
+        nn.Module.zero_grad(model)
+    return ""
+
+
 def backward(output: Any) -> None:
-    """Backward from every output, with uneven weights so that gradients through a normalisation do not cancel."""
+    """Backward from a step's loss, or else from every output.
+
+    Outputs get uneven weights, so that gradients through a normalisation do not cancel.
+    """
+    if isinstance(output, Stepped):
+        _backward_from_loss(output)
+        return
     with machine.own_code():
         tensors = contents.results(output).values()
         live = [t for t in tensors if t.requires_grad and t.layout == torch.strided and not t.is_nested]
@@ -67,8 +84,23 @@ def backward(output: Any) -> None:
         private.run_backward(live, weights)
 
 
+def _backward_from_loss(stepped: Stepped) -> None:
+    """A loss of None skips the batch. Of several tensors, the single numbers are the losses if there are any."""
+    if stepped[LOSS] is None or not stepped.needs_backward:
+        return
+    live = [tensor for tensor in contents.results(stepped[LOSS]).values() if tensor.requires_grad]
+    if not live:
+        kind = "tensor that no weight reaches" if tree.tensors(stepped[LOSS]) else f"Python {type(stepped[LOSS]).__name__}"
+        raise RuntimeError(f"the loss is a {kind}, so it has no backward")
+    losses = [tensor for tensor in live if tensor.numel() == 1] or live
+    private.run_backward(losses, [torch.full_like(tensor, 1 / max(tensor.numel(), 1)) for tensor in losses])
+
+
 def backward_from_means(output: Any) -> None:
     """Backward that takes the memory that a real loss would."""
+    if isinstance(output, Stepped):
+        _backward_from_loss(output)
+        return
     losses = [t.float().mean() for t in contents.results(output).values() if t.requires_grad]
     if losses:
         torch.stack(losses).sum().backward()

@@ -181,6 +181,8 @@ class _Invoker:
             return run(*args, **kwargs)
         if call.selects or call.name in ("data_ptr", "numpy", "__array__", "__dlpack__"):
             raise NeedsData(f"it reads its data ({call.name} at {call.location})")
+        if call.name == "backward":
+            raise NeedsData(f"it runs a backward of its own (at {call.location})")
         if call.name == "__deepcopy__":  # it would copy the fake mode too, and corrupt the heap
             return args[0].clone()
         if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:

@@ -22,7 +22,9 @@ def vary_rows(ledger: Ledger) -> bool:
     Returns whether some choice of rows fails. That can recur at any size, so every size then fails.
     """
     example, policy = ledger.example, ledger.policy
-    if example.size < 2 or not example.regular or not ledger.reference.real or not _rows_may_matter(ledger):
+    if example.size < 2 or not example.regular or not example.mixes_rows:
+        return False
+    if not ledger.reference.real or not _rows_may_matter(ledger):
         return False
     ledger.other_data = "other choices of rows"
     can_shrink = example.size > policy.small_batch and not ledger.run(policy.small_batch).symptom

@@ -24,10 +24,10 @@ class Rejected(Exception):
         self.cover = cover
 
 
-def anchor(ledger: Ledger, required: bool) -> bool:
+def anchor(ledger: Ledger) -> bool:
     """Give the runner its reference. Returns False if the model cannot run on this machine.
 
-    Raises Rejected if the model fails on the example, and unless the mode is `required`, at other sizes too.
+    Raises Rejected if the model fails on the example, and at other sizes too.
     """
     runner, size = ledger.runner, ledger.example.size
     first = ledger.run(size, thorough=True, brief=size > 1 and 1 in ledger.sizes, timed=False)
@@ -39,7 +39,7 @@ def anchor(ledger: Ledger, required: bool) -> bool:
         return False
     working = first
     if first.raised:
-        working = first if required else _first_that_works(ledger, first)
+        working = _first_that_works(ledger, first)
         if working.raised:
             raise Rejected(first)
     second = ledger.run(2, thorough=True, timed=False) if working.size == 1 else working

@@ -36,9 +36,9 @@ def open_studies(sweeps: Sequence[Sweep], batches: Batches, target: str) -> list
     for sweep in sweeps:
         program = sweep.runner.program
         study = _SweepStudy(
-            program.model, program.example, program.training, program.device.type, target, batches, program.policy,
-            list(sweep.covers), list(sweep.failures), list(sweep.undecided), [], studies, sweep, program.clock,
-            program.clock.left,
+            program.module(""), program.example, program.training, program.device.type, target, batches,
+            program.policy, list(sweep.covers), list(sweep.failures), list(sweep.undecided), [], studies,
+            list(sweep.later_failures), sweep, program.clock, program.clock.left,
         )  # fmt: skip
         studies.append(study)
     return studies

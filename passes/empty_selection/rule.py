@@ -70,7 +70,7 @@ def _callee(failure: Failure) -> str:
 
 
 def _is_about_no_rows(failure: Failure) -> bool:
-    by_data = bool(failure.run.case.rows or failure.run.case.force)
+    by_data = bool(failure.run.case.rows or failure.run.case.samples or failure.run.case.force)
     emptied = any(c.selects and any(v.is_empty for v in c.outputs) for c in failure.ancestors())
     if any(value.is_empty for value in failure.operands) and failure.call:
         return by_data or emptied

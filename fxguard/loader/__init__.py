@@ -1,0 +1,1 @@
+"""Read a DataLoader without running the model, and without advancing it."""

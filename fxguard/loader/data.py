@@ -1,0 +1,220 @@
+"""Read a loader's data, within bounds, for the batches most likely to kill the job."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from ..core.clock import Clock
+from ..core.policy import Policy
+from ..run import settings
+from ..run.program import progress
+from ..sizes import SizeSet
+from . import order as orders
+from . import stream
+from .copies import Unreadable, own_dataset
+from .extremes import Entry, Extremes
+from .order import Batch, Order
+from .samples import LoaderRaised, Samples
+
+_SHOWN_EVERY = 100  # samples
+_ALWAYS_READ = 64  # samples, however late it is
+
+
+class Pick(NamedTuple):
+    """A sample or a batch that is worth running."""
+
+    why: str  # reads well by itself: "sample 271 is the longest: 'tokens' has length 602"
+    suspects: tuple[Any, ...]  # the sample, then the next most extreme ones
+    batch: Batch = ()  # the loader's own that holds it, unless it may be in any
+
+
+@dataclass(frozen=True)
+class Data:
+    order: Order
+    samples: Samples
+    read: int = 0
+    total: int | None = None  # None for a stream that was not read to its end
+    pool: Sequence[Any] = ()  # ordinary samples, with the longest first
+    picks: Sequence[Pick] = ()
+    broken: Sequence[tuple[tuple[Any, ...], LoaderRaised]] = ()  # with the samples that it was raised for
+    is_ragged: bool = False
+
+    def ordinary(self, size: int) -> tuple[Any, ...]:
+        """The samples that stand for a batch of this size. A sampler of the user's may have its reasons."""
+        return self._own_batches.get(size) or tuple(itertools.islice(itertools.cycle(self.pool), size))
+
+    @cached_property
+    def _own_batches(self) -> dict[int, tuple[Any, ...]]:
+        is_plain = self.order.is_free or isinstance(self.order.population, range)
+        return {} if is_plain else {len(batch): tuple(batch) for batch in reversed(self.order.batches)}
+
+    def has_own_batch(self, size: int) -> bool:
+        return size in self._own_batches
+
+
+def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
+    """For a loader that is not the example too."""
+    if _is_stream(loader):
+        return _read_stream(loader, None, policy, clock).order
+    with clock.keeping_back(1 - policy.reading_time_share):
+        return orders.of_indices(loader, None, policy, clock)
+
+
+def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
+    """Call this inside `sandbox.isolated`. Only the first `most_batches` of an epoch count."""
+    data = (_read_stream if _is_stream(loader) else _read_indexed)(loader, most_batches, policy, clock)
+    if not data.pool:
+        raise data.broken[0][1]
+    if hasattr(loader, "slice_fn"):  # accelerate's dispatcher, whose first rank reads for all
+        doubt = "One rank shares out this loader's batches, so every smaller size counts too."
+        data = replace(data, order=Order(SizeSet(range(1, data.order.sizes.last + 1)), is_free=True, doubt=doubt))
+    return data
+
+
+def _is_stream(loader: Any) -> bool:
+    if loader.batch_sampler is None:
+        raise Unreadable("it does not batch its samples itself")
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
+    samples, extremes = Samples(own_dataset(loader.dataset, False), loader.collate_fn), Extremes(policy.small_batch)
+    broken = []
+    with clock.keeping_back(1 - policy.reading_time_share):
+        order = orders.of_indices(loader, most_batches, policy, clock)
+        chosen = _spread_over(order.population, policy.read_samples)
+        settings.seed()
+        with _progress(len(chosen)) as show:
+            for count, index in enumerate(chosen, 1):
+                try:
+                    sample = samples.read(index)
+                except LoaderRaised as error:
+                    broken.append(((index,), error))
+                else:
+                    if extremes.add(index, samples.alone(sample)):
+                        samples.kept = {i: samples.kept.get(i, sample) for i in extremes.held()}
+                show(count)
+                if _is_enough(count, extremes, policy, clock):
+                    break
+    data = Data(order, samples, count, len(order.population), broken=broken[: policy.most_picks])
+    return _with_picks(data, extremes, extremes.ordinary(), policy)
+
+
+def _spread_over(population: Sequence[Any], most: int) -> list[Any]:
+    """Both ends, where sorted data has its extremes, and then a seeded draw, so that reading may stop anywhere."""
+    drawn = random.Random(0).sample(range(len(population)), min(most, len(population)))
+    return [population[position] for position in dict.fromkeys((0, len(population) - 1, *drawn))][:most]
+
+
+def _is_enough(count: int, extremes: Extremes, policy: Policy, clock: Clock) -> bool:
+    is_spent = count >= policy.read_samples or extremes.bytes >= policy.read_bytes
+    return is_spent or (clock.left <= 0 and count >= _ALWAYS_READ)
+
+
+def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
+    """A stream's samples are numbered as they arrive. Those of each batch that may be needed are kept."""
+    samples, extremes = Samples(None, loader.collate_fn), Extremes(policy.small_batch)
+    batches: list[range] = []
+    kept: list[range] = []
+    broken: list[tuple[tuple[Any, ...], LoaderRaised]] = []
+    count, has_ended = 0, True
+    settings.seed()
+    with clock.keeping_back(1 - policy.reading_time_share), _progress(None) as show:
+        try:
+            for batch in itertools.islice(stream.batches_of(loader), most_batches):
+                indices = range(count, count + len(batch))
+                is_first = count < policy.pool_samples or len(batch) not in map(len, kept)
+                batches.append(indices)
+                count += len(batch)
+                is_extreme = [extremes.add(i, samples.alone(sample)) for i, sample in zip(indices, batch, strict=True)]
+                if is_first or any(is_extreme):
+                    samples.kept.update(zip(indices, batch, strict=True))
+                    kept = _still_needed([*kept, indices], extremes, samples, policy)
+                show(count)
+                if _is_enough(count, extremes, policy, clock):
+                    has_ended = False
+                    break
+        except LoaderRaised as error:
+            broken.append(((count,), error))
+    if not batches:
+        raise broken[0][1] if broken else orders.empty(loader)
+    order = Order(SizeSet(map(len, batches)), orders.runs_of(map(len, batches)), batches=kept, population=range(count))
+    if not has_ended and loader.drop_last:
+        order = replace(order, runs=())
+    elif not has_ended:
+        doubt = "The stream was not read to its end, where a batch may be short, so every smaller size counts too."
+        order = replace(order, sizes=SizeSet(range(1, loader.batch_size + 1)), runs=(), doubt=doubt)
+    pool = [index for index in extremes.ordinary() if index in samples.kept] or list(samples.kept)
+    data = Data(order, samples, count, count if has_ended else None, broken=broken)
+    return _with_picks(data, extremes, pool, policy)
+
+
+def _still_needed(batches: list[range], extremes: Extremes, samples: Samples, policy: Policy) -> list[range]:
+    """The first ones, the first of each size, and those with an extreme sample. The others' samples are dropped."""
+    held, first_of_size = extremes.held(), {len(batch): batch for batch in reversed(batches)}
+    needed = [
+        batch
+        for batch in batches
+        if batch.start < policy.pool_samples or batch is first_of_size[len(batch)] or not held.isdisjoint(batch)
+    ]
+    samples.kept = {index: samples.kept[index] for batch in needed for index in batch}
+    return needed
+
+
+def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy) -> Data:
+    order = data.order
+    pool = pool[: policy.pool_samples]
+    if pool:  # so that batches of all sizes are padded alike
+        pool.insert(0, pool.pop(max(range(len(pool)), key=lambda at: extremes.traits[pool[at]].elements)))
+    picks = [_pick(entries, order) for entries in extremes.found()]
+    if not order.is_free:
+        last_of_size = {len(batch): batch for batch in order.batches}
+        ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
+        picks += [Pick(_own_batch(batch), tuple(batch), batch) for batch in ends]
+    is_ragged = len({traits.elements for traits in extremes.traits.values()}) > 1
+    return replace(data, pool=pool, picks=picks, is_ragged=is_ragged)
+
+
+def _pick(entries: list[Entry], order: Order) -> Pick:
+    first = entries[0]
+    batch = () if order.is_free else next((batch for batch in order.batches if first.index in batch), ())
+    return Pick(f"sample {first.index} {first.text}", tuple(entry.index for entry in entries), batch)
+
+
+def _own_batch(batch: Batch) -> str:
+    if len(batch) == 1:
+        return f"sample {batch[0]} is alone in its batch"
+    return f"the loader's own batch of {len(batch)} that starts with sample {batch[0]}"
+
+
+@contextlib.contextmanager
+def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that is told how many samples have been read. A terminal gets a bar."""
+    with contextlib.ExitStack() as stack:
+        bar = None
+        if sys.stderr is not None and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True, redirect_stdout=False))
+            task = bar.add_task("fxguard: reading the data", total=total)
+        logged = -_SHOWN_EVERY
+
+        def show(count: int) -> None:
+            nonlocal logged
+            if bar is not None:
+                bar.update(task, completed=count)
+            if count >= logged + _SHOWN_EVERY:
+                logged = count
+                progress.debug("read %d of %s samples", count, "the stream's" if total is None else total)
+
+        yield show

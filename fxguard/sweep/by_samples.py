@@ -1,0 +1,125 @@
+"""Run the batches of a loader's own data that are most likely to fail, and tell the data's faults from the size's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..contract.cover import Basis, Cover
+from ..contract.records import Case, Kind, Symptom, Trace
+from ..loader.data import Data, Pick
+from ..loader.samples import LoaderRaised
+from ..repair import Site
+from ..sizes import SizeSet
+from .ledger import Ledger, label
+
+
+class _Trial(NamedTuple):
+    case: Case
+    sizes: SizeSet  # at which its failure counts
+
+
+def run_picks(ledger: Ledger, data: Data, is_split: bool) -> None:
+    """`is_split` says that replicas share each batch, so that the loader's own batches reach none of them whole."""
+    ledger.other_data = "the loader's chosen samples"
+    for samples, error in data.broken:
+        case = Case(ledger.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
+        _enter_loaders_error(ledger, _Trial(case, ledger.sizes), error)
+    seen: set[frozenset[Any]] = set()
+    budget = float(ledger.policy.picks_cost)
+    for pick in data.picks[: ledger.policy.most_picks] + data.picks[ledger.policy.most_picks :][-_ENDS:]:
+        for trial in _trials(ledger, data, pick, may_be_whole=budget > 0 and not is_split):
+            if (samples := frozenset(trial.case.samples or ())) not in seen:
+                seen.add(samples)
+                budget -= _run(ledger, data, trial)
+    for size in ledger.sizes if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes else ():
+        _require_collating(ledger, data, size)
+    ledger.other_data = ""
+    if not is_split:
+        _excuse_sizes_of_one_batch(ledger, data)
+
+
+_ENDS = 9  # the loader's own first and short batches come last among the picks, and are never left out
+
+
+def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[_Trial]:
+    sizes, suspect = ledger.sizes, pick.suspects[0]
+    size = len(pick.batch)
+    if size in sizes and may_be_whole and ledger.runner.can_run(size):
+        yield _Trial(Case(size, samples=tuple(pick.batch), note=pick.why, suspect=suspect), SizeSet([size]))
+        return
+    if size and tuple(pick.batch) == pick.suspects:
+        return  # it is of interest only as a whole
+
+    def among(others: Sequence[Any], size: int) -> Case:
+        samples = (suspect, *[index for index in others if index != suspect], *others)[:size]
+        return Case(size, samples=samples, note=pick.why, suspect=suspect)
+
+    # Chance may well fill a small batch with such samples, but not a large one.
+    is_small = not size and sizes.first <= min(ledger.policy.small_batch, len(pick.suspects))
+    if is_small:
+        yield _Trial(among(pick.suspects, sizes.first), SizeSet([sizes.first]))
+    rest = SizeSet([size]) if size in sizes else sizes.above(sizes.first) if is_small else sizes
+    if rest:
+        usual = min(ledger.example.size, rest.last)
+        yield _Trial(among(data.ordinary(usual), usual), rest)
+
+
+def _run(ledger: Ledger, data: Data, trial: _Trial) -> float:
+    """Gives the cost."""
+    runner, case = ledger.runner, trial.case
+    try:
+        cover = runner.run(case)
+    except LoaderRaised as error:
+        _enter_loaders_error(ledger, trial, error)
+        return 0.0
+    if not cover.symptom:
+        return cover.trace.cost
+    plain = runner.run(Case(case.size))
+    if label(cover) != label(plain) or _fails_alone(ledger, data, cover):
+        ledger.enter(cover, (), fails_at=trial.sizes)
+    elif case.size in trial.sizes:
+        ledger.enter(plain)  # a proof from shapes may have spoken for this size
+    return cover.trace.cost
+
+
+def _fails_alone(ledger: Ledger, data: Data, cover: Cover) -> bool:
+    """Whether the suspect fails so by itself, and some other sample does not. Ordinary batches may hold its like."""
+
+    def fails(index: Any) -> bool:
+        try:
+            return label(ledger.runner.run(Case(1, samples=(index,)))) == label(cover)
+        except LoaderRaised:
+            return False
+
+    others = data.ordinary(ledger.policy.small_batch)
+    return fails(cover.case.suspect) and not all(map(fails, others))
+
+
+def _require_collating(ledger: Ledger, data: Data, size: int) -> None:
+    samples = data.ordinary(size)
+    try:
+        data.samples.batch(samples)
+    except LoaderRaised as error:
+        _enter_loaders_error(ledger, _Trial(Case(size, samples=samples), SizeSet([size])), error)
+
+
+def _enter_loaders_error(ledger: Ledger, trial: _Trial, error: LoaderRaised) -> None:
+    location = error.location or ledger.program.origin or ledger.program.location()
+    symptom = Symptom(Kind.LOADER, error.text, Site("", None), location, error_type=error.error_type)
+    trace = Trace(trial.case, ledger.program.training, real=True, error=symptom)
+    ledger.enter(Cover(trace, SizeSet(), Basis.RAN, symptom), (), fails_at=trial.sizes)
+
+
+def _excuse_sizes_of_one_batch(ledger: Ledger, data: Data) -> None:
+    """A size that the loader yields just once, always with the same samples, works if that batch does."""
+    if data.order.is_free or not isinstance(data.order.population, range) or ledger.sizes != data.order.sizes:
+        return
+    for size in ledger.sizes:
+        is_once = [count for other, count in data.order.runs if other == size] == [1]
+        batch = next((tuple(pick.batch) for pick in data.picks if len(pick.batch) == size), None)
+        own = ledger.runner.real.get(Case(size, samples=batch)) if is_once and batch else None
+        plain = ledger.runner.real.get(Case(size))
+        if own and plain in ledger.by_trace and not ledger.runner.cover(own).symptom:
+            ledger.by_trace[plain] = replace(ledger.by_trace[plain], fails_at=SizeSet())
