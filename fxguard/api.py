@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,17 +11,13 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from .core import private
-from .diagnose import findings
-from .diagnose.advice import with_advice
 from .diagnose.job import prepare
-from .diagnose.nodes import Nodes
 from .diagnose.options import Options
-from .diagnose.rounds import diagnose
-from .emit.emit import Graphs, emit, emit_in_place
-from .errors import UsageError, UsageTypeError
+from .emit.emit import emit_in_place
+from .errors import UsageTypeError
 from .report.report import Report
 from .run.sandbox import isolated
-from .verify.parity import diagnose_and_verify
+from .work import check_job, transform_job
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,15 +26,13 @@ if TYPE_CHECKING:
 def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> Report:
     """Find the batch sizes at which `model` fails. The model is left as it was.
 
-    `example` is a tensor, a tuple of positional inputs, a mapping of keyword inputs, or a function from a batch size
-    to one of those. `batch` is N for every size from 1 to N (default 256), a range, an iterable of sizes, an `Epoch`
-    or a DataLoader. docs/api.md has the other options.
+    `example` is a DataLoader, a tensor, a tuple of positional inputs, a mapping of keyword inputs, or a function from a
+    batch size to such inputs. `batch` is N for every size from 1 to N (default 256, or the loader's own sizes), a
+    range, an iterable of sizes, an `Epoch` or a DataLoader. `loss` or `step` brings in the rest of a training step.
+    docs/api.md has the other options.
     """
     with isolated():
-        diagnosis = diagnose(prepare(model, example, options), prove_again=False)
-        if diagnosis.lost:
-            return findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False)
-        return with_advice(findings.build(diagnosis), diagnosis)
+        return check_job(prepare(model, example, options))
 
 
 def transform(
@@ -55,23 +48,10 @@ def transform(
     ):
         raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
     with isolated():
-        job = prepare(model, example, options)
-        if job.program(True).is_meta:
-            raise UsageError("a repair cannot be verified on the meta device: use fxguard.check, or load the weights")
-        diagnosis, parity = diagnose_and_verify(job, inplace)
-        if diagnosis.lost:
-            report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
-            return (model if inplace else emit(model, [])), report
-        plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.repairs]
-        patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
-        inner = patched.get_submodule(job.prefix)
-        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis)
-        if inplace:
+        patched, report, plan = transform_job(prepare(model, example, options), model, inplace)
+        if inplace and plan is not None:
             emit_in_place(model, plan)
-            return model, report
-        nodes = Nodes(diagnosis, inner)
-        nodes.annotate(patched)
-        return patched, replace(report, notes=(*report.notes, *nodes.notes()))
+        return patched, report
 
 
 def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:

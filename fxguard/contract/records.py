@@ -223,7 +223,7 @@ class Trace:
     thorough: bool = False  # it looked for compiled code, and kept its masks
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
     skipped_backward: bool = False
-    leaves: Mapping[str, Any] = field(default_factory=dict)  # changed state that may matter to a later step, by name
+    leaves: tuple[str, ...] = ()  # in a thorough run, names the state that it changed and a later step may depend on
     bytes: int = 0  # of the tensors that it made
     cost: float = 0.0  # see Policy
     seconds: float = 0.0  # for information; nothing may be decided by it

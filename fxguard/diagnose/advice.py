@@ -37,15 +37,19 @@ def with_advice(report: Report, diagnosis: Diagnosis) -> Report:
 
 
 def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
+    errors = [finding for finding in report.findings if finding.severity == "error"]
     notes = []
     for size in epoch.steps:
-        finding = next((f for f in report.findings if f.severity == "error" and size in f.sizes), None)
+        finding = next((f for f in errors if size in f.sizes and not f.occasion), None)
         if finding is not None:
             step = "Each full step" if size == epoch.batch_size else "The last step of each epoch"
             samples = "1 sample" if size == 1 else f"{size} samples"
             if epoch.ranks > 1:
                 samples += " per rank"
             notes.append(f"{step} has {samples} and fails in {finding.module or report.model} ({finding.location}).")
+    notes += [f"With batches of {epoch.batch_size}, {f.occasion}." for f in errors if f.sequence and f.occasion][:1]
+    if any(finding.occasion for finding in errors):  # the sizes alone do not say what else would work
+        return notes + _about_dropping(report, job, epoch)
     if notes:
         return notes + _ways_around(report, job, epoch)
     if report.undecided:
@@ -54,7 +58,23 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
     if not_run := job.batches.containing(job.batches.local - report.ran):
         ground = "inferred from other sizes" if not_run & report.inferred else "proven from shapes"
         return [f"No step of the epoch was found to fail: {steps} samples. Batch {not_run} was not run, but {ground}."]
-    return [f"Every step of the epoch works on the example's rows: {steps} samples."]
+    if job.stepper is None:
+        return [f"The forward works at every step of the epoch, on {_data(job)}: {steps} samples. No loss was run."]
+    return [f"Every step of the epoch works on {_data(job)}: {steps} samples."]
+
+
+def _data(job: Job) -> str:
+    return "the samples that were run" if job.data else "the example's rows"
+
+
+def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
+    """State that the short batch has shifted fails a full one, so only another check can tell."""
+    if len(epoch.steps) < 2 or any(finding.occasion and not finding.sequence for finding in report.findings):
+        return []
+    dropping = replace(epoch, drop_last=True)
+    batches = replace(job.batches, requested=SizeSet(dropping.steps), epoch=None, runs=dropping.runs)
+    diagnosis = diagnose(replace(job, batches=batches, data=None), prove_again=False)
+    return ["drop_last=True avoids it."] if not diagnosis.lost and findings.build(diagnosis).ok else []
 
 
 def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
@@ -62,9 +82,10 @@ def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
     reach = job.policy.nearby_batch_sizes
     span = range(max(epoch.batch_size - reach, 1), min(epoch.batch_size + reach, LARGEST) + 1)
     steps = {n: replace(epoch, batch_size=n).steps for n in span}
-    batches = replace(job.batches, requested=SizeSet(size for sizes in steps.values() for size in sizes), epoch=None)
+    requested = SizeSet(size for sizes in steps.values() for size in sizes)
+    batches = replace(job.batches, requested=requested, epoch=None, runs=())
     policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
-    diagnosis = diagnose(replace(job, batches=batches, policy=policy), prove_again=False)
+    diagnosis = diagnose(replace(job, batches=batches, policy=policy, data=None), prove_again=False)
     if diagnosis.lost:
         return [f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
     nearby = findings.build(diagnosis)

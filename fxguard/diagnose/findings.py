@@ -10,10 +10,13 @@ from torch import nn
 
 from ..contract.cover import Failure
 from ..contract.faults import Evidence, UnknownFailure
+from ..contract.records import Case
+from ..repair import Site
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
 from ..run.machine import RESTART, DeviceLost
 from ..run.program import Program
+from ..run.stepper import OUTSIDE, is_outside
 from ..sizes import SizeSet, union
 from . import scope
 from .claims import Claim
@@ -23,6 +26,7 @@ from .rounds import Diagnosis
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
 _LINES_AROUND = 2
+_NOT_IN_THE_MODEL = "this code is outside the model, so it has to be edited"
 
 
 def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequence[Parity] = ()) -> Report:
@@ -30,7 +34,7 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
     first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
     findings = _findings(diagnosis, patched)
     failing = first.failing | (union(f.sizes for f in findings if f.severity == "error") & _undecided(diagnosis, 0))
-    remaining = last.failing if patched is not None else failing
+    remaining = last.failing | _left_outside(diagnosis) if patched is not None else failing
     undecided = _undecided(diagnosis, -1 if patched is not None else 0)
     shown = scope.grounds(diagnosis, -1 if patched is not None else 0, undecided)
     return replace(
@@ -47,6 +51,12 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
     )
 
 
+def _left_outside(diagnosis: Diagnosis) -> SizeSet:
+    """The sizes that work in the last round only by a repair that cannot be delivered."""
+    claims = [claim for claim in diagnosis.claims if claim.key in diagnosis.plan and is_outside(claim.fault.site)]
+    return union(claim.sizes for claim in claims if not claim.fault.warning)
+
+
 def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
     job = diagnosis.job
     return Report(
@@ -56,7 +66,7 @@ def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
         remaining=SizeSet(),
         transformed=transformed,
         modes=tuple(map(_mode, job.modes)),
-        replicas=job.batches.replicas,
+        replicas=job.replicas,
         device=str(job.placement.device),
         target=job.target,
         notes=(*diagnosis.notes, *(f"The check is incomplete: {error}." for error in diagnosis.errors)),
@@ -133,7 +143,8 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     for key, same in by_site.items():
         if key[3] and (*key[:3], False) in by_site:
             continue  # a warning adds nothing to an error at the same place
-        finding = _finding(program, diagnosis.job, same, patched is not None and key not in still_there)
+        is_gone = patched is not None and key not in still_there
+        finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_the_step(diagnosis, same))
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
         cause = (finding.code, finding.location, finding.message, finding.sizes, finding.fixed, finding.severity)
@@ -148,12 +159,21 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     return sorted(groups.values(), key=lambda finding: finding.severity != "error")
 
 
+def _owes_it_to_the_step(diagnosis: Diagnosis, same: list[Claim]) -> bool:
+    """Whether a fault may be gone only by a repair that cannot be delivered."""
+    if any(claim.key in diagnosis.plan for claim in same):
+        return is_outside(same[0].fault.site)
+    return any(claim.sizes & _left_outside(diagnosis) for claim in same)
+
+
 def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Finding:
     same = sorted(same, key=lambda f: (f.fault.repair is None, not f.fault.explains, f.sizes.first))
     first, fault = same[0], same[0].fault
     failures = [failure for claim in same for failure in claim.fault.explains]
     failure = min(failures, key=lambda f: (f.location == fault.location, f.sizes.first), default=None)
-    module = job.path_of(fault.site.module)
+    module, module_type = _owner(program, job, fault.site)
+    obstacle = _NOT_IN_THE_MODEL if fault.repair and is_outside(fault.site) else first.obstacle
+    case = _special_case(same, failures)
     offsets = range(max(-_LINES_AROUND, 1 - fault.location.line), _LINES_AROUND + 1)
     lines = [(fault.location.line + offset, fault.location.text(offset)) for offset in offsets]
     return Finding(
@@ -168,16 +188,33 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
         severity="warning" if fault.warning else "error",
         modes=tuple(dict.fromkeys(_mode(claim.training) for claim in same)),
         modules=(module,),
-        module_type=type(program.module(fault.site.module)).__name__,
+        module_type=module_type,
         detail=fault.detail,
         error=failure.message if failure else "",
         surfaces=failure.location if failure and failure.location != fault.location else None,
         repair=fault.repair.summary if fault.repair else "",
-        not_repaired=first.obstacle,
+        not_repaired=obstacle,
         suggestion=fault.suggestion,
         source=tuple(lines) if any(text for _, text in lines) else (),
         rows=_rows(job, failures),
+        sequence=(*case.before, case.size) if case and case.before else (),
+        sample=case.suspect if case and isinstance(case.suspect, int) else None,
+        occasion=case.note if case else "",
     )
+
+
+def _owner(program: Program, job: Job, site: Site) -> tuple[str, str]:
+    """The path and the class of the module at a site."""
+    if not is_outside(site):
+        return job.path_of(site.module), type(program.module(site.module)).__name__
+    return OUTSIDE, "" if site.module == OUTSIDE else type(program.module(site.module)).__name__
+
+
+def _special_case(same: list[Claim], failures: list[Failure]) -> Case | None:
+    """The loader's samples that show a fault, or else the shortest sequence of steps. None if it needs neither."""
+    runs = [failure.run for failure in failures] or [claim.fault.run for claim in same if claim.fault.run]
+    cases = [run.case for run in runs if run.case.samples or run.case.before]
+    return min(cases, key=lambda case: len(case.before), default=None)
 
 
 def _rows(job: Job, failures: list[Failure]) -> tuple[int, ...]:
@@ -185,7 +222,7 @@ def _rows(job: Job, failures: list[Failure]) -> tuple[int, ...]:
     for failure in sorted(failures, key=lambda failure: failure.run.case.rows is None):
         case = failure.run.case
         is_selected = failure.run.real and any(value.selected for value in failure.operands)
-        if not case.force and (case.rows or (is_selected and job.example.function is None)):
+        if not case.force and not job.data and (case.rows or (is_selected and job.example.function is None)):
             return tuple(row % job.example.size for row in case.rows or range(case.size))
     return ()
 
@@ -194,6 +231,8 @@ def _evidence(claim: Claim) -> Evidence:
     fault = claim.fault
     if fault.evidence or fault.run is None:
         return fault.evidence or Evidence.PREDICTED
+    if fault.run.case.before and all(failure.inferred for failure in fault.explains):
+        return Evidence.INFERRED  # some of the steps were leapt over
     if fault.run.real and (not fault.run.inferred or fault.run.size in fault.sizes):
         return Evidence.REPRODUCED
     return Evidence.INFERRED if fault.run.inferred else Evidence.PREDICTED

@@ -1,35 +1,39 @@
-"""Settle what is to be checked: the model inside any wrapper, its example, the sizes, and where it runs."""
+"""Settle what is to be checked: the model inside any wrapper, its step, its example, the sizes, and where it runs."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..batches import Batches
 from ..contract.faults import Rule
-from ..contract.records import Case, Trace, values_in
 from ..core import private
 from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
-from ..core.tree import children, input_name, leaves, tensors
+from ..core.tree import Inputs, input_name, leaves, tensors
 from ..emit import plan
 from ..errors import UsageError, UsageTypeError
+from ..loader import data as loaders
+from ..loader.data import Data
+from ..loader.order import Order, is_loader
 from ..repair import Repair, Site
-from ..run import locate, machine, placement, sandbox
-from ..run.example import Example, readings_of
+from ..run import lightning, locate, machine, placement, sandbox, steps
+from ..run.example import Example
 from ..run.memory import Budget
 from ..run.placement import Placement
 from ..run.program import Program
-from ..run.real import run_real
-from ..run.replicas import is_stock, tells_its_replicas
+from ..run.replicas import Spread, is_stock, tells_its_replicas
+from ..run.stepper import Step, Stepper
 from ..sizes import SizeSet
-from .options import Options, validate
+from . import first_runs, readings
+from .options import Checked, Options, validate
+from .readings import Reading
 
 POLICY = Policy()
 _DEFAULT_BATCH = 256
@@ -37,11 +41,20 @@ _LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
 _MOST_NAMES = 8  # in one note
 
 
+class Length(NamedTuple):
+    """How long a trainer's run is. None is no limit."""
+
+    batches: int | None = None  # of each epoch
+    steps: int | None = None  # in all
+
+
 @dataclass(frozen=True)
 class Job:
     model: nn.Module  # inside any parallel wrapper
+    stepper: Stepper | None  # that model with its loss or step
     prefix: str  # its path within the caller's model
     example: Example
+    data: Data | None  # if the example is a loader
     batches: Batches
     modes: tuple[bool, ...]  # `training` for each mode; the example must run in the first
     placement: Placement
@@ -57,67 +70,140 @@ class Job:
     installed: frozenset[tuple[Site, type[Repair]]]  # the repairs that the model already has
     written: set[int]  # see Program
 
+    @property
+    def subject(self) -> nn.Module:
+        """What a run calls."""
+        return self.model if self.stepper is None else self.stepper
+
+    @property
+    def replicas(self) -> int:
+        """A step sees the whole batch, so there `batches` has one replica, and the stepper has the rest."""
+        return self.stepper.spread.replicas if self.stepper and self.stepper.spread else self.batches.replicas
+
     def path_of(self, module: str) -> str:
         """The path that one of this model's modules has in the caller's."""
         return ".".join(filter(None, (self.prefix, module)))
 
     def program(self, training: bool) -> Program:
         return Program(
-            self.model, self.example, training, self.placement, self.policy, self.origin,
+            self.subject, self.example, training, self.placement, self.policy, self.origin,
             shares_statistics=self.batches.shares_statistics, written=self.written, clock=self.clock,
         )  # fmt: skip
 
 
-def prepare(model: Any, example: Any, options: Options) -> Job:
+def prepare(model: Any, example: Any, options: Options, length: Length | None = None) -> Job:
     """Call this inside `sandbox.isolated`: it may run the model."""
     if not isinstance(model, nn.Module):
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
-    checked = validate(options)
+    checked, length = validate(options), length or Length()
     clock = Clock(checked.time_limit)
     wrapper = private.uncompiled(model)
     inner, prefix, wrapper_replicas = unwrap(wrapper)
-    requested, replicas = checked.requested, checked.replicas or wrapper_replicas
-    modes = {"both": (inner.training, not inner.training), "train": (True,), "eval": (False,)}[checked.mode]
+    replicas = checked.replicas or wrapper_replicas
+    step, modes = _step_and_modes(inner, example, options, checked.mode)
     dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
-    likely = list(_LIKELY_EXAMPLES)
-    if requested and requested.last <= POLICY.largest_example:
-        likely += [requested.first, requested.last]
     with _refusing_a_lost_device():
-        readings = readings_of(
-            example, options.get("example_kwargs"), options.get("batch_dim"), tuple(dict.fromkeys(likely)), dim
-        )
-    program = Program(inner, readings[0], modes[0], Placement(placement.CPU), POLICY, locate.caller())
+        data = loaders.read(example, length.batches, POLICY, clock) if is_loader(example) else None
+        order = _order(example, data, options.get("batch"), clock)
+        if data:
+            ways = readings.of_data(data, inner, options, step, POLICY)
+        else:
+            ways = readings.of_example(example, options, step, _likely_sizes(checked, order), dim)
+    ways = first_runs.likeliest_first(inner, ways)
+    subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
+    if step:
+        is_wrapped = inner is not wrapper or replicas > 1
+        subject = steps.stepper_of(inner, step, Spread(replicas, axis or 0) if is_wrapped else None)
+    program = Program(subject, ways[0].examples[0], modes[0], Placement(placement.CPU), POLICY, locate.caller())
     if not program.is_meta and any(t.is_meta for t in tensors(program.example.inputs)):
         raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
     wrapper_moves = inner is not wrapper and bool(vars(wrapper).get("device_ids"))
-    choices = placement.candidates(inner, program.example.inputs, checked.device, wrapper_moves)
-    program, notes, errors, installed = replace(program, placement=choices[0]), [], [], []
-    with _refusing_a_lost_device():
-        machine.ask(choices[0].gpu)  # an earlier error in this process must not be blamed on the model
-        try:
-            with machine.own_code():
-                notes += _isolate(program)
-                installed += [(site, type(repair)) for site, repair in plan.installed(inner)]
-                program = _placed(program, choices, modes)
-                if program.is_lazy:  # the caller's stays lazy
-                    program = replace(program, model=program.try_forward()[0])
-                program = replace(program, example=_choose_reading(program, readings))
-        except machine.OutOfMemory:  # the sweep will run out too, and say so
-            pass
-        except machine.OwnError as error:
-            errors.append(machine.reason(error, "preparing the model"))
-    if program.placement.moves_weights and not choices[0].moves_weights:
-        notes.append(f"Checked on {program.device}, since the example does not run with the model on the CPU.")
-    requested = requested or SizeSet(range(1, max(_DEFAULT_BATCH, program.example.size) + 1))
+    settled = _Settled(program, checked.device, wrapper_moves)
+    settled.run(ways, modes)
+    program = settled.program
+    requested = checked.requested or SizeSet(range(1, max(_DEFAULT_BATCH, program.example.size) + 1))
     shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
-    sizes = Batches(requested, replicas, checked.epoch, _scatter_axis(wrapper, program.example), shares_statistics)
+    sizes = Batches(
+        requested, 1 if step else replicas, checked.epoch, _scatter_axis(wrapper, program.example), shares_statistics,
+        checked.epoch.runs if checked.epoch else (), length.steps,
+    )  # fmt: skip
+    if order:
+        sizes = replace(sizes, requested=order.sizes, epoch=order.epoch, runs=order.runs)
+        settled.notes += filter(None, [order.doubt])
     parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
     return Job(
-        program.model, prefix, program.example, sizes, modes, program.placement, parity_on_gpu, checked.target,
-        checked.rules, clock, POLICY, checked.budget, program.origin, tuple(notes), tuple(errors),
-        frozenset(installed), program.written,
+        program.module(""), program.model if isinstance(program.model, Stepper) else None, prefix, program.example,
+        data, sizes, modes, program.placement, parity_on_gpu, checked.target, checked.rules, clock, POLICY,
+        checked.budget, program.origin, tuple(settled.notes), tuple(settled.errors), settled.installed, program.written,
     )  # fmt: skip
+
+
+def _step_and_modes(
+    model: nn.Module, example: Any, options: Options, mode: str
+) -> tuple[Step | None, tuple[bool, ...]]:
+    step = steps.step_of(model, options.get("loss"), options.get("step"))
+    modes = {"both": (True, False), "train": (True,), "eval": (False,)}[mode]
+    if step is None and is_loader(example) and (own := lightning.modes_with_a_step(model, modes)):
+        return lightning.LightningStep(), own
+    return step, (model.training, not model.training) if step is None and mode == "both" else modes
+
+
+def _order(example: Any, data: Data | None, batch: Any, clock: Clock) -> Order | None:
+    """Of the loader that gives the sizes, if one does."""
+    if data and (batch is None or batch is example):
+        return data.order
+    return loaders.sizes_of(batch, POLICY, clock) if is_loader(batch) else None
+
+
+def _likely_sizes(checked: Checked, order: Order | None) -> tuple[int, ...]:
+    requested = order.sizes if order else checked.requested
+    ends = (requested.first, requested.last) if requested and requested.last <= POLICY.largest_example else ()
+    return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *ends)))
+
+
+class _Settled:
+    """What the first runs make of a program. An error in one keeps what the earlier ones have settled."""
+
+    def __init__(self, program: Program, device: torch.device | None, wrapper_moves: bool) -> None:
+        self.device, self.wrapper_moves = device, wrapper_moves
+        self.program = program
+        self.notes: list[str] = []
+        self.errors: list[str] = []
+        self.installed: frozenset[tuple[Site, type[Repair]]] = frozenset()
+
+    def places(self, inputs: Inputs) -> list[Placement]:
+        return placement.candidates(self.program.module(""), inputs, self.device, self.wrapper_moves)
+
+    def run(self, ways: list[Reading], modes: tuple[bool, ...]) -> None:
+        first = self.places(self.program.example.inputs)[0]
+        self.program = replace(self.program, placement=first)
+        with _refusing_a_lost_device():
+            machine.ask(first.gpu)  # an earlier error in this process must not be blamed on the model
+            try:
+                with machine.own_code():
+                    self._settle(ways, modes)
+            except machine.OutOfMemory:  # the sweep will run out too, and say so
+                pass
+            except machine.OwnError as error:
+                self.errors.append(machine.reason(error, "preparing the model"))
+        if self.program.placement.moves_weights and not first.moves_weights:
+            device = self.program.device
+            self.notes.append(f"Checked on {device}, since the example does not run with the model on the CPU.")
+
+    def _settle(self, ways: list[Reading], modes: tuple[bool, ...]) -> None:
+        self.notes += _isolate(self.program)
+        self.installed = frozenset((site, type(repair)) for site, repair in plan.installed(self.program.module("")))
+        examples, note = first_runs.first_that_runs(self.program, ways, self.places)
+        self.notes += filter(None, [note])
+        choices = self.places(examples[0].inputs)
+        self.program = replace(self.program, example=examples[0], placement=choices[0])
+        self.program = first_runs.placed(self.program, choices, modes)
+        if self.program.is_lazy:  # the caller's stays lazy
+            self.program = replace(self.program, model=self.program.try_forward()[0])
+        self.program = replace(self.program, example=first_runs.choose_example(self.program, examples))
+        if isinstance(self.program.model, Stepper):
+            first_runs.require_a_loss(self.program, self.program.model.step, modes)
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:
@@ -151,40 +237,8 @@ def _isolate(program: Program) -> list[str]:
     return [f"Not isolated, so a run that uses one may have changed it: {', '.join(shared[:_MOST_NAMES])}{more}."]
 
 
-def _placed(program: Program, choices: list[Placement], modes: tuple[bool, ...]) -> Program:
-    """The program at the first placement where the example runs in each mode; failing that, in the first mode."""
-    if len(choices) == 1 or program.is_meta:
-        return program
-    best, obstacle = program.at_first_of(choices)
-    if obstacle or len(modes) == 1:
-        return best
-    other, obstacle = replace(program, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
-    if obstacle or other.placement == best.placement:
-        return best
-    moved, obstacle = program.at_first_of([other.placement])
-    return best if obstacle else moved
-
-
 def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:
     """The axis that DataParallel cuts. None for a subclass with its own ways; with no wrapper, that of the batch."""
     if isinstance(wrapper, nn.DataParallel):
         return vars(wrapper).get("dim", 0) if is_stock(wrapper) else None
     return next(iter(example.axes.values()), 0)
-
-
-def _choose_reading(program: Program, readings: list[Example]) -> Example:
-    if len(readings) == 1 or program.is_meta:
-        return readings[0]
-
-    def run(example: Example, size: int) -> Trace:
-        return run_real(replace(program, example=example), Case(size))
-
-    if readings[0].function:
-        return next((example for example in readings if not run(example, example.size).error), readings[0])
-    # A list of tensors holds samples, unless the model takes a longer first axis and ignores the list's length.
-    as_samples, as_batches = readings
-    longer = run(as_samples, as_samples.size + 1)
-    lengths = [v.shape[0] for _, v in values_in(longer.output) if v.rank] + [len(children(longer.output) or ())]
-    if not longer.error and (longer.size in lengths or not any(v.rank for _, v in values_in(longer.output))):
-        return as_samples
-    return as_samples if run(as_batches, as_batches.size + 1).error else as_batches

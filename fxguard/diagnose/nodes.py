@@ -50,7 +50,7 @@ def with_graphs(diagnosis: Diagnosis) -> Diagnosis:
     modules = {path: model.get_submodule(path) for path in on_the_way(model, graphs.also)}
     paths = [path for path, module in modules.items() if _may_have_a_graph(path, module) and _has_options(module)]
     graphs = replace(graphs, arguments=passed_arguments(runners, paths))
-    traced = [path for path, module in emit(model, diagnosis.repairs, graphs).named_modules() if _traced(module)]
+    traced = [path for path, module in emit(model, diagnosis.delivered, graphs).named_modules() if _traced(module)]
     return replace(diagnosis, graphs=graphs, shapes=propagate_shapes(runners, traced, graphs.arguments))
 
 

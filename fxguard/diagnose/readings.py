@@ -160,7 +160,7 @@ def _example(data: Data, size: int, adapter: Adapter, extra: dict[str, Any]) -> 
     # Batches of one and the same sample differ only in their batch axes.
     inputs = of_samples(data.ordinary(size))
     try:
-        small, large = (of_samples(data.pool[:1] * count) for count in (2, 3))
+        small, large = (of_samples([data.pool[0]] * count) for count in (2, 3))
         example = from_maker(make, small, large, [(size, inputs)])[0]
     except UsageError:  # the collate function takes only some sizes
         rows = {path: 0 for path, leaf in tree.leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.dim()}

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..contract.records import Symptom, Trace
+from ..contract.records import Trace
 from ..emit import plan
 from ..emit.emit import Graphs
 from ..errors import ExampleRejected, describe
 from ..repair import Repair, Site
 from ..run.machine import DeviceLost
+from ..run.stepper import is_outside
 from ..sizes import SizeSet, union
 from ..sweep.by_example import Rejected
 from ..sweep.runner import Runner
@@ -19,6 +20,7 @@ from ..sweep.study import open_studies
 from ..sweep.sweep import Sweep, failing_everywhere, sweep
 from .claims import Claim, Key, hear
 from .job import Job
+from .rejection import rejection_message
 
 _NO_TIME = "time ran out before it could be tried; raise time_limit"
 
@@ -56,6 +58,11 @@ class Diagnosis:
     def repairs(self) -> list[tuple[Site, Repair]]:
         return [(site, repair) for (site, _), repair in self.plan.items()]
 
+    @property
+    def delivered(self) -> list[tuple[Site, Repair]]:
+        """The repairs in the model. Those in a step's free functions serve only to see what lies behind them."""
+        return [(site, repair) for site, repair in self.repairs if not is_outside(site)]
+
 
 def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
     """With `prove_again`, each round proves all sizes again, rather than only those that failed."""
@@ -86,34 +93,18 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
     for runner in runners:
         required = is_first and runner is runners[0]
         try:
-            sweeps.append(sweep(runner, job.batches.local, required))
+            sweeps.append(sweep(runner, job.batches, job.data))
         except Rejected as rejection:
             error = rejection.cover.trace.error
             assert error is not None
             if required:
-                raise ExampleRejected(_rejection(job, runner.program.training, error)) from None
+                raise ExampleRejected(rejection_message(job, runner.program.training, error)) from None
             if is_first:
                 mode = "training" if runner.program.training else "eval"
                 notes.append(f"Not checked in {mode} mode, which cannot run on this example: {error.message}")
             else:  # a repair has broken the example, and will be withdrawn
                 sweeps.append(failing_everywhere(runner, rejection.cover, job.batches.local))
     return sweeps, notes
-
-
-def _rejection(job: Job, training: bool, error: Symptom) -> str:
-    example = job.example
-    mode, other = ("training", "eval") if training else ("eval", "train")
-    advice = "Pass an example that the model accepts"
-    if example.size == 1:
-        advice += " (two or more samples, if it is one sample that fails)"
-    if job.placement.moves_weights and job.placement.gpu:
-        advice += f"; note that it was moved to {job.placement.device}, and stays where it is if device is left out"
-    if example.left_out:
-        advice += f"; note that the inputs have no common batch axis ({example.left_out}), and see batch_dim"
-    return (
-        f"the model rejects the example at its own batch size, {example.size}, in {mode} mode: {error.message} "
-        f'(at {error.location}). {advice}, or mode="{other}" if it is meant for that mode.'
-    )
 
 
 def _broken_repairs(diagnosis: Diagnosis, sweeps: Sequence[Sweep]) -> Iterator[tuple[Key, str]]:
@@ -137,7 +128,7 @@ def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) ->
     claims, new = [], dict[Key, Repair]()
     wanted = {claim.key: claim.fault.repair for claim in hearing.claims if claim.key and claim.key not in in_place}
     offered = [(site, repair) for (site, _), repair in wanted.items() if repair]
-    all_fit = len(offered) > 1 and plan.fits(job.model, offered)
+    all_fit = len(offered) > 1 and plan.fits(job.subject, offered)
     for claim in hearing.claims:
         if claim.fault.warning and claim.key in in_place:
             continue  # a warning describes code that is still there when its repair is in place
@@ -157,7 +148,7 @@ def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: b
     if key in diagnosis.withdrawn:
         return f"withdrawn: {diagnosis.withdrawn[key]}"
     try:
-        return "" if is_known_to_fit else plan.obstacle(diagnosis.job.model, key[0], repair)
+        return "" if is_known_to_fit else plan.obstacle(diagnosis.job.subject, key[0], repair)
     except Exception as error:  # such as a repair that cannot be copied
         return f"installing it raises {describe(error)}"
 

@@ -11,6 +11,8 @@ from ..contract.cover import Basis
 from ..contract.faults import UnknownFailure
 from ..contract.records import Case
 from ..core import tree
+from ..loader.data import Data
+from ..run import lightning
 from ..run.example import Example
 from ..sizes import SizeSet, union
 from ..sweep.sweep import Sweep
@@ -19,12 +21,7 @@ from .job import Job
 from .rounds import Diagnosis
 
 _MOST_SHAPES = 6
-_NEVER_CHECKED = (
-    "a loss outside the model",
-    "other input lengths",
-    "data unlike the example's",
-    "state that one step leaves for the next",
-)
+_ONLY_FORWARD = "training_step and validation_step, with their loss: only forward ran, so pass a loader to run them"
 
 
 class Grounds(NamedTuple):
@@ -59,22 +56,25 @@ def _proven(swept: Sweep) -> SizeSet:
 
 def _by_pattern(swept: Sweep) -> SizeSet:
     sizes = union(cover.sizes - [cover.size] for cover in swept.covers if cover.inferred)
-    return sizes | swept.values_inferred | union(failure.sizes for failure in swept.failures if failure.inferred)
+    sizes |= swept.values_inferred | swept.followed_by_inference
+    return sizes | union(failure.sizes for failure in swept.failures if failure.inferred)
 
 
 def describe(diagnosis: Diagnosis, shown: Grounds) -> str:
     job = diagnosis.job
     modes = [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(job.modes)
     setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
-    if job.batches.replicas > 1:
-        setting += f", over {job.batches.replicas} replicas"
+    if job.replicas > 1:
+        setting += f", over {job.replicas} replicas"
+    if job.stepper is not None:
+        setting += f", through {' and '.join(dict.fromkeys(map(job.stepper.step.describe, modes)))}"
     counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
     if shown.undecided:
         counts += f", {len(shown.undecided):,} undecided"
     left_out = [*_left_out(job, modes), *(entry for round_ in diagnosis.rounds for entry in round_.unchecked)]
     return (
-        f"Checked batch {job.batches.requested} {setting}, with {_inputs(job.example)}. Sizes: {counts}. "
-        f"Not checked: {'; '.join(dict.fromkeys((*_NEVER_CHECKED, *left_out)))}."
+        f"Checked batch {job.batches.requested} {setting}, with {_inputs(job.example)}. {_reading(job.data)}"
+        f"Sizes: {counts}. Not checked: {'; '.join(dict.fromkeys(left_out))}."
     )
 
 
@@ -82,7 +82,25 @@ def _mode(training: bool) -> str:
     return "training" if training else "eval"
 
 
+def _reading(data: Data | None) -> str:
+    if data is None:
+        return ""
+    share = f"{data.read:,} of the loader's {data.total:,}" if data.total else f"the stream's first {data.read:,}"
+    share = f"all {data.read:,} of the loader's" if data.read == data.total else share
+    return f"Read {share} samples, and ran the most extreme. "
+
+
 def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
+    if job.stepper is None:
+        has_steps = bool(lightning.modes_with_a_step(job.model, job.modes))
+        yield _ONLY_FORWARD if has_steps else "a loss outside the model"
+    if job.data is None:
+        yield from ("other input lengths", "data unlike the example's")
+    else:
+        yield "the other samples, and other mixes of samples"
+    if job.batches.replicas > 1 or job.program(training=False).is_meta:
+        yield "state that one step leaves for the next"
+    yield "what the optimizer's updates lead to"
     yield from (f"{_mode(training)} mode" for training in (True, False) if training not in modes)
     if job.program(training=False).is_meta:
         yield "values, since the model is on the meta device"

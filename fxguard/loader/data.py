@@ -175,7 +175,7 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     pool = pool[: policy.pool_samples]
     if pool:  # so that batches of all sizes are padded alike
         pool.insert(0, pool.pop(max(range(len(pool)), key=lambda at: extremes.traits[pool[at]].elements)))
-    picks = [_pick(entries, order) for entries in extremes.found()]
+    picks = [_pick(entries, order) for entries in extremes.found()[: policy.most_picks]]
     if not order.is_free:
         last_of_size = {len(batch): batch for batch in order.batches}
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]

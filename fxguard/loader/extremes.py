@@ -14,6 +14,8 @@ from ..core import contents, tree
 
 _MOST_TENSORS = 16  # of one sample
 _LEAST, _MOST = -1, 1
+_PRIORITY = ("nan", "uniform", "length", "whole", "real")  # of the measures
+_ORDERED = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)  # `aminmax` takes these everywhere
 
 
 class Entry(NamedTuple):
@@ -84,9 +86,6 @@ class Extremes:
         return unsuspected if len(unsuspected) > 1 else plain or list(self.traits)
 
 
-_PRIORITY = ("nan", "uniform", "length", "whole", "real")
-
-
 def _measures(tensor: torch.Tensor) -> Iterator[tuple[str, int, float, str]]:
     """Each with its direction, its value, and words that take the tensor's name."""
     count = tensor.numel()
@@ -107,9 +106,6 @@ def _measures(tensor: torch.Tensor) -> Iterator[tuple[str, int, float, str]]:
         yield "uniform", _LEAST, low, "has only the value {value:.10g} in {}"
     yield kind, _MOST, high, "has the largest value in {}, {value:.10g}"
     yield kind, _LEAST, low, "has the smallest value in {}, {value:.10g}"
-
-
-_ORDERED = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)  # `aminmax` takes these everywhere
 
 
 def _name(path: tree.Path) -> str:

@@ -18,6 +18,7 @@ from ..sizes import SizeSet
 from .copies import Unreadable, own_sampler
 
 Batch = Sequence[Any]  # the indices of its samples
+_ALWAYS_READ = 1000  # batches, however late it is
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -122,7 +123,7 @@ def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock:
     batches: list[Batch] = []
     try:
         for part in (sampler, getattr(sampler, "sampler", None)):
-            if number and hasattr(part, "set_epoch"):
+            if number and part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(number)
         for batch in itertools.islice(sampler, most):
             batches += [plain] if (plain := [_plain(index) for index in batch]) else []
@@ -132,9 +133,6 @@ def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock:
     except Exception as error:
         raise Unreadable(f"its sampler raises {describe(error)}") from error
     return batches, True
-
-
-_ALWAYS_READ = 1000  # batches, however late it is
 
 
 def _plain(index: Any) -> Any:

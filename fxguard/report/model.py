@@ -50,6 +50,9 @@ class Finding:
     code_after: str = ""
     node: str | None = None  # its name in the graph that holds it; None where the forward stays Python
     rows: tuple[int, ...] = ()  # for a fault that depends on the data: the example's rows, in a batch that shows it
+    sequence: tuple[int, ...] = ()  # sizes that show it in this order on a fresh model; empty if one step does
+    sample: int | None = None  # the index in the loader's data set of a sample that shows it
+    occasion: str = ""  # what is special about that sample, or at which step of which epoch that sequence ends
 
 
 @dataclass(frozen=True)

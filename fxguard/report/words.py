@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from ..sizes import SizeSet
 from .model import Difference, Finding, Results
 
@@ -22,7 +24,8 @@ def headline(finding: Finding, report: Results) -> str:
 
 def place(finding: Finding, report: Results) -> str:
     others = len(finding.modules) - 1
-    parts = [f"{finding.module or report.model} ({finding.module_type})" if finding.module else report.model]
+    parts = [finding.module or report.model]
+    parts[0] += f" ({finding.module_type})" if finding.module and finding.module_type else ""
     parts[0] += f" and {others} more" * (others > 0)
     parts.append(f"node {finding.node}" if finding.node else "")
     parts += [finding.detail, " and ".join("training" if mode == "train" else mode for mode in finding.modes)]
@@ -34,7 +37,10 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     lines = [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
     if len(finding.modules) > 1:
         lines.append(("also in", ", ".join(finding.modules[1:7]) + ", …" * (len(finding.modules) > 7)))
-    lines.append(("depends on the data", _rows(finding.rows)))
+    if finding.sequence:
+        lines.append(("steps", "; ".join(filter(None, (_sequence(finding.sequence), finding.occasion)))))
+    else:
+        lines.append(("depends on the data", finding.occasion or _rows(finding.rows)))
     evidence = {"predicted": "predicted from shapes", "inferred": "inferred from probes"}
     lines.append(("evidence", evidence.get(finding.evidence, "")))
     if finding.fixed:
@@ -45,6 +51,14 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("can be repaired", finding.repair))
     lines.append(("suggestion", "" if finding.fixed else finding.suggestion))
     return [(label, text) for label, text in lines if text]
+
+
+def _sequence(sizes: tuple[int, ...]) -> str:
+    counts = [(size, len(list(same))) for size, same in itertools.groupby(sizes)]
+    parts = [f"{size} ({count:,} times)" if count > 1 else str(size) for size, count in counts]
+    if len(parts) > _MOST_ROWS:
+        parts[_MOST_ROWS - 2 : -1] = ["…"]
+    return f"batches of {', then '.join(parts)} on a fresh model show it"
 
 
 def _rows(rows: tuple[int, ...]) -> str:

@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -30,7 +30,7 @@ from ..emit.hooks import cell_values, copy_function
 from ..emit.patch import RepairedMethod
 from ..emit.plain import plain_class, plain_state
 from ..emit.views import BufferView, NormParameters
-from .names import Names, is_cached_function, is_library, is_library_function
+from .names import Names, is_cached_function, is_library, is_library_function, variable
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
 _CONSTANTS = (
@@ -64,6 +64,7 @@ class Copier:
         self.names = Names(self.named, self.shared)
         self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
         self._path: list[str] = []
+        self._cells: list[tuple[str, CellType]] = []  # the copies
 
     def named(self, value: Any, name: str) -> Any:
         """A copy of a value that is not reached through another."""
@@ -81,6 +82,14 @@ class Copier:
         """Whether this is an object of the caller's that the copy holds too."""
         return id(value) in self._memo and self._memo[id(value)][1] is value
 
+    def shared_ids(self) -> set[int]:
+        return {key for key, (original, result) in self._memo.items() if result is original}
+
+    def variables(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+        """The closures' variables and the globals that the copy reaches: each name, its value now, and its setter."""
+        yield from (variable(name, cell, "cell_contents") for name, cell in self._cells)
+        yield from self.names.variables()
+
     def originals(self) -> list[Any]:
         """All that has been met so far."""
         return [original for original, _ in self._memo.values()]
@@ -88,6 +97,7 @@ class Copier:
     def release(self) -> None:
         """Let go of the copies now. A copier is a cycle, and would hold them until the next collection."""
         self._memo.clear()
+        self._cells.clear()
         self.names = Names(self.named, [])
 
     def copy(self, value: Any) -> Any:
@@ -204,6 +214,7 @@ class Copier:
         for name, cell, new, is_new in zip(function.__code__.co_freevars, old, cells, unseen, strict=True):
             if is_new and cell != CellType():
                 new.cell_contents = self._item(name, cell.cell_contents)
+                self._cells.append((f"{function.__qualname__}.{name}", new))
         result.__defaults__ = self.copy(function.__defaults__)
         result.__kwdefaults__ = self.copy(function.__kwdefaults__)
         vars(result).update(self.copy(vars(function)))

@@ -18,6 +18,8 @@ from ..core import tree
 from .stepper import Caller, Step
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_STEPS = {True: "training_step", False: "validation_step"}
+_TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
 _TRAINER = "_trainer"  # where a module keeps it; the property raises if there is none
 
 
@@ -32,6 +34,10 @@ def has_own(module: nn.Module, hook: str) -> bool:
     return package is not None and getattr(type(module), hook) is not getattr(package.LightningModule, hook)
 
 
+def modes_with_a_step(module: nn.Module, modes: tuple[bool, ...]) -> tuple[bool, ...]:
+    return tuple(training for training in modes if has_own(module, _STEPS[training]))
+
+
 class LightningStep(Step):
     """`training_step` in training mode, and `validation_step` in eval mode, after the module's batch hooks."""
 
@@ -42,7 +48,7 @@ class LightningStep(Step):
         self.loader_index, self.context = loader_index, context
 
     def describe(self, training: bool) -> str:
-        return "training_step" if training else "validation_step"
+        return _STEPS[training]
 
     def code(self, model: nn.Module, training: bool) -> Any:
         return getattr(type(model), self.describe(training))
@@ -89,9 +95,6 @@ def _blank_trainer(package: Any) -> Any:
         return package.Trainer(accelerator="cpu", devices=1, max_epochs=1, barebones=True)
     finally:
         logging.disable(before)
-
-
-_TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
 
 
 class QuietTrainer:

@@ -88,6 +88,7 @@ class Names:
         self._waiting: dict[str, list[FunctionType]] = {}  # methods that nothing calls yet, such as a `fit`
         self.cells: set[int] = set()  # the closure cells that are among the names
         self._bindings: list[tuple[Any, str, Any]] = []  # a dict or an object, a name in it, and the copy
+        self._labels: list[str] = []  # of each of those, for a report
         self._watched: list[Any] = []  # classes and functions, to which a run may add attributes
         self._seen: set[tuple[int, str]] = set()
 
@@ -100,6 +101,10 @@ class Names:
                 stack.callback(_bind, holder, name, _look_up(holder, name))
                 _bind(holder, name, value)
             yield
+
+    def variables(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+        for label, (holder, name, _) in zip(self._labels, self._bindings, strict=True):
+            yield variable(label, holder, name)
 
     def notice_threads(self, value: Any) -> None:
         if isinstance(value, ModuleType):
@@ -175,6 +180,7 @@ class Names:
         if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
             if not is_busy:
                 self._bindings.append((holder, name, copy))
+                self._labels.append(label or name)
             else:  # what that thread writes meanwhile would be lost with the copy
                 self.shared.append(f"{name} (a global that another thread uses)")
 
@@ -194,6 +200,11 @@ def _in_use_by_other_threads(namespace: dict[str, Any]) -> set[str]:
                 names.update(frame.f_code.co_names)
             frame = frame.f_back
     return names
+
+
+def variable(label: str, holder: Any, name: str) -> tuple[str, Any, Callable[[Any], None]]:
+    value = _look_up(holder, name)
+    return label, None if value is _UNBOUND else value, functools.partial(_bind, holder, name)
 
 
 def _look_up(holder: Any, name: str) -> Any:

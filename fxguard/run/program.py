@@ -101,9 +101,16 @@ class Program:
             return self.placement.inputs(self.example.of_samples(case.samples))
         return self.placement.inputs(self.example.at(case.size, case.rows))
 
-    def own_inputs(self, size: int) -> Inputs:
-        """For a further step within one run. They share nothing with the example."""
-        return _with_own_objects(self.inputs(Case(size)), Copier(lambda tensor: tensor.detach().clone()))
+    def earlier_inputs(self, case: Case) -> list[Inputs]:
+        """For the steps that come before the case's own. Steps of one size share theirs."""
+
+        def of_size(size: int) -> Inputs:
+            rows = self.example.size
+            can_vary = self.example.regular and size <= rows  # no job sees the very same batch twice in a row
+            return self.inputs(Case(size, tuple(range(rows, rows + size)) if can_vary else None))
+
+        by_size = {size: of_size(size) for size in set(case.before)}
+        return [by_size[size] for size in case.before]
 
     @contextlib.contextmanager
     def faked(
@@ -201,6 +208,11 @@ class Program:
     def announce(self, size: int) -> None:
         mode = "training" if self.training else "eval"
         progress.debug("batch %d, %s", size, mode, extra={"size": size})
+
+
+def own_copy(inputs: Inputs) -> Inputs:
+    """For a further step within one run, which may write to them."""
+    return _with_own_objects(fresh(inputs), Copier(lambda tensor: tensor.detach().clone()))
 
 
 def _with_own_objects(inputs: Inputs, copier: Copier) -> Inputs:

@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 from ..contract.listener import Listener
-from ..contract.records import Call, CallKey, Case, Role, Trace
+from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace
 from ..core import contents, private, tree
 from ..core.clock import Clock
 from ..core.tree import Inputs
+from ..repair import Site
 from . import finite, machine, settings, step
-from .program import Program
+from .program import Program, own_copy
 from .recorder import Recorder
+from .state import State
 from .weights import Weights, is_plain
 
 #: The real arguments of a run's kernel calls.
@@ -50,21 +52,27 @@ def run_real(
     equal. With a `clock` it may raise OutOfTime.
     """
     program.announce(case.size)
+    earlier = program.earlier_inputs(case)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
+        if error := step.lead_up(model, map(own_copy, earlier), case):
+            symptom = Symptom(Kind.RAISES, f"{error} (in an earlier step)", Site(""), program.location())
+            return Trace(case, program.training, real=True, error=symptom)
         recorder = (_Untying if noise else _RealRecorder)(program, model, case)
         recorder.brief, recorder.clock, recorder.noise = brief, clock, noise
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
         recorder.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        changes = State(model).watch(recorder) if samples is not None else None
         output, error = step.take_step(model, inputs, case, recorder)
         if error:
             return recorder.trace()
+        leaves = changes(State(model)) if changes else ()
         non_finite = finite.non_finite(model, output, program.model, weights.is_lent)
         stored_nans = recorder.abstract(finite.stored_nans(model)) if any(non_finite.values()) else ()
         dense = [t for t in contents.results(output).values() if t.layout == torch.strided and not t.is_nested]
         digest = [_digest(t, program.policy.digest_values) for t in dense]
-        return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest)
+        return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest, leaves=leaves)
 
     return program.execute(case, record)
 

@@ -19,6 +19,7 @@ from .weights import Weights, is_plain
 
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
 _turn = threading.RLock()
+_copiers: list[Copier] = []  # of the runs that are under way
 
 
 @contextlib.contextmanager
@@ -40,12 +41,18 @@ def isolated() -> Iterator[None]:
 @contextlib.contextmanager
 def running(copier: Copier) -> Iterator[None]:
     """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
+    _copiers.append(copier)
     try:
         with settings.restored(), _eagerly(), private.own_parametrization_cache(), copier.names.rebound():
             yield
     finally:
-        copier.release()
+        _copiers.pop().release()
         torch.clear_autocast_cache()  # it would keep this run's weights until the caller's autocast ends
+
+
+def current_copier() -> Copier:
+    """The one that made the copy which is running."""
+    return _copiers[-1]
 
 
 def _eagerly() -> contextlib.AbstractContextManager[Any]:

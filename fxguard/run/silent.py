@@ -24,7 +24,7 @@ def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom 
 def first_non_finite(trace: Trace, reference: Trace) -> Product | None:
     for product, is_nan in trace.non_finite.items():
         # Infinity is often a mask, and an attribute may hold NaN to say "no value yet".
-        may_be_meant = (not is_nan and product != LOSS) or product.role is Role.ATTRIBUTE
+        may_be_meant = (not is_nan and product != str(LOSS)) or product.role is Role.ATTRIBUTE
         if not may_be_meant or product not in reference.non_finite:
             return product
     return None

@@ -90,7 +90,9 @@ def _backward_from_loss(stepped: Stepped) -> None:
         return
     live = [tensor for tensor in contents.results(stepped[LOSS]).values() if tensor.requires_grad]
     if not live:
-        kind = "tensor that no weight reaches" if tree.tensors(stepped[LOSS]) else f"Python {type(stepped[LOSS]).__name__}"
+        kind = (
+            "tensor that no weight reaches" if tree.tensors(stepped[LOSS]) else f"Python {type(stepped[LOSS]).__name__}"
+        )
         raise RuntimeError(f"the loss is a {kind}, so it has no backward")
     losses = [tensor for tensor in live if tensor.numel() == 1] or live
     private.run_backward(losses, [torch.full_like(tensor, 1 / max(tensor.numel(), 1)) for tensor in losses])

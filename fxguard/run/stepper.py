@@ -77,7 +77,7 @@ class Stepper(nn.Module):
         self.caller = Caller()
         for name, module in others.items():
             self.caller.add_module(name, module)
-        self.gradients: list[None] = []  # one for each that has been made since the step began
+        self.gradients: set[None] = set()  # not empty if one has been made since the step began
         self.is_trained = False
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
@@ -101,7 +101,7 @@ class Stepper(nn.Module):
         made, self.is_trained = self.gradients, False
         for weight in self.parameters():
             if not nn.parameter.is_lazy(weight) and weight.requires_grad and weight.is_leaf:
-                weight.register_post_accumulate_grad_hook(lambda _: made.append(None))
+                weight.register_post_accumulate_grad_hook(lambda _: made.add(None))
                 self.is_trained = self.training
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Stepped:

@@ -28,19 +28,16 @@ def run_picks(ledger: Ledger, data: Data, is_split: bool) -> None:
         _enter_loaders_error(ledger, _Trial(case, ledger.sizes), error)
     seen: set[frozenset[Any]] = set()
     budget = float(ledger.policy.picks_cost)
-    for pick in data.picks[: ledger.policy.most_picks] + data.picks[ledger.policy.most_picks :][-_ENDS:]:
+    for pick in data.picks:
         for trial in _trials(ledger, data, pick, may_be_whole=budget > 0 and not is_split):
-            if (samples := frozenset(trial.case.samples or ())) not in seen:
-                seen.add(samples)
+            if (chosen := frozenset(trial.case.samples or ())) not in seen:
+                seen.add(chosen)
                 budget -= _run(ledger, data, trial)
     for size in ledger.sizes if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes else ():
         _require_collating(ledger, data, size)
     ledger.other_data = ""
     if not is_split:
         _excuse_sizes_of_one_batch(ledger, data)
-
-
-_ENDS = 9  # the loader's own first and short batches come last among the picks, and are never left out
 
 
 def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[_Trial]:

@@ -30,6 +30,8 @@ class Ledger:
         self.other_data = ""  # names the rows or seeds that are being tried, which may fail at any size
         self.inferred = SizeSet()  # shapes speak for these, but not for every value in their runs
         self.hidden: list[Hidden] = []
+        self.later_failures: list[Failure] = []  # see Sweep
+        self.followed_by_inference = SizeSet()
 
     @property
     def covers(self) -> list[Cover]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from ..batches import Batches
 from ..contract.cover import Basis, Cover, Failure
 from ..contract.kernel import Kernel
 from ..contract.records import Case, Trace
 from ..core.clock import OutOfTime
 from ..errors import UsageError
+from ..loader.data import Data
 from ..run import machine
 from ..run.recorder import NeedsData
 from ..run.repeats import refuses_repeats
@@ -18,6 +20,8 @@ from .by_data import vary_rows, vary_seed
 from .by_example import Rejected, anchor
 from .by_guards import cover_symbolically
 from .by_probes import cover_by_probing
+from .by_samples import run_picks
+from .by_sequence import follow_state
 from .ledger import Ledger
 from .runner import Runner
 
@@ -32,17 +36,20 @@ class Sweep:
     undecided: tuple[tuple[SizeSet, str], ...] = ()  # each with its reason
     kernel_rows: Mapping[Kernel, int] = field(default_factory=dict)  # the most that the covers give each kernel
     values_inferred: SizeSet = field(default_factory=SizeSet)  # see Ledger.inferred
+    later_failures: tuple[Failure, ...] = ()  # those that show only after other steps
+    followed_by_inference: SizeSet = field(default_factory=SizeSet)  # their state was not followed until it repeats
 
     @property
     def training(self) -> bool:
         return self.runner.program.training
 
 
-def sweep(runner: Runner, sizes: SizeSet, required: bool) -> Sweep:
-    """Raises Rejected if the model fails on the example, and unless the mode is `required`, at other sizes too."""
+def sweep(runner: Runner, batches: Batches, data: Data | None = None) -> Sweep:
+    """Raises Rejected if the model fails on the example, and at other sizes too."""
+    sizes = batches.local
     ledger = Ledger(runner, sizes)
     try:
-        _decide(ledger, required)
+        _decide(ledger, batches, data)
     except (Rejected, UsageError):
         raise
     except NeedsData as reason:  # a model on the meta device
@@ -67,7 +74,10 @@ def sweep(runner: Runner, sizes: SizeSet, required: bool) -> Sweep:
     except (OutOfTime, machine.OutOfMemory, machine.OwnError, Exception) as error:
         ledger.undecided.append((sizes, machine.reason(error, "probing a kernel")))
     inferred = ledger.inferred - ledger.really_run()
-    return Sweep(runner, covers, tuple(failures), tuple(ledger.undecided), kernel_rows, inferred)
+    return Sweep(
+        runner, covers, tuple(failures), tuple(ledger.undecided), kernel_rows, inferred, tuple(ledger.later_failures),
+        ledger.followed_by_inference,
+    )  # fmt: skip
 
 
 def failing_everywhere(runner: Runner, cover: Cover, sizes: SizeSet) -> Sweep:
@@ -77,12 +87,17 @@ def failing_everywhere(runner: Runner, cover: Cover, sizes: SizeSet) -> Sweep:
     return Sweep(runner, (cover,), (cover.failure,))
 
 
-def _decide(ledger: Ledger, required: bool) -> None:
+def _decide(ledger: Ledger, batches: Batches, data: Data | None) -> None:
     with machine.watching():
-        if anchor(ledger, required) and not vary_rows(ledger):
-            _cover_sizes(ledger)
-            _excuse_repeats(ledger)
-            vary_seed(ledger)
+        if not anchor(ledger) or vary_rows(ledger):
+            return
+        _cover_sizes(ledger)
+        _excuse_repeats(ledger)
+        vary_seed(ledger)
+        if data and not ledger.program.is_meta:
+            run_picks(ledger, data, is_split=batches.replicas > 1)
+        if batches.replicas == 1:  # each step has new replicas, which keep nothing that they rebind
+            follow_state(ledger, batches)
 
 
 def _excuse_repeats(ledger: Ledger) -> None:

@@ -25,9 +25,10 @@ from ..emit.patch import install
 from ..errors import UsageError, describe
 from ..repair import Function, Plan, Repair
 from ..report.model import Difference, Parity
-from ..run import machine, placement
-from ..run.program import Program
-from ..run.step import Watcher, take_step
+from ..run import lightning, machine, placement
+from ..run.program import Program, own_copy
+from ..run.step import Watcher, lead_up, take_step
+from ..run.stepper import Stepper, is_outside
 from ..sizes import SizeSet, union
 from ..sweep.sweep import Sweep
 from . import closeness
@@ -55,6 +56,10 @@ class _Check:
     def inputs(self) -> Inputs:
         """Made once, since an example function may draw from a generator of its own."""
         return self.program.inputs(self.case)
+
+    @functools.cached_property
+    def earlier_inputs(self) -> list[Inputs]:
+        return self.program.earlier_inputs(self.case)
 
 
 @dataclass
@@ -168,6 +173,8 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_C
             cases[fault.run.case] = None
     for sizes in _sizes_by_repair(repaired):
         cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, diagnosis.job.batches.local.last))))
+    if swept.training and any(1 in fault.sizes and 1 not in left for fault in repaired):
+        cases[Case(1, before=(runner.reference.size,))] = None  # a repair may treat a stray row in its own way
     needed = {Case(program.example.size), *(_own_case(fault) for fault in repaired)}
     for case in sorted(cases, key=lambda case: case.size):
         small = case.size <= max(program.example.size, 2)
@@ -228,6 +235,7 @@ class _Reference(Repair):
 def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
     program, case = check.program, check.case
     program.announce(case.size)
+    earlier = check.earlier_inputs
 
     def step(model: nn.Module, inputs: Inputs, weights: Any) -> _Outcome:
         leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
@@ -236,7 +244,7 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
             inputs = tree.map_tensors(torch.clone, inputs)
         if emitted:
-            model = emit(model, plan, check.graphs)
+            model = _emitted(model, plan, check.graphs)
         else:
             install(model, plan)
         with contextlib.ExitStack() as stack:
@@ -245,6 +253,8 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
                     stack.enter_context(repair.during_parity())
             except Exception as raised:
                 return _Outcome(error=describe(raised))
+            if error := lead_up(model, map(own_copy, earlier), case):
+                return _Outcome(error=error)
             output, error = take_step(model, inputs, case, Watcher())
         if error:
             return _Outcome(error=error)
@@ -260,6 +270,16 @@ def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) 
         return _Outcome(tree.map_tensors(_comparable, parts))
 
     return program.execute(case, step, check.inputs, is_original=not plan)
+
+
+def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
+    if not isinstance(model, Stepper):
+        return emit(model, plan, graphs)
+    patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
+    install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
+    model.model = patched
+    lightning.quieten(model)
+    return model
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
@@ -291,11 +311,8 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
         want = _run(check, references(everything), contexts=everything)
     got = _run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
     against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
-    note = "made to act at this size" if check.rehearsal else "rows of the example rearranged" if case.rows else ""
-    note = (case.note or "a value forced") if case.force else note
-    entry = Parity(
-        case.size, "train" if program.training else "eval", str(program.device), against or "the original", note=note
-    )
+    mode = "train" if program.training else "eval"
+    entry = Parity(case.size, mode, str(program.device), against or "the original", note=_note(check))
     if want.error and got.error:
         return _skipped(program, case.size, "the model still fails here")
     if want.error or got.error:
@@ -318,6 +335,19 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     compared = [part for part in _PARTS if want.parts[part] or got.parts[part]]
     differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
     return replace(entry, **differences)
+
+
+def _note(check: _Check) -> str:
+    case = check.case
+    if case.force:
+        return case.note or "a value forced"
+    if check.rehearsal:
+        return "made to act at this size"
+    if case.before:
+        return f"after a batch of {case.before[-1]}"
+    if case.samples:
+        return f"with sample {case.suspect}"
+    return "rows of the example rearranged" if case.rows else ""
 
 
 def _culprits(check: _Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:

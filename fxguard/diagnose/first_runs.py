@@ -1,0 +1,102 @@
+"""The runs that settle a job: how the model takes its example, where it runs, and whether the step gives a loss."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..contract.records import Case, Trace, values_in
+from ..core import contents
+from ..core.tree import Inputs, children
+from ..errors import UsageError, UsageTypeError
+from ..run.example import Example
+from ..run.placement import Placement
+from ..run.program import Program
+from ..run.real import run_real
+from ..run.step import ForwardOnly, take_step
+from ..run.stepper import LOSS, Step, Stepped
+from ..run.steps import LossStep
+from .readings import Reading
+
+_OTHER_SIZES = (2, 4)  # people bring the batch that crashed
+
+
+def likeliest_first(model: nn.Module, readings: list[Reading]) -> list[Reading]:
+    """Those that the forward's signature takes. If it takes none, a hook may be rearranging them."""
+
+    def fits(reading: Reading) -> bool:
+        args, kwargs = reading.examples[0].inputs
+        try:
+            inspect.signature(model.forward).bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    return list(filter(fits, readings)) or readings
+
+
+def first_that_runs(program: Program, readings: list[Reading], places: Callable[[Inputs], list[Placement]]) -> Reading:
+    for reading in readings if len(readings) > 1 and not program.is_meta else ():
+        example = reading.examples[0]
+        for size in dict.fromkeys((example.size, *_OTHER_SIZES)):
+            with contextlib.suppress(UsageError):  # the loader makes no batch of this size
+                programs = (replace(program, example=example, placement=place) for place in places(example.inputs))
+                if any(not candidate.try_forward(size)[1] for candidate in programs):
+                    return reading
+    return readings[0]
+
+
+def placed(program: Program, choices: list[Placement], modes: tuple[bool, ...]) -> Program:
+    """The program at the first placement where the example runs in each mode; failing that, in the first mode."""
+    if len(choices) == 1 or program.is_meta:
+        return program
+    best, obstacle = program.at_first_of(choices)
+    if obstacle or len(modes) == 1:
+        return best
+    other, obstacle = replace(program, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
+    if obstacle or other.placement == best.placement:
+        return best
+    moved, obstacle = program.at_first_of([other.placement])
+    return best if obstacle else moved
+
+
+def choose_example(program: Program, examples: list[Example]) -> Example:
+    if len(examples) == 1 or program.is_meta:
+        return examples[0]
+
+    def run(example: Example, size: int) -> Trace:
+        return run_real(replace(program, example=example), Case(size))
+
+    if examples[0].function:
+        return next((example for example in examples if not run(example, example.size).error), examples[0])
+    # A list of tensors holds samples, unless the model takes a longer first axis and ignores the list's length.
+    as_samples, as_batches = examples
+    longer = run(as_samples, as_samples.size + 1)
+    lengths = [v.shape[0] for _, v in values_in(longer.output) if v.rank] + [len(children(longer.output) or ())]
+    if not longer.error and (longer.size in lengths or not any(v.rank for _, v in values_in(longer.output))):
+        return as_samples
+    return as_samples if run(as_batches, as_batches.size + 1).error else as_batches
+
+
+def require_a_loss(program: Program, step: Step, modes: tuple[bool, ...]) -> None:
+    """A step that only evaluates may return nothing, and so may one that runs its own backward."""
+    if not step.must_give_a_loss or program.is_meta or not (True in modes or isinstance(step, LossStep)):
+        return
+    case = Case(max(program.example.size, 2))
+
+    def kind_returned(model: nn.Module, inputs: Inputs, _: Any) -> str:
+        stepped = take_step(model, inputs, case, ForwardOnly()).output
+        if not isinstance(stepped, Stepped) or stepped.ran_backward or contents.results(stepped[LOSS]):
+            return ""
+        return "None" if stepped[LOSS] is None else f"a {type(stepped[LOSS]).__name__}"
+
+    if kind := program.execute(case, kind_returned):
+        raise UsageTypeError(
+            f"{step.name} returns {kind}, and no tensor to run backward from: pass a function that returns the loss "
+            "tensor itself, without .item()"
+        )

@@ -1,0 +1,43 @@
+"""What to tell someone whose example runs at no size."""
+
+from __future__ import annotations
+
+from ..contract.records import Symptom
+from ..run import machine
+from .job import Job
+
+
+def rejection_message(job: Job, training: bool, error: Symptom) -> str:
+    who = "the model" if job.stepper is None else job.stepper.step.describe(training)
+    what = "the loader's batch" if job.data else "the example"
+    return (
+        f"{who} rejects {what} at its own batch size, {job.example.size}, and at each other size tried, in "
+        f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). {_advice(job, training)}."
+    )
+
+
+def _advice(job: Job, training: bool) -> str:
+    if _runs_in_the_other_mode(job, training):
+        other, option = ("eval", "eval") if training else ("training", "train")
+        return f'It runs in {other} mode: pass mode="{option}" if it is meant for that alone'
+    if job.stepper is not None:
+        advice = "The size is not the cause: mend that line, or pass data that it accepts"
+    elif job.data:
+        advice = "Pass loss, or step=lambda model, batch: ..., to say how the model takes a batch"
+    else:
+        advice = "Pass an example that the model accepts"
+        if len(job.example.inputs[0]) > 1:
+            advice += "; if its last item is a target, pass loss too"
+    if job.placement.moves_weights and job.placement.gpu:
+        advice += f"; note that it was moved to {job.placement.device}, and stays where it is if device is left out"
+    if job.example.left_out:
+        advice += f"; note that the inputs have no common batch axis ({job.example.left_out}), and see batch_dim"
+    return advice
+
+
+def _runs_in_the_other_mode(job: Job, training: bool) -> bool:
+    program = job.program(not training)
+    try:
+        return not program.is_meta and not program.try_forward()[1]
+    except machine.OwnError:
+        return False

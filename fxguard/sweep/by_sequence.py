@@ -1,0 +1,194 @@
+"""Run steps one after another on one copy, where a step leaves something that the next may depend on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from ..batches import Batches, Runs
+from ..contract.cover import Basis, Cover
+from ..contract.records import Call, Case, Kind, Symptom
+from ..core import tree
+from ..repair import Site
+from ..sizes import SizeSet, union
+from .ledger import Ledger, label
+from .pattern import UNKNOWN, Effort, Probe, find_pattern
+from .survey import Survey, survey
+from .walk import End, Walked, walk
+
+_NOT_FOLLOWED = "the state that steps leave for each other neither failed nor repeated within the steps that were run"
+_MOST_STEPS = 8  # of an epoch, that are run with backward
+
+
+def follow_state(ledger: Ledger, batches: Batches) -> None:
+    if not ledger.reference.leaves:
+        return
+    failing = union(cover.failure.sizes for cover in ledger.covers if cover.failure)
+    sizes = ledger.sizes - failing - union(sizes for sizes, _ in ledger.undecided)
+    ledger.other_data = "sequences of steps"
+    follower = _Follower(ledger, sizes, batches.most_steps or ledger.policy.horizon)
+    if sizes and follower.may_matter():
+        if runs := tuple(run for run in batches.runs if run[0] in sizes):
+            follower.follow_epochs(runs, is_whole=runs == batches.runs)
+        else:
+            follower.follow_each_size()
+    ledger.other_data = ""
+
+
+class _Follower:
+    def __init__(self, ledger: Ledger, sizes: SizeSet, most_steps: int) -> None:
+        """`sizes` are those at which one step works."""
+        self.ledger, self.runner, self.policy = ledger, ledger.runner, ledger.policy
+        self.sizes, self.most_steps = sizes, min(most_steps, ledger.policy.horizon)
+        self.sequences: dict[tuple[int, ...], Cover] = {}
+        self.shown: dict[Hashable, list[Cover]] = {}  # the sequences that fail, by their labels
+        self.inferred = SizeSet()
+        self.cost = 0.0
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self.ledger.program, self.ledger.reference.size)
+
+    def may_matter(self) -> bool:
+        """A first look, at small sizes. Most state turns out to be a count, or a result that is kept for a plot."""
+        usual = self.ledger.reference.size
+        others = {self.policy.second_size(usual), *({1} & self.sizes), *self.largest_affordable()} - {usual}
+        others = {size for size in others if self.runner.can_run(size) and not self.runner.run(Case(size)).symptom}
+        pairs = [(usual, size) for size in (usual, *sorted(others))] + [(size, usual) for size in sorted(others)[:1]]
+        return any(self.run(pair).symptom for pair in pairs) or not self.survey.is_still
+
+    def largest_affordable(self) -> SizeSet:
+        largest = self.runner.largest_within(self.policy.optional_bytes, self.policy.optional_size)
+        return SizeSet(filter(None, [self.sizes.up_to(largest).last]))
+
+    def run(self, sizes: Sequence[int]) -> Cover:
+        """Each step with its backward."""
+        if tuple(sizes) not in self.sequences:
+            cover = self.runner.trial(Case(sizes[-1], before=tuple(sizes[:-1])), ())
+            symptom = cover.symptom
+            if symptom is None or symptom.kind is Kind.STATE:  # a later step may well write to what the first made
+                symptom = self.stale_rows(cover)
+            self.sequences[tuple(sizes)] = replace(cover, symptom=symptom)
+            self.cost += cover.trace.cost * len(sizes)
+        return self.sequences[tuple(sizes)]
+
+    def stale_rows(self, cover: Cover) -> Symptom | None:
+        """Kept rows broadcast against a single new one, and the output then has the last batch's size."""
+        size, earlier = cover.size, set(cover.case.before) - {cover.size}
+        for path, value in cover.trace.results.items():
+            fresh = self.runner.run(Case(size)).trace.results.get(path) if earlier & set(value.shape) else None
+            if fresh and fresh.rank == value.rank and size in fresh.shape:
+                rows = value.shape[fresh.shape.index(size)]
+                if rows in earlier:
+                    message = (
+                        f"{tree.spell('output', path)} has {rows} rows for a batch of {size}, and nothing is raised"
+                    )
+                    call = next((c for c in cover.trace.calls if _widens(c, size, rows)), value.source)
+                    site, location = (call.site, call.location) if call else (Site(""), self.ledger.program.location())
+                    return Symptom(Kind.SHAPE, message, site, location, call, call.inputs if call else ())
+        return None
+
+    def walk(self, runs: Runs, patience: float) -> Walked:
+        if self.survey.is_still:
+            return Walked(End.WORKS, 0.0)
+        walked = walk(self.ledger.program, self.survey, runs, self.most_steps, patience)
+        self.cost += walked.cost
+        return walked
+
+    def follow_epochs(self, runs: Runs, is_whole: bool) -> None:
+        """Unless `is_whole`, sizes that fail by themselves are left out, so the steps' numbers are not the job's."""
+        sizes = SizeSet(size for size, _ in runs)
+        if not all(map(self.runner.can_run, sizes)):
+            self.ledger.undecided.append((sizes, "steps leave state for each other, and are too large to run here"))
+            return
+        walked = self.walk(runs, self.policy.epoch_patience)
+        failures = [(_cover_of(walked), len(walked.trace.case.before))] if walked.trace else []
+        for steps, position in _openings(runs):
+            if position < (failures[0][1] if failures else self.most_steps) and self.run(steps).symptom:
+                failures.insert(0, (self.run(steps), position))
+        for cover, position in failures[:1]:
+            epoch, step = divmod(position, sum(count for _, count in runs))
+            when = f"the run fails at step {step + 1:,} of epoch {epoch + 1:,}" if is_whole else ""
+            self.enter(cover, SizeSet([cover.size]), when)
+        if walked.end is End.INFERRED and not failures:
+            self.ledger.followed_by_inference = sizes
+        if walked.end is End.UNDECIDED and not failures:
+            self.ledger.undecided.append((sizes, _NOT_FOLLOWED))
+
+    def follow_each_size(self) -> None:
+        """Any size may follow any other."""
+        policy, sizes = self.policy, self.sizes
+        largest = max(self.runner.largest_within(memory, size) for memory, size in policy.probe_limits)
+        effort = Effort(largest, policy.shown_at, policy.sequence_probe_cost, policy.sequence_every_size_cost)
+        pattern = find_pattern(sizes, self.probe, effort, policy, self.ledger.clock)
+        for outcome, covers in self.shown.items():
+            self.enter(min(covers, key=lambda cover: len(cover.case.before)), pattern.labelled(outcome, sizes))
+        unknown = pattern.labelled(UNKNOWN, sizes)
+        reason = "time ran out for sequences of steps; raise time_limit" if pattern.cut_short else _NOT_FOLLOWED
+        self.ledger.undecided.append((unknown, reason))
+        self.ledger.followed_by_inference = (self.inferred | sizes - pattern.probes) & sizes - unknown
+        if not self.shown and not pattern.cut_short and len(self.partners) > 1:
+            short, full = self.partners[-1], self.partners[0]
+            walked = self.walk(((short, 1), (full, self.most_steps)), policy.size_patience)
+            if walked.trace:
+                self.enter(_cover_of(walked), SizeSet([walked.trace.size]))
+
+    @cached_property
+    def partners(self) -> list[int]:
+        """A full batch and a short one, to come before each size."""
+        full = self.sizes.up_to(self.ledger.reference.size).last or self.sizes.first
+        others = self.sizes - [full]
+        short = others.up_to(full).last or others.first
+        return sorted((size for size in (full, short) if size and self.runner.can_run(size)), reverse=True)
+
+    def probe(self, size: int) -> Probe:
+        start, end = self.cost, End.WORKS
+        if size not in self.sizes:  # it is no part of the question, and must not break a pattern
+            return Probe(UNKNOWN, 0.0)
+        pairs = (self.run((first, size)) for first in dict.fromkeys((size, *self.partners)))
+        failed = next((cover for cover in pairs if cover.symptom), None)
+        if failed is None:
+            walked = self.walk(((size, 1),), self.policy.size_patience)
+            failed, end = _cover_of(walked) if walked.trace else None, walked.end
+        if failed is not None:
+            self.shown.setdefault(label(failed), []).append(failed)
+            return Probe(label(failed), self.cost - start)
+        self.inferred |= [size] if end is End.INFERRED else []
+        return Probe(UNKNOWN if end is End.UNDECIDED else None, self.cost - start)
+
+    def enter(self, cover: Cover, sizes: SizeSet, when: str = "") -> None:
+        """A sequence that leaps have found is run step by step, if that is affordable."""
+        steps = (*cover.case.before, cover.size)
+        if cover.inferred and cover.trace.cost * len(steps) <= self.policy.replay_cost:
+            cover = self.run(steps)
+        if cover.symptom is None:
+            self.ledger.undecided.append((sizes, "a fault in the state between steps could not be made to recur"))
+            return
+        trace = replace(cover.trace, case=replace(cover.case, note=when), leaves=self.ledger.reference.leaves)
+        entry = replace(cover, trace=trace, sizes=sizes)
+        self.ledger.later_failures.append(entry.failure_of(cover.symptom, sizes, cover.inferred))
+
+
+def _cover_of(walked: Walked) -> Cover:
+    assert walked.trace is not None
+    return Cover(walked.trace, SizeSet([walked.trace.size]), Basis.INFERRED, walked.trace.error)
+
+
+def _widens(call: Call, size: int, rows: int) -> bool:
+    return all(any(length in value.shape for value in call.inputs) for length in (size, rows))
+
+
+def _openings(runs: Runs) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Short sequences in the job's own order, with repeats left out. Each has its last step's position in the job."""
+    starts = [0, *itertools.accumulate(count for _, count in runs)]
+    steps = [
+        (size, start + n) for (size, count), start in zip(runs, starts, strict=False) for n in range(min(count, 2))
+    ]
+    opening = [*steps, (runs[0][0], starts[-1])][:_MOST_STEPS]
+    for length in range(2, len(opening) + 1):
+        yield tuple(size for size, _ in opening[:length]), opening[length - 1][1]
+    for size, position in (min(steps), min(steps, key=lambda step: -step[0])):
+        if (size, position) not in opening:
+            yield (runs[0][0], size), position

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fxguard.rules import Failure, Fault, Kind, Rule, Study
+
+_MOST_NAMES = 3
+
+
+class CarriedState(Rule):
+    """What one step leaves behind fails a later step.
+
+    A queue's cursor runs off its end unless the batch size divides its length, and a short last batch shifts it for
+    the next epoch. A recurrent state, or a cache that the first batch sized, meets a batch of another size, and raises
+    or broadcasts. A kept tensor that is not detached leads backward into the last step's graph. The finding's
+    `sequence` holds batch sizes that show the fault on a fresh model.
+
+    If your loop resets this state between steps, pass a `step` that does so too.
+
+    Not repaired: whether to wrap round, cut or start afresh changes what the model learns, and is the author's choice.
+    """
+
+    code = "FXG311"
+    name = "carried-state"
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for failure in study.later_failures:
+            names = failure.run.trace.leaves
+            listed = ", ".join(names[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
+            message, suggestion = _account(failure)
+            detail = f"steps change {listed}"
+            yield Fault.at(failure, failure.sizes, message, detail=detail, suggestion=suggestion, explains=[failure])
+
+
+def _account(failure: Failure) -> tuple[str, str]:
+    if failure.in_backward and failure.kind is Kind.RAISES:
+        return "Backward reaches into an earlier step", "detach what is kept for the next step"
+    case = failure.run.case
+    if failure.call is not None and failure.call.name in ("__setitem__", "copy_", "index_copy_", "narrow"):
+        suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"
+        return "A write does not fit the store that earlier steps have filled", suggestion
+    if case.size != case.before[-1]:
+        suggestion = "start it afresh when the batch size changes, or pass drop_last=True to the loader"
+        return "State that was kept from a batch of another size does not fit", suggestion
+    return "State that earlier steps have left fails a later one", "bound it, or reset it in the step"
