@@ -39,6 +39,11 @@ _FLAGS = [
         metavar="SHAPE",
         help="One sample's shape: 3x224x224, 128xBx64, input_ids=128:int64. Repeat for more inputs.",
     ),
+    click.option(
+        "--loader", metavar="MODULE:NAME", help="A DataLoader, or a function that makes one. Replaces --input."
+    ),
+    click.option("--loss", metavar="MODULE:NAME", help="loss(output, target). The last input is its target."),
+    click.option("--step", metavar="MODULE:NAME", help="step(model, batch), which returns the loss."),
     click.option("-b", "--batch", metavar="SIZES", help="256 (every size up to it; the default), 1-256 or 1,2,117."),
     click.option(
         "--dataset-size", type=_POSITIVE, metavar="N", help="Check only the sizes that an epoch at --batch produces."
@@ -221,6 +226,7 @@ class _NotSaved(Exception):
 
 
 def _request(flags: dict[str, Any], repair: bool) -> Request:
+    _require_references(flags)
     where, _, name = flags["model"].rpartition(":")
     if not where or not name:
         raise UsageError(
@@ -247,8 +253,18 @@ def _request(flags: dict[str, Any], repair: bool) -> Request:
         flags["model"], repair, notation.inputs(list(flags["inputs"]), flags["batch_dim"]),
         list(map(notation.assignment, flags["arguments"])), flags["weights"], flags.get("meta", False),
         flags["example_size"], list(flags["rules"]), {**options, **_batch(flags), "settings": settings},
-        inplace=flags.get("inplace", False), debug=flags["debug"],
+        inplace=flags.get("inplace", False), debug=flags["debug"], loader=flags["loader"], loss=flags["loss"],
+        step=flags["step"],
     )  # fmt: skip
+
+
+def _require_references(flags: dict[str, Any]) -> None:
+    for flag in ("loader", "loss", "step"):
+        where, _, name = (flags[flag] or "").rpartition(":")
+        if flags[flag] is not None and not (where and name):
+            raise UsageError(f"cannot read --{flag} {flags[flag]!r}: write package.module:name or file.py:name")
+    if flags["loader"] and (flags["inputs"] or flags["example_size"]):
+        raise UsageError("--loader gives the example, so it cannot go with --input or --example-size")
 
 
 def _batch(flags: dict[str, Any]) -> dict[str, Any]:

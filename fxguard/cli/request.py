@@ -22,3 +22,6 @@ class Request:
     save: str | None = None
     inplace: bool = False
     debug: bool = False
+    loader: str | None = None
+    loss: str | None = None
+    step: str | None = None

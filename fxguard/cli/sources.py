@@ -19,6 +19,7 @@ from torch import nn
 from ..core.location import Location
 from ..diagnose import registry
 from ..errors import UsageError, describe
+from ..loader.order import is_loader
 from ..run.locate import definition, is_users
 from . import libraries
 from .notation import InputSpec
@@ -56,7 +57,9 @@ def load(request: Request) -> Loaded:
     if request.weights:
         _load_weights(loaded.model, request.weights)
     if request.inputs:
-        loaded.example = _example(loaded.model, request.inputs)
+        loaded.example = _example(loaded.model, request.inputs, is_for_a_step=bool(request.step))
+    if request.loader:
+        loaded.example = _loader(request.loader)
     if loaded.example is None:
         raise UsageError(f"the inputs of {request.model} are not known: pass --input, such as --input 3x224x224")
     if request.example_size and callable(loaded.example):
@@ -64,6 +67,31 @@ def load(request: Request) -> Loaded:
         if request.inputs:
             loaded.options["batch_dim"] = [s.shape.index(None) if None in s.shape else None for s in request.inputs]
     return loaded
+
+
+def step_options(request: Request) -> dict[str, Any]:
+    """A class, such as torch.nn:CrossEntropyLoss, is made with no arguments."""
+    options = {}
+    for name, reference in (("loss", request.loss), ("step", request.step)):
+        if reference:
+            value = attribute(reference)
+            options[name] = _made(reference, value) if inspect.isclass(value) else value
+    return options
+
+
+def _loader(reference: str) -> Any:
+    value = attribute(reference)
+    loader = _made(reference, value) if callable(value) else value
+    if not is_loader(loader):
+        raise UsageError(f"--loader {reference} gives a {type(loader).__name__}, not a DataLoader")
+    return loader
+
+
+def _made(reference: str, factory: Callable[[], Any]) -> Any:
+    try:
+        return factory()
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"calling {reference} with no arguments failed: {_with_place(error)}") from error
 
 
 def _is_plain_attribute(source: str, name: str) -> bool:
@@ -107,9 +135,13 @@ def _import_file(path: Path) -> Any:
         root, parts = root.parent, [root.name, *parts]
     sys.path[:0] = [str(root), str(path.resolve().parent), ""]
     name = ".".join(parts)
-    if parts[0] not in sys.modules and all(part.isidentifier() for part in parts):
+    is_loaded = getattr(sys.modules.get(name), "__file__", None) == str(path.resolve())  # for another flag
+    if is_loaded or (parts[0] not in sys.modules and all(part.isidentifier() for part in parts)):
         return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(f"{path.stem.replace('.', '_')}_model", path.resolve())
+    name = f"{path.stem.replace('.', '_')}_model"
+    if getattr(sys.modules.get(name), "__file__", None) == str(path.resolve()):
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -168,7 +200,7 @@ def _load_weights(model: nn.Module, path: str) -> None:
         raise UsageError(f"the weights in {path!r} do not match the model: {detail[:500]}") from error
 
 
-def _example(model: nn.Module, specs: list[InputSpec]) -> Callable[[int], Any]:
+def _example(model: nn.Module, specs: list[InputSpec], is_for_a_step: bool) -> Callable[[int], Any]:
     names = [spec.name for spec in specs]
     if any(names):  # name the rest too, by the forward's own parameters
         free = (name for name in inspect.signature(model.forward).parameters if name not in names)
@@ -176,7 +208,9 @@ def _example(model: nn.Module, specs: list[InputSpec]) -> Callable[[int], Any]:
 
     def example(size: int) -> Any:
         values = [_tensor(spec, size) for spec in specs]
-        return dict(zip(names, values, strict=True)) if any(names) else tuple(values)
+        if any(names):
+            return dict(zip(names, values, strict=True))
+        return values[0] if is_for_a_step and len(values) == 1 else tuple(values)
 
     return example
 

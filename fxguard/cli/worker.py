@@ -59,6 +59,7 @@ def _work(request: Request, send: Send) -> None:
     from . import sources
 
     options: Any = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])
+    options.update(sources.step_options(request))
     validate(options)  # before the model is built, which may take minutes
     loaded = sources.load(request)
     options = {**loaded.options, **options}

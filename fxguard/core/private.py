@@ -370,6 +370,27 @@ def is_fake_limitation(error: BaseException) -> bool:
     return isinstance(error, own) or any(word in str(error) for word in ("FakeTensor", "SymInt", "symbolic sizes"))
 
 
+def fake_limitation(reason: str) -> Exception:
+    """An error that `is_fake_limitation` takes for one."""
+    from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
+
+    return UnsupportedFakeTensorException(reason)
+
+
+def lone_group(rank: int, size: int) -> Any:
+    """A process group that talks to no other process. What it gathers is copies of its own part."""
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """By FSDP, tensor parallelism or DeepSpeed."""
+    is_wrapped = any(
+        cls.__module__.startswith("torch.distributed.fsdp") for m in model.modules() for cls in type(m).__mro__
+    )
+    marks = ("ds_id", "_fsdp_flattened", "_is_flat_param", "_local_tensor")
+    return is_wrapped or any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
 def expression(size: torch.SymInt | torch.SymFloat) -> tuple[Any, Any]:
     """A symbolic size as a sympy expression, and its value in this run."""
     return size.node._expr, size.node.hint

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +19,10 @@ from .stepper import Caller, Step
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _STEPS = {True: "training_step", False: "validation_step"}
 _TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
+_EPOCH_HOOKS = (
+    "on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end",
+    "on_validation_epoch_start", "on_validation_epoch_end",
+)  # fmt: skip
 _TRAINER = "_trainer"  # where a module keeps it; the property raises if there is none
 
 
@@ -43,9 +46,9 @@ class LightningStep(Step):
 
     must_give_a_loss = False  # None skips a batch
 
-    def __init__(self, loader_index: int | None = None, context: Callable[[bool], Any] | None = None) -> None:
-        """`loader_index` is given if there are several loaders. `context(training)` gives the run's precision."""
-        self.loader_index, self.context = loader_index, context
+    def __init__(self, loader_index: int | None = None) -> None:
+        """`loader_index` is given if there are several loaders."""
+        self.loader_index = loader_index
 
     def describe(self, training: bool) -> str:
         return _STEPS[training]
@@ -55,9 +58,9 @@ class LightningStep(Step):
 
     def __call__(self, model: Any, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         (batch,), index = args, self.loader_index or 0
-        trainer = model.trainer
-        trainer.begin_step(model.training)
-        batch = trainer.precision_plugin.convert_input(batch)
+        precision = model.trainer.precision_plugin
+        model.trainer.begin_step(model.training)
+        batch = precision.convert_input(batch)
         batch = model.on_before_batch_transfer(batch, index)
         if has_own(model, "transfer_batch_to_device"):
             batch = model.transfer_batch_to_device(batch, model.device, index)
@@ -67,8 +70,16 @@ class LightningStep(Step):
             return None
         method = getattr(model, self.describe(model.training))
         takes_numbers = len(inspect.signature(method).parameters) > 1
-        with self.context(model.training) if self.context else contextlib.nullcontext():
+        with precision.train_step_context() if model.training else precision.val_step_context():
             return method(batch, *numbers) if takes_numbers else method(batch)
+
+    def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
+        """The hooks are not run, since they log and save. One that names the state, or calls a method, may reset it."""
+        hooks = [getattr(type(model), hook) for hook in _EPOCH_HOOKS if has_own(model, hook)]
+        named = {name for hook in hooks for name in inspect.unwrap(hook).__code__.co_names}
+        stock = package_of(model).LightningModule
+        calls_a_method = any(hasattr(type(model), name) and not hasattr(stock, name) for name in named)
+        return calls_a_method or any(name.partition(".")[0].partition("[")[0] in named for name in state)
 
     def also_made(self, model: Any) -> dict[tree.Name, Any]:
         """A step that returns nothing has its loss among what it logs. Other figures may well be NaN for one batch."""

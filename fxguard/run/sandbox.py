@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core import private
-from . import machine, settings
+from . import collectives, machine, settings
 from .asserts import AssertGuard
 from .copier import Copier
 from .weights import Weights, is_plain
@@ -43,7 +43,13 @@ def running(copier: Copier) -> Iterator[None]:
     """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
     _copiers.append(copier)
     try:
-        with settings.restored(), _eagerly(), private.own_parametrization_cache(), copier.names.rebound():
+        with (
+            settings.restored(),
+            _eagerly(),
+            private.own_parametrization_cache(),
+            collectives.answered_alone(),
+            copier.names.rebound(),
+        ):
             yield
     finally:
         _copiers.pop().release()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,6 +46,10 @@ class Step:
 
     def describe(self, training: bool) -> str:
         return self.name
+
+    def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
+        """Whether the job may reset any of this state between its epochs."""
+        return False
 
     def also_made(self, model: nn.Module) -> dict[tree.Name, Any]:
         """Other results of the step that has just ended, which must be finite too."""

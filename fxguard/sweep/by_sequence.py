@@ -12,6 +12,7 @@ from ..contract.cover import Basis, Cover
 from ..contract.records import Call, Case, Kind, Symptom
 from ..core import tree
 from ..repair import Site
+from ..run.stepper import Stepper
 from ..sizes import SizeSet, union
 from .ledger import Ledger, label
 from .pattern import UNKNOWN, Effort, Probe, find_pattern
@@ -28,7 +29,7 @@ def follow_state(ledger: Ledger, batches: Batches) -> None:
     failing = union(cover.failure.sizes for cover in ledger.covers if cover.failure)
     sizes = ledger.sizes - failing - union(sizes for sizes, _ in ledger.undecided)
     ledger.other_data = "sequences of steps"
-    follower = _Follower(ledger, sizes, batches.most_steps or ledger.policy.horizon)
+    follower = _Follower(ledger, sizes, _most_steps(ledger, batches))
     if sizes and follower.may_matter():
         if runs := tuple(run for run in batches.runs if run[0] in sizes):
             follower.follow_epochs(runs, is_whole=runs == batches.runs)
@@ -37,11 +38,19 @@ def follow_state(ledger: Ledger, batches: Batches) -> None:
     ledger.other_data = ""
 
 
+def _most_steps(ledger: Ledger, batches: Batches) -> int:
+    limits = [ledger.policy.horizon, batches.most_steps]
+    subject = ledger.program.model
+    if isinstance(subject, Stepper) and subject.step.resets_each_epoch(subject.model, ledger.reference.leaves):
+        limits.append(sum(count for _, count in batches.runs))
+    return min(filter(None, limits))
+
+
 class _Follower:
     def __init__(self, ledger: Ledger, sizes: SizeSet, most_steps: int) -> None:
         """`sizes` are those at which one step works."""
         self.ledger, self.runner, self.policy = ledger, ledger.runner, ledger.policy
-        self.sizes, self.most_steps = sizes, min(most_steps, ledger.policy.horizon)
+        self.sizes, self.most_steps = sizes, most_steps
         self.sequences: dict[tuple[int, ...], Cover] = {}
         self.shown: dict[Hashable, list[Cover]] = {}  # the sequences that fail, by their labels
         self.inferred = SizeSet()

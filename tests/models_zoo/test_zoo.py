@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -50,6 +51,16 @@ def differs_on_replicas(entry, size):
     return [t.shape for t in tree.tensors(gathered)] != [t.shape for t in tree.tensors(whole)]
 
 
+def fails_in_a_later_step(entry, size):
+    model, inputs = copy.deepcopy(entry.model), rows(entry.example, size)
+    try:
+        for _ in range(len(model.queue) // size + 2):
+            model(*inputs)
+    except RuntimeError:
+        return True
+    return False
+
+
 class AttentionRows(TorchFunctionMode):
     most = 0
 
@@ -71,6 +82,7 @@ ORACLES = {
     **dict.fromkeys(("face_normals", "sentiment"), differs_from_its_rows_alone),
     "streaming_cell": lambda entry, size: len(entry.model(*rows(entry.example, size))) != size,
     "value_regression": lambda entry, size: differs_from_its_rows_alone(entry, size, lambda losses: sum(losses) / size),
+    "momentum_queue": fails_in_a_later_step,
     "window_attention": attends_over_too_many_rows,
     **dict.fromkeys(("feature_extractor", "sequence_encoder", "faster_rcnn", "casting_encoder"), differs_on_replicas),
     **dict.fromkeys(("adaptive_softmax", "experts", "early_exit"), fails_for_some_rows),

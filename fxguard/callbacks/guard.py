@@ -1,0 +1,147 @@
+"""What the guards share: check one loader on every rank, and let all ranks act alike on the result."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..core import private
+from ..diagnose.job import Length, prepare
+from ..diagnose.options import Options, validate
+from ..emit.emit import emit_in_place
+from ..errors import UsageError, UsageTypeError, describe
+from ..loader.order import is_loader
+from ..repair import Plan
+from ..report.report import Report
+from ..run.sandbox import isolated
+from ..run.stepper import Step
+from ..work import check_job, transform_job
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_FROM_THE_TRAINER = ("loss", "step", "example_kwargs", "batch_dim", "replicas")
+_log = logging.getLogger("fxguard")
+
+
+class RunWouldFail(RuntimeError):
+    """A guard has found that a step of this run fails. `report` says where."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f"fxguard stopped this run before a step that fails.\n\n{self.report}"
+
+
+class Task(NamedTuple):
+    """One loader of a run, with the step that takes its batches."""
+
+    name: str  # reads well after "fxguard did not check"
+    loader: Any
+    step: Step
+    training: bool
+    length: Length
+    replicas: int = 1
+
+
+class _Outcome(NamedTuple):
+    """Of one rank."""
+
+    report: Report | None = None
+    plan: Plan = ()
+    obstacle: str = ""  # why there is no report
+
+
+class Guard:
+    def __init__(self, repair: bool = False, **options: Unpack[Options]) -> None:
+        """With `repair`, the model is repaired in place. The options are those of `check`."""
+        if given := [name for name in _FROM_THE_TRAINER if name in options]:
+            raise UsageTypeError(f"a guard takes the model's step and inputs from the trainer: leave {given[0]} out")
+        validate(options)
+        self.repair, self.options = repair, options
+        self.reports: list[Report] = []  # this rank's, one for each loader that was checked
+
+    def protect(self, model: nn.Module, task: Task, is_last_chance: bool = True) -> bool:
+        """Every rank must call this. Returns whether the task is dealt with, which is the same on all of them."""
+        if self.options.get("mode") == ("eval" if task.training else "train"):
+            return True
+        model = private.uncompiled(model)
+        own = self._outcome(model, task)
+        outcomes = _of_all_ranks(own)
+        self.reports += [own.report] if own.report else []
+        reports = [outcome.report for outcome in outcomes if outcome.report]
+        for report in reports:
+            if report.remaining or not report.parity_holds:
+                raise RunWouldFail(report)
+        if plan := _united([outcome.plan for outcome in outcomes]):
+            with torch.inference_mode(False):  # a repair's state must serve in training too
+                emit_in_place(model, plan)
+        obstacle = next((outcome.obstacle for outcome in outcomes if outcome.obstacle), "")
+        if obstacle and not is_last_chance:
+            return False
+        if not _is_distributed() or dist.get_rank() == 0:
+            _tell(task, reports, obstacle)
+        return True
+
+    def _outcome(self, model: nn.Module, task: Task) -> _Outcome:
+        """It raises nothing, since the other ranks would wait for ever."""
+        if obstacle := _obstacle(model, task.loader):
+            return _Outcome(obstacle=obstacle)
+        options = self.options.copy()
+        options.update({"step": task.step, "mode": "train" if task.training else "eval", "replicas": task.replicas})
+        try:
+            with isolated():
+                job = prepare(model, task.loader, options, task.length)
+                if not self.repair:
+                    return _Outcome(check_job(job))
+                _, report, plan = transform_job(job, model, inplace=True)
+                return _Outcome(report, plan or ())
+        except Exception as error:
+            return _Outcome(obstacle=str(error) if isinstance(error, UsageError) else describe(error))
+
+
+def _obstacle(model: nn.Module, loader: Any) -> str:
+    if not is_loader(loader):
+        return f"its batches come from a {type(loader).__name__}, and not from one DataLoader"
+    if private.is_sharded(model):
+        return "the model's weights are sharded; call fxguard.check or fxguard.transform before they are"
+    return ""
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _of_all_ranks(own: _Outcome) -> list[_Outcome]:
+    if not _is_distributed():
+        return [own]
+    outcomes = [own] * dist.get_world_size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(outcomes, own)
+    return outcomes
+
+
+def _united(plans: list[Plan]) -> Plan:
+    """Ranks read different samples, so each may have found a fault that the others have not."""
+    by_key: dict[Any, Any] = {}
+    for plan in plans:
+        for site, repair in plan:
+            by_key.setdefault((site, type(repair)), (site, repair))
+    return list(by_key.values())
+
+
+def _tell(task: Task, reports: list[Report], obstacle: str) -> None:
+    if obstacle:
+        warnings.warn(f"fxguard did not check {task.name}: {obstacle}", RuntimeWarning, stacklevel=2)
+    for report in [report for report in reports if report.undecided][:1]:
+        message = f"fxguard left batch {report.undecided} of {task.name} undecided: {report.undecided.reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    for report in [report for report in reports if report.findings][:1]:
+        _log.warning("fxguard checked %s.\n\n%s", task.name, report)

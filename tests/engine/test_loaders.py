@@ -1,0 +1,214 @@
+"""A loader gives the example, the sizes that it really yields, and the samples most likely to fail."""
+
+import itertools
+import logging
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, get_worker_info
+
+import fxguard
+from fxguard.diagnose import job
+from support import Net, caveats, norm_net
+
+LOSS = nn.CrossEntropyLoss(ignore_index=255)
+
+
+def check(model, loader, **options):
+    return fxguard.check(model, loader, device="cpu", **options)
+
+
+def labelled(count):
+    return TensorDataset(torch.randn(count, 4), torch.arange(count) % 2)
+
+
+class Keywords(nn.Linear):
+    def forward(self, x, scale):
+        return super().forward(x) * scale[:, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "samples"),
+    [
+        (nn.Linear(4, 2), torch.randn(10, 4)),
+        (Keywords(4, 2), TensorDataset(torch.randn(10, 4), torch.randn(10))),
+        (Keywords(4, 2), [{"x": torch.randn(4), "scale": torch.randn(())} for _ in range(10)]),
+        (Net(lambda self, batch: self.fc(batch["x"])), [{"x": torch.randn(4), "name": "a"} for _ in range(10)]),
+    ],
+    ids=["tensor", "list", "keywords", "mapping whole"],
+)
+def test_batches_work_as_the_loader_yields_them(model, samples):
+    report = check(model, DataLoader(samples, 4))
+    assert report.ok and list(report.checked) == [2, 4], report
+    assert "Read all 10 of the loader's samples" in report.scope
+
+
+def test_labels_that_the_model_does_not_take_are_left_out_with_a_note():
+    report = check(norm_net(), DataLoader(labelled(9), 4))
+    assert list(report.failing) == [1] and any("without its last item" in note for note in report.notes)
+    assert "a loss outside the model" in report.scope
+
+
+def test_a_repair_holds_for_a_whole_epoch():
+    loader = DataLoader(labelled(9), 4, shuffle=True)
+    patched, report = fxguard.transform(norm_net(), loader, loss=LOSS, device="cpu")
+    assert list(report.failing) == [1] and report.ok
+    assert all(LOSS(patched(x), y).isfinite() for x, y in loader)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(50, 4), nn.Embedding(512, 4)
+
+    def forward(self, tokens):
+        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
+        return F.avg_pool1d(x.transpose(1, 2), 3).mean(2)
+
+
+def padded(rows):
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [(torch.arange(602) % 50, "length 602"), (torch.tensor([1, 50, 2, 3, 4, 5]), "50"), (-torch.arange(6), "-5")],
+    ids=["long", "token", "negative"],
+)
+def test_a_finding_names_the_sample(odd, words, shuffle):
+    documents = [torch.randint(50, (5 + n % 20,)) for n in range(200)]
+    assert check(Reader(), DataLoader(documents, 8, shuffle, collate_fn=padded), mode="train").ok
+    documents[131] = odd
+    report = check(Reader(), DataLoader(documents, 8, shuffle, collate_fn=padded), mode="train")
+    (finding,) = report.findings
+    assert list(report.failing) == [8] and finding.sample == 131 and words in finding.occasion, report
+    assert "sample 131" in str(report) and fxguard.Report.from_json(report.to_json()) == report
+
+
+def test_a_short_sample_fails_only_where_it_can_be_alone():
+    documents = [torch.randint(50, (5 + n % 20,)) for n in range(41)]
+    documents[7] = documents[7][:2]
+    assert check(Reader(), DataLoader(documents, 8, collate_fn=padded)).ok
+    report = check(Reader(), DataLoader(documents, 8, shuffle=True, collate_fn=padded))
+    assert list(report.failing) == [1] and report.findings[0].sample == 7
+
+
+@pytest.mark.parametrize(("tile", "shuffle", "failing"), [(8, False, [1]), (3, False, []), (3, True, [1])])
+def test_an_unlabelled_tile_fails_where_it_is_alone(tile, shuffle, failing):
+    masks = torch.randint(3, (9, 4, 4))
+    masks[tile] = 255
+    report = check(nn.Conv2d(3, 3, 1), DataLoader(TensorDataset(torch.randn(9, 3, 4, 4), masks), 4, shuffle), loss=LOSS)
+    assert list(report.failing) == failing and [f.sample for f in report.findings] == [tile] * len(failing), report
+
+
+def test_a_label_past_the_last_class_is_found():
+    data = labelled(100)
+    data.tensors[1][57] = 2
+    assert [f.sample for f in check(nn.Linear(4, 2), DataLoader(data, 10), loss=LOSS).findings] == [57]
+
+
+def test_a_sample_that_cannot_be_read_is_a_finding():
+    class Damaged(TensorDataset):
+        def __getitem__(self, index):
+            if index == 13:
+                raise OSError("truncated file")
+            return super().__getitem__(index)
+
+    (finding,) = check(nn.Linear(4, 2), DataLoader(Damaged(torch.randn(20, 4)), 4)).findings
+    assert finding.sample == 13 and "truncated file" in finding.error and finding.location.file == __file__
+
+
+def test_a_sample_of_another_shape_fails_the_collate_function():
+    samples = [torch.randn(3, 4) for _ in range(20)]
+    samples[11] = torch.randn(5, 4)
+    (finding,) = check(nn.Linear(4, 2), DataLoader(samples, 4)).findings
+    assert finding.sample == 11 and finding.message == "The loader raises"
+
+
+def test_reading_is_bounded_and_shows_progress(monkeypatch):
+    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, read_samples=250))
+    lines, logger = [], logging.getLogger("fxguard.progress")
+    monkeypatch.setattr(logger, "debug", lambda text, *values, **_: lines.append(text % values))
+    report = check(nn.Linear(4, 2), DataLoader(torch.randn(5000, 4), 8))
+    assert "Read 250 of the loader's 5,000 samples" in report.scope and "read 201 of 250 samples" in lines
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        worker = get_worker_info()
+        numbers = range(self.count) if self.count else itertools.count()
+        return (torch.randn(4) for n in numbers if worker is None or n % worker.num_workers == worker.id)
+
+
+class Budgeted:
+    """A batch sampler whose sizes are random."""
+
+    def __init__(self):
+        self.random = random.Random(1)
+
+    def __iter__(self):
+        return (list(range(self.random.randint(2, 6))) for _ in range(10))
+
+
+ROWS = torch.randn(34, 4)
+LOADERS = {
+    "stream": lambda: DataLoader(Stream(34), 8),
+    "workers": lambda: DataLoader(Stream(34), 8, num_workers=2, multiprocessing_context="fork"),
+    "dropping": lambda: DataLoader(ROWS, 8, drop_last=True),
+    "rank": lambda: DataLoader(ROWS, 8, sampler=DistributedSampler(ROWS, 4, 1)),
+    "listed": lambda: DataLoader(ROWS, batch_sampler=[[0, 1, 2], [3], [4, 5]]),
+    "random": lambda: DataLoader(ROWS, batch_sampler=Budgeted()),
+    "seeded": lambda: DataLoader(ROWS, 8, shuffle=True, generator=torch.Generator().manual_seed(0)),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_the_sizes_are_those_that_the_loader_yields_and_it_is_left_as_it_was(name):
+    def epochs(loader):
+        torch.manual_seed(1)
+        return [batch for _ in range(1 if name == "workers" else 5) for batch in loader]
+
+    loader, untouched = LOADERS[name](), epochs(LOADERS[name]())
+    sizes = {len(batch) for batch in untouched}
+    report = check(norm_net(), loader, mode="train")
+    assert set(report.checked) == sizes and set(report.failing) == sizes & {1}
+    assert set(fxguard.check(nn.Linear(4, 2), ROWS[:4], batch=loader, mode="eval").checked) == sizes
+    torch.testing.assert_close(epochs(loader), untouched, rtol=0, atol=0)
+
+
+def test_an_endless_stream_may_end_in_any_size(monkeypatch):
+    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, read_samples=100))
+    report = check(nn.Linear(4, 2), DataLoader(Stream(None), 8))
+    assert list(report.checked) == list(range(1, 9)) and "not read to its end" in caveats(report)[0]
+    assert "the stream's first 104 samples" in report.scope
+
+
+def test_a_one_shot_sampler_is_refused_and_not_used_up():
+    loader = DataLoader(ROWS, batch_sampler=([n, n + 1] for n in range(5)))
+    with pytest.raises(fxguard.UsageError, match="cannot be known: its sampler can be read only once"):
+        check(nn.Linear(4, 2), loader)
+    assert len(list(loader)) == 5
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "words"),
+    [
+        (DataLoader([], 4), {}, "the loader is empty"),
+        (DataLoader(ROWS[:3], 4, drop_last=True), {}, "drop_last=True drops all of its 3 samples"),
+        (DataLoader(ROWS, None), {}, "does not batch its samples"),
+        (DataLoader([{"x": ROWS[0], "y": 0}], 1), {"loss": LOSS}, "is a mapping: pass step"),
+        (DataLoader(ROWS, 4), {"batch_dim": 1}, "batch_dim does not apply to a loader"),
+        (DataLoader(torch.randn(8, 3), 4), {}, "rejects the loader's batch.*Pass loss, or step"),
+    ],
+)
+def test_a_bad_loader_names_its_cause(loader, options, words):
+    with pytest.raises(fxguard.UsageError, match=words):
+        check(nn.Linear(4, 2), loader, **options)
