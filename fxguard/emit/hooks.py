@@ -136,11 +136,22 @@ class Helper:
         code, cells = function.__code__, list(function.__closure__ or ())
         if (function.__globals__.get("__name__", ""), code.co_name) == (self.home, self.name):
             return copy_function(function, self._redirected(code), [*cells, *map(CellType, self.hooks.values())])
-        for i, value in enumerate(cell_values(function)):
-            nested = isinstance(value, FunctionType) and depth < _MOST_DECORATORS
-            if nested and (inner := self.rewrite(value, depth + 1)) is not value:
+        for i, value in enumerate(cell_values(function) if depth < _MOST_DECORATORS else ()):
+            if (inner := self._rewrite_held(value, depth + 1)) is not value:
                 return copy_function(function, code, [*cells[:i], CellType(inner), *cells[i + 1 :]])
         return function
+
+    def _rewrite_held(self, value: Any, depth: int) -> Any:
+        """A decorator holds a function, or an object around one, as that of accelerate's mixed precision does."""
+        if isinstance(value, FunctionType):
+            return self.rewrite(value, depth)
+        is_object = isinstance(inspect.getattr_static(type(value), "__call__", None), FunctionType)
+        wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if is_object else None
+        if not isinstance(wrapped, FunctionType) or (inner := self.rewrite(wrapped, depth)) is wrapped:
+            return value
+        twin = object.__new__(type(value))
+        vars(twin).update({name: inner if held is wrapped else held for name, held in vars(value).items()})
+        return twin
 
     def _redirected(self, code: Any) -> Any:
         names = tuple(self.hooks)

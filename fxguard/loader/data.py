@@ -35,6 +35,10 @@ class Pick(NamedTuple):
     why: str  # reads well by itself: "sample 271 is the longest: 'tokens' has length 602"
     suspects: tuple[Any, ...]  # the sample, then the next most extreme ones
     batch: Batch = ()  # the loader's own that holds it, unless it may be in any
+    is_whole: bool = False  # the batch was chosen for its place in the epoch, and not for a sample
+
+    def is_about(self, index: Any) -> bool:
+        return not self.is_whole and self.suspects[0] == index
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     if not order.is_free:
         last_of_size = {len(batch): batch for batch in order.batches}
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
-        picks += [Pick(_own_batch(batch), tuple(batch), batch) for batch in ends]
+        picks += [Pick(_own_batch(batch), tuple(batch), batch, is_whole=True) for batch in ends]
     is_ragged = len({traits.elements for traits in extremes.traits.values()}) > 1
     return replace(data, pool=pool, picks=picks, is_ragged=is_ragged)
 

@@ -46,7 +46,7 @@ def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Itera
     if size in sizes and may_be_whole and ledger.runner.can_run(size):
         yield _Trial(Case(size, samples=tuple(pick.batch), note=pick.why, suspect=suspect), SizeSet([size]))
         return
-    if size and tuple(pick.batch) == pick.suspects:
+    if pick.is_whole:
         return  # it is of interest only as a whole
 
     def among(others: Sequence[Any], size: int) -> Case:
@@ -74,11 +74,37 @@ def _run(ledger: Ledger, data: Data, trial: _Trial) -> float:
     if not cover.symptom:
         return cover.trace.cost
     plain = runner.run(Case(case.size))
-    if label(cover) != label(plain) or _fails_alone(ledger, data, cover):
+    if label(cover) != label(plain):
+        ledger.enter(_blamed(ledger, data, cover), (), fails_at=trial.sizes)
+    elif _fails_alone(ledger, data, cover):
         ledger.enter(cover, (), fails_at=trial.sizes)
     elif case.size in trial.sizes:
         ledger.enter(plain)  # a proof from shapes may have spoken for this size
     return cover.trace.cost
+
+
+def _blamed(ledger: Ledger, data: Data, cover: Cover) -> Cover:
+    """A loader's own batch was chosen for one sample, and may fail for another. Halve it to find which."""
+    case, ordinary = cover.case, data.ordinary(cover.size)
+
+    def fails_among_ordinary(part: tuple[Any, ...]) -> bool:
+        try:
+            return label(ledger.runner.run(Case(case.size, samples=(*part, *ordinary[len(part) :])))) == label(cover)
+        except LoaderRaised:
+            return False
+
+    part = case.samples or ()
+    if set(part) <= {case.suspect, *ordinary}:
+        return cover
+    while len(part) > 1:
+        halves = part[: len(part) // 2], part[len(part) // 2 :]
+        part = next(filter(fails_among_ordinary, halves), ())
+    if part:
+        why = next((pick.why for pick in data.picks if pick.is_about(part[0])), f"sample {part[0]} shows it")
+        case = replace(case, suspect=part[0], note=why)
+    else:  # it takes several
+        case = replace(case, note=f"the batch of {case.size} that holds sample {case.suspect} shows it")
+    return replace(cover, trace=replace(cover.trace, case=case))
 
 
 def _fails_alone(ledger: Ledger, data: Data, cover: Cover) -> bool:

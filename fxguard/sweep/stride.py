@@ -28,7 +28,12 @@ class Stride:
     trace: Trace
     state: State
     form: Hashable  # equal for steps that make the same calls
-    numbers: tuple[int, ...]  # the calls' whole-number arguments, and the lengths that reach an output
+    arguments: tuple[int, ...]  # the whole numbers among those of its calls
+    lengths: tuple[int, ...]  # of the tensors that reach an output
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return self.arguments + self.lengths
 
     def gauges(self, chosen: Sequence[Gauge]) -> tuple[int, ...]:
         return tuple(self.state.gauges.get(gauge, 0) for gauge in chosen)
@@ -65,8 +70,9 @@ class Strider:
             nn.Module.zero_grad(self.model)
         self.sites.update(call.site for call in recorder.new)
         self.taken, self.cost = self.taken + 1, self.cost + trace.cost
-        numbers = (*_arguments(trace.calls), *_live_lengths(trace))
-        return Stride(trace, self._state, (hash(tuple(call.key for call in trace.calls)), len(numbers)), numbers)
+        arguments, lengths = tuple(_arguments(trace.calls)), tuple(_live_lengths(trace))
+        form = hash(tuple(call.key for call in trace.calls)), len(arguments), len(lengths)
+        return Stride(trace, self._state, form, arguments, lengths)
 
     def try_from(self, stride: Stride, gauges: Mapping[Gauge, int]) -> Stride:
         """A step from the state that `stride` left, with these gauges set. The job may never get to such a state."""

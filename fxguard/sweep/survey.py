@@ -20,6 +20,7 @@ class Survey:
     counters: set[Gauge] = field(default_factory=set)  # among them
     counted: set[tuple[Hashable, int]] = field(default_factory=set)  # numbers that follow one: a form, and a position
     later_sites: set[Site] = field(default_factory=set)  # code that runs only once a counter is high
+    near_steps: int = 0  # so many must really be taken, since they differ in the code that they run
     is_still: bool = False  # every step is like the last, but for its counters
 
     def key(self, stride: Stride) -> Hashable:
@@ -45,6 +46,7 @@ def _survey(strider: Strider, size: int, policy: Policy) -> Survey:
             result.gauges = [gauge for gauge in strides[-1].state.gauges if gauge[0] in changed]
     for group in _alike(_steadily_moving(result.gauges, strides[-_LEAST_STEPS:])):
         _try_as_counters(result, strider, strides[-_LEAST_STEPS:], group, policy)
+    result.near_steps = len(strides) if len({stride.form for stride in strides[1:]}) > 1 else 0
     result.is_still = not result.later_sites and len({result.key(stride) for stride in strides[1:]}) == 1
     return result
 
@@ -73,9 +75,7 @@ def _try_as_counters(
 ) -> None:
     """Set them far ahead. A counter goes on counting there, and the step is as it was, or takes another branch."""
     before, last = strides[-2:]
-    if growth(strides):
-        return
-    far = min(policy.horizon, *(room(last, gauge, gain) for gauge, gain in gains.items()))
+    far = min(policy.horizon, farthest(strides, gains, policy))
     start = last.state.gauges
     tried = strider.try_from(last, {gauge: start[gauge] + (far - 1) * gain for gauge, gain in gains.items()})
     if tried.trace.error or any(tried.state.gauges.get(g) != start[g] + far * gain for g, gain in gains.items()):
@@ -84,17 +84,17 @@ def _try_as_counters(
         numbers = list(enumerate(zip(before.numbers, last.numbers, tried.numbers, strict=True)))
         if any(a == b != c for _, (a, b, c) in numbers):
             return
-        result.counted.update((last.form, at) for at, (a, b, c) in numbers if a != b and c == b + far * (b - a))
+        arguments = numbers[: len(last.arguments)]  # a length that grows for ever does harm in the end
+        result.counted.update((last.form, at) for at, (a, b, c) in arguments if a != b and c == b + far * (b - a))
     result.counters.update(gains)
     result.later_sites.update({call.site for call in tried.trace.calls} - strider.sites)
 
 
-def growth(strides: Sequence[Stride]) -> float:
-    """How much more each of three steps costs than the last, if each does. A far step could then fill the memory."""
+def farthest(strides: Sequence[Stride], gains: dict[Gauge, int], policy: Policy) -> int:
+    """How many steps past these three the gauges may be set: their types must hold it, and a step must stay small."""
+    state = strides[-1].state
+    limits = [(state.ceiling(gauge) - abs(state.gauges[gauge])) / abs(gain) for gauge, gain in gains.items()]
     first, second, third = (stride.trace.cost for stride in strides)
-    return third - second if first < second < third else 0.0
-
-
-def room(stride: Stride, gauge: Gauge, gain: int) -> int:
-    """The number of steps for which a gauge's type can hold it."""
-    return max((stride.state.ceiling(gauge) - abs(stride.state.gauges[gauge])) // abs(gain), 1)
+    if first < second < third:
+        limits.append(policy.survey_cost / (third - second))
+    return max(int(min(limits)), 1)

@@ -18,7 +18,7 @@ from ..contract.records import Case, Trace
 from ..run.program import Program
 from ..run.state import Gauge
 from .stride import Stride, Strider
-from .survey import Survey, growth, room
+from .survey import Survey, farthest
 
 
 class End(enum.Enum):
@@ -79,7 +79,7 @@ class _Walk:
 
     @property
     def has_seen_all_code(self) -> bool:
-        return self.survey.later_sites <= self.strider.sites
+        return self.steps >= self.survey.near_steps and self.survey.later_sites <= self.strider.sites
 
     def advance(self, size: int, end: int) -> None:
         """Go on to step `end`. The last step is really taken, so that `last` is true."""
@@ -96,7 +96,7 @@ class _Walk:
                 recent, met = [], {}
                 continue
             met[key] = self.steps, stride.gauges(self.survey.gauges)
-            if len(recent) == 3 and self.leap(recent, left):
+            if len(recent) == 3 and self.steps >= self.survey.near_steps and self.leap(recent, left):
                 recent = []
 
     def take(self, size: int) -> Stride:
@@ -133,9 +133,7 @@ class _Walk:
         line = _Line.through(strides, self.survey)
         if line is None or most < 2:
             return False
-        if rate := growth(strides):
-            most = min(most, int(self.policy.survey_cost / rate))
-        most = min(most, *(room(line.last, gauge, gain) for gauge, gain in line.gains.items()))
+        most = min(most, farthest(strides, line.gains, self.policy))
 
         def holds(steps: int) -> bool:
             return line.predicts(self.strider.try_from(line.last, line.gauges_after(steps - 1)), steps)

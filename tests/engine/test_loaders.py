@@ -112,6 +112,13 @@ def test_a_label_past_the_last_class_is_found():
     assert [f.sample for f in check(nn.Linear(4, 2), DataLoader(data, 10), loss=LOSS).findings] == [57]
 
 
+def test_the_sample_to_blame_need_not_be_the_one_that_its_batch_was_chosen_for():
+    data = TensorDataset(torch.rand(40, 4), torch.arange(40) % 2)
+    data.tensors[0][20], data.tensors[0][23, 0] = 9 + torch.rand(4), 0.5
+    model = Net(lambda self, x: self.fc(x) * 0 / (x[:, :1] - 0.5))
+    assert [f.sample for f in check(model, DataLoader(data, 10), loss=LOSS, mode="train").findings] == [23]
+
+
 def test_a_sample_that_cannot_be_read_is_a_finding():
     class Damaged(TensorDataset):
         def __getitem__(self, index):

@@ -33,7 +33,7 @@ class Scorer(L.LightningModule):
     def training_step(self, batch, batch_idx):
         loss = F.binary_cross_entropy_with_logits(self(batch[0]).squeeze(), batch[1])
         self.error(loss)
-        self.log_dict({"loss": loss, "error": self.error}, prog_bar=self.trainer.global_step > 0)
+        self.log_dict({"loss": loss, "error": self.error}, prog_bar=self.trainer.is_global_zero)
         return {"loss": loss * getattr(self, "weight", 1)}
 
     def validation_step(self, batch, batch_idx):

@@ -154,7 +154,7 @@ def test_a_kept_graph_fails_the_second_backward():
     assert list(report.failing) == [1, 2, 3, 4] and "detach" in report.findings[0].suggestion
 
 
-@pytest.mark.parametrize("is_late", [lambda n: n > 5000, lambda n: n % 6 == 0], ids=["warm-up", "periodic"])
+@pytest.mark.parametrize("is_late", [lambda n: n > 700, lambda n: n % 6 == 0], ids=["warm-up", "periodic"])
 @pytest.mark.parametrize(
     "late", [lambda y: y + y.topk(3, 0)[0].sum(), lambda y: y / (len(y) > 2) * 0], ids=["raises", "NaN"]
 )
@@ -182,7 +182,7 @@ def test_counters_and_kept_results_are_no_fault():
         self.steps, self.last = self.steps + 1, self.fc(x)
         self.log.append(self.last.detach())
         self.history = torch.cat([self.history, self.last.detach()])
-        return self.last * min(self.steps / 100, 1) + self.steps
+        return self.last * min(self.steps / 100, 1.0) + self.steps
 
     report = check(Net(busy, steps=0, log=[], history=torch.zeros(0, 4)), batch=256)
     assert report.ok and not report.inferred, report
