@@ -100,8 +100,8 @@ class UnknownFailure(Rule):
     The finding gives the sizes, the module, the line and the error. A failure is an exception in forward or backward,
     a NaN or infinity in an output, a gradient or the model's state, an output whose rank differs from that at other
     sizes, or a write that reaches the model's state at only some sizes. Outputs include arrays, and the tensors inside
-    distributions and other objects. State includes parameters, buffers and attributes. So is an
-    error in reading or collating a loader's samples.
+    distributions and other objects. State includes parameters, buffers and attributes. An error in
+    reading or collating a loader's samples is a failure too.
 
     Not repaired. It cannot be turned off: a failure whose own rule is ignored is reported here.
     """

@@ -175,3 +175,41 @@ def test_the_small_commands(line, words):
         and words in " ".join(result.output.split())
         and max(map(len, result.output.splitlines())) <= 80
     )
+
+
+TRAINING = """
+import torch, torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+def build(): return torch.nn.Linear(4, 1)
+def loader(): return DataLoader(TensorDataset(torch.randn(9, 4), torch.rand(9)), 4)
+def loss(output, target): return F.binary_cross_entropy_with_logits(output.squeeze(), target)
+def step(model, batch): return model(batch).std(0).sum()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "line"),
+    [
+        ("--loader my-job.py:loader --loss my-job.py:loss", "FXG201", 7),
+        ("-i 4 -b 4 --step my-job.py:step", "FXG302", 8),
+    ],
+)
+def test_a_loader_a_loss_and_a_step_are_named_like_a_model(flags, code, line, tmp_path):
+    (tmp_path / "my-job.py").write_text(TRAINING)
+    status, out, _ = fxguard(f"report my-job.py:build {flags} -f json")
+    (finding,) = Report.from_json(out).findings
+    assert status == 1 and (finding.code, finding.location.line, list(finding.sizes)) == (code, line, [1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [("--loss mse", "cannot read --loss 'mse'"), ("--loader a:b -i 4", "cannot go with --input")]
+)
+def test_bad_flags_for_a_step_name_their_cause(flags, words):
+    result = CliRunner().invoke(main, ["check", "my_nets:instance", *flags.split()])
+    assert result.exit_code == 2 and words in result.stderr
+
+
+def test_a_loader_that_is_none_is_refused():
+    with pytest.raises(UsageError, match="gives a tuple, not a DataLoader"):
+        sources.load(Request("my_nets:instance", False, loader="my_nets:pair"))

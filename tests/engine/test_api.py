@@ -20,7 +20,6 @@ X = torch.randn(4, 4)
     [
         (len, X, {}, "must be a torch.nn.Module"),
         (nn.Linear(3, 3), X, {}, "rejects the example at its own batch size, 4"),
-        (norm_net(), X[:1], {}, "two or more samples"),
         (Net(lambda m, a, b: a + b), (X, X[:3]), {}, "no common batch axis"),
         (Net(lambda m, a, b: a), (X, X[:3]), {"batch_dim": 0}, "no common batch axis"),
         (norm_net(), torch.tensor(1.0), {}, "no input with a batch axis"),

@@ -75,7 +75,7 @@ def test_a_stored_report_without_one_opens_and_claims_no_more():
 
 def test_an_epoch_works_only_if_its_steps_were_run():
     epoch = fxguard.Epoch(1000, 64)
-    assert "Every step of the epoch works" in check(nn.Linear(4, 4), batch=epoch).notes[0]
+    assert "The forward works at every step" in check(nn.Linear(4, 4), batch=epoch).notes[0]
     (note,) = check(nn.Linear(4, 4, device="meta"), batch=epoch).notes
     assert "Every step" not in note and "Batch 40, 64 was not run" in note
 

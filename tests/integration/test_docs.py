@@ -13,20 +13,46 @@ import fxguard
 from fxguard.cli.main import main
 from fxguard.diagnose import registry
 from fxguard.diagnose.options import Options
+from two_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != RECIPES], ids=lambda p: p.name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(blocks(page, "python")), "utf-8")
     assert "fxguard" in runpy.run_path("example.py")
+
+
+def recipe(title, folder):
+    section = RECIPES.read_text("utf-8").partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    code = re.findall(r"^```python\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
+    assert code
+    (folder / "recipe.py").write_text("\n".join(code), "utf-8")
+    return folder / "recipe.py"
+
+
+def test_the_recipe_for_a_plain_loop_runs(tmp_path):
+    assert runpy.run_path(str(recipe("A plain loop", tmp_path)))["report"].findings
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize("title", ["Lightning", "transformers"])
+def test_the_recipe_for_a_library_runs(title, tmp_path, monkeypatch):
+    pytest.importorskip(title.lower())
+    monkeypatch.chdir(tmp_path)
+    assert "trainer" in runpy.run_path(str(recipe(title, tmp_path)))
+
+
+def test_the_recipe_for_ddp_runs(tmp_path):
+    run_two_ranks(recipe("DistributedDataParallel", tmp_path), lambda rank: [], tmp_path)
 
 
 COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines() if " zoo:" in line]
