@@ -7,6 +7,8 @@ import re
 
 from ..contract.cover import Basis, Cover
 from ..contract.records import Case, Symptom
+from ..core import tree
+from ..run.example import Example
 from ..run.machine import OutOfMemory
 from ..sizes import SizeSet
 from .by_backward import takes_new_path
@@ -54,11 +56,11 @@ def anchor(ledger: Ledger) -> bool:
 
 def _first_that_works(ledger: Ledger, first: Cover) -> Cover:
     """A run that shows that the mode can run at all; failing that, `first`."""
-    policy, spent = ledger.policy, 0.0
+    policy, spent, by_chance = ledger.policy, 0.0, _sizes_that_hide_a_mismatch(ledger.example)
     for size in dict.fromkeys((*policy.other_sizes, ledger.sizes.first, ledger.sizes.last)):
         is_small = size <= policy.small_batch
         is_affordable = spent < policy.other_sizes_cost and ledger.runner.can_run(size)
-        if size == first.size or not (is_small or is_affordable):
+        if size == first.size or size in by_chance or not (is_small or is_affordable):
             continue
         with contextlib.suppress(OutOfMemory):
             cover = ledger.run(size, thorough=True, timed=not is_small)
@@ -66,6 +68,13 @@ def _first_that_works(ledger: Ledger, first: Cover) -> Cover:
                 return cover
             spent += cover.trace.cost
     return first
+
+
+def _sizes_that_hide_a_mismatch(example: Example) -> set[int]:
+    """Inputs of unequal lengths fit together at another's length, and at one row, which broadcasts."""
+    if not example.left_out:
+        return set()
+    return {1, *(len(tensor) for tensor in tree.tensors(example.inputs) if tensor.dim() and not tensor.is_nested)}
 
 
 def _needs_own_backward(example: Cover, one_row: Cover) -> bool:
