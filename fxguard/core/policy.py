@@ -118,8 +118,8 @@ class Policy:
     survey_steps: int = 17  # of a model with a counter, since code may branch on every few steps
     survey_cost: int = 2000  # for those; also for one far step of a model whose steps grow
     walk_cost: int = 60_000  # for the steps at one size, or of all epochs
-    least_walked_steps: int = 64  # whatever they cost
-    laps_shown: int = 4  # a cursor that has come round in so many ways may be inferred to go on doing so
+    least_walked_steps: int = 128  # whatever they cost
+    laps_shown: int = 3  # a cursor that has come round in so many ways may be inferred to go on doing so
     size_patience: int = 2000  # the cost past which it is, at one size of many
     epoch_patience: int = 20_000  # and in an epoch
     sequence_probe_cost: int = 20_000

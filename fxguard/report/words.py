@@ -9,6 +9,7 @@ from .model import Difference, Finding, Results
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
 _MOST_ROWS = 12
+_MOST_RUNS = 5  # of equal sizes, in a sequence
 
 
 def at(sizes: SizeSet, checked: SizeSet) -> str:
@@ -56,9 +57,9 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
 def _sequence(sizes: tuple[int, ...]) -> str:
     counts = [(size, len(list(same))) for size, same in itertools.groupby(sizes)]
     parts = [f"{size} ({count:,} times)" if count > 1 else str(size) for size, count in counts]
-    if len(parts) > _MOST_ROWS:
-        parts[_MOST_ROWS - 2 : -1] = ["…"]
-    return f"batches of {', then '.join(parts)} on a fresh model show it"
+    if len(parts) > _MOST_RUNS:
+        parts[_MOST_RUNS - 2 :] = [f"so on for {len(sizes):,} steps in all"]
+    return f"a fresh model shows it on batches of {', then '.join(parts)}"
 
 
 def _rows(rows: tuple[int, ...]) -> str:

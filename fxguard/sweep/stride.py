@@ -26,6 +26,7 @@ class Stride:
     """One step, and the state that it left."""
 
     trace: Trace
+    start: Mapping[Gauge, int]  # the gauges as it found them
     state: State
     form: Hashable  # equal for steps that make the same calls
     arguments: tuple[int, ...]  # the whole numbers among those of its calls
@@ -61,7 +62,7 @@ class Strider:
         program.clock.require()
         recorder = _Striding(program, self.model, Case(size))
         recorder.weights, recorder.clock, recorder.known = self.weights, program.clock, self.sites
-        changes = self._state.watch(recorder)
+        start, changes = self._state.gauges, self._state.watch(recorder)
         output, error = step.take_step(self.model, own_copy(self.inputs[size]), recorder.case, recorder)
         self._state = State(self.model)
         trace = recorder.trace(leaves=changes(self._state))
@@ -72,7 +73,7 @@ class Strider:
         self.taken, self.cost = self.taken + 1, self.cost + trace.cost
         arguments, lengths = tuple(_arguments(trace.calls)), tuple(_live_lengths(trace))
         form = hash(tuple(call.key for call in trace.calls)), len(arguments), len(lengths)
-        return Stride(trace, self._state, form, arguments, lengths)
+        return Stride(trace, start, self._state, form, arguments, lengths)
 
     def try_from(self, stride: Stride, gauges: Mapping[Gauge, int]) -> Stride:
         """A step from the state that `stride` left, with these gauges set. The job may never get to such a state."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -91,10 +92,10 @@ def _try_as_counters(
 
 
 def farthest(strides: Sequence[Stride], gains: dict[Gauge, int], policy: Policy) -> int:
-    """How many steps past these three the gauges may be set: their types must hold it, and a step must stay small."""
+    """How many spaces past these steps the gauges may be set: their types must hold it, and a step stay small."""
     state = strides[-1].state
     limits = [(state.ceiling(gauge) - abs(state.gauges[gauge])) / abs(gain) for gauge, gain in gains.items()]
-    first, second, third = (stride.trace.cost for stride in strides)
-    if first < second < third:
-        limits.append(policy.survey_cost / (third - second))
+    growth = min(later.trace.cost - earlier.trace.cost for earlier, later in itertools.pairwise(strides))
+    if growth > 0:
+        limits.append(policy.survey_cost / growth)
     return max(int(min(limits)), 1)

@@ -111,6 +111,16 @@ def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):
     assert finding.sequence == (6,) * (65_536 // 6 + 1) and finding.evidence == "inferred"
 
 
+@pytest.mark.parametrize("cls", [Queue, Counting])
+def test_a_queue_that_outlasts_many_epochs_is_followed_to_its_end(cls, monkeypatch):
+    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, walk_cost=0, epoch_patience=0))  # as for a large model
+    truth = first_failure(cls(4096), [8, 8, 8, 8, 8, 8, 3] * 200)
+    (finding,) = check(cls(4096), Epoch(51, 8)).findings
+    assert len(finding.sequence) == truth + 1 and f"of epoch {truth // 7 + 1}" in finding.occasion
+    report = check(cls(4096, wraps=True), Epoch(51, 8))
+    assert report.ok and list(report.inferred) == [3, 8], report
+
+
 def carrying(self, x):
     y = self.fc(x + self.kept)
     self.kept = y.detach()
