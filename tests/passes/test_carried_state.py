@@ -114,7 +114,7 @@ def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):
 @pytest.mark.parametrize("cls", [Queue, Counting])
 def test_a_queue_that_outlasts_many_epochs_is_followed_to_its_end(cls, monkeypatch):
     monkeypatch.setattr(job, "POLICY", replace(job.POLICY, walk_cost=0, epoch_patience=0))  # as for a large model
-    truth = first_failure(cls(4096), [8, 8, 8, 8, 8, 8, 3] * 200)
+    truth = first_failure(cls(4096), [8, 8, 8, 8, 8, 8, 3] * 400)  # its first three laps end flush
     (finding,) = check(cls(4096), Epoch(51, 8)).findings
     assert len(finding.sequence) == truth + 1 and f"of epoch {truth // 7 + 1}" in finding.occasion
     report = check(cls(4096, wraps=True), Epoch(51, 8))
