@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Failure, Fault, Kind, Rule, Study
+from fxguard.rules import Failure, Fault, Kind, Role, Rule, Study
 
 _MOST_NAMES = 3
 
@@ -12,8 +12,8 @@ class CarriedState(Rule):
 
     A queue's cursor runs off its end unless the batch size divides its length, and a short last batch shifts it for
     the next epoch. A recurrent state, or a cache that the first batch sized, meets a batch of another size, and raises
-    or broadcasts. A kept tensor that is not detached leads backward into the last step's graph. The finding's
-    `sequence` holds batch sizes that show the fault on a fresh model.
+    or broadcasts. A kept tensor that is not detached leads backward into the last step's graph. Code behind a count of
+    steps, such as a warm-up, fails only once it is reached. The finding's `sequence` holds batch sizes that show the fault on a fresh model.
 
     If your loop resets this state between steps, pass a `step` that does so too.
 
@@ -27,15 +27,19 @@ class CarriedState(Rule):
         for failure in study.later_failures:
             names = failure.run.trace.leaves
             listed = ", ".join(names[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
-            message, suggestion = _account(failure)
+            message, suggestion = _account(failure, study)
             detail = f"steps change {listed}"
             yield Fault.at(failure, failure.sizes, message, detail=detail, suggestion=suggestion, explains=[failure])
 
 
-def _account(failure: Failure) -> tuple[str, str]:
+def _account(failure: Failure, study: Study) -> tuple[str, str]:
     if failure.in_backward and failure.kind is Kind.RAISES:
         return "Backward reaches into an earlier step", "detach what is kept for the next step"
     case = failure.run.case
+    is_new_code = all(call.location != failure.location for call in study.example.calls)
+    is_kept = any(value.role in (Role.ATTRIBUTE, Role.BUFFER) for value in failure.operands)
+    if (is_new_code or failure.kind is Kind.NON_FINITE) and not is_kept:
+        return "Code that waits for a later step fails", "make that line take this size"
     if failure.call is not None and failure.call.name in ("__setitem__", "copy_", "index_copy_", "narrow"):
         suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"
         return "A write does not fit the store that earlier steps have filled", suggestion

@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from ..diagnose.job import Length
-from ..run.lightning import PACKAGES, LightningStep, modes_with_a_step
+from ..run.lightning import LightningStep, modes_with_a_step
+from ..run.quiet_trainer import PACKAGES
 from .guard import Guard, Task
 
 
@@ -32,6 +33,11 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._has_checked_training = self._has_checked_validation = False
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        every = trainer.reload_dataloaders_every_n_epochs
+        if every and trainer.current_epoch and trainer.current_epoch % every == 0:
+            self._has_checked_training = self._has_checked_validation = False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if self._has_checked_training:
@@ -56,6 +62,8 @@ def _training(trainer: Any) -> Task:
         limits.append((trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         limits.append((trainer.max_epochs - trainer.current_epoch) * batches)
+    if trainer.reload_dataloaders_every_n_epochs:
+        limits.append(trainer.reload_dataloaders_every_n_epochs * batches)
     steps = min(limits)
     is_resumed = trainer.global_step > 0  # it may be anywhere in its epoch
     length = Length(_finite(batches if is_resumed else min(batches, steps)), _finite(steps))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 
 from ..diagnose.job import Length
 from ..errors import UsageError
+from ..run.names import usage_of
 from ..run.stepper import Caller, Step
 from .guard import Guard, Task
 
@@ -22,17 +24,25 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("TrainerGuard needs transformers: pip install 'transformers[torch]'") from error
 
-_NOT_STATE = ("model", "model_wrapped", "deepspeed", "train_dataset", "eval_dataset")
-_STATE = (nn.Module, torch.Tensor, list, dict, set, FunctionType)
+_CHANGED_BY_A_LOSS = frozenset(
+    {"compute_loss_func", "label_smoother", "state", "control"}
+)  # of Trainer's own attributes
 
 
 class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
-    """Checks `compute_loss` on the run's own training and evaluation loaders, before the first step."""
+    """Checks `compute_loss` and `prediction_step` on the run's own loaders, before the first step."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = _calling_trainer()
+        if _has_own_training_step(trainer) and state.is_world_process_zero:
+            message = f"fxguard checks compute_loss, and not what {type(trainer).__name__}.training_step adds to it"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         for task in _tasks(trainer, kwargs["train_dataloader"]):
             self.protect(trainer.model, task)
+
+
+def _has_own_training_step(trainer: Any) -> bool:
+    return type(trainer).training_step is not Trainer.training_step
 
 
 def _calling_trainer() -> Any:
@@ -47,7 +57,7 @@ def _calling_trainer() -> Any:
 
 def _tasks(trainer: Any, loader: Any) -> Iterator[Task]:
     args, state = trainer.args, trainer.state
-    step, replicas = _LossOfTrainer(trainer), max(args.n_gpu, 1)
+    step, replicas = _StepOfTrainer(trainer), max(args.n_gpu, 1)
     steps = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
     if steps <= 0:
         return
@@ -58,22 +68,55 @@ def _tasks(trainer: Any, loader: Any) -> Iterator[Task]:
             yield Task(label, trainer.get_eval_dataloader(name), step, False, Length(), replicas)
 
 
-class _LossOfTrainer(Step):
-    name = "compute_loss"
-
+class _StepOfTrainer(Step):
     def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer  # runs share it, and each gets its own copy of what a subclass may change
-        self.own = {k: v for k, v in vars(trainer).items() if isinstance(v, _STATE) and k not in _NOT_STATE}
+        self.trainer = trainer  # runs share it, and each has its own copy of what a subclass keeps there
+        self.own = _own_state(trainer)
+
+    def describe(self, training: bool) -> str:
+        return "compute_loss" if training else "prediction_step"
 
     def code(self, model: nn.Module, training: bool) -> Any:
-        return type(self.trainer).compute_loss
+        return getattr(type(self.trainer), self.describe(training))
+
+    def left_out(self, model: nn.Module) -> list[str]:
+        is_own = _has_own_training_step(self.trainer)
+        return ["callbacks", "code that waits for a later global_step", *["the trainer's own training_step"] * is_own]
 
     def __call__(self, model: nn.Module, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         batch, trainer = copy.copy(args[0]), copy.copy(self.trainer)  # `compute_loss` may take the labels out
-        vars(trainer).update(self.own, model=model, model_wrapped=model, log=lambda *args, **kwargs: None)
-        _, labels = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
-        is_shared = trainer.args.world_size > 1 or (model.training and trainer.args.gradient_accumulation_steps > 1)
-        if is_shared and isinstance(labels, torch.Tensor):
-            labels = labels.clamp(min=1)  # the count includes those of other batches
-        with trainer.compute_loss_context_manager():
-            return caller(functools.partial(trainer.compute_loss, num_items_in_batch=labels), model, batch)
+        vars(trainer).update(self.own, model=model, model_wrapped=model, log=_log_nothing)
+        try:
+            return (_training_loss if model.training else _evaluation_loss)(trainer, model, caller, batch)
+        finally:
+            self.own.update(_own_state(trainer))
+
+
+def _training_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -> Any:
+    _, labels = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+    is_shared = trainer.args.world_size > 1 or trainer.args.gradient_accumulation_steps > 1
+    if is_shared and isinstance(labels, torch.Tensor):
+        labels = labels.clamp(min=1)  # the count includes those of other batches
+    with trainer.compute_loss_context_manager():
+        return caller(functools.partial(trainer.compute_loss, num_items_in_batch=labels), model, batch)
+
+
+def _evaluation_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -> Any:
+    """With only the loss asked for, a Seq2SeqTrainer generates nothing."""
+    return caller(functools.partial(trainer.prediction_step, prediction_loss_only=True), model, batch)[0]
+
+
+def _log_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _own_state(trainer: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(trainer).items() if name not in _machinery()}
+
+
+@functools.cache
+def _machinery() -> frozenset[str]:
+    """The attributes that Trainer's own code sets, such as its data sets and its optimizer."""
+    methods = [inspect.unwrap(value) for value in vars(Trainer).values() if isinstance(value, FunctionType)]
+    assigned = {name for method in methods for name in usage_of(method.__code__).assigned_attributes}
+    return frozenset(assigned - _CHANGED_BY_A_LOSS)

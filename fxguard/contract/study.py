@@ -75,7 +75,7 @@ class Study(abc.ABC):
 
     def reach(self, run: Cover) -> SizeSet:
         """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
-        if run.case.samples and run.failure:
+        if (run.case.samples or run.case.rows) and run.failure and run.failure.sizes:
             return run.failure.sizes
         return self.sizes if run.case.rows else run.sizes
 

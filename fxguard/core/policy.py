@@ -111,6 +111,8 @@ class Policy:
     pool_samples: int = 256  # ordinary ones, which make the batches of each size
     loader_example_size: int = 8
     most_picks: int = 32  # extreme samples
+    drawn_batches: int = 32  # of each size, where some mix of samples fails
+    least_chance: float = 1e-5  # for one batch; a mix that is less likely is no fault
     picks_cost: int = 600_000  # past this, each runs among a few ordinary samples, and not in its own batch
 
     # State that one step leaves for the next.

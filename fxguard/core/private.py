@@ -25,6 +25,7 @@ __all__ = ["TorchDispatchMode"]
 
 AdaptiveOutput = nn.modules.adaptive._ASMoutput
 BatchNormBase = nn.modules.batchnorm._BatchNorm
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 BUFFERS, CHILDREN, PARAMETERS = "_buffers", "_modules", "_parameters"
 GRAPH, CODE = "_graph", "_code"  # of a GraphModule
 REPLICATE = "_replicate_for_data_parallel"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..batches import Epoch
 from ..core import private
 from ..errors import describe
+from ..report.model import Finding
 from ..report.report import Report
 from ..run import machine, memory
 from ..sizes import LARGEST, SizeSet
@@ -47,7 +48,7 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
             if epoch.ranks > 1:
                 samples += " per rank"
             notes.append(f"{step} has {samples} and fails in {finding.module or report.model} ({finding.location}).")
-    notes += [f"With batches of {epoch.batch_size}, {f.occasion}." for f in errors if f.sequence and f.occasion][:1]
+    notes += [f"With batches of {epoch.batch_size}, {f.occasion}." for f in errors if _is_a_step_of_the_run(f)][:1]
     if any(finding.occasion for finding in errors):  # the sizes alone do not say what else would work
         return notes + _about_dropping(report, job, epoch)
     if notes:
@@ -63,13 +64,20 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
     return [f"Every step of the epoch works on {_data(job)}: {steps} samples."]
 
 
+def _is_a_step_of_the_run(finding: Finding) -> bool:
+    """Whether that is what its occasion gives, rather than a sample."""
+    return bool(finding.sequence and finding.occasion) and finding.sample is None
+
+
 def _data(job: Job) -> str:
     return "the samples that were run" if job.data else "the example's rows"
 
 
 def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
     """State that the short batch has shifted fails a full one, so only another check can tell."""
-    if len(epoch.steps) < 2 or any(finding.occasion and not finding.sequence for finding in report.findings):
+    if len(epoch.steps) < 2 or any(
+        finding.occasion and not _is_a_step_of_the_run(finding) for finding in report.findings
+    ):
         return []
     dropping = replace(epoch, drop_last=True)
     batches = replace(job.batches, requested=SizeSet(dropping.steps), epoch=None, runs=dropping.runs)

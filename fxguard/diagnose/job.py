@@ -111,6 +111,8 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         else:
             ways = readings.of_example(example, options, step, _likely_sizes(checked, order), dim)
     ways = first_runs.likeliest_first(inner, ways)
+    if isinstance(step, lightning.LightningStep) and order:
+        step.epoch_length = sum(count for _, count in order.runs)
     subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
     if step:
         is_wrapped = inner is not wrapper or replicas > 1
@@ -229,7 +231,12 @@ def _refusing_a_lost_device() -> Iterator[None]:
 def _isolate(program: Program) -> list[str]:
     """Keep the weights that no guard can watch from being lent. Gives a note on the state that runs cannot copy."""
     objects = {input_name(path): leaf for path, leaf in leaves(program.example.inputs)}
-    shared, exposed = sandbox.reach({"": program.model, **objects})
+    shared, exposed, has_loader_iterator = sandbox.reach({"": program.model, **objects})
+    if has_loader_iterator and isinstance(program.model, Stepper):
+        raise UsageError(
+            "the step reaches the iterator of another loader, whose batches a check would use up: put one of its "
+            "batches in the example, or in a variable that the step reads"
+        )
     program.written.update(exposed)
     if not shared:
         return []

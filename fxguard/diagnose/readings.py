@@ -166,5 +166,6 @@ def _example(data: Data, size: int, adapter: Adapter, extra: dict[str, Any]) -> 
         rows = {path: 0 for path, leaf in tree.leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.dim()}
         axes = {path: 0 for path in rows if len(tree.at(inputs, path)) == size}
         example = Example(inputs, size, axes, function=make, regular=False)
+    first = tuple(data.order.batches[0]) if data.order.batches and not data.order.is_free else ()
     mixes_rows = data.order.is_free and not data.is_ragged
-    return replace(example, of_samples=of_samples, mixes_rows=mixes_rows)
+    return replace(example, of_samples=of_samples, first_samples=first, mixes_rows=mixes_rows)

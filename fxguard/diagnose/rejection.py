@@ -13,7 +13,7 @@ def rejection_message(job: Job, training: bool, error: Symptom) -> str:
     return (
         f"{who} rejects {what} at its own batch size, {job.example.size}, and at each other size tried, in "
         f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). {_advice(job, training)}."
-    )
+    ) + "".join(f" {note}" for note in job.notes)
 
 
 def _advice(job: Job, training: bool) -> str:
@@ -21,7 +21,7 @@ def _advice(job: Job, training: bool) -> str:
         other, option = ("eval", "eval") if training else ("training", "train")
         return f'It runs in {other} mode: pass mode="{option}" if it is meant for that alone'
     if job.stepper is not None:
-        advice = "The size is not the cause: mend that line, or pass data that it accepts"
+        advice = "Mend that line, or pass data that it accepts"
     elif job.data:
         advice = "Pass loss, or step=lambda model, batch: ..., to say how the model takes a batch"
     else:
@@ -37,6 +37,8 @@ def _advice(job: Job, training: bool) -> str:
 
 def _runs_in_the_other_mode(job: Job, training: bool) -> bool:
     program = job.program(not training)
+    if job.stepper is not None and not job.stepper.step.has_mode(job.model, not training):
+        return False
     try:
         return not program.is_meta and not program.try_forward()[1]
     except machine.OwnError:

@@ -94,8 +94,8 @@ def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
     if job.stepper is None:
         has_steps = bool(lightning.modes_with_a_step(job.model, job.modes))
         yield _ONLY_FORWARD if has_steps else "a loss outside the model"
-    elif isinstance(job.stepper.step, lightning.LightningStep):
-        yield "the hooks at the ends of an epoch, and later epochs of any state that they may reset"
+    else:
+        yield from job.stepper.step.left_out(job.model)
     if job.data is None:
         yield from ("other input lengths", "data unlike the example's")
     else:

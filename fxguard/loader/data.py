@@ -15,16 +15,18 @@ from torch.utils.data import IterableDataset
 
 from ..core.clock import Clock
 from ..core.policy import Policy
+from ..errors import UsageError
 from ..run import settings
 from ..run.program import progress
 from ..sizes import SizeSet
 from . import order as orders
 from . import stream
-from .copies import Unreadable, own_dataset
+from .copies import Unreadable, own_parts
 from .extremes import Entry, Extremes
 from .order import Batch, Order
 from .samples import LoaderRaised, Samples
 
+_MOST_REASONS = 3
 _SHOWN_EVERY = 100  # samples
 _ALWAYS_READ = 64  # samples, however late it is
 
@@ -36,6 +38,7 @@ class Pick(NamedTuple):
     suspects: tuple[Any, ...]  # the sample, then the next most extreme ones
     batch: Batch = ()  # the loader's own that holds it, unless it may be in any
     is_whole: bool = False  # the batch was chosen for its place in the epoch, and not for a sample
+    is_about_length: bool = False
 
     def is_about(self, index: Any) -> bool:
         return not self.is_whole and self.suspects[0] == index
@@ -76,6 +79,11 @@ def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
 def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
     """Call this inside `sandbox.isolated`. Only the first `most_batches` of an epoch count."""
     data = (_read_stream if _is_stream(loader) else _read_indexed)(loader, most_batches, policy, clock)
+    if not data.pool and loader.num_workers and loader.worker_init_fn:
+        raise UsageError(
+            f"{data.broken[0][1]}. If only worker_init_fn makes the samples readable, pass one batch as the example, "
+            "and the loader as batch"
+        )
     if not data.pool:
         raise data.broken[0][1]
     if hasattr(loader, "slice_fn"):  # accelerate's dispatcher, whose first rank reads for all
@@ -91,20 +99,20 @@ def _is_stream(loader: Any) -> bool:
 
 
 def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
-    samples, extremes = Samples(own_dataset(loader.dataset, False), loader.collate_fn), Extremes(policy.small_batch)
+    samples, extremes = Samples(own_parts(loader)), Extremes(policy.small_batch)
     broken = []
     with clock.keeping_back(1 - policy.reading_time_share):
         order = orders.of_indices(loader, most_batches, policy, clock)
         chosen = _spread_over(order.population, policy.read_samples)
         settings.seed()
-        with _progress(len(chosen)) as show:
+        with _progress(len(chosen)) as show, samples.parts.bound():
             for count, index in enumerate(chosen, 1):
                 try:
                     sample = samples.read(index)
                 except LoaderRaised as error:
                     broken.append(((index,), error))
                 else:
-                    if extremes.add(index, samples.alone(sample)):
+                    if extremes.add(index, sample, samples.alone(sample)):
                         samples.kept = {i: samples.kept.get(i, sample) for i in extremes.held()}
                 show(count)
                 if _is_enough(count, extremes, policy, clock):
@@ -126,20 +134,23 @@ def _is_enough(count: int, extremes: Extremes, policy: Policy, clock: Clock) -> 
 
 def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
     """A stream's samples are numbered as they arrive. Those of each batch that may be needed are kept."""
-    samples, extremes = Samples(None, loader.collate_fn), Extremes(policy.small_batch)
+    parts = own_parts(loader)
+    samples, extremes = Samples(parts), Extremes(policy.small_batch)
     batches: list[range] = []
     kept: list[range] = []
     broken: list[tuple[tuple[Any, ...], LoaderRaised]] = []
     count, has_ended = 0, True
     settings.seed()
-    with clock.keeping_back(1 - policy.reading_time_share), _progress(None) as show:
+    with clock.keeping_back(1 - policy.reading_time_share), _progress(None) as show, parts.bound():
         try:
-            for batch in itertools.islice(stream.batches_of(loader), most_batches):
+            for batch in itertools.islice(stream.batches_of(loader, parts.dataset), most_batches):
                 indices = range(count, count + len(batch))
                 is_first = count < policy.pool_samples or len(batch) not in map(len, kept)
                 batches.append(indices)
                 count += len(batch)
-                is_extreme = [extremes.add(i, samples.alone(sample)) for i, sample in zip(indices, batch, strict=True)]
+                is_extreme = [
+                    extremes.add(i, sample, samples.alone(sample)) for i, sample in zip(indices, batch, strict=True)
+                ]
                 if is_first or any(is_extreme):
                     samples.kept.update(zip(indices, batch, strict=True))
                     kept = _still_needed([*kept, indices], extremes, samples, policy)
@@ -179,7 +190,8 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     pool = pool[: policy.pool_samples]
     if pool:  # so that batches of all sizes are padded alike
         pool.insert(0, pool.pop(max(range(len(pool)), key=lambda at: extremes.traits[pool[at]].elements)))
-    picks = [_pick(entries, order) for entries in extremes.found()[: policy.most_picks]]
+    found = extremes.found()[: policy.most_picks]
+    picks = [_pick(entries, [others[0] for others in found], order) for entries in found]
     if not order.is_free:
         last_of_size = {len(batch): batch for batch in order.batches}
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
@@ -188,10 +200,13 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     return replace(data, pool=pool, picks=picks, is_ragged=is_ragged)
 
 
-def _pick(entries: list[Entry], order: Order) -> Pick:
-    first = entries[0]
-    batch = () if order.is_free else next((batch for batch in order.batches if first.index in batch), ())
-    return Pick(f"sample {first.index} {first.text}", tuple(entry.index for entry in entries), batch)
+def _pick(entries: list[Entry], foremost: list[Entry], order: Order) -> Pick:
+    """`foremost` has the first entry of every measure. Any in which this sample leads may be why it fails."""
+    index = entries[0].index
+    reasons = list(dict.fromkeys(entry.text for entry in foremost if entry.index == index))[:_MOST_REASONS]
+    batch = () if order.is_free else next((batch for batch in order.batches if index in batch), ())
+    suspects = tuple(entry.index for entry in entries)
+    return Pick(f"sample {index} {'; it '.join(reasons)}", suspects, batch, is_about_length=entries[0].is_length)
 
 
 def _own_batch(batch: Batch) -> str:

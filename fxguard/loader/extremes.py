@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core import contents, tree
+from . import measures
+from .measures import Measure
 
-_MOST_TENSORS = 16  # of one sample
-_LEAST, _MOST = -1, 1
-_PRIORITY = ("nan", "uniform", "length", "whole", "real")  # of the measures
-_ORDERED = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)  # `aminmax` takes these everywhere
+_MOST_MAKE_UPS = 8
+_OUTER = 2  # values at each end
 
 
 class Entry(NamedTuple):
     score: float  # the higher, the more extreme
     index: Any
     text: str
+    is_length: bool = False
 
 
 @dataclass
@@ -36,6 +39,7 @@ class _Ranking:
 class _Traits(NamedTuple):
     elements: int
     oddities: int  # tensors that are all one value, or hold NaN
+    make_up: int  # a hash
 
 
 class Extremes:
@@ -44,76 +48,81 @@ class Extremes:
         self.kept = kept
         self.traits: dict[Any, _Traits] = {}
         self.bytes = 0
-        self._rankings: dict[tuple[tree.Path, str, int], _Ranking] = {}
+        self._rankings: dict[tuple[int, tree.Path, int, int | None], _Ranking] = {}
+        self._outer: dict[tree.Path, dict[int, Any]] = {}  # the outermost whole numbers, each with a sample
+        self._first_by_make_up: dict[int, Any] = {}
+        self._is_held = False  # the sample that is being added
 
-    def add(self, index: Any, batch: Any) -> bool:
-        """Measure a batch of one sample. Returns whether that is among the most extreme so far."""
-        is_extreme, elements, oddities = False, 0, 0
-        for path, tensor in list(contents.results(batch).items())[:_MOST_TENSORS]:
+    def add(self, index: Any, sample: Any, batch: Any) -> bool:
+        """`batch` holds the sample alone, or is None if none can. Returns whether it is among the most extreme yet."""
+        self._is_held, elements, oddities = False, 0, 0
+        measured = sample if batch is None else batch
+        for path, tensor in itertools.islice(contents.results(measured).items(), measures.MOST_PARTS):
             if tensor.is_nested or tensor.layout != torch.strided or tensor.is_complex():
                 continue
+            found = list(measures.of_tensor(tensor))
+            self._rank(index, path, tensor, found)
+            self._note_outer(index, path, measures.outer_values(tensor))
             elements += tensor.numel()
+            oddities += any(measure.kind in (measures.NAN, measures.UNIFORM) for measure in found)
             self.bytes += tensor.numel() * tensor.element_size()
-            for measure, sign, value, words in _measures(tensor):
-                oddities += measure in ("uniform", "nan")
-                ranking = self._rankings.setdefault((path, measure, sign), _Ranking())
-                ranking.count += 1
-                ranking.lowest = min(ranking.lowest, sign * value)
-                if len(ranking.best) < self.kept or sign * value > ranking.best[-1].score:
-                    entry = Entry(sign * value, index, words.format(_name(path), value=value, shape=_shape(tensor)))
-                    ranking.best = sorted([*ranking.best, entry], key=lambda entry: -entry.score)[: self.kept]
-                    is_extreme = True
-        self.traits[index] = _Traits(elements, oddities)
-        return is_extreme
+        for path, leaf in itertools.islice(tree.leaves(measured), measures.MOST_PARTS):
+            if isinstance(leaf, str):  # the step may tokenise it
+                self._rank(index, path[:-1] if batch is not None else path, leaf, measures.of_length(len(leaf)))
+        make_up = hash((batch is None, measures.make_up(sample)))
+        if len(self._first_by_make_up) < _MOST_MAKE_UPS:
+            self._first_by_make_up.setdefault(make_up, index)
+        self.traits[index] = _Traits(elements, oddities, make_up)
+        return self._is_held or self._first_by_make_up.get(make_up) == index
+
+    def _rank(self, index: Any, path: tree.Path, part: torch.Tensor | str, found: Iterable[Measure]) -> None:
+        for kind, sign, value, words, axis in found:
+            ranking = self._rankings.setdefault((kind, path, sign, axis), _Ranking())
+            ranking.count += 1
+            ranking.lowest = min(ranking.lowest, sign * value)
+            if len(ranking.best) < self.kept or sign * value > ranking.best[-1].score:
+                text = words.format(measures.name(path), value=value, shape=measures.shape(part))
+                entry = Entry(sign * value, index, text, kind == measures.LENGTH)
+                ranking.best = sorted([*ranking.best, entry], key=lambda entry: -entry.score)[: self.kept]
+                self._is_held = True
+
+    def _note_outer(self, index: Any, path: tree.Path, values: set[int]) -> None:
+        known = self._outer.setdefault(path, {})
+        if values - known.keys():
+            merged = {**dict.fromkeys(values, index), **known}
+            ordered = sorted(merged)
+            self._outer[path] = {value: merged[value] for value in (*ordered[:_OUTER], *ordered[-_OUTER:])}
+            self._is_held |= self._outer[path].keys() != known.keys()
 
     def held(self) -> set[Any]:
-        return {entry.index for ranking in self._rankings.values() for entry in ranking.best}
+        ranked = {entry.index for ranking in self._rankings.values() for entry in ranking.best}
+        return ranked.union(self._first_by_make_up.values(), *(known.values() for known in self._outer.values()))
 
     def found(self) -> list[list[Entry]]:
         """For each measure in which samples differ, the most extreme ones. The likeliest to matter come first."""
-        rankings = sorted(self._rankings.items(), key=lambda item: _PRIORITY.index(item[0][1]))
-        return [r.best for _, r in rankings if r.count < len(self.traits) or r.lowest < r.best[0].score]
+        usual = self._usual_make_up()
+        odd = [index for make_up, index in self._first_by_make_up.items() if make_up != usual]
+        found = [[Entry(0, index, "differs from most in its keys or types, or cannot be collated")] for index in odd]
+        rankings = [ranking for _, ranking in sorted(self._rankings.items(), key=lambda item: item[0][0])]
+        found += [r.best for r in rankings if r.count < len(self.traits) or r.lowest < r.best[0].score]
+        for path, known in self._outer.items():
+            inner = sorted(known)[1:-1]
+            found += [[Entry(0, known[value], f"has the value {value} in {measures.name(path)}")] for value in inner]
+        return found
+
+    def _usual_make_up(self) -> Hashable:
+        counts = Counter(traits.make_up for traits in self.traits.values())
+        return max(counts, key=counts.__getitem__, default=None)
 
     def ordinary(self) -> list[Any]:
-        """The samples that are no longer and no odder than most. Failing those, any."""
-        if not self.traits:
+        """The samples that are made up like most, and are no longer and no odder. Failing those, any."""
+        usual = self._usual_make_up()
+        alike = {index: traits for index, traits in self.traits.items() if traits.make_up == usual}
+        if not alike:
             return []
-        elements = statistics.median_high(traits.elements for traits in self.traits.values())
-        oddities = statistics.median_low(traits.oddities for traits in self.traits.values())
-        plain = [i for i, traits in self.traits.items() if traits.elements <= elements and traits.oddities <= oddities]
+        elements = statistics.median_high(traits.elements for traits in alike.values())
+        oddities = statistics.median_low(traits.oddities for traits in alike.values())
+        plain = [i for i, traits in alike.items() if traits.elements <= elements and traits.oddities <= oddities]
         suspects = {entries[0].index for entries in self.found()}
         unsuspected = [index for index in plain if index not in suspects]
-        return unsuspected if len(unsuspected) > 1 else plain or list(self.traits)
-
-
-def _measures(tensor: torch.Tensor) -> Iterator[tuple[str, int, float, str]]:
-    """Each with its direction, its value, and words that take the tensor's name."""
-    count = tensor.numel()
-    yield "length", _MOST, count, "is the longest: {} has {shape}"
-    yield "length", _LEAST, count, "is the shortest: {} has {shape}"
-    if not count:
-        return
-    if count == 1:
-        low = high = tensor.item()
-    else:
-        low, high = (bound.item() for bound in (tensor if tensor.dtype in _ORDERED else tensor.double()).aminmax())
-    if math.isnan(low):
-        yield "nan", _MOST, 0, "has NaN in {}"
-        return
-    kind = "real" if tensor.is_floating_point() else "whole"
-    if low == high and count > 1:
-        yield "uniform", _MOST, high, "has only the value {value:.10g} in {}"
-        yield "uniform", _LEAST, low, "has only the value {value:.10g} in {}"
-    yield kind, _MOST, high, "has the largest value in {}, {value:.10g}"
-    yield kind, _LEAST, low, "has the smallest value in {}, {value:.10g}"
-
-
-def _name(path: tree.Path) -> str:
-    if not path:
-        return "the batch"
-    return repr(str(path[-1])) if isinstance(path[-1], str) else tree.spell("batch", path)
-
-
-def _shape(tensor: torch.Tensor) -> str:
-    shape = tuple(tensor.shape[1:] if tensor.shape[:1] == (1,) and tensor.dim() > 1 else tensor.shape)
-    return f"length {shape[0]}" if len(shape) == 1 else f"shape {shape}"
+        return unsuspected if len(unsuspected) > 1 else plain or list(alike)

@@ -19,7 +19,6 @@ from .copies import Unreadable, own_sampler
 
 Batch = Sequence[Any]  # the indices of its samples
 _ALWAYS_READ = 1000  # batches, however late it is
-_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,25 @@ def of_indices(loader: Any, most_batches: int | None, policy: Policy, clock: Clo
     """For a data set that is indexed. Only the first `most_batches` of each epoch count."""
     sampler = loader.batch_sampler
     is_stock = type(sampler) is data.BatchSampler and isinstance(sampler.sampler, Sized)
-    if is_stock and not (most_batches and most_batches < len(sampler)):
+    is_whole = is_stock and not (most_batches and most_batches < len(sampler))
+    population = _shuffled(sampler, len(loader.dataset) if isinstance(loader.dataset, Sized) else 0)
+    if is_whole and (population is not None or type(sampler.sampler) is data.SequentialSampler):
+        return _of_epoch(_epoch(loader), population)
+    order = _drawn(loader, most_batches, policy, clock)
+    if is_whole:  # a sampler's length may be an estimate, so it counts only where the draws agree or fall short of it
         epoch = _epoch(loader)
-        plain = Order(SizeSet(epoch.steps), epoch.runs, epoch)
-        if _shuffles(sampler.sampler) and isinstance(sampler.sampler, (data.RandomSampler, data.DistributedSampler)):
-            return replace(plain, population=range(len(loader.dataset)), is_free=True)
-        if type(sampler.sampler) is data.SequentialSampler:
-            count = sum(size * steps for size, steps in epoch.runs)
-            starts = range(0, count, epoch.batch_size)
-            batches = [range(start, min(start + epoch.batch_size, count)) for start in starts]
-            return replace(plain, batches=batches, population=range(count))
-        drawn = _drawn(loader, None, 1, policy, clock)
-        return replace(plain, batches=drawn.batches, population=drawn.population, is_free=drawn.is_free)
-    return _drawn(loader, most_batches, policy.sampled_epochs, policy, clock)
+        if order.runs == epoch.runs or epoch.dataset_size >= policy.sampled_indices:
+            order = replace(order, sizes=SizeSet(epoch.steps), runs=epoch.runs, epoch=epoch, doubt="")
+    return order if population is None else replace(order, population=population, is_free=True)
+
+
+def _of_epoch(epoch: Epoch, shuffled: Sequence[Any] | None) -> Order:
+    order = Order(SizeSet(epoch.steps), epoch.runs, epoch)
+    if shuffled is not None:
+        return replace(order, population=shuffled, is_free=True)
+    count = sum(size * steps for size, steps in epoch.runs)
+    batches = [range(start, min(start + epoch.batch_size, count)) for start in range(0, count, epoch.batch_size)]
+    return replace(order, batches=batches, population=range(count))
 
 
 def _epoch(loader: Any) -> Epoch:
@@ -77,21 +82,25 @@ def _epoch(loader: Any) -> Epoch:
     return Epoch(len(sampler.sampler), sampler.batch_size, sampler.drop_last)
 
 
-def _shuffles(sampler: Any) -> bool:
-    """Whether it is one of torch's own that do no more than that. A library may have wrapped it for its ranks."""
+def _shuffled(sampler: Any, count: int) -> Sequence[Any] | None:
+    """The samples that it draws from, if it is one of torch's own shufflers. A library may have wrapped it."""
     while hasattr(sampler, "batch_sampler") or type(sampler) is data.BatchSampler:
         sampler = sampler.sampler if type(sampler) is data.BatchSampler else sampler.batch_sampler
     if type(sampler) is data.DistributedSampler:
-        return sampler.shuffle
-    return isinstance(sampler, _SHUFFLERS)
+        return range(count) if sampler.shuffle else None
+    if type(sampler) is data.WeightedRandomSampler:
+        return sampler.weights.nonzero().flatten().tolist()
+    if type(sampler) is data.SubsetRandomSampler:
+        return [_plain(index) for index in sampler.indices]
+    return range(len(sampler.data_source)) if isinstance(sampler, data.RandomSampler) else None
 
 
-def _drawn(loader: Any, most_batches: int | None, most_epochs: int, policy: Policy, clock: Clock) -> Order:
+def _drawn(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
     """Let a copy of the batch sampler run for some epochs."""
     epochs: list[list[Batch]] = []
     left, has_ended = policy.sampled_indices, True
     with own_sampler(loader.batch_sampler, loader.dataset) as sampler:
-        while len(epochs) < most_epochs and left > 0 and has_ended:
+        while len(epochs) < policy.sampled_epochs and left > 0 and has_ended:
             batches, has_ended = _one_epoch(sampler, len(epochs), most_batches, left, clock)
             if not batches or (epochs and not has_ended):  # it may serve for one epoch alone
                 has_ended = True
@@ -104,7 +113,7 @@ def _drawn(loader: Any, most_batches: int | None, most_epochs: int, policy: Poli
     seen = SizeSet(itertools.chain(*lengths))
     everything = list(itertools.chain(*epochs))
     population = list(dict.fromkeys(itertools.chain(*everything)))
-    order = Order(seen, batches=everything, population=population, is_free=_shuffles(loader.batch_sampler))
+    order = Order(seen, batches=everything, population=population)
     if not has_ended and isinstance(loader.batch_sampler, Sized):
         doubt = f"The batch sampler was read for {len(everything):,} batches only, so every smaller size counts too."
         return replace(order, sizes=SizeSet(range(1, seen.last + 1)), doubt=doubt)

@@ -13,6 +13,7 @@ from ..core.location import Location
 from ..errors import UsageError, describe
 from ..run import machine, settings
 from ..run.locate import is_users
+from .copies import Parts
 
 
 class LoaderRaised(UsageError):
@@ -26,9 +27,9 @@ class LoaderRaised(UsageError):
 
 
 class Samples:
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        """`dataset` is None for a stream, whose samples must have been kept."""
-        self.dataset, self.collate = dataset, collate
+    def __init__(self, parts: Parts) -> None:
+        """A stream's samples cannot be read again, so they must have been kept."""
+        self.parts, self.dataset, self.collate = parts, parts.dataset, parts.collate
         self.kept: dict[Any, Any] = {}  # a random transform would give another sample next time
 
     def read(self, index: Any) -> Any:
@@ -40,15 +41,15 @@ class Samples:
             raise LoaderRaised(f"reading sample {index}", error) from error
 
     def alone(self, sample: Any) -> Any:
-        """A batch of this one sample, to be measured; if the loader makes no such batch, the sample."""
+        """A batch of this one sample, to be measured; None if the collate function raises."""
         try:
-            return self.collate([tree.map_leaves(lambda _, leaf: leaf, sample)])  # it may take its samples apart
+            return self.collate([tree.map_leaves(_own, sample)])
         except Exception:
-            return sample
+            return None
 
     def batch(self, indices: Sequence[Any]) -> Any:
         """The same each time."""
-        with settings.generators_restored():
+        with settings.generators_restored(), self.parts.bound():
             for index in indices:
                 if index not in self.kept:
                     settings.seed(zlib.crc32(repr(index).encode()))

@@ -11,15 +11,14 @@ from torch.utils.data import DataLoader
 
 from ..core import tree
 from ..run import machine
-from .copies import own_dataset
 from .samples import LoaderRaised
 
 
-def batches_of(loader: Any) -> Iterator[list[Any]]:
+def batches_of(loader: Any, own_dataset: Any) -> Iterator[list[Any]]:
     """Each batch as a list of its samples."""
     workers = loader.num_workers
     twin = DataLoader(
-        loader.dataset if workers else own_dataset(loader.dataset, is_stream=True),  # a worker has a copy anyway
+        loader.dataset if workers else own_dataset,  # a worker has a copy anyway
         loader.batch_size,
         drop_last=loader.drop_last,
         num_workers=workers,
@@ -29,8 +28,6 @@ def batches_of(loader: Any) -> Iterator[list[Any]]:
         timeout=loader.timeout,
         generator=torch.Generator().manual_seed(0),
     )
-    if workers:
-        own_dataset(loader.dataset, is_stream=True)  # refuses one that draws on a queue or a file, as workers would
     count = 0
     try:
         for batch in twin:

@@ -10,15 +10,20 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from ..core import private
+from ..core import private, tree
 
+# Of ProcessGroup, in any supported torch. The lone group of some versions writes nothing to the outputs of the first.
+_LEFT_UNFILLED = (
+    "gather", "gather_single", "scatter", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base",
+    "all_to_all_single", "alltoall", "alltoall_base", "recv", "allgather", "all_gather_single", "_allgather_base",
+)  # fmt: skip
 _METHODS = (
-    "broadcast", "allreduce", "allreduce_coalesced", "reduce", "allgather", "all_gather_single", "_allgather_base",
-    "allgather_coalesced", "allgather_into_tensor_coalesced", "all_gather_single_coalesced", "gather", "gather_single",
-    "scatter", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced",
-    "all_to_all_single", "alltoall", "alltoall_base", "send", "recv", "barrier", "monitored_barrier",
+    *_LEFT_UNFILLED, "broadcast", "allreduce", "allreduce_coalesced", "reduce", "allgather_coalesced",
+    "allgather_into_tensor_coalesced", "all_gather_single_coalesced", "reduce_scatter_tensor_coalesced", "send",
+    "barrier", "monitored_barrier",
 )  # fmt: skip
 
 
@@ -42,6 +47,21 @@ def _stand_in(name: str, method: Any, thread: int) -> Callable[..., Any]:
             return method.__get__(group)(*args, **kwargs)
         if private.faking():
             raise private.fake_limitation(f"it makes a collective call ({name})")
-        return getattr(private.lone_group(group.rank(), group.size()), name)(*args, **kwargs)
+        work = getattr(private.lone_group(group.rank(), group.size()), name)(*args, **kwargs)
+        if name in _LEFT_UNFILLED and args:
+            _fill(tree.tensors(args[0]), tree.tensors(args[1:2]), group.rank())
+        return work
 
     return collective
+
+
+@torch.no_grad()
+def _fill(outputs: list[torch.Tensor], inputs: list[torch.Tensor], rank: int) -> None:
+    """Each output gets this rank's part of what it sent, or zeros if it sent nothing."""
+    sent = torch.cat([tensor.flatten() for tensor in inputs]) if inputs else None
+    for output in outputs:
+        if sent is None or not len(sent):
+            output.zero_()
+        else:
+            places = (torch.arange(output.numel(), device=sent.device) + rank * output.numel()) % len(sent)
+            output.copy_(sent[places].view(output.shape))

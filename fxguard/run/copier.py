@@ -46,7 +46,6 @@ _MACHINERY = (
 _TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer", "accelerate.accelerator")
 # Another thread or process is at the other end of these, and would never hear from a copy.
 _CHANNELS = ("queue", "multiprocessing", "asyncio")
-_TOO_LARGE = (Dataset, DataLoader, np.memmap)
 _LARGE_ARRAY = 2**26  # bytes
 _MAPPINGS = (OrderedDict, defaultdict, dict)
 _TABLES = frozenset({OrderedDict, dict, set})
@@ -57,6 +56,8 @@ class _NotCopied(Exception):
 
 
 class Copier:
+    too_large: tuple[type, ...] = (Dataset, DataLoader, np.memmap)
+
     def __init__(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """`substitute` gives each tensor's stand-in."""
         self.substitute = substitute
@@ -236,7 +237,7 @@ class Copier:
             return value
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
-        if isinstance(value, _TOO_LARGE) or _belongs_to(kind, _CHANNELS):
+        if isinstance(value, self.too_large) or _belongs_to(kind, _CHANNELS):
             raise _NotCopied
         if isinstance(value, np.ndarray):
             return self._array(value)

@@ -34,6 +34,7 @@ class Example:
     regular: bool = True  # whether each shape follows from the size alone, as that of a packed sequence does not
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
     of_samples: Callable[[Sequence[Any]], Inputs] | None = None  # of a loader, by their indices
+    first_samples: tuple[Any, ...] = ()  # those of a loader's first batch, unless it shuffles
     mixes_rows: bool = True  # whether any choice of its rows is a batch that the job may meet
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..contract.records import Product, Role
 from ..core import contents, private, tree
+from .stepper import Stepper
 
 
 def non_finite(
@@ -31,7 +32,8 @@ def non_finite(
     if spoilt:
         from_the_start = {product for product, value in _state(original) if product in spoilt and not is_finite(value)}
         found.update({product: nan for product, nan in spoilt.items() if product not in from_the_start})
-    for name, parameter in model.named_parameters():
+    is_scaled = isinstance(model, Stepper) and model.scales_gradients
+    for name, parameter in () if is_scaled else model.named_parameters():
         if not is_finite(parameter.grad):
             found[Product(f"the gradient of {name}", Role.PARAMETER, _owner(name))] = _has_nan(parameter.grad)
     return found

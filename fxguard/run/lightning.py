@@ -1,35 +1,30 @@
-"""Run a LightningModule's own steps, with a trainer that logs and saves nothing. Lightning is never imported here."""
+"""Run a LightningModule's own steps."""
 
 from __future__ import annotations
 
-import functools
-import importlib
+import contextlib
+import dis
 import inspect
-import logging
-import sys
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator
+from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..core import tree
+from .names import is_library_function, usage_of
+from .quiet_trainer import TRAINER, package_of
 from .stepper import Caller, Step
 
-PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _STEPS = {True: "training_step", False: "validation_step"}
-_TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
+_BATCH_ENDS = {True: "on_train_batch_end", False: "on_validation_batch_end"}
 _EPOCH_HOOKS = (
     "on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end",
     "on_validation_epoch_start", "on_validation_epoch_end",
 )  # fmt: skip
-_TRAINER = "_trainer"  # where a module keeps it; the property raises if there is none
-
-
-def package_of(module: nn.Module) -> Any:
-    """The package whose LightningModule this is, or None."""
-    loaded = (sys.modules[name] for name in PACKAGES if name in sys.modules)
-    return next((package for package in loaded if isinstance(module, package.LightningModule)), None)
+_MAIN_LOSS = re.compile(r"((train|val|valid|validation)[_/. -])?loss([_/. -](train|val))?", re.IGNORECASE)
+_WRITES = re.compile(r"[a-z]\w*_|(reset|clear|init|pop).*")  # methods that change what they are called on
 
 
 def has_own(module: nn.Module, hook: str) -> bool:
@@ -42,132 +37,96 @@ def modes_with_a_step(module: nn.Module, modes: tuple[bool, ...]) -> tuple[bool,
 
 
 class LightningStep(Step):
-    """`training_step` in training mode, and `validation_step` in eval mode, after the module's batch hooks."""
+    """`training_step` in training mode, and `validation_step` in eval mode, with the module's batch hooks."""
 
     must_give_a_loss = False  # None skips a batch
 
     def __init__(self, loader_index: int | None = None) -> None:
         """`loader_index` is given if there are several loaders."""
         self.loader_index = loader_index
+        self.epoch_length = 0  # in steps; 0 if it is unknown
+        self.count = 0  # it counts only for a module that asks how far the run is, since it is state to be followed
+        self.unfinished: tuple[Any, ...] = ()  # the arguments for the hook that ends the last step
 
     def describe(self, training: bool) -> str:
         return _STEPS[training]
 
     def code(self, model: nn.Module, training: bool) -> Any:
-        return getattr(type(model), self.describe(training))
+        return getattr(type(model), _STEPS[training])
+
+    def has_mode(self, model: nn.Module, training: bool) -> bool:
+        return has_own(model, _STEPS[training])
+
+    def left_out(self, model: nn.Module) -> list[str]:
+        return ["callbacks, the hooks at the ends of an epoch, and later epochs of state that those reset"]
 
     def __call__(self, model: Any, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
-        (batch,), index = args, self.loader_index or 0
-        precision = model.trainer.precision_plugin
-        model.trainer.begin_step(model.training)
-        batch = precision.convert_input(batch)
+        training, precision = model.training, model.trainer.precision_plugin
+        self._finish_last_step(model)
+        epochs, batch_index = divmod(self.count, self.epoch_length) if self.epoch_length else (0, self.count)
+        model.trainer.begin_step(training, self.count * training, epochs * training)
+        batch = self._transferred(model, precision.convert_input(args[0]))
+        numbers = (batch_index,) if self.loader_index is None else (batch_index, self.loader_index)
+        method, result = getattr(model, _STEPS[training]), None
+        takes_numbers = len(inspect.signature(method).parameters) > 1
+        if not training or model.on_train_batch_start(batch, batch_index) != -1:
+            with precision.train_step_context() if training else precision.val_step_context():
+                result = method(batch, *numbers) if takes_numbers else method(batch)
+        if has_own(model, _BATCH_ENDS[training]):
+            outputs = {"loss": result} if training and not isinstance(result, dict) else result
+            self.unfinished = tree.map_tensors(lambda tensor: tensor.detach(), (outputs, batch, *numbers))
+        self.count += bool(self.unfinished) or model.trainer.has_read_progress or _reads_batch_index(model)
+        return result
+
+    def _transferred(self, model: Any, batch: Any) -> Any:
+        index = self.loader_index or 0
         batch = model.on_before_batch_transfer(batch, index)
         if has_own(model, "transfer_batch_to_device"):
             batch = model.transfer_batch_to_device(batch, model.device, index)
-        batch = model.on_after_batch_transfer(batch, index)
-        numbers = (0,) if self.loader_index is None else (0, index)
-        if model.training and model.on_train_batch_start(batch, 0) == -1:
-            return None
-        method = getattr(model, self.describe(model.training))
-        takes_numbers = len(inspect.signature(method).parameters) > 1
-        with precision.train_step_context() if model.training else precision.val_step_context():
-            return method(batch, *numbers) if takes_numbers else method(batch)
+        return model.on_after_batch_transfer(batch, index)
+
+    def _finish_last_step(self, model: Any) -> None:
+        """Only now, since the hook may write to what that step's backward has needed."""
+        if self.unfinished:
+            with contextlib.suppress(KeyError, AttributeError, TypeError):  # it reads what a real trainer would have
+                getattr(model, _BATCH_ENDS[model.training])(*self.unfinished)
 
     def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
-        """The hooks are not run, since they log and save. One that names the state, or calls a method, may reset it."""
-        hooks = [getattr(type(model), hook) for hook in _EPOCH_HOOKS if has_own(model, hook)]
-        named = {name for hook in hooks for name in inspect.unwrap(hook).__code__.co_names}
-        stock = package_of(model).LightningModule
-        calls_a_method = any(hasattr(type(model), name) and not hasattr(stock, name) for name in named)
-        return calls_a_method or any(name.partition(".")[0].partition("[")[0] in named for name in state)
+        """The hooks are not run, since they evaluate and save. Their code is read for a write to this state."""
+        names = {part for name in state for part in re.findall(r"[A-Za-z_]\w*", name)}
+        for usage in (usage_of(function.__code__) for function in _run_between_epochs(model)):
+            may_write = usage.stores_items or any(map(_WRITES.fullmatch, usage.attributes))
+            if names & usage.assigned_attributes or (may_write and names & usage.attributes):
+                return True
+        return False
 
     def also_made(self, model: Any) -> dict[tree.Name, Any]:
         """A step that returns nothing has its loss among what it logs. Other figures may well be NaN for one batch."""
         logged = model.trainer.logged.items()
-        return {tree.Name(f"the logged {name}"): value for name, value in logged if "loss" in name.lower()}
+        return {tree.Name(f"the logged {name}"): value for name, value in logged if _MAIN_LOSS.fullmatch(name)}
 
 
-def quieten(model: nn.Module) -> None:
-    """Give each LightningModule in a run's copy a trainer of its own."""
-    for module in model.modules() if any(name in sys.modules for name in PACKAGES) else ():
-        if package := package_of(module):
-            attached = vars(module).get(_TRAINER)
-            trainer = QuietTrainer(attached or _blank_trainer(package), module, package)
-            own = {name: getattr(trainer, f"module_{name}") for name in _TAKEN_OVER}
-            vars(module).update(own, **{_TRAINER: trainer})
+def _reads_batch_index(model: nn.Module) -> bool:
+    hooks = [_STEPS[model.training], *(["on_train_batch_start"] if model.training else [])]
+    for hook in (hook for hook in hooks if has_own(model, hook)):
+        code = inspect.unwrap(getattr(type(model), hook)).__code__
+        for name in code.co_varnames[2:3] if code.co_argcount > 2 else ():
+            operands = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+            if name in code.co_cellvars or any(name in (v if isinstance(v, tuple) else (v,)) for v in operands):
+                return True
+    return False
 
 
-@functools.cache
-def _blank_trainer(package: Any) -> Any:
-    """For a module that has none yet."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it would announce the machine's devices
-    try:
-        return package.Trainer(accelerator="cpu", devices=1, max_epochs=1, barebones=True)
-    finally:
-        logging.disable(before)
-
-
-class QuietTrainer:
-    """Reads go to the real trainer. Writes stay here, and the optimizers are those of the run's copy."""
-
-    __slots__ = ("own", "real")  # with no `__dict__`, no search of a module's state leads into the real trainer
-    own: dict[str, Any]
-    real: Any
-
-    def __init__(self, real: Any, module: nn.Module, package: Any) -> None:
-        logger = importlib.import_module(f"{package.__name__}.loggers.logger").DummyLogger()
-        own = {"lightning_module": module, "model": module, "logger": logger, "loggers": [logger], "logged": {}}
-        object.__setattr__(self, "own", own)
-        object.__setattr__(self, "real", real)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__slots__:
-            raise AttributeError(name)
-        return self.own[name] if name in self.own else getattr(self.real, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self.own[name] = value
-
-    def begin_step(self, training: bool) -> None:
-        self.own.update(training=training, validating=not training, evaluating=not training, sanity_checking=False)
-        self.logged.clear()
-
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    @property
-    def optimizers(self) -> list[Any]:
-        return self._configured(torch.optim.Optimizer)
-
-    def _configured(self, kind: type) -> list[Any]:
-        if "configured" not in self.own:
-            self.own["configured"] = self.lightning_module.configure_optimizers()
-        return list(dict.fromkeys(leaf for _, leaf in tree.leaves(self.own["configured"]) if isinstance(leaf, kind)))
-
-    # In place of the module's methods of these names.
-
-    def module_log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(value, torch.Tensor) and value.numel() != 1:
-            raise ValueError(f"self.log({name!r}, ...) needs one number, and got shape {tuple(value.shape)}")
-        self.logged[name] = value
-
-    def module_log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
-        for name, value in dictionary.items():
-            self.module_log(name, value)
-
-    def module_print(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def module_optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        return _alone_if_single(self.optimizers)
-
-    def module_lr_schedulers(self) -> Any:
-        return _alone_if_single(self._configured(torch.optim.lr_scheduler.LRScheduler)) or None
-
-    def module_manual_backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        loss.backward(*args, **kwargs)
-
-
-def _alone_if_single(items: list[Any]) -> Any:
-    return items[0] if len(items) == 1 else items
+def _run_between_epochs(model: nn.Module) -> Iterator[FunctionType]:
+    """The user's own hooks on the module and its callbacks, and the methods that those may call."""
+    callbacks = getattr(vars(model).get(TRAINER), "callbacks", [])
+    classes = {type(holder) for holder in (*model.modules(), *callbacks)}
+    waiting, seen = list(_EPOCH_HOOKS), set(_EPOCH_HOOKS)
+    while waiting:
+        name = waiting.pop()
+        for method in (inspect.getattr_static(cls, name, None) for cls in classes):
+            function = inspect.unwrap(method) if isinstance(method, FunctionType) else None
+            if isinstance(function, FunctionType) and (name in _EPOCH_HOOKS or not is_library_function(function)):
+                yield function
+                waiting += usage_of(function.__code__).attributes - seen
+                seen.update(waiting)

@@ -47,33 +47,35 @@ def is_library_function(function: FunctionType) -> bool:
 
 def is_cached_function(value: Any) -> bool:
     """Whether this is one of the user's functions under `functools.lru_cache`."""
-    inner = value.__wrapped__ if type(value) is type(_usage) else None
+    inner = value.__wrapped__ if type(value) is type(usage_of) else None
     return isinstance(inner, FunctionType) and not is_library_function(inner)
 
 
-class _Usage(NamedTuple):
+class Usage(NamedTuple):
     read: frozenset[str]  # globals
     assigned: frozenset[str]  # globals
     attributes: frozenset[str]
     assigned_attributes: frozenset[str]
     constants: frozenset[str]  # which `getattr` may be given
     imports: frozenset[str]
+    stores_items: bool
 
 
 @functools.lru_cache(maxsize=4096)
-def _usage(code: CodeType) -> _Usage:
+def usage_of(code: CodeType) -> Usage:
     steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
 
     def names(*operations: str) -> frozenset[str]:
         return frozenset(step.argval for step in steps if step.opname in operations and type(step.argval) is str)
 
-    return _Usage(
+    return Usage(
         names("LOAD_GLOBAL"),
         names("STORE_GLOBAL", "DELETE_GLOBAL"),
         names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
         names("STORE_ATTR", "DELETE_ATTR"),
         names("LOAD_CONST"),
         names("IMPORT_NAME"),
+        any(step.opname in ("STORE_SUBSCR", "STORE_SLICE") for step in steps),
     )
 
 
@@ -124,7 +126,7 @@ class Names:
     def add_globals(self, function: FunctionType) -> None:
         if is_library_function(function) or not self._is_new(function, "globals"):
             return
-        usage = _usage(function.__code__)
+        usage = usage_of(function.__code__)
         self._may_call(usage.attributes | usage.constants)
         self.uses_threads |= any(name.partition(".")[0] in _THREAD_PACKAGES for name in usage.imports)
         in_use = _in_use_by_other_threads(function.__globals__)

@@ -28,7 +28,7 @@ from ..emit.patch import install
 from ..emit.plan import obstacle
 from ..errors import describe
 from ..repair import Plan, Repair, Site
-from . import lightning, machine, replicas, sandbox
+from . import machine, quiet_trainer, replicas, sandbox
 from .copier import Copier
 from .example import Example, fresh
 from .locate import definition
@@ -105,7 +105,9 @@ class Program:
         """For the steps that come before the case's own. Steps of one size share theirs."""
 
         def of_size(size: int) -> Inputs:
-            rows = self.example.size
+            rows, first = self.example.size, self.example.first_samples
+            if size == len(first):
+                return self.inputs(Case(size, samples=first))
             can_vary = self.example.regular and size <= rows  # no job sees the very same batch twice in a row
             return self.inputs(Case(size, tuple(range(rows, rows + size)) if can_vary else None))
 
@@ -166,7 +168,7 @@ class Program:
         if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
             model.train(self.training)
         replicas.keep_from_waiting(model, self.shares_statistics)
-        lightning.quieten(model)
+        quiet_trainer.quieten(model)
         if isinstance(model, Stepper):
             model.watch_gradients()
         if self.prepare:

@@ -88,6 +88,7 @@ class Reach(NamedTuple):
 
     shared: list[str]  # names the objects with state that cannot be copied
     exposed: set[int]  # the storages that must not be lent
+    has_loader_iterator: bool  # whose batches runs would use up
 
 
 def reach(roots: dict[str, Any]) -> Reach:
@@ -102,5 +103,6 @@ def reach(roots: dict[str, Any]) -> Reach:
     for name, root in roots.items():
         copier.named(root, name)
     uses_threads = copier.names.uses_threads  # whose writes no guard would see
+    has_loader_iterator = any(issubclass(type(value), private.LoaderIterator) for value in copier.originals())
     copier.release()
-    return Reach(copier.shared, storages if uses_threads else set())
+    return Reach(copier.shared, storages if uses_threads else set(), has_loader_iterator)

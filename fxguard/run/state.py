@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -16,16 +17,20 @@ from torch import nn
 
 from ..contract.records import Value
 from ..core import private
+from ..emit.clone import slots_of
 from ..emit.patch import RepairedMethod, Replicator
 from . import sandbox
-from .lightning import QuietTrainer
+from .quiet_trainer import QuietTrainer
 from .recorder import Recorder
 from .weights import is_plain
 
 _DEPTH = 4  # of containers and objects below an attribute
 _MOST_ITEMS = 64  # of one container
-_MOST_COUNTS = 16  # in a tensor; a larger one holds data, not cursors
-_CLOSED = (nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer)
+_MOST_COUNTS = 128  # in a tensor; a larger one holds data, not cursors
+_CLOSED = (
+    nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer,
+    torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler,  # a schedule ends with its job
+)  # fmt: skip
 _COUNTING = frozenset({"add", "add_", "sub", "sub_", "fill_", "copy_", "clone", "detach", "to"})
 
 #: One whole number in the state: the name of its slot, and its position there.
@@ -108,8 +113,10 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, Any, Put]]:
     for path, module in dict.fromkeys((("", model), *model.named_modules())):
         if isinstance(module, (private.BatchNormBase, torch.jit.ScriptModule)):
             continue  # running statistics steer nothing
+        parameters, buffers, _ = private.slot_tables(module)
         for table, items in (
-            (private.buffer_slots(module), private.buffer_slots(module).items()),
+            (parameters, parameters.items()),
+            (buffers, buffers.items()),
             (vars(module), private.own_attributes(module)),
         ):
             for name, value in list(items):
@@ -124,9 +131,12 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
     elif isinstance(node, (list, tuple, deque)):
         for at, item in enumerate(node):
             yield f"[{at}]", item, functools.partial(_put_in_list, node, at) if isinstance(node, list) else None
-    elif type(node).__dictoffset__:
-        for key, item in vars(node).items():
+    else:
+        for key, item in vars(node).items() if type(node).__dictoffset__ else ():
             yield f".{key}", item, functools.partial(operator.setitem, vars(node), key)
+        for slot in slots_of(type(node)):
+            with contextlib.suppress(AttributeError):  # it is not set
+                yield f".{slot.__name__}", slot.__get__(node), functools.partial(slot.__set__, node)
 
 
 def _put_in_list(items: list[Any], at: int, value: Any) -> None:

@@ -47,6 +47,13 @@ class Step:
     def describe(self, training: bool) -> str:
         return self.name
 
+    def has_mode(self, model: nn.Module, training: bool) -> bool:
+        return True
+
+    def left_out(self, model: nn.Module) -> list[str]:
+        """The parts of the job's real step that this one lacks. Each reads well after "Not checked:"."""
+        return []
+
     def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
         """Whether the job may reset any of this state between its epochs."""
         return False
@@ -73,6 +80,8 @@ class Caller(nn.Module):
 
 class Stepper(nn.Module):
     """Its forward is the step. The model's modules and weights keep their own paths in it."""
+
+    scales_gradients = False  # by a GradScaler, which expects them to overflow and then skips the update
 
     def __init__(self, model: nn.Module, step: Step, others: Mapping[str, nn.Module], spread: Spread | None) -> None:
         """`others` are the modules that the step uses beside the model. `spread` stands in for a parallel wrapper."""
@@ -115,7 +124,10 @@ class Stepper(nn.Module):
             returned = self.step(given, self.caller, *args, **kwargs)
         if isinstance(returned, Mapping) and "loss" in returned:
             returned = returned["loss"]
-        stepped = Stepped({LOSS: returned, **self.step.also_made(self.model)})
+        stepped = Stepped({LOSS: returned})
+        if returned is None and self.training and not self.gradients:
+            return stepped  # it has skipped this batch, perhaps for a NaN
+        stepped.update(self.step.also_made(self.model))
         if not self.spread or self.spread.replicas == 1:  # a replica's result has only some of the rows
             stepped.update(_output_among(results))
         stepped.ran_backward = bool(self.gradients)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..errors import UsageError, UsageTypeError
@@ -102,18 +103,27 @@ def step_of(model: nn.Module, loss: Any, step: Any) -> Step | None:
 
 
 def stepper_of(model: nn.Module, step: Step, spread: Spread | None) -> Stepper:
-    return Stepper(model, step, _other_modules(model, step), spread)
+    reached = _reached_beside(model, step)
+    stepper = Stepper(model, step, _outermost_modules(model, reached), spread)
+    scalers = [value for value in reached if issubclass(type(value), torch.amp.GradScaler)]
+    stepper.scales_gradients = any(scaler.is_enabled() for scaler in scalers)
+    return stepper
 
 
-def _other_modules(model: nn.Module, step: Step) -> dict[str, nn.Module]:
-    """The outermost modules that the step can reach beside the model, such as a criterion, named by their classes."""
+def _reached_beside(model: nn.Module, step: Step) -> list[Any]:
     copier = Copier(lambda tensor: tensor)
     for module in model.modules():
         copier.share(module)
     copier.copy(step)
     own = set(map(id, model.modules()))
-    reached = [value for value in copier.originals() if issubclass(type(value), nn.Module) and id(value) not in own]
+    reached = [value for value in copier.originals() if id(value) not in own]
     copier.release()
+    return reached
+
+
+def _outermost_modules(model: nn.Module, values: list[Any]) -> dict[str, nn.Module]:
+    """Such as a criterion or a teacher, named by their classes."""
+    reached = [value for value in values if issubclass(type(value), nn.Module)]
     reached = [module for module in reached if all(inner is not model for inner in module.modules())]
     held = {id(inner) for module in reached for inner in module.modules() if inner is not module}
     found: dict[str, nn.Module] = {}

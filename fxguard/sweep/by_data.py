@@ -12,14 +12,17 @@ import torch
 from ..contract.cover import Cover
 from ..contract.records import Case, Kind, Value
 from ..core import tree
+from ..loader.data import Data
 from ..run.repeats import refuses_repeats
+from .by_chance import sizes_that_chance_fails
 from .ledger import Ledger, label
 
 
-def vary_rows(ledger: Ledger) -> bool:
+def vary_rows(ledger: Ledger, data: Data | None) -> bool:
     """Fill a batch with each row of the example, and then with one row of one kind among rows of another.
 
-    Returns whether some choice of rows fails. That can recur at any size, so every size then fails.
+    Returns whether every size fails for some choice of rows. Such a choice can recur at any size, unless a loader's
+    own data shows that it is too unlikely in a large batch.
     """
     example, policy = ledger.example, ledger.policy
     if example.size < 2 or not example.regular or not example.mixes_rows:
@@ -55,12 +58,16 @@ def vary_rows(ledger: Ledger) -> bool:
         tried.setdefault(behaviour, cover)
         if len(rows) == 1:
             kinds.setdefault(behaviour, min(rows))
-    ledger.other_data = ""
     works = [not cover.symptom for cover in tried.values()]
     rows_are_to_blame = not all(works) and (not baseline.symptom or any(works))
+    sizes = ledger.sizes if rows_are_to_blame else None
+    if rows_are_to_blame and data:
+        sizes = sizes_that_chance_fails(ledger, data, size)
+    ledger.other_data = ""
     for cover in tried.values():
-        ledger.enter(cover, (), fails_at=ledger.sizes if rows_are_to_blame else None)
-    return rows_are_to_blame
+        if sizes is None or sizes or not cover.symptom:
+            ledger.enter(cover, (), fails_at=sizes)
+    return sizes == ledger.sizes
 
 
 def _is_only_too_uniform(ledger: Ledger, cover: Cover) -> bool:

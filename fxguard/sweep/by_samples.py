@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,36 +16,41 @@ from ..sizes import SizeSet
 from .ledger import Ledger, label
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     case: Case
     sizes: SizeSet  # at which its failure counts
 
 
-def run_picks(ledger: Ledger, data: Data, is_split: bool) -> None:
-    """`is_split` says that replicas share each batch, so that the loader's own batches reach none of them whole."""
+def run_picks(ledger: Ledger, data: Data, is_split: bool) -> list[Trial]:
+    """Gives the trials of the longest and shortest samples, which state from an earlier batch may not fit.
+
+    `is_split` says that replicas share each batch, so that the loader's own batches reach none of them whole.
+    """
     ledger.other_data = "the loader's chosen samples"
     for samples, error in data.broken:
         case = Case(ledger.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
-        _enter_loaders_error(ledger, _Trial(case, ledger.sizes), error)
+        _enter_loaders_error(ledger, Trial(case, ledger.sizes), error)
     seen: set[frozenset[Any]] = set()
-    budget = float(ledger.policy.picks_cost)
+    budget, lengths = float(ledger.policy.picks_cost), []
     for pick in data.picks:
         for trial in _trials(ledger, data, pick, may_be_whole=budget > 0 and not is_split):
             if (chosen := frozenset(trial.case.samples or ())) not in seen:
                 seen.add(chosen)
                 budget -= _run(ledger, data, trial)
+            lengths += [trial] if pick.is_about_length else []
     for size in ledger.sizes if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes else ():
         _require_collating(ledger, data, size)
     ledger.other_data = ""
     if not is_split:
         _excuse_sizes_of_one_batch(ledger, data)
+    return lengths
 
 
-def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[_Trial]:
+def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[Trial]:
     sizes, suspect = ledger.sizes, pick.suspects[0]
     size = len(pick.batch)
     if size in sizes and may_be_whole and ledger.runner.can_run(size):
-        yield _Trial(Case(size, samples=tuple(pick.batch), note=pick.why, suspect=suspect), SizeSet([size]))
+        yield Trial(Case(size, samples=tuple(pick.batch), note=pick.why, suspect=suspect), SizeSet([size]))
         return
     if pick.is_whole:
         return  # it is of interest only as a whole
@@ -53,25 +59,33 @@ def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Itera
         samples = (suspect, *[index for index in others if index != suspect], *others)[:size]
         return Case(size, samples=samples, note=pick.why, suspect=suspect)
 
-    # Chance may well fill a small batch with such samples, but not a large one.
-    is_small = not size and sizes.first <= min(ledger.policy.small_batch, len(pick.suspects))
+    # It may land in the smallest batch. Chance may well fill that with such samples, but not a large one.
+    is_small = not size and sizes.first <= ledger.policy.small_batch
     if is_small:
-        yield _Trial(among(pick.suspects, sizes.first), SizeSet([sizes.first]))
+        others = pick.suspects if sizes.first <= len(pick.suspects) else data.ordinary(sizes.first)
+        yield Trial(among(others, sizes.first), SizeSet([sizes.first]))
     rest = SizeSet([size]) if size in sizes else sizes.above(sizes.first) if is_small else sizes
     if rest:
         usual = min(ledger.example.size, rest.last)
-        yield _Trial(among(data.ordinary(usual), usual), rest)
+        yield Trial(among(data.ordinary(usual), usual), rest)
 
 
-def _run(ledger: Ledger, data: Data, trial: _Trial) -> float:
+def _run(ledger: Ledger, data: Data, trial: Trial) -> float:
     """Gives the cost."""
     runner, case = ledger.runner, trial.case
     try:
         cover = runner.run(case)
     except LoaderRaised as error:
-        _enter_loaders_error(ledger, trial, error)
+        _enter_loaders_error(ledger, trial._replace(case=_blamed_for_collating(data, case)), error)
         return 0.0
     if not cover.symptom:
+        return cover.trace.cost
+    largest = trial.sizes.last
+    if case.size < largest and runner.can_run(largest):  # a few samples stood in for many, and may be all alike
+        full = replace(case, size=largest, samples=(case.suspect, *data.ordinary(largest)[1:]))
+        with contextlib.suppress(LoaderRaised):
+            trial = trial if runner.run(full).symptom else Trial(case, trial.sizes.up_to(case.size))
+    if not trial.sizes:
         return cover.trace.cost
     plain = runner.run(Case(case.size))
     if label(cover) != label(plain):
@@ -107,6 +121,12 @@ def _blamed(ledger: Ledger, data: Data, cover: Cover) -> Cover:
     return replace(cover, trace=replace(cover.trace, case=case))
 
 
+def _blamed_for_collating(data: Data, case: Case) -> Case:
+    """Picks come in the order of their oddness."""
+    odd = next((pick for pick in data.picks if not pick.is_whole and pick.suspects[0] in (case.samples or ())), None)
+    return replace(case, suspect=odd.suspects[0], note=odd.why) if odd else case
+
+
 def _fails_alone(ledger: Ledger, data: Data, cover: Cover) -> bool:
     """Whether the suspect fails so by itself, and some other sample does not. Ordinary batches may hold its like."""
 
@@ -125,10 +145,10 @@ def _require_collating(ledger: Ledger, data: Data, size: int) -> None:
     try:
         data.samples.batch(samples)
     except LoaderRaised as error:
-        _enter_loaders_error(ledger, _Trial(Case(size, samples=samples), SizeSet([size])), error)
+        _enter_loaders_error(ledger, Trial(Case(size, samples=samples), SizeSet([size])), error)
 
 
-def _enter_loaders_error(ledger: Ledger, trial: _Trial, error: LoaderRaised) -> None:
+def _enter_loaders_error(ledger: Ledger, trial: Trial, error: LoaderRaised) -> None:
     location = error.location or ledger.program.origin or ledger.program.location()
     symptom = Symptom(Kind.LOADER, error.text, Site("", None), location, error_type=error.error_type)
     trace = Trace(trial.case, ledger.program.training, real=True, error=symptom)

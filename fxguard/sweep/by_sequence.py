@@ -14,6 +14,7 @@ from ..core import tree
 from ..repair import Site
 from ..run.stepper import Stepper
 from ..sizes import SizeSet, union
+from .by_samples import Trial
 from .ledger import Ledger, label
 from .pattern import UNKNOWN, Effort, Probe, find_pattern
 from .survey import Survey, survey
@@ -23,34 +24,45 @@ _NOT_FOLLOWED = "the state that steps leave for each other neither failed nor re
 _MOST_STEPS = 8  # of an epoch, that are run with backward
 
 
-def follow_state(ledger: Ledger, batches: Batches) -> None:
+def follow_state(ledger: Ledger, batches: Batches, lengths: Sequence[Trial]) -> None:
+    """`lengths` are batches with a loader's longest and shortest samples."""
     if not ledger.reference.leaves:
         return
+    ledger.other_data = "sequences of steps"
+    _excuse_sizes_that_never_come_first(ledger, batches.runs)
     failing = union(cover.failure.sizes for cover in ledger.covers if cover.failure)
     sizes = ledger.sizes - failing - union(sizes for sizes, _ in ledger.undecided)
-    ledger.other_data = "sequences of steps"
-    follower = _Follower(ledger, sizes, _most_steps(ledger, batches))
+    follower = _Follower(ledger, sizes, batches)
+    runs = tuple(run for run in batches.runs if run[0] in sizes)
     if sizes and follower.may_matter():
-        if runs := tuple(run for run in batches.runs if run[0] in sizes):
+        if runs:
             follower.follow_epochs(runs, is_whole=runs == batches.runs)
         else:
             follower.follow_each_size()
+    if sizes and not ledger.later_failures:
+        follower.follow_lengths(runs[0][0] if runs else sizes.up_to(ledger.reference.size).last, lengths)
     ledger.other_data = ""
 
 
-def _most_steps(ledger: Ledger, batches: Batches) -> int:
-    limits = [ledger.policy.horizon, batches.most_steps]
-    subject = ledger.program.model
-    if isinstance(subject, Stepper) and subject.step.resets_each_epoch(subject.model, ledger.reference.leaves):
-        limits.append(sum(count for _, count in batches.runs))
-    return min(filter(None, limits))
+def _excuse_sizes_that_never_come_first(ledger: Ledger, runs: Runs) -> None:
+    """A layer that sets itself up from its first batch may fail on one row, and a job never starts with its last."""
+    runner, first = ledger.runner, runs[0][0] if runs else 0
+    for size in {size for size, _ in runs} - {first}:
+        covers = [cover for cover in ledger.covers if cover.failure and size in cover.failure.sizes]
+        if not covers or not (runner.can_run(first) and runner.can_run(size)):
+            continue
+        for cover in covers:
+            assert cover.failure is not None
+            case = replace(cover.case, before=(first,)) if cover.size == size else Case(size, before=(first,))
+            if cover.real and cover.failure.kind is not Kind.LOADER and not runner.trial(case, ()).symptom:
+                ledger.enter(cover, fails_at=cover.failure.sizes - [size])
 
 
 class _Follower:
-    def __init__(self, ledger: Ledger, sizes: SizeSet, most_steps: int) -> None:
+    def __init__(self, ledger: Ledger, sizes: SizeSet, batches: Batches) -> None:
         """`sizes` are those at which one step works."""
         self.ledger, self.runner, self.policy = ledger, ledger.runner, ledger.policy
-        self.sizes, self.most_steps = sizes, most_steps
+        self.sizes, self.batches = sizes, batches
         self.sequences: dict[tuple[int, ...], Cover] = {}
         self.shown: dict[Hashable, list[Cover]] = {}  # the sequences that fail, by their labels
         self.inferred = SizeSet()
@@ -59,6 +71,14 @@ class _Follower:
     @cached_property
     def survey(self) -> Survey:
         return survey(self.ledger.program, self.ledger.reference.size)
+
+    @cached_property
+    def most_steps(self) -> int:
+        limits, subject = [self.policy.horizon, self.batches.most_steps], self.ledger.program.model
+        state = [name for name, _ in self.survey.cursors] or self.ledger.reference.leaves
+        if isinstance(subject, Stepper) and subject.step.resets_each_epoch(subject.model, state):
+            limits.append(sum(count for _, count in self.batches.runs))
+        return min(filter(None, limits))
 
     def may_matter(self) -> bool:
         """A first look, at small sizes. Most state turns out to be a count, or a result that is kept for a plot."""
@@ -126,6 +146,14 @@ class _Follower:
         if walked.end is End.UNDECIDED and not failures:
             self.ledger.undecided.append((sizes, _NOT_FOLLOWED))
 
+    def follow_lengths(self, first: int, trials: Sequence[Trial]) -> None:
+        """A cache may be sized by the length of the first batch too."""
+        for case, sizes in trials if first and self.runner.can_run(first) else ():
+            if sizes & self.sizes and case in self.runner.real and not self.runner.run(case).symptom:
+                cover = self.runner.trial(replace(case, before=(first,)), ())
+                if cover.symptom and cover.symptom.kind is not Kind.STATE:
+                    self.enter(cover, sizes & self.sizes, case.note)
+
     def follow_each_size(self) -> None:
         """Any size may follow any other."""
         policy, sizes = self.policy, self.sizes
@@ -159,7 +187,7 @@ class _Follower:
         pairs = (self.run((first, size)) for first in dict.fromkeys((size, *self.partners)))
         failed = next((cover for cover in pairs if cover.symptom), None)
         if failed is None:
-            walked = self.walk(((size, 1),), self.policy.size_patience)
+            walked = self.walk(((size, self.most_steps),), self.policy.size_patience)
             failed, end = _cover_of(walked) if walked.trace else None, walked.end
         if failed is not None:
             self.shown.setdefault(label(failed), []).append(failed)

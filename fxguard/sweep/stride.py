@@ -45,7 +45,7 @@ class Strider:
 
     def __init__(self, program: Program, model: nn.Module, weights: Weights, inputs: Mapping[int, Inputs]) -> None:
         self.program, self.model, self.weights, self.inputs = program, model, weights, inputs
-        self.sites: set[Site] = set()  # that the steps have reached
+        self.sites = {size: set[Site]() for size in inputs}  # that the steps of each size have reached
         self.taken, self.cost = 0, 0.0
         self._state = State(model)
         self._meant: Collection[str] | None = None  # what is not finite in the first step
@@ -56,12 +56,12 @@ class Strider:
         return program.execute(Case(max(sizes)), lambda model, _, lent: work(Strider(program, model, lent, inputs)))
 
     def take(self, size: int) -> Stride:
-        """A step from the state as it is. Only one that reaches new code runs backward, and is searched for NaN."""
+        """A step from the state as it is. Only one with code that is new to its size has backward and a NaN search."""
         program = self.program
         program.announce(size)
         program.clock.require()
         recorder = _Striding(program, self.model, Case(size))
-        recorder.weights, recorder.clock, recorder.known = self.weights, program.clock, self.sites
+        recorder.weights, recorder.clock, recorder.known = self.weights, program.clock, self.sites[size]
         start, changes = self._state.gauges, self._state.watch(recorder)
         output, error = step.take_step(self.model, own_copy(self.inputs[size]), recorder.case, recorder)
         self._state = State(self.model)
@@ -69,7 +69,7 @@ class Strider:
         if recorder.new and not error:
             trace = replace(trace, error=self._non_finite(output, recorder.new[0]))
             nn.Module.zero_grad(self.model)
-        self.sites.update(call.site for call in recorder.new)
+        self.sites[size].update(call.site for call in recorder.new)
         self.taken, self.cost = self.taken + 1, self.cost + trace.cost
         arguments, lengths = tuple(_arguments(trace.calls)), tuple(_live_lengths(trace))
         form = hash(tuple(call.key for call in trace.calls)), len(arguments), len(lengths)
@@ -77,10 +77,11 @@ class Strider:
 
     def try_from(self, stride: Stride, gauges: Mapping[Gauge, int]) -> Stride:
         """A step from the state that `stride` left, with these gauges set. The job may never get to such a state."""
-        sites = set(self.sites)
+        size = stride.trace.size
+        sites = set(self.sites[size])
         self.go_to(stride, gauges)
-        result = self.take(stride.trace.size)
-        self.sites.intersection_update(sites)
+        result = self.take(size)
+        self.sites[size] = sites
         return result
 
     def go_to(self, stride: Stride, gauges: Mapping[Gauge, int]) -> None:

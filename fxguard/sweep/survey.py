@@ -24,9 +24,13 @@ class Survey:
     near_steps: int = 0  # so many must really be taken, since they differ in the code that they run
     is_still: bool = False  # every step is like the last, but for its counters
 
+    @property
+    def cursors(self) -> list[Gauge]:
+        return [gauge for gauge in self.gauges if gauge not in self.counters]
+
     def key(self, stride: Stride) -> Hashable:
         """Two steps with the same key have the same future, unless it holds `later_sites`."""
-        cursors = stride.gauges([gauge for gauge in self.gauges if gauge not in self.counters])
+        cursors = stride.gauges(self.cursors)
         numbers = tuple(number for at, number in enumerate(stride.numbers) if (stride.form, at) not in self.counted)
         return stride.form, cursors, hash(numbers)
 
@@ -41,6 +45,7 @@ def _survey(strider: Strider, size: int, policy: Policy) -> Survey:
     while len(strides) < _LEAST_STEPS or _may_branch_soon(result, strider, policy):
         strides.append(strider.take(size))
         if strides[-1].trace.error:
+            result.near_steps = len(strides)
             return result
         if len(strides) <= _LEAST_STEPS:
             changed = {name for stride in strides for name in stride.trace.leaves}
@@ -67,7 +72,7 @@ def _alike(moving: dict[Gauge, int]) -> list[dict[Gauge, int]]:
     """Each layer may have a counter of the same name."""
     groups: dict[Hashable, dict[Gauge, int]] = {}
     for (name, at), gain in moving.items():
-        groups.setdefault((name.rpartition(".")[2], at, gain), {})[name, at] = gain
+        groups.setdefault((name.rpartition(".")[2], gain), {})[name, at] = gain
     return list(groups.values())
 
 
@@ -88,7 +93,7 @@ def _try_as_counters(
         arguments = numbers[: len(last.arguments)]  # a length that grows for ever does harm in the end
         result.counted.update((last.form, at) for at, (a, b, c) in arguments if a != b and c == b + far * (b - a))
     result.counters.update(gains)
-    result.later_sites.update({call.site for call in tried.trace.calls} - strider.sites)
+    result.later_sites.update({call.site for call in tried.trace.calls} - strider.sites[last.trace.size])
 
 
 def farthest(strides: Sequence[Stride], gains: dict[Gauge, int], policy: Policy) -> int:

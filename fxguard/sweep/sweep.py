@@ -89,15 +89,15 @@ def failing_everywhere(runner: Runner, cover: Cover, sizes: SizeSet) -> Sweep:
 
 def _decide(ledger: Ledger, batches: Batches, data: Data | None) -> None:
     with machine.watching():
-        if not anchor(ledger) or vary_rows(ledger):
+        if not anchor(ledger):
             return
-        _cover_sizes(ledger)
-        _excuse_repeats(ledger)
-        vary_seed(ledger)
-        if data and not ledger.program.is_meta:
-            run_picks(ledger, data, is_split=batches.replicas > 1)
+        if not vary_rows(ledger, data):
+            _cover_sizes(ledger)
+            _excuse_repeats(ledger)
+            vary_seed(ledger)
+        lengths = run_picks(ledger, data, batches.replicas > 1) if data and not ledger.program.is_meta else []
         if batches.replicas == 1:  # each step has new replicas, which keep nothing that they rebind
-            follow_state(ledger, batches)
+            follow_state(ledger, batches, lengths)
 
 
 def _excuse_repeats(ledger: Ledger) -> None:

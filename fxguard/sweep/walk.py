@@ -55,8 +55,8 @@ def sizes_in_order(runs: Runs) -> Iterator[int]:
 class _Walk:
     def __init__(self, strider: Strider, survey: Survey, runs: Runs, most_steps: int, patience: float) -> None:
         self.strider, self.survey, self.policy = strider, survey, strider.program.policy
-        self.runs = runs if len(runs) > 1 else ((runs[0][0], most_steps),)
-        self.most_steps, self.patience = most_steps, patience
+        self.runs, self.most_steps, self.patience = runs, most_steps, patience
+        self.epochs = 0  # that were not leapt over
         self.steps = 0  # of the job, with those that were leapt over
         self.turns = 0  # steps in which a cursor came round
         self.laps: set[Hashable] = set()  # their keys
@@ -71,7 +71,9 @@ class _Walk:
             for size, count in self.runs:
                 self.advance(size, min(self.steps + count, self.most_steps))
             assert self.last is not None
-            key = self.survey.key(self.last)
+            key, self.epochs = self.survey.key(self.last), self.epochs + 1
+            if len(self.runs) > 1 and self.epochs < self.survey.near_steps:
+                continue  # code that runs every few steps may yet meet the short batch
             if key in epoch_ends and self.has_seen_all_code:
                 return
             epoch_ends.add(key)
@@ -81,7 +83,8 @@ class _Walk:
 
     @property
     def has_seen_all_code(self) -> bool:
-        return self.steps >= self.survey.near_steps and self.survey.later_sites <= self.strider.sites
+        is_reached = all(self.survey.later_sites <= sites for sites in self.strider.sites.values())
+        return is_reached and self.steps >= self.survey.near_steps
 
     def advance(self, size: int, end: int) -> None:
         """Go on to step `end`. The last step is really taken, so that `last` is true."""
@@ -92,7 +95,7 @@ class _Walk:
             key, left = self.survey.key(stride), max(end - self.steps - 1, 0)
             recent = [*recent[-2:], stride]
             if key in met and self.has_seen_all_code:
-                if len(self.runs) == 1:
+                if len(self.runs) == 1 and end == self.most_steps:
                     raise _Ended(End.WORKS)
                 self.skip_cycles(stride, *met[key], left)
                 recent, met = [], {}
@@ -119,6 +122,8 @@ class _Walk:
             before = tuple(itertools.islice(sizes_in_order(self.runs), self.steps))
             raise _Ended(End.FAILS, replace(stride.trace, case=Case(size, before=before)))
         if self.last is not None and self.came_round(self.last, stride):
+            if len(self.runs) == 1 and self.survey.key(stride) in self.laps and self.has_seen_all_code:
+                raise _Ended(End.WORKS)
             self.turns += 1
             self.laps.add(self.survey.key(stride))
         self.steps, self.last = self.steps + 1, stride

@@ -25,7 +25,7 @@ from ..emit.patch import install
 from ..errors import UsageError, describe
 from ..repair import Function, Plan, Repair
 from ..report.model import Difference, Parity
-from ..run import lightning, machine, placement
+from ..run import machine, placement, quiet_trainer
 from ..run.program import Program, own_copy
 from ..run.step import Watcher, lead_up, take_step
 from ..run.stepper import Stepper, is_outside
@@ -278,7 +278,7 @@ def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
     patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
     install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
     model.model = patched
-    lightning.quieten(model)
+    quiet_trainer.quieten(model)
     return model
 
 

@@ -9,7 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 import fxguard
 from fxguard.diagnose import job
@@ -137,6 +144,76 @@ def test_a_sample_of_another_shape_fails_the_collate_function():
     assert finding.sample == 11 and finding.message == "The loader raises"
 
 
+ODD = {
+    "None": None,
+    "no label": {"x": torch.randn(2, 4), "y": None},
+    "no key": {"x": torch.randn(2, 4)},
+    "transposed": {"x": torch.randn(4, 2), "y": 0},
+    "double": {"x": torch.randn(2, 4).double(), "y": 0},
+}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("odd", ODD)
+def test_a_sample_that_is_made_up_unlike_the_others_is_found(odd, shuffle):
+    samples = [{"x": torch.randn(2, 4), "y": n % 2} for n in range(64)]
+    samples[43] = ODD[odd]
+    report = check(nn.Linear(4, 2), DataLoader(samples, 8, shuffle), step=lambda m, b: LOSS(m(b["x"]).mean(1), b["y"]))
+    assert [finding.sample for finding in report.findings] == [43], report
+
+
+def test_a_bad_label_does_not_hide_behind_the_ignored_one():
+    masks = torch.randint(3, (64, 6))
+    masks[:, 0], masks[43, 3] = 255, 3
+    loader = DataLoader(TensorDataset(torch.randn(64, 2, 6), masks), 8, shuffle=True)
+    assert [finding.sample for finding in check(nn.Conv1d(2, 3, 1), loader, loss=LOSS).findings] == [43]
+
+
+def test_the_longest_text_is_found_before_it_is_tokenised():
+    def step(model, texts):
+        return model(padded([torch.tensor([ord(letter) % 50 for letter in text]) for text in texts])).sum()
+
+    texts = ["word " * (200 if n == 43 else 2 + n % 5) for n in range(64)]
+    assert [finding.sample for finding in check(Reader(), DataLoader(texts, 8, True), step=step).findings] == [43]
+
+
+def test_every_sample_that_a_weighted_sampler_can_draw_is_read():
+    data, weights = labelled(100), torch.ones(100)
+    data.tensors[1][[5, 6]], weights[5], weights[6] = torch.tensor([9, 2]), 0, 1e-4
+    loader = DataLoader(data, 8, sampler=WeightedRandomSampler(weights, 16))
+    assert [finding.sample for finding in check(nn.Linear(4, 2), loader, loss=LOSS).findings] == [6]
+
+
+@pytest.mark.parametrize(("count", "every", "failing"), [(640, 2, []), (643, 2, [3]), (640, 20, [64])])
+def test_a_batch_of_one_class_counts_only_where_chance_makes_one(count, every, failing):
+    def ranking(output, labels):
+        return (output[:, 0] * labels).sum() / labels.sum()
+
+    labels = (torch.arange(count) % every == 2 % every).long()
+    loader = DataLoader(TensorDataset(torch.randn(count, 4), labels), 64, shuffle=True)
+    assert list(check(nn.Linear(4, 1), loader, loss=ranking, mode="train").failing) == failing
+
+
+def test_a_collate_function_and_a_transform_are_left_as_they_were():
+    class Noisy:
+        def __init__(self):
+            self.generator = torch.Generator().manual_seed(0)
+
+        def __call__(self, rows):
+            return torch.stack([row.add_(torch.rand((), generator=self.generator)) for row in rows])
+
+    class Transformed(TensorDataset):
+        def __getitem__(self, index):
+            self.transform([torch.zeros(1)])
+            return self.tensors[0][index]
+
+    data, collate = Transformed(torch.zeros(10, 4)), Noisy()
+    data.transform = Noisy()
+    assert check(nn.Linear(4, 2), DataLoader(data, 4, collate_fn=collate)).ok and not data.tensors[0].any()
+    for used in (collate, data.transform):
+        assert torch.equal(used.generator.get_state(), Noisy().generator.get_state())
+
+
 def test_reading_is_bounded_and_shows_progress(monkeypatch):
     monkeypatch.setattr(job, "POLICY", replace(job.POLICY, read_samples=250))
     lines, logger = [], logging.getLogger("fxguard.progress")
@@ -165,12 +242,21 @@ class Budgeted:
         return (list(range(self.random.randint(2, 6))) for _ in range(10))
 
 
+class Miscounting:
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        return iter(range(17))
+
+
 ROWS = torch.randn(34, 4)
 LOADERS = {
     "stream": lambda: DataLoader(Stream(34), 8),
     "workers": lambda: DataLoader(Stream(34), 8, num_workers=2, multiprocessing_context="fork"),
     "dropping": lambda: DataLoader(ROWS, 8, drop_last=True),
     "rank": lambda: DataLoader(ROWS, 8, sampler=DistributedSampler(ROWS, 4, 1)),
+    "miscounted": lambda: DataLoader(ROWS, 8, sampler=Miscounting()),
     "listed": lambda: DataLoader(ROWS, batch_sampler=[[0, 1, 2], [3], [4, 5]]),
     "random": lambda: DataLoader(ROWS, batch_sampler=Budgeted()),
     "seeded": lambda: DataLoader(ROWS, 8, shuffle=True, generator=torch.Generator().manual_seed(0)),
@@ -203,6 +289,28 @@ def test_a_one_shot_sampler_is_refused_and_not_used_up():
     with pytest.raises(fxguard.UsageError, match="cannot be known: its sampler can be read only once"):
         check(nn.Linear(4, 2), loader)
     assert len(list(loader)) == 5
+
+
+def test_what_a_stream_draws_on_is_not_used_up():
+    class Chained(IterableDataset):
+        def __init__(self, *sources):
+            self.sources = {"train": sources}
+
+        def __iter__(self):
+            return itertools.chain(*self.sources["train"])
+
+    copyable, one_shot = DataLoader(Chained(iter(list(ROWS))), 8), DataLoader(Chained(row for row in ROWS), 8)
+    assert list(check(nn.Linear(4, 2), copyable).checked) == [2, 8]
+    with pytest.raises(fxguard.UsageError, match="can be read only once"):
+        check(nn.Linear(4, 2), one_shot)
+    assert len(list(copyable)) == len(list(one_shot)) == 5
+
+
+def test_a_step_that_draws_on_another_loader_is_refused():
+    other = iter(DataLoader(ROWS, 8))
+    with pytest.raises(fxguard.UsageError, match="iterator of another loader"):
+        check(nn.Linear(4, 2), DataLoader(ROWS, 8), step=lambda model, batch: model(next(other)).sum())
+    assert len(list(other)) == 5
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,39 @@ def test_a_step_may_run_its_own_backward_and_optimizer():
     assert not optimizer.state and all(weight.grad is None for weight in model.parameters())
 
 
+def test_gradients_that_a_scaler_expects_to_overflow_are_no_fault():
+    model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(model, batch):
+        with torch.autocast("cpu", torch.float16):
+            loss = F.mse_loss(model(batch[0])[:, 0], batch[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert check(model, step=step, mode="train").ok
+    step(model, (X, Y))
+    assert not model.weight.grad.isfinite().all()
+
+
+def test_the_memory_estimate_includes_the_loss():
+    def wide(output, target):
+        return output.repeat(1, 1000).tanh().mean()
+
+    alone, with_loss = (
+        check(nn.Linear(4, 4), example, memory="64MiB", mode="train", **options).memory.largest_batch
+        for example, options in ((X, {}), ((X, Y), {"loss": wide}))
+    )
+    assert 0 < 100 * with_loss < alone
+
+
+def test_a_loaders_batches_follow_the_model_to_the_gpu(gpu):
+    loader = torch.utils.data.DataLoader(list(zip(X, LABELS, strict=True)), 3)
+    _, report = fxguard.transform(norm_net().to(gpu), loader, loss=nn.CrossEntropyLoss())
+    assert list(report.failing) == [1] and report.ok and report.device == str(gpu), report
+
+
 def test_what_a_step_keeps_is_left_as_it_was():
     seen, teacher = [], norm_net()
     before = copy.deepcopy(teacher.state_dict())

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 
 import fxguard
@@ -53,5 +54,15 @@ for build in (norm_net, zoo("language_model"), zoo("adaptive_softmax")):
 
 synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(norm_net()[0])
 assert rank or not fxguard.check(synchronised, torch.randn(4, 4), batch=4, device="cpu").findings
+
+
+def gathering_loss(output, target):
+    """Its backward scatters. Only rank 0 runs it, and gets the same gradient each time, or parity would fail."""
+    return (output @ torch.cat(all_gather(output)).T).logsumexp(1).mean()
+
+
+if rank == 0:
+    _, report = fxguard.transform(norm_net()[0], (torch.randn(4, 4),) * 2, loss=gathering_loss, batch=4, device="cpu")
+    assert list(report.failing) == [1] and report.ok, report
 dist.barrier()
 dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """A LightningModule's own steps, and real runs of `Trainer.fit` under LightningGuard."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -176,6 +177,91 @@ def test_state_that_a_hook_resets_is_followed_for_one_epoch():
     with pytest.raises(RunWouldFail, match="step 1 of epoch 2"):
         trainer(LightningGuard()).fit(Contrast(), loader(16, 8))
     trainer(LightningGuard()).fit(Resetting(), loader(16, 8))
+
+
+def test_a_hook_that_only_reads_the_state_does_not_end_the_search():
+    class Reading(Contrast):
+        def fill(self):
+            return float(self.moco.cursor)
+
+        def on_train_epoch_end(self):
+            self.log("fill", self.fill())
+
+    with pytest.raises(RunWouldFail, match="of epoch 2"):
+        trainer(LightningGuard()).fit(Reading(), loader(16, 8))
+
+
+def test_a_queue_may_be_filled_when_a_batch_ends():
+    class Late(Contrast):
+        def training_step(self, batch, batch_idx):
+            return self(batch[0]).sum()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.moco(batch[0], batch[0])
+
+    with pytest.raises(RunWouldFail, match="FXG311"):
+        trainer(LightningGuard()).fit(Late(), loader(40, 8))
+
+
+@pytest.mark.parametrize(
+    ("is_due", "when"),
+    [
+        (lambda module, index: index == 0, None),
+        (lambda module, index: index % 2 == 0, "step 3 of epoch 1"),
+        (lambda module, index: module.global_step > 9, "step 3 of epoch 4"),
+        (lambda module, index: module.current_epoch == 4, "step 3 of epoch 5"),
+    ],
+    ids=["first batch", "every other", "global_step", "current_epoch"],
+)
+def test_the_step_is_told_how_far_the_run_is(is_due, when):
+    class Sampling(Scorer):
+        def training_step(self, batch, batch_idx):
+            output = self(batch[0])
+            return output.view(2, 2).sum() if is_due(self, batch_idx) else output.sum()
+
+    with pytest.raises(RunWouldFail, match=when) if when else contextlib.nullcontext():
+        trainer(LightningGuard(), max_epochs=6).fit(Sampling(), loader(9))
+
+
+def test_a_step_that_skips_a_bad_batch_is_safe():
+    class Skipping(Scorer):
+        def training_step(self, batch, batch_idx):
+            loss = self(batch[0]).std()
+            self.log("loss", loss)
+            return loss if loss.isfinite() else None
+
+    trainer(LightningGuard()).fit(Skipping(), loader(9))
+
+
+def test_the_real_scheduler_is_not_stepped():
+    class Manual(Scorer):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self(batch[0]).sum())
+            self.optimizers().optimizer.step()
+            self.trainer.lr_scheduler_configs[0].scheduler.step()
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    run = trainer(LightningGuard())
+    run.fit(Manual(), loader(8))
+    assert run.optimizers[0].param_groups[0]["lr"] == 0.1 * 0.5**4
+
+
+def test_a_reloaded_loader_is_checked_again():
+    class Growing(Scorer):
+        def train_dataloader(self):
+            return loader(8 + self.current_epoch)
+
+    run = trainer(LightningGuard(), reload_dataloaders_every_n_epochs=1)
+    with pytest.raises(RunWouldFail):
+        run.fit(Growing())
+    assert run.global_step == 2
 
 
 def test_a_loader_that_cannot_be_read_gets_a_warning():

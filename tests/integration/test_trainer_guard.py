@@ -1,5 +1,6 @@
 """Real runs of transformers' `Trainer.train` under TrainerGuard, and the loaders of other libraries."""
 
+import collections
 import warnings
 
 import pytest
@@ -94,7 +95,7 @@ def test_the_guard_changes_nothing_in_a_healthy_run():
     class Logging(transformers.Trainer):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
-            self.sizes = []
+            self.sizes = collections.deque()
 
         def compute_loss(self, model, inputs, *args, **kwargs):
             self.sizes.append(len(inputs["x"]))
@@ -105,7 +106,7 @@ def test_the_guard_changes_nothing_in_a_healthy_run():
         torch.manual_seed(0)
         run = trainer(Tabular(), table(10), *callbacks, cls=Logging, held_out=table(10))
         run.train()
-        return run.model.state_dict(), run.sizes, len(run.state.log_history)
+        return run.model.state_dict(), list(run.sizes), len(run.state.log_history)
 
     torch.testing.assert_close(trained(TrainerGuard(repair=True)), trained(), rtol=0, atol=0)
 
@@ -118,6 +119,29 @@ def test_a_fault_in_the_trainers_own_loss_stops_a_repairing_run():
     with pytest.raises(RunWouldFail) as stop:
         trainer(Tabular(), table(9), TrainerGuard(repair=True), cls=Spreading).train()
     assert [f.location.file for f in stop.value.report.findings if not f.fixed] == [__file__]
+
+
+def test_a_cursor_that_the_trainer_keeps_is_followed():
+    class Queueing(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.keys[self.cursor : self.cursor + len(inputs["x"])] = inputs["x"]
+            self.cursor = (self.cursor + len(inputs["x"])) % len(self.keys)
+            return model(**inputs)["loss"]
+
+    run = trainer(Tabular(), table(8), TrainerGuard(), cls=Queueing)
+    run.cursor, run.keys = 0, torch.zeros(14, 4)
+    with pytest.raises(RunWouldFail, match="step 2 of epoch 2"):
+        run.train()
+    assert run.cursor == 0 and not run.keys.any()
+
+
+def test_a_training_step_of_the_trainers_own_gets_a_warning():
+    class Stepping(transformers.Trainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    with pytest.warns(RuntimeWarning, match="Stepping.training_step"):
+        trainer(Tabular(), table(8), TrainerGuard(), cls=Stepping).train()
 
 
 @pytest.mark.parametrize("even_batches", [True, False])

@@ -1,6 +1,7 @@
 """FXG311, against real sequences of steps."""
 
 import copy
+import functools
 import itertools
 from dataclasses import replace
 
@@ -153,6 +154,59 @@ def test_a_cache_fails_only_if_a_larger_batch_follows_the_first():
     assert check(Net(cached, ones=None), Epoch(14, 4)).ok
     report = check(Net(cached, ones=None))
     assert 12 in report.failing and first_failure(Net(cached, ones=None), report.findings[0].sequence) == 1
+
+
+def test_a_cache_that_the_first_batchs_length_has_sized_meets_a_longer_sample():
+    def placed(self, x):
+        self.places = torch.arange(x.shape[1]) if self.places is None else self.places
+        return (self.fc(x) + self.places[: x.shape[1], None]).mean(1)
+
+    def report(lengths):
+        pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
+        loader = torch.utils.data.DataLoader([torch.randn(n, 4) for n in lengths], 4, collate_fn=pad)
+        return fxguard.check(Net(placed, places=None), loader, device="cpu")
+
+    assert report(range(20, 4, -1)).ok
+    assert [(f.sample, f.sequence) for f in report(range(5, 21)).findings] == [(15, (4, 4))]
+
+
+def test_a_layer_that_sets_itself_up_never_meets_the_last_batch_first():
+    def normalising(self, x):
+        self.scale = x.std(0) if self.scale is None else self.scale
+        return self.fc(x / self.scale)
+
+    assert check(Net(normalising, scale=None), Epoch(9, 4)).ok
+    assert list(check(Net(normalising, scale=None), [1, 4]).failing) == [1]
+
+
+class Slotted:
+    __slots__ = ("at",)
+
+
+@pytest.mark.parametrize("holder", ["slot", "parameter", "one of many"])
+def test_a_cursor_is_found_wherever_it_is_kept(holder):
+    def writing(self, x):
+        at = self.own.at if holder == "slot" else self.own
+        self.keys[int(at[-1]) : int(at[-1]) + len(x)] = x
+        at[-1] = (at[-1] + len(x)) % len(self.keys)
+        return self.fc(x)
+
+    slotted = Slotted()
+    slotted.at = [0]
+    cursors = torch.zeros(40, dtype=torch.long)
+    own = {"slot": slotted, "parameter": nn.Parameter(cursors[:1], False), "one of many": cursors}[holder]
+    assert list(check(Net(writing, own=own, keys=torch.zeros(20, 4)), [8]).failing) == [8]
+
+
+@pytest.mark.parametrize("is_late", [lambda n: n > 100, lambda n: n % 16 == 0], ids=["warm-up", "periodic"])
+def test_later_code_is_followed_until_it_meets_the_short_batch(is_late):
+    def counting(self, x):
+        self.steps += 1
+        return self.fc(x) + (x.std(0) if is_late(self.steps) else 0)
+
+    (finding,) = check(Net(counting, steps=0), Epoch(17, 4)).findings
+    assert len(finding.sequence) == first_failure(Net(counting, steps=0), [4, 4, 4, 4, 1] * 30) + 1
+    assert finding.message == "Code that waits for a later step fails"
 
 
 def test_a_kept_graph_fails_the_second_backward():
