@@ -13,7 +13,8 @@ class CarriedState(Rule):
     A queue's cursor runs off its end unless the batch size divides its length, and a short last batch shifts it for
     the next epoch. A recurrent state, or a cache that the first batch sized, meets a batch of another size, and raises
     or broadcasts. A kept tensor that is not detached leads backward into the last step's graph. Code behind a count of
-    steps, such as a warm-up, fails only once it is reached. The finding's `sequence` holds batch sizes that show the fault on a fresh model.
+    steps, such as a warm-up, fails only once it is reached. The finding's `sequence` holds batch sizes that show the
+    fault on a fresh model.
 
     If your loop resets this state between steps, pass a `step` that does so too.
 

@@ -16,16 +16,19 @@ _LEAST_DRAWS = 8
 _MOST_SHARE = 0.3  # of the batches of one size that can fail, if none of twice that size is seen to
 
 
-def sizes_that_chance_fails(ledger: Ledger, data: Data, size: int) -> SizeSet:
-    """Draw batches of doubling sizes until none fails. The chance is taken to fall by one factor with each row."""
+def sizes_that_chance_fails(ledger: Ledger, data: Data, size: int) -> SizeSet | None:
+    """Draw batches of doubling sizes until none fails. The chance is taken to fall by one factor with each row.
+
+    None if all batches fail up to some size and none above it, which is the size's doing.
+    """
     policy, first = ledger.policy, size
     shares: dict[int, float] = {}
     while size < 2 * ledger.sizes.last and ledger.runner.can_run(size) and (seen := _failing_share(ledger, data, size)):
         shares[size], size = seen, 2 * size
     shares = shares or {first: 1 / policy.drawn_batches}
     largest = max(shares)
-    if shares[largest] == 1:  # that is the size's doing
-        return ledger.sizes.up_to(largest)
+    if shares[largest] == 1:
+        return None
     shares[largest] = min(shares[largest], _MOST_SHARE)
     telling = {size: share for size, share in shares.items() if share < 1}
     # A share that rests on more failures is better known.

@@ -61,7 +61,7 @@ def vary_rows(ledger: Ledger, data: Data | None) -> bool:
     works = [not cover.symptom for cover in tried.values()]
     rows_are_to_blame = not all(works) and (not baseline.symptom or any(works))
     sizes = ledger.sizes if rows_are_to_blame else None
-    if rows_are_to_blame and data:
+    if data and not all(works):  # the example's few rows may all be of one kind
         sizes = sizes_that_chance_fails(ledger, data, size)
     ledger.other_data = ""
     for cover in tried.values():

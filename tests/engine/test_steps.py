@@ -36,7 +36,7 @@ def as_step(loss):
     return lambda model, batch: loss(model(*batch[:-1]), batch[-1])
 
 
-@pytest.mark.parametrize("options", [{"loss": squeezing_loss}, {"step": as_step(squeezing_loss)}], ids=str)
+@pytest.mark.parametrize("options", [{"loss": squeezing_loss}, {"step": as_step(squeezing_loss)}], ids=min)
 def test_a_fault_in_a_free_function_is_reported_and_remains(options):
     patched, report = transform(nn.Linear(4, 1), **options)
     (finding,) = report.findings

@@ -167,7 +167,7 @@ def test_a_cache_that_the_first_batchs_length_has_sized_meets_a_longer_sample():
         return fxguard.check(Net(placed, places=None), loader, device="cpu")
 
     assert report(range(20, 4, -1)).ok
-    assert [(f.sample, f.sequence) for f in report(range(5, 21)).findings] == [(15, (4, 4))]
+    assert [(f.sample, f.sequence) for f in report([5] * 15 + [20]).findings] == [(15, (4, 4))]
 
 
 def test_a_layer_that_sets_itself_up_never_meets_the_last_batch_first():
