@@ -30,11 +30,11 @@ def run_picks(ledger: Ledger, data: Data, is_split: bool) -> list[Trial]:
     for samples, error in data.broken:
         case = Case(ledger.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
         _enter_loaders_error(ledger, Trial(case, ledger.sizes), error)
-    seen: set[frozenset[Any]] = set()
+    seen: set[tuple[int, frozenset[Any]]] = set()
     budget, lengths = float(ledger.policy.picks_cost), []
     for pick in data.picks:
         for trial in _trials(ledger, data, pick, may_be_whole=budget > 0 and not is_split):
-            if (chosen := frozenset(trial.case.samples or ())) not in seen:
+            if (chosen := (trial.case.size, frozenset(trial.case.samples or ()))) not in seen:
                 seen.add(chosen)
                 budget -= _run(ledger, data, trial)
             lengths += [trial] if pick.is_about_length else []

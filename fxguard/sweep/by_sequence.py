@@ -161,12 +161,13 @@ class _Follower:
         effort = Effort(largest, policy.shown_at, policy.sequence_probe_cost, policy.sequence_every_size_cost)
         pattern = find_pattern(sizes, self.probe, effort, policy, self.ledger.clock)
         for outcome, covers in self.shown.items():
-            self.enter(min(covers, key=lambda cover: len(cover.case.before)), pattern.labelled(outcome, sizes))
+            if failing := pattern.labelled(outcome, sizes):
+                self.enter(min(covers, key=lambda cover: (cover.size not in sizes, len(cover.case.before))), failing)
         unknown = pattern.labelled(UNKNOWN, sizes)
         reason = "time ran out for sequences of steps; raise time_limit" if pattern.cut_short else _NOT_FOLLOWED
         self.ledger.undecided.append((unknown, reason))
         self.ledger.followed_by_inference = (self.inferred | sizes - pattern.probes) & sizes - unknown
-        if not self.shown and not pattern.cut_short and len(self.partners) > 1:
+        if not self.ledger.later_failures and not pattern.cut_short and len(self.partners) > 1:
             short, full = self.partners[-1], self.partners[0]
             walked = self.walk(((short, 1), (full, self.most_steps)), policy.size_patience)
             if walked.trace:
@@ -182,7 +183,7 @@ class _Follower:
 
     def probe(self, size: int) -> Probe:
         start, end = self.cost, End.WORKS
-        if size not in self.sizes:  # it is no part of the question, and must not break a pattern
+        if size not in self.sizes and self.runner.run(Case(size)).symptom:
             return Probe(UNKNOWN, 0.0)
         pairs = (self.run((first, size)) for first in dict.fromkeys((size, *self.partners)))
         failed = next((cover for cover in pairs if cover.symptom), None)

@@ -76,6 +76,12 @@ def test_a_queue_that_wraps_is_safe(cls):
     clean(cls(60, wraps=True), EXAMPLE, batch=[4, 7], mode="train")
 
 
+def test_a_pattern_speaks_for_sizes_with_gaps_between_them(monkeypatch):
+    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, sequence_every_size_cost=0, size_patience=0))
+    report = check(Queue(200, wraps=True), range(6, 100, 6))
+    assert report.ok and report.inferred, report
+
+
 def test_sizes_that_each_divide_a_queue_fail_when_they_are_mixed():
     report = check(Queue(60), batch=[3, 4])
     assert report.failing and first_failure(Queue(60), report.findings[0].sequence) is not None
