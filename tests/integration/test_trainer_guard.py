@@ -135,6 +135,16 @@ def test_a_cursor_that_the_trainer_keeps_is_followed():
     assert run.cursor == 0 and not run.keys.any()
 
 
+def test_a_stream_has_its_own_sizes_on_one_rank():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(table(10))
+
+    guard = TrainerGuard()
+    trainer(Tabular(), Stream(), guard, max_steps=5).train()
+    assert list(guard.reports[0].checked) == [2, 4]
+
+
 def test_a_training_step_of_the_trainers_own_gets_a_warning():
     class Stepping(transformers.Trainer):
         def training_step(self, *args):
