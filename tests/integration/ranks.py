@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fxguard
 from fxguard import models_zoo
+from fxguard.core import private
 
 rank = int(sys.argv[1])
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=120), world_size=2, rank=rank)
@@ -39,6 +40,7 @@ for build in (norm_net, zoo("language_model"), zoo("adaptive_softmax")):
         )
         assert report.ok and report.findings[0].fixed, report
         patched = after(patched) if after else patched
+        assert private.is_sharded(patched) == (after is sharded)
         optimizer = torch.optim.SGD(patched.parameters(), 0.05)
         for step in range(4):
             optimizer.zero_grad()
