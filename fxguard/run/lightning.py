@@ -14,7 +14,7 @@ from torch import nn
 
 from ..core import tree
 from .names import is_library_function, usage_of
-from .quiet_trainer import TRAINER, package_of
+from .quiet_trainer import PACKAGES, TRAINER, package_of
 from .stepper import Caller, Step
 
 _STEPS = {True: "training_step", False: "validation_step"}
@@ -93,7 +93,9 @@ class LightningStep(Step):
 
     def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
         """The hooks are not run, since they evaluate and save. Their code is read for a write to this state."""
-        names = {part for name in state for part in re.findall(r"[A-Za-z_]\w*", name)}
+        metrics = tuple(f"{path}." for path, module in model.named_modules() if _is_from(type(module), "torchmetrics"))
+        steering = [name for name in state if not name.startswith(metrics)]  # most hooks reset a metric
+        names = {part for name in steering for part in re.findall(r"[A-Za-z_]\w*", name)}
         for usage in (usage_of(function.__code__) for function in _run_between_epochs(model)):
             may_write = usage.stores_items or any(map(_WRITES.fullmatch, usage.attributes))
             if names & usage.assigned_attributes or (may_write and names & usage.attributes):
@@ -104,6 +106,10 @@ class LightningStep(Step):
         """A step that returns nothing has its loss among what it logs. Other figures may well be NaN for one batch."""
         logged = model.trainer.logged.items()
         return {tree.Name(f"the logged {name}"): value for name, value in logged if _MAIN_LOSS.fullmatch(name)}
+
+
+def _is_from(cls: type, package: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in cls.__mro__)
 
 
 def _reads_batch_index(model: nn.Module) -> bool:
@@ -120,7 +126,8 @@ def _reads_batch_index(model: nn.Module) -> bool:
 def _run_between_epochs(model: nn.Module) -> Iterator[FunctionType]:
     """The user's own hooks on the module and its callbacks, and the methods that those may call."""
     callbacks = getattr(vars(model).get(TRAINER), "callbacks", [])
-    classes = {type(holder) for holder in (*model.modules(), *callbacks)}
+    own = [callback for callback in callbacks if not type(callback).__module__.startswith(PACKAGES)]
+    classes = {type(holder) for holder in (*model.modules(), *own)}
     waiting, seen = list(_EPOCH_HOOKS), set(_EPOCH_HOOKS)
     while waiting:
         name = waiting.pop()

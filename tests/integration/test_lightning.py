@@ -217,7 +217,11 @@ def test_the_step_is_told_how_far_the_run_is(is_due, when):
     class Sampling(Scorer):
         def training_step(self, batch, batch_idx):
             output = self(batch[0])
+            self.error(output.mean())
             return output.view(2, 2).sum() if is_due(self, batch_idx) else output.sum()
+
+        def on_train_epoch_end(self):
+            self.error.reset()
 
     with pytest.raises(RunWouldFail, match=when) if when else contextlib.nullcontext():
         trainer(LightningGuard(), max_epochs=6).fit(Sampling(), loader(9))
