@@ -86,7 +86,7 @@ def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) ->
         )
     if not data.pool:
         raise data.broken[0][1]
-    if hasattr(loader, "slice_fn") and loader.state.num_processes > 1:  # accelerate's dispatcher, whose first rank reads for all
+    if hasattr(loader, "slice_fn") and loader.state.num_processes > 1:  # accelerate's dispatcher
         doubt = "One rank shares out this loader's batches, so every smaller size counts too."
         data = replace(data, order=Order(SizeSet(range(1, data.order.sizes.last + 1)), is_free=True, doubt=doubt))
     return data
