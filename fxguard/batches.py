@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,14 @@ from .sizes import LARGEST, Array, SizeSet
 
 #: Steps in their order, as sizes, each with the number of steps in a row that have it.
 Runs = tuple[tuple[int, int], ...]
+
+
+def runs_of(sizes: Iterable[int]) -> Runs:
+    return tuple((size, len(list(same))) for size, same in itertools.groupby(sizes))
+
+
+def steps_in(runs: Runs) -> int:
+    return sum(count for _, count in runs)
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,8 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("TrainerGuard needs transformers: pip install 'transformers[torch]'") from error
 
-_CHANGED_BY_A_LOSS = frozenset(
-    {"compute_loss_func", "label_smoother", "state", "control"}
-)  # of Trainer's own attributes
+#: Those of Trainer's own attributes that a loss may write to.
+_CHANGED_BY_A_LOSS = frozenset({"compute_loss_func", "label_smoother", "state", "control"})
 
 
 class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]

@@ -18,6 +18,7 @@ from ..errors import UsageError, UsageTypeError, describe
 from ..loader.order import is_loader
 from ..repair import Plan
 from ..report.report import Report
+from ..run.collectives import is_distributed
 from ..run.sandbox import isolated
 from ..run.stepper import Step
 from ..work import check_job, transform_job
@@ -86,7 +87,7 @@ class Guard:
         obstacle = next((outcome.obstacle for outcome in outcomes if outcome.obstacle), "")
         if obstacle and not is_last_chance:
             return False
-        if not _is_distributed() or dist.get_rank() == 0:
+        if not is_distributed() or dist.get_rank() == 0:
             _tell(task, reports, obstacle)
         return True
 
@@ -115,12 +116,8 @@ def _obstacle(model: nn.Module, loader: Any) -> str:
     return ""
 
 
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def _of_all_ranks(own: _Outcome) -> list[_Outcome]:
-    if not _is_distributed():
+    if not is_distributed():
         return [own]
     outcomes = [own] * dist.get_world_size()
     with torch.inference_mode(False):

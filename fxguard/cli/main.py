@@ -227,8 +227,7 @@ class _NotSaved(Exception):
 
 def _request(flags: dict[str, Any], repair: bool) -> Request:
     _require_references(flags)
-    where, _, name = flags["model"].rpartition(":")
-    if not where or not name:
+    if not _is_reference(flags["model"]):
         raise UsageError(
             f"cannot read {flags['model']!r} as a model: write package.module:name, file.py:name or zoo:NAME"
         )
@@ -258,10 +257,14 @@ def _request(flags: dict[str, Any], repair: bool) -> Request:
     )  # fmt: skip
 
 
+def _is_reference(text: str) -> bool:
+    where, _, name = text.rpartition(":")
+    return bool(where and name)
+
+
 def _require_references(flags: dict[str, Any]) -> None:
     for flag in ("loader", "loss", "step"):
-        where, _, name = (flags[flag] or "").rpartition(":")
-        if flags[flag] is not None and not (where and name):
+        if flags[flag] is not None and not _is_reference(flags[flag]):
             raise UsageError(f"cannot read --{flag} {flags[flag]!r}: write package.module:name or file.py:name")
     if flags["loader"] and (flags["inputs"] or flags["example_size"]):
         raise UsageError("--loader gives the example, so it cannot go with --input or --example-size")

@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +19,7 @@ from ..core.location import Location
 from ..diagnose import registry
 from ..errors import UsageError, describe
 from ..loader.order import is_loader
-from ..run.locate import definition, is_users
+from ..run.locate import definition, raised_at
 from . import libraries
 from .notation import InputSpec
 from .request import Request
@@ -135,13 +134,13 @@ def _import_file(path: Path) -> Any:
         root, parts = root.parent, [root.name, *parts]
     sys.path[:0] = [str(root), str(path.resolve().parent), ""]
     name = ".".join(parts)
-    is_loaded = getattr(sys.modules.get(name), "__file__", None) == str(path.resolve())  # for another flag
-    if is_loaded or (parts[0] not in sys.modules and all(part.isidentifier() for part in parts)):
+    other_name = f"{path.stem.replace('.', '_')}_model"
+    for module in (sys.modules.get(name), sys.modules.get(other_name)):
+        if getattr(module, "__file__", None) == str(path.resolve()):  # another flag has named it
+            return module
+    if parts[0] not in sys.modules and all(part.isidentifier() for part in parts):
         return importlib.import_module(name)
-    name = f"{path.stem.replace('.', '_')}_model"
-    if getattr(sys.modules.get(name), "__file__", None) == str(path.resolve()):
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    spec = importlib.util.spec_from_file_location(other_name, path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -168,8 +167,8 @@ def _from_code(reference: str, args: list[Any], kwargs: dict[str, Any]) -> Loade
 
 
 def _with_place(error: BaseException) -> str:
-    places = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
-    return describe(error) + (f" (at {places[-1]})" if places and not isinstance(error, SyntaxError) else "")
+    place = raised_at(error)
+    return describe(error) + (f" (at {place})" if place and not isinstance(error, SyntaxError) else "")
 
 
 def _load_weights(model: nn.Module, path: str) -> None:

@@ -26,7 +26,7 @@ from .readings import Reading
 _OTHER_SIZES = (2, 4)  # people bring the batch that crashed
 
 
-def likeliest_first(model: nn.Module, readings: list[Reading]) -> list[Reading]:
+def that_fit_the_signature(model: nn.Module, readings: list[Reading]) -> list[Reading]:
     """Those that the forward's signature takes. If it takes none, a hook may be rearranging them."""
 
     def fits(reading: Reading) -> bool:

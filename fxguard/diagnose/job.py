@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..batches import Batches
+from ..batches import Batches, steps_in
 from ..contract.faults import Rule
 from ..core import private
 from ..core.clock import Clock
@@ -110,9 +110,9 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
             ways = readings.of_data(data, inner, options, step, POLICY)
         else:
             ways = readings.of_example(example, options, step, _likely_sizes(checked, order), dim)
-    ways = first_runs.likeliest_first(inner, ways)
+    ways = first_runs.that_fit_the_signature(inner, ways)
     if isinstance(step, lightning.LightningStep) and order:
-        step.epoch_length = sum(count for _, count in order.runs)
+        step.epoch_length = steps_in(order.runs)
     subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
     if step:
         is_wrapped = inner is not wrapper or replicas > 1

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from ..batches import runs_of
 from ..core.clock import Clock
 from ..core.policy import Policy
 from ..errors import UsageError
@@ -162,7 +163,7 @@ def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: C
             broken.append(((count,), error))
     if not batches:
         raise broken[0][1] if broken else orders.empty(loader)
-    order = Order(SizeSet(map(len, batches)), orders.runs_of(map(len, batches)), batches=kept, population=range(count))
+    order = Order(SizeSet(map(len, batches)), runs_of(map(len, batches)), batches=kept, population=range(count))
     if not has_ended and loader.drop_last:
         order = replace(order, runs=())
     elif not has_ended:
@@ -191,7 +192,8 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     if pool:  # so that batches of all sizes are padded alike
         pool.insert(0, pool.pop(max(range(len(pool)), key=lambda at: extremes.traits[pool[at]].elements)))
     found = extremes.found()[: policy.most_picks]
-    picks = [_pick(entries, [others[0] for others in found], order) for entries in found]
+    foremost = [entries[0] for entries in found]
+    picks = [_pick(entries, foremost, order) for entries in found]
     if not order.is_free:
         last_of_size = {len(batch): batch for batch in order.batches}
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils import data
 
-from ..batches import Epoch, Runs
+from ..batches import Epoch, Runs, runs_of
 from ..core.clock import Clock
 from ..core.policy import Policy
 from ..errors import UsageError, describe
@@ -34,10 +34,6 @@ class Order:
 
 def is_loader(value: Any) -> bool:
     return hasattr(value, "batch_sampler") and hasattr(value, "dataset")
-
-
-def runs_of(sizes: Iterable[int]) -> Runs:
-    return tuple((size, len(list(same))) for size, same in itertools.groupby(sizes))
 
 
 def empty(loader: Any) -> UsageError:

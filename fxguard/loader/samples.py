@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-import traceback
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from ..core import tree
-from ..core.location import Location
 from ..errors import UsageError, describe
 from ..run import machine, settings
-from ..run.locate import is_users
+from ..run.locate import raised_at
 from .copies import Parts
 
 
@@ -21,8 +19,7 @@ class LoaderRaised(UsageError):
 
     def __init__(self, doing: str, error: Exception) -> None:
         super().__init__(f"the loader raises in {doing}: {describe(error)}")
-        lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
-        self.location = Location(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
+        self.location = raised_at(error)
         self.text, self.error_type = f"{describe(error)} (in {doing})", type(error)
 
 

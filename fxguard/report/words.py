@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-
+from ..batches import runs_of
 from ..sizes import SizeSet
 from .model import Difference, Finding, Results
 
@@ -55,8 +54,7 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
 
 
 def _sequence(sizes: tuple[int, ...]) -> str:
-    counts = [(size, len(list(same))) for size, same in itertools.groupby(sizes)]
-    parts = [f"{size} ({count:,} times)" if count > 1 else str(size) for size, count in counts]
+    parts = [f"{size} ({count:,} times)" if count > 1 else str(size) for size, count in runs_of(sizes)]
     if len(parts) > _MOST_RUNS:
         parts[_MOST_RUNS - 2 :] = [f"so on for {len(sizes):,} steps in all"]
     return f"a fresh model shows it on batches of {', then '.join(parts)}"

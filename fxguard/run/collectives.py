@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,11 +27,15 @@ _METHODS = (
 )  # fmt: skip
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 @contextlib.contextmanager
 def answered_alone() -> Iterator[None]:
     """For this thread's calls. It does nothing unless a process group has been started."""
-    is_running = dist.is_available() and dist.is_initialized()
-    real = {name: vars(dist.ProcessGroup)[name] for name in _METHODS if is_running and name in vars(dist.ProcessGroup)}
+    methods: Mapping[str, Any] = vars(dist.ProcessGroup) if is_distributed() else {}
+    real = {name: methods[name] for name in _METHODS if name in methods}
     try:
         for name, method in real.items():
             setattr(dist.ProcessGroup, name, _stand_in(name, method, threading.get_ident()))

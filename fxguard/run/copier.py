@@ -233,7 +233,7 @@ class Copier:
         self.names.notice_threads(value)
         if isinstance(value, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
             return value
-        if any(_belongs_to(base, _TRAINERS) for base in kind.__mro__):
+        if descends_from(kind, _TRAINERS):
             return value
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
@@ -325,6 +325,11 @@ def _is_default_generator(generator: torch.Generator) -> bool:
 def _belongs_to(kind: type, packages: tuple[str, ...]) -> bool:
     home = f"{kind.__module__}."
     return any(home.startswith(name if name.endswith("_") else f"{name}.") for name in packages)
+
+
+@functools.lru_cache(maxsize=4096)
+def descends_from(kind: type, packages: tuple[str, ...]) -> bool:
+    return any(_belongs_to(base, packages) for base in kind.__mro__)
 
 
 def _is_singleton(value: Any) -> bool:

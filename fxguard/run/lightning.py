@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import inspect
 import re
 from collections.abc import Collection, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
 from ..core import tree
+from .copier import descends_from
 from .names import is_library_function, usage_of
 from .quiet_trainer import PACKAGES, TRAINER, package_of
 from .stepper import Caller, Step
@@ -23,6 +25,7 @@ _EPOCH_HOOKS = (
     "on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end",
     "on_validation_epoch_start", "on_validation_epoch_end",
 )  # fmt: skip
+_METRICS = ("torchmetrics",)
 _MAIN_LOSS = re.compile(r"((train|val|valid|validation)[_/. -])?loss([_/. -](train|val))?", re.IGNORECASE)
 _WRITES = re.compile(r"[a-z]\w*_|(reset|clear|init|pop).*")  # methods that change what they are called on
 
@@ -93,7 +96,8 @@ class LightningStep(Step):
 
     def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
         """The hooks are not run, since they evaluate and save. Their code is read for a write to this state."""
-        metrics = tuple(f"{path}." for path, module in model.named_modules() if _is_from(type(module), "torchmetrics"))
+        classes: dict[str, type] = {path: type(module) for path, module in model.named_modules()}
+        metrics = tuple(f"{path}." for path, cls in classes.items() if descends_from(cls, _METRICS))
         steering = [name for name in state if not name.startswith(metrics)]  # most hooks reset a metric
         names = {part for name in steering for part in re.findall(r"[A-Za-z_]\w*", name)}
         for usage in (usage_of(function.__code__) for function in _run_between_epochs(model)):
@@ -108,19 +112,19 @@ class LightningStep(Step):
         return {tree.Name(f"the logged {name}"): value for name, value in logged if _MAIN_LOSS.fullmatch(name)}
 
 
-def _is_from(cls: type, package: str) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in cls.__mro__)
-
-
 def _reads_batch_index(model: nn.Module) -> bool:
     hooks = [_STEPS[model.training], *(["on_train_batch_start"] if model.training else [])]
-    for hook in (hook for hook in hooks if has_own(model, hook)):
-        code = inspect.unwrap(getattr(type(model), hook)).__code__
-        for name in code.co_varnames[2:3] if code.co_argcount > 2 else ():
-            operands = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
-            if name in code.co_cellvars or any(name in (v if isinstance(v, tuple) else (v,)) for v in operands):
-                return True
-    return False
+    methods = (inspect.unwrap(getattr(type(model), hook)) for hook in hooks if has_own(model, hook))
+    return any(_reads_third_argument(method.__code__) for method in methods)
+
+
+@functools.lru_cache(maxsize=64)
+def _reads_third_argument(code: CodeType) -> bool:
+    if code.co_argcount < 3:
+        return False
+    name = code.co_varnames[2]
+    operands = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    return name in code.co_cellvars or any(name in (v if isinstance(v, tuple) else (v,)) for v in operands)
 
 
 def _run_between_epochs(model: nn.Module) -> Iterator[FunctionType]:

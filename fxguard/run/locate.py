@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -22,7 +23,7 @@ from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
 from ..repair import Repair, Site, Step
 from .step import take_step
-from .stepper import LINKS
+from .stepper import Caller
 
 _blamed: list[Location | None] = []
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -84,6 +85,12 @@ def caller() -> Location | None:
     while frame is not None and not is_users(frame):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The user's innermost line in the error's traceback."""
+    places = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
+    return places[-1] if places else None
 
 
 def definition(thing: Any, otherwise: Location | None = None) -> Location:
@@ -167,7 +174,7 @@ class Locator:
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
-        is_plumbing = _is_ours(frame) and id(original_code(code)) not in LINKS
+        is_plumbing = _is_ours(frame) and original_code(code) is not Caller.forward.__code__  # it owns sites
         passes_through = in_repair or is_plumbing or home_of(frame).startswith(_CONDUITS)
         kind = self._kinds[id(code)] = code, users, passes_through, in_repair
         return kind

@@ -89,8 +89,7 @@ class Names:
         self._called: set[str] = set()  # the method names that the code seen so far may call
         self._waiting: dict[str, list[FunctionType]] = {}  # methods that nothing calls yet, such as a `fit`
         self.cells: set[int] = set()  # the closure cells that are among the names
-        self._bindings: list[tuple[Any, str, Any]] = []  # a dict or an object, a name in it, and the copy
-        self._labels: list[str] = []  # of each of those, for a report
+        self._bindings: list[tuple[Any, str, Any, str]] = []  # a dict or an object, a name in it, the copy, a label
         self._watched: list[Any] = []  # classes and functions, to which a run may add attributes
         self._seen: set[tuple[int, str]] = set()
 
@@ -99,13 +98,13 @@ class Names:
         with contextlib.ExitStack() as stack:
             for holder in self._watched:
                 stack.callback(_remove_additions, holder, set(vars(holder)))
-            for holder, name, value in self._bindings:
+            for holder, name, value, _ in self._bindings:
                 stack.callback(_bind, holder, name, _look_up(holder, name))
                 _bind(holder, name, value)
             yield
 
     def variables(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
-        for label, (holder, name, _) in zip(self._labels, self._bindings, strict=True):
+        for holder, name, _, label in self._bindings:
             yield variable(label, holder, name)
 
     def notice_threads(self, value: Any) -> None:
@@ -181,8 +180,7 @@ class Names:
         copy = value if value is _UNBOUND else self.copy(value, label or name)
         if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
             if not is_busy:
-                self._bindings.append((holder, name, copy))
-                self._labels.append(label or name)
+                self._bindings.append((holder, name, copy, label or name))
             else:  # what that thread writes meanwhile would be lost with the copy
                 self.shared.append(f"{name} (a global that another thread uses)")
 

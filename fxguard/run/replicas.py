@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
+from .collectives import is_distributed
 
 
 def is_stock(wrapper: nn.DataParallel[Any]) -> bool:
@@ -111,7 +112,7 @@ def keep_from_waiting(model: nn.Module, shares_statistics: bool) -> None:
 
     One replica's rows cannot fail such a layer, so nothing is missed.
     """
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    distributed = is_distributed()
     for module in model.modules():
         if shares_statistics and spans_replicas(module):
             module.training = False

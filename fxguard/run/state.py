@@ -99,12 +99,13 @@ class State:
             before, value = self._slots.get(name), values.get(name)
             if before is None or before.shape != after.shape:
                 return True
+            has_counted = bool(after.counts) and after.counts != before.counts
             if value is None:
-                return bool(after.counts) and after.counts != before.counts
+                return has_counted
             keeps_graph = isinstance(after.value, torch.Tensor) and after.value.grad_fn is not None
             if keeps_graph and value.users:
                 return True
-            return bool(after.counts) and after.counts != before.counts and not _is_only_counted(value)
+            return has_counted and not _is_only_counted(value)
 
         return lambda later: tuple(name for name, slot in later._slots.items() if matters(name, slot))  # noqa: SLF001
 

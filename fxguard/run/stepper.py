@@ -17,13 +17,6 @@ from .replicas import Spread
 #: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
 OUTSIDE = "<step>"
 LOSS, OUTPUT = tree.Name("the loss"), tree.Name("output")
-#: The ids of the code of fxguard's own functions that a site may lead through, as it does through the user's.
-LINKS: set[int] = set()
-
-
-def link(function: Any) -> Any:
-    LINKS.add(id(function.__code__))
-    return function
 
 
 def is_outside(site: Site) -> bool:
@@ -73,7 +66,6 @@ class Stepped(dict[tree.Name, Any]):
 class Caller(nn.Module):
     """Owns the calls in functions outside the model. Its children are the modules outside the model."""
 
-    @link
     def forward(self, function: Function, first: Any, second: Any) -> Any:
         return function(first, second)
 

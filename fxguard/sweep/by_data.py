@@ -14,6 +14,7 @@ from ..contract.records import Case, Kind, Value
 from ..core import tree
 from ..loader.data import Data
 from ..run.repeats import refuses_repeats
+from ..sizes import SizeSet
 from .by_chance import sizes_that_chance_fails
 from .ledger import Ledger, label
 
@@ -65,7 +66,8 @@ def vary_rows(ledger: Ledger, data: Data | None) -> bool:
         sizes = sizes_that_chance_fails(ledger, data, size)
     ledger.other_data = ""
     for cover in tried.values():
-        if sizes is None or sizes or not cover.symptom:
+        is_too_unlikely = cover.symptom and sizes == SizeSet()
+        if not is_too_unlikely:
             ledger.enter(cover, (), fails_at=sizes)
     return sizes == ledger.sizes
 

@@ -71,7 +71,7 @@ class _Prober:
         self.ledger, self.runner, self.policy, self.fakeable = ledger, ledger.runner, ledger.policy, fakeable
         self.probed = {cover.size: cover for cover in ledger.covers if not cover.case.rows}
         self.kept_calls = 0
-        limits = [self.runner.largest_within(memory, size) for memory, size in self.policy.probe_limits]
+        limits = [self.runner.largest_to_probe()]
         if len(ledger.sizes) <= self.policy.few_sizes:
             limits.append(self.runner.largest_within(self.policy.few_sizes_bytes, ledger.sizes.last))
         self.largest_real = max(ledger.example.size, *limits)

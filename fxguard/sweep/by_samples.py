@@ -43,7 +43,7 @@ def run_picks(ledger: Ledger, data: Data, is_split: bool) -> list[Trial]:
     ledger.other_data = ""
     if not is_split:
         _excuse_sizes_of_one_batch(ledger, data)
-    return lengths
+    return list(dict.fromkeys(lengths))  # one sample is often the longest in several tensors
 
 
 def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[Trial]:
@@ -102,10 +102,7 @@ def _blamed(ledger: Ledger, data: Data, cover: Cover) -> Cover:
     case, ordinary = cover.case, data.ordinary(cover.size)
 
     def fails_among_ordinary(part: tuple[Any, ...]) -> bool:
-        try:
-            return label(ledger.runner.run(Case(case.size, samples=(*part, *ordinary[len(part) :])))) == label(cover)
-        except LoaderRaised:
-            return False
+        return _fails_like(ledger, cover, (*part, *ordinary[len(part) :]))
 
     part = case.samples or ()
     if set(part) <= {case.suspect, *ordinary}:
@@ -129,15 +126,16 @@ def _blamed_for_collating(data: Data, case: Case) -> Case:
 
 def _fails_alone(ledger: Ledger, data: Data, cover: Cover) -> bool:
     """Whether the suspect fails so by itself, and some other sample does not. Ordinary batches may hold its like."""
+    if not _fails_like(ledger, cover, (cover.case.suspect,)):
+        return False
+    return not all(_fails_like(ledger, cover, (index,)) for index in data.ordinary(ledger.policy.small_batch))
 
-    def fails(index: Any) -> bool:
-        try:
-            return label(ledger.runner.run(Case(1, samples=(index,)))) == label(cover)
-        except LoaderRaised:
-            return False
 
-    others = data.ordinary(ledger.policy.small_batch)
-    return fails(cover.case.suspect) and not all(map(fails, others))
+def _fails_like(ledger: Ledger, cover: Cover, samples: tuple[Any, ...]) -> bool:
+    try:
+        return label(ledger.runner.run(Case(len(samples), samples=samples))) == label(cover)
+    except LoaderRaised:
+        return False
 
 
 def _require_collating(ledger: Ledger, data: Data, size: int) -> None:

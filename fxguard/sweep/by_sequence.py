@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from ..batches import Batches, Runs
+from ..batches import Batches, Runs, steps_in
 from ..contract.cover import Basis, Cover
 from ..contract.records import Call, Case, Kind, Symptom
 from ..core import tree
@@ -77,7 +77,7 @@ class _Follower:
         limits, subject = [self.policy.horizon, self.batches.most_steps], self.ledger.program.model
         state = [name for name, _ in self.survey.cursors] or self.ledger.reference.leaves
         if isinstance(subject, Stepper) and subject.step.resets_each_epoch(subject.model, state):
-            limits.append(sum(count for _, count in self.batches.runs))
+            limits.append(steps_in(self.batches.runs))
         return min(filter(None, limits))
 
     def may_matter(self) -> bool:
@@ -138,7 +138,7 @@ class _Follower:
             if position < (failures[0][1] if failures else self.most_steps) and self.run(steps).symptom:
                 failures.insert(0, (self.run(steps), position))
         for cover, position in failures[:1]:
-            epoch, step = divmod(position, sum(count for _, count in runs))
+            epoch, step = divmod(position, steps_in(runs))
             when = f"the run fails at step {step + 1:,} of epoch {epoch + 1:,}" if is_whole else ""
             self.enter(cover, SizeSet([cover.size]), when)
         if walked.end is End.INFERRED and not failures:
@@ -157,7 +157,7 @@ class _Follower:
     def follow_each_size(self) -> None:
         """Any size may follow any other."""
         policy, sizes = self.policy, self.sizes
-        largest = max(self.runner.largest_within(memory, size) for memory, size in policy.probe_limits)
+        largest = self.runner.largest_to_probe()
         effort = Effort(largest, policy.shown_at, policy.sequence_probe_cost, policy.sequence_every_size_cost)
         pattern = find_pattern(sizes, self.probe, effort, policy, self.ledger.clock)
         for outcome, covers in self.shown.items():

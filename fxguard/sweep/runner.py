@@ -156,6 +156,9 @@ class Runner:
         """The largest size up to `limit` whose real run needs at most `allowance` bytes."""
         return largest_where(lambda size: self.bytes_at(size) <= allowance, limit)
 
+    def largest_to_probe(self) -> int:
+        return max(self.largest_within(memory, limit) for memory, limit in self.policy.probe_limits)
+
     def cost_at(self, size: int) -> float:
         """Roughly what a real run costs."""
         costs = (trace.cost * max(size / trace.size, 1) for trace in self.real.values() if not trace.error)

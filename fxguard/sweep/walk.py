@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..batches import Runs
+from ..batches import Runs, steps_in
 from ..contract.records import Case, Trace
 from ..run.program import Program
 from .line import leap
@@ -64,7 +64,7 @@ class _Walk:
 
     def follow(self) -> None:
         epoch_ends: set[Hashable] = set()
-        length = sum(count for _, count in self.runs)
+        length = steps_in(self.runs)
         previous: Stride | None = None  # the last step of the epoch before
         while self.steps < self.most_steps:
             turns = self.turns
