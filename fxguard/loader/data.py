@@ -72,7 +72,10 @@ class Data:
 def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
     """For a loader that is not the example too."""
     if _is_stream(loader):
-        return _read_stream(loader, None, policy, clock).order
+        data = _read_stream(loader, None, policy, clock)
+        if data.broken:  # the sizes after it are unknown
+            raise data.broken[0][1]
+        return data.order
     with clock.keeping_back(1 - policy.reading_time_share):
         return orders.of_indices(loader, None, policy, clock)
 
@@ -89,7 +92,9 @@ def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) ->
         raise data.broken[0][1]
     if hasattr(loader, "slice_fn") and loader.state.num_processes > 1:  # accelerate's dispatcher
         doubt = "One rank shares out this loader's batches, so every smaller size counts too."
-        data = replace(data, order=Order(SizeSet(range(1, data.order.sizes.last + 1)), is_free=True, doubt=doubt))
+        sizes = SizeSet(range(1, data.order.sizes.last + 1))
+        population = data.pool if _is_stream(loader) else data.order.population  # a stream's other samples are gone
+        data = replace(data, order=Order(sizes, population=population, is_free=True, doubt=doubt))
     return data
 
 

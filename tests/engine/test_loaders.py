@@ -4,6 +4,7 @@ import itertools
 import logging
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -327,3 +328,23 @@ def test_a_step_that_draws_on_another_loader_is_refused():
 def test_a_bad_loader_names_its_cause(loader, options, words):
     with pytest.raises(fxguard.UsageError, match=words):
         check(nn.Linear(4, 2), loader, **options)
+
+
+def test_a_stream_that_breaks_off_gives_no_sizes():
+    class Broken(IterableDataset):
+        def __iter__(self):
+            yield from ROWS[:16]
+            raise OSError("shard 2 is missing")
+
+    with pytest.raises(fxguard.UsageError, match="after 16 samples: OSError: shard 2 is missing"):
+        check(nn.Linear(4, 2), ROWS[:4], batch=DataLoader(Broken(), 8))
+
+
+def test_batches_are_drawn_from_a_loader_that_one_rank_shares_out():
+    def ranking(output, labels):
+        return (output[:, 0] * labels).sum() / labels.sum()
+
+    loader = DataLoader(labelled(640), 64)
+    loader.slice_fn, loader.state = None, SimpleNamespace(num_processes=2)  # as accelerate's dispatcher has
+    report = check(nn.Linear(4, 1), loader, loss=ranking, mode="train")
+    assert 3 in report.failing and 64 not in report.failing and not report.undecided
