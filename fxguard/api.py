@@ -15,6 +15,8 @@ from .diagnose.job import prepare
 from .diagnose.options import Options
 from .emit.emit import emit_in_place
 from .errors import UsageTypeError
+from .report import words
+from .report.model import undecided_anywhere
 from .report.report import Report
 from .run.sandbox import isolated
 from .work import check_job, transform_job
@@ -29,7 +31,7 @@ def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> 
     `example` is a DataLoader, a tensor, a tuple of positional inputs, a mapping of keyword inputs, or a function from a
     batch size to such inputs. `batch` is N for every size from 1 to N (default 256, or the loader's own sizes), a
     range, an iterable of sizes, an `Epoch` or a DataLoader. `loss` or `step` brings in the rest of a training step.
-    docs/api.md has the other options.
+    `axes` and `dims` add other axes, such as an image's side. docs/api.md has the other options.
     """
     with isolated():
         return check_job(prepare(model, example, options))
@@ -77,9 +79,10 @@ def as_pass(rule: str, example: Any = None, **options: Unpack[Options]) -> Calla
         alone = options.copy()
         alone["select"] = [rule]
         patched, report = transform(module, example, **alone)
-        if report.undecided:  # a pass has no report to say it in
-            message = f"fxguard:{rule} left batch {report.undecided} undecided: {report.undecided.reason}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if undecided_anywhere(report):  # a pass has no report to say it in
+            warnings.warn(
+                f"fxguard:{rule} left the model undecided {words.undecided(report)}", RuntimeWarning, stacklevel=2
+            )
         changed = any(finding.fixed for finding in report.findings)
         return PassResult(patched if changed else module, changed)
 

@@ -81,6 +81,12 @@ class Batches:
     def local(self) -> SizeSet:
         return self.requested if self.replicas == 1 else SizeSet(self._chunks[1]) | SizeSet(self._chunks[2])
 
+    @property
+    def first_and_last_chunk(self) -> tuple[Array, Array]:
+        """For each requested size, where those two chunks stand among the `local` sizes."""
+        local, (_, full, last) = self.local.array(), self._chunks
+        return np.searchsorted(local, full), np.searchsorted(local, last)
+
     def containing(self, local: SizeSet) -> SizeSet:
         """The requested sizes that give some replica one of these sizes."""
         if self.replicas == 1 or not local:
@@ -100,22 +106,33 @@ def positive(value: Any, name: str) -> int:
 
 
 def parse(batch: Any) -> tuple[SizeSet, Epoch | None]:
-    epoch = batch if isinstance(batch, Epoch) else None
-    if isinstance(batch, (str, bytes)) or not (epoch or isinstance(batch, Iterable) or hasattr(batch, "__index__")):
-        raise UsageTypeError(f"batch must be a number, a range, an iterable of sizes or a DataLoader, got {batch!r}")
-    if epoch:
-        sizes = SizeSet(epoch.steps)
-    elif isinstance(batch, (range, SizeSet)):
-        sizes = SizeSet(batch)
-    elif not isinstance(batch, Iterable) or getattr(batch, "shape", None) == ():
-        sizes = SizeSet(range(1, positive(batch, "batch") + 1))
-    else:
-        sizes = SizeSet(map(_size, batch))
+    if isinstance(batch, Epoch):
+        return sizes_from(batch.steps, "batch", shown=batch), batch
+    return sizes_from(batch, "batch"), None
+
+
+def sizes_from(given: Any, name: str, shown: Any = None) -> SizeSet:
+    """`name` is that of the argument, for an error."""
+    if isinstance(given, (str, bytes)) or not (isinstance(given, Iterable) or hasattr(given, "__index__")):
+        forms = (
+            "a range, an iterable of sizes or a DataLoader" if name == "batch" else "a range or an iterable of sizes"
+        )
+        raise UsageTypeError(f"{name} must be a number, {forms}, got {given!r}")
+    if not isinstance(given, Iterable) or getattr(given, "shape", None) == ():
+        given = range(1, positive(given, name) + 1)
+    if isinstance(given, range) and given and name != "batch":  # SizeSet's own errors speak of the batch
+        for end in (given[0], given[-1]):
+            _size(end, name)
+    sizes = SizeSet(given if isinstance(given, (range, SizeSet)) else (_size(value, name) for value in given))
     if not sizes:
-        raise UsageError(f"batch={batch!r} is empty: pass at least one size, such as batch=256 or batch=range(1, 65)")
-    return sizes, epoch
+        raise UsageError(
+            f"{name}={shown or given!r} is empty: pass at least one size, such as {name}=256 or {name}=range(1, 65)"
+        )
+    return sizes
 
 
-def _size(value: Any) -> int:
-    size = positive(value, "each size in batch")
-    return size if size <= LARGEST else SizeSet([size]).first  # refuses at once, even in an endless iterable
+def _size(value: Any, name: str) -> int:
+    size = positive(value, f"each size in {name}")
+    if size > LARGEST:  # refused at once, even in an endless iterable
+        raise UsageError(f"{name} size {size:,} is past the limit of {LARGEST:,} (2**24): pass a smaller range")
+    return size

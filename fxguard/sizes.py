@@ -14,6 +14,7 @@ from .errors import UsageError
 
 LARGEST = 2**24
 Array = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 class SizeSet(Set[int]):
@@ -143,6 +144,18 @@ def union(sets: Iterable[SizeSet]) -> SizeSet:
     for sizes in sets:
         result |= sizes
     return result
+
+
+def from_mask(mask: Mask) -> SizeSet:
+    """The first entry stands for 1."""
+    result = SizeSet()
+    result._bits = int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little") << 1
+    return result
+
+
+def to_mask(sizes: SizeSet, length: int) -> Mask:
+    raw = np.frombuffer((sizes._bits >> 1).to_bytes(length // 8 + 1, "little"), np.uint8)
+    return np.unpackbits(raw, count=length, bitorder="little").view(bool)
 
 
 def _require_supported(smallest: int, largest: int) -> None:

@@ -12,13 +12,14 @@ class BatchStatistic(Rule):
     """`std` or `var` is taken over a single value, and is silently NaN.
 
     The sample variance divides by n - 1. Standardising advantages or features over a batch of one gives NaN, and
-    nothing is raised.
+    nothing is raised. So does pooling the deviation over the frames of a clip that yields just one.
 
     Not repaired: skipping the standardisation and taking a zero deviation are both defensible, and they differ.
     """
 
     code = "FXG302"
     name = "batch-statistic"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:
@@ -27,12 +28,13 @@ class BatchStatistic(Rule):
             # A NaN may also surface as an error, in a distribution's own checks.
             suspects = [call for call in failure.ancestors() if _is_over_one_value(call)]
             if suspects and (failure.kind is Kind.NON_FINITE or is_about_nan(failure)):
-                call = suspects[0]
+                call, axis = suspects[0], study.other_axis(failure.sizes)
+                remedy = f"pad the {axis} to give two values" if axis else "skip it for one row"
                 yield Fault.at(
                     call,
                     failure.sizes,
                     f"{call.name}() is taken over a single value",
-                    suggestion="skip it for one row, or pass correction=0 and add an epsilon before dividing",
+                    suggestion=f"{remedy}, or pass correction=0 and add an epsilon before dividing",
                     explains=[failure],
                 )
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fxguard.rules import Fault, Repair, Rule, Study
 
+_ALONG_THE_ROWS = "cross() with no dim crosses along the rows"
+
 
 class CrossAlong(Repair):
     summary = "crosses along the axis that it uses at other sizes"
@@ -29,7 +31,7 @@ class CrossAlong(Repair):
 
 
 class Cross(Rule):
-    """`torch.cross` with no `dim` crosses along the batch when the batch is 3.
+    """`torch.cross` with no `dim` crosses along the batch when the batch is 3, or along another axis that is.
 
     It takes the first axis of length 3. At that one size the result is finite, well shaped and wrong.
 
@@ -38,6 +40,7 @@ class Cross(Rule):
 
     code = "FXG204"
     name = "cross"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         for call in study.calls("cross"):
@@ -49,10 +52,11 @@ class Cross(Rule):
                 lengths = [x.shape[d] for d in earlier]
                 sizes = call.where(lambda at: np.any(np.broadcast_arrays(*(at(n) == 3 for n in lengths)), axis=0))
                 by_data = x.selected  # other data may select three rows
+                axis = study.other_axis(sizes)
                 yield Fault.at(
                     call,
                     study.sizes if by_data else sizes,
-                    "cross() with no dim crosses along the rows",
+                    f"cross() with no dim crosses along the {axis} axis" if axis else _ALONG_THE_ROWS,
                     repair=CrossAlong(earlier),
                     suggestion=f"pass dim={meant}",
                     warning=by_data and 3 not in lengths,

@@ -34,6 +34,7 @@ class DivisorCliff(Rule):
 
     code = "FXG404"
     name = "divisor-cliff"
+    any_axis = True
     split: bool = False
 
     def __post_init__(self) -> None:

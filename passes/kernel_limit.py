@@ -57,6 +57,7 @@ class KernelLimit(Rule):
 
     code = "FXG402"
     name = "kernel-limit"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         for suspect in suspects(study):

@@ -78,6 +78,7 @@ class LargeBatchNorm(limits.LimitRule):
 
     code = "FXG403"
     name = "large-batch-norm"
+    any_axis = True
 
     def _repair(self) -> Repair:
         return WideBatchNorm(*(self.table[name].most if name in self.table else math.inf for name in _OVERFLOWS))
@@ -111,12 +112,13 @@ class LargeBatchNorm(limits.LimitRule):
         for name, limit, factors in self._applicable(x):
             sizes = call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most)
             if sizes and (name not in _OVERFLOWS or gradients.flows_through(study, call)):
+                advice = f"use a smaller {limits.what_to_shrink(study, sizes)}, or run the layer in fp32"
                 yield Fault.at(
                     call,
                     sizes,
                     limit.message,
                     repair=self._repair(),
-                    suggestion=f"use a smaller batch, or run the layer in fp32 (the limit was {limit.source})",
+                    suggestion=f"{advice} (the limit was {limit.source})",
                     warning=limit.warning,
                     evidence=Evidence.PREDICTED,
                 )

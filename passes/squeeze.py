@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fxguard.rules import Call, Fault, Location, PatchError, Repair, Rule, Run, Site, Study
 
@@ -41,7 +42,55 @@ class KeepAxes(Repair):
         return input.reshape(shape)
 
 
-_Line = dict[Site, tuple[Call, KeepAxes]]  # the squeezes on one line of code
+class KeepAxesInTurn(Repair):
+    """Goes around the function that holds a squeeze which is given several tensors that can have the same shape.
+
+    At length one, `(batch, length)` looks like `(batch, 1)`. Only the order of the calls tells them apart.
+    """
+
+    summary = KeepAxes.summary
+    compared_with = KeepAxes.compared_with
+    uses_module = False
+
+    def __init__(self, kept: dict[int, tuple[tuple[int, ...], ...]]) -> None:
+        self.kept = kept  # by the input's rank, and then for each squeeze of that rank
+
+    def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(KeepAxes.__call__, call, args, kwargs)
+
+    def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(KeepAxes.reference, call, args, kwargs)
+
+    def _run(self, squeeze: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        turns = _Turns(self.kept, squeeze)
+        with turns:
+            result = call(*args, **kwargs)
+        if turns.has_acted and any(count != len(self.kept[rank]) for rank, count in turns.counts.items()):
+            raise RuntimeError("this call squeezes other tensors than the one that was repaired: name the axes there")
+        return result
+
+
+class _Turns(TorchFunctionMode):
+    def __init__(self, kept: dict[int, tuple[tuple[int, ...], ...]], squeeze: Any) -> None:
+        super().__init__()
+        self.kept, self.squeeze = kept, squeeze
+        self.counts = dict.fromkeys(kept, 0)
+        self.has_acted = False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _SQUEEZES and args and (rank := args[0].dim()) in self.kept:
+            turn, self.counts[rank] = self.counts[rank], self.counts[rank] + 1
+            kept = self.kept[rank][turn] if turn < len(self.kept[rank]) else ()
+            if any(args[0].shape[dim] == 1 for dim in kept):
+                self.has_acted = True
+                return self.squeeze(KeepAxes({rank: kept}), None, func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+_SQUEEZES = (Tensor.squeeze, Tensor.squeeze_, torch.squeeze)
+_NAMES = ("squeeze", "squeeze_")
+_Line = dict[Site, tuple[Call, Repair]]  # the squeezes on one line of code, by where their repairs go
 
 
 def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
@@ -51,24 +100,29 @@ def _asked(rank: int, dims: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int
 
 
 class Squeeze(Rule):
-    """A squeeze drops the batch axis when the batch is one.
+    """A squeeze drops the batch axis when the batch is one, or another axis when its length is.
 
     `x.squeeze()` removes every axis of length one. At batch 1, or on a replica that gets one row, that includes the
     batch axis: a later line raises, or the model silently returns another shape or other values. A squeeze that makes
     no difference to the result is not reported.
 
-    The repair squeezes the axes that the call squeezes at other sizes.
+    The repair squeezes the axes that the call squeezes at other sizes. Where one squeeze is given both `(batch,
+    length)` and `(batch, 1)`, the repair goes around its function, and tells them apart by their order.
     """
 
     code = "FXG201"
     name = "squeeze"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         message, suggestion = (
             "squeeze() also drops the axis of the rows",
             "name the axes, as in squeeze(-1) or flatten(1)",
         )
-        return harmful_squeezes(study, lambda call: not squeezes_index(call), message, suggestion)
+        for fault in harmful_squeezes(study, lambda call: not squeezes_index(call), message, suggestion):
+            if fault.run and fault.run.size > 1 and (axis := study.other_axis(fault.sizes)):
+                fault.message = f"squeeze() also drops the {axis} axis"
+            yield fault
 
 
 def squeezes_index(call: Call) -> bool:
@@ -77,20 +131,15 @@ def squeezes_index(call: Call) -> bool:
 
 
 def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str, suggestion: str) -> Iterator[Fault]:
-    if not any(map(wanted, study.calls("squeeze", "squeeze_"))):
+    if not any(map(wanted, study.calls(*_NAMES))):
         return
     verdicts: dict[Any, bool] = {}
-    for run in (*study.runs, *forced_runs(study, hits=1)):
+    for run in (*study.runs, *(() if study.grid else forced_runs(study, hits=1))):
         lines: dict[Location, _Line] = {}
         for call in run.calls:
-            if (
-                call.name in ("squeeze", "squeeze_")
-                and call.site.repairable
-                and wanted(call)
-                and (kept := _lost_axes(study, call))
-            ):
-                _, repair = lines.setdefault(call.location, {}).setdefault(call.site, (call, KeepAxes({})))
-                repair.kept[call.inputs[0].rank] = kept
+            if call.name in _NAMES and call.site.repairable and wanted(call) and _loses_an_axis(study, call):
+                site, repair = _repair(study, call)
+                lines.setdefault(call.location, {}).setdefault(site, (call, repair))
 
         def harms(sites: _Line) -> bool:
             key = (*sites, run.failure and (run.failure.kind, run.failure.location))
@@ -102,12 +151,13 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
         together = {site: entry for sites in lines.values() for site, entry in sites.items()}
         if not harmful and len(lines) > 1 and harms(together):
             harmful = [together]
-        for call, repair in (entry for sites in harmful for entry in sites.values()):
+        for site, (call, repair) in (entry for sites in harmful for entry in sites.items()):
             forced = run.case.force is not None
             yield Fault.at(
                 call,
                 study.sizes if forced else study.reach(run),
                 message,
+                site=site,
                 repair=repair,
                 suggestion=suggestion,
                 explains=[run.failure] if run.failure else [],
@@ -128,27 +178,61 @@ def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Line]) -> li
     for path, value in witness.outputs():
         if value.source and path in repaired and repaired[path].rank != value.rank:
             makers = (value.source, *value.source.ancestors())
-            causes = {call.location for call in makers if call.site in lines.get(call.location, ())}
+            causes = {call.location for call in makers if call.name in _NAMES and call.location in lines}
             if len(causes) == 1:
                 found.update({location: lines[location] for location in causes})
     return list(found.values())
 
 
-def _lost_axes(study: Study, call: Call) -> tuple[int, ...]:
-    """The axes whose length varies, if the call has dropped one of them."""
+def _kept(study: Study, call: Call) -> tuple[int, ...]:
+    """The axes whose length varies, with the batch, the data or any other axis."""
+    x = call.inputs[0]
+    varying = {dim for dim, varies in enumerate(study.varying(call, x)) if varies or (dim == 0 and x.selected)}
+    twin = study.across.example.by_key.get(call.key) if study.across else None
+    if study.across and twin and twin.inputs[0].rank == x.rank:
+        varying.update(_kept(study.across, twin))
+    return tuple(sorted(varying))
+
+
+def _loses_an_axis(study: Study, call: Call) -> bool:
     x = call.inputs[0]
     if not call.outputs or call.outputs[0].rank == x.rank:
-        return ()
-    varying = study.varying(call, x)
-    kept = tuple(d for d in range(x.rank) if varying[d] or (d == 0 and x.selected))
+        return False
     if len(call.inputs) > 1:  # the axis is given as a tensor, whose value is not recorded
         asked = list(range(x.rank))
     else:
         asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
-    return kept if any(x.shape[d] == 1 and d in asked for d in kept) else ()
+    return any(x.shape[dim] == 1 and dim in asked for dim in _kept(study, call))
 
 
-def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -> bool:
+def _repair(study: Study, call: Call) -> tuple[Site, Repair]:
+    """For every tensor that this site squeezes, so that it holds for each axis that can be lost there."""
+    same = [c for run in (call.run, study.example) for c in run.calls if c.site == call.site and c.name in _NAMES]
+    own = {each: _kept(study, each) for each in same}
+    kept: dict[int, tuple[int, ...]] = {}
+    for each, axes in own.items():
+        if axes:
+            kept[each.inputs[0].rank] = tuple(sorted({*axes, *kept.get(each.inputs[0].rank, ())}))
+    muddled = {
+        each.inputs[0].rank
+        for each, axes in own.items()
+        if any(each.inputs[0].shape[dim] == 1 and dim not in axes for dim in kept.get(each.inputs[0].rank, ()))
+    }
+    if not muddled or not call.site.steps:
+        return call.site, KeepAxes(kept)
+    around = call.site.caller
+    inside = [c for c in study.example.calls if c.name in _NAMES and _is_inside(c.site, around)]
+    turns = {rank: [c for c in inside if c.inputs[0].rank == rank] for rank in kept}
+    return around, KeepAxesInTurn({rank: tuple(_kept(study, c) for c in calls) for rank, calls in turns.items()})
+
+
+def _is_inside(site: Site, around: Site) -> bool:
+    if not around.steps:
+        return site.module == around.module or not around.module or site.module.startswith(f"{around.module}.")
+    return (site.module, site.method, site.steps[: len(around.steps)]) == (around.module, around.method, around.steps)
+
+
+def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, Repair]]) -> bool:
     if not all(study.can_repair(site) for site, _ in plan):  # so there is no trying it without the squeeze
         if not run.failure:
             study.undecided.append((study.reach(run), "a squeeze drops the rows' axis where no repair can be tried"))
@@ -160,7 +244,9 @@ def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, KeepAxes]]) -
     before, after = witness.failure, trial.failure
     if before is None:
         # A model written for one sample squeezes its batch on purpose, and works at no other size.
-        others_work = any(not other.failure and other.size != run.size for other in study.runs) or bool(run.case.force)
+        others_work = any(not other.failure and other.point != run.point for other in study.runs) or bool(
+            run.case.force
+        )
         return after is None and others_work and not trial.same_output(witness)
     if after is None:
         return True

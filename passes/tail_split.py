@@ -59,6 +59,7 @@ class SteppedKernel(Rule):
 
     code = "FXG102"
     name = "tail-split"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         for suspect in suspects(study):
@@ -66,6 +67,8 @@ class SteppedKernel(Rule):
                 fields: Any = {"site": suspect.site, "explains": suspect.failures, "evidence": suspect.evidence}
                 yield _fault(suspect.failures[0], suspect.sizes, suspect.kernel, *found, **fields)
         yield from self._declared(study)
+        if study.grid:  # the rest is about the example's own calls
+            return
         failed = {failure.site for failure in study.failures}
         for call in study.example.calls:
             if call.is_kernel and call.site not in failed:

@@ -6,15 +6,16 @@ from fxguard.rules import Fault, Rule, Study
 
 
 class TopK(Rule):
-    """`topk` asks for more entries than the batch has.
+    """`topk` asks for more entries than the batch, or another axis, has.
 
-    Mining the k hardest in-batch negatives raises on a short last batch.
+    Mining the k hardest in-batch negatives raises on a short last batch, and picking the k best frames on a short clip.
 
     Not repaired: using fewer than k changes the shape and the scale of what follows, which is the author's choice.
     """
 
     code = "FXG304"
     name = "top-k"
+    any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.failures:

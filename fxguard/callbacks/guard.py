@@ -17,6 +17,8 @@ from ..emit.emit import emit_in_place
 from ..errors import UsageError, UsageTypeError, describe
 from ..loader.order import is_loader
 from ..repair import Plan
+from ..report import words
+from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
 from ..run.collectives import is_distributed
 from ..run.sandbox import isolated
@@ -79,7 +81,7 @@ class Guard:
         self.reports += [own.report] if own.report else []
         reports = [outcome.report for outcome in outcomes if outcome.report]
         for report in reports:
-            if report.remaining or not report.parity_holds:
+            if fails_anywhere(report) or not report.parity_holds:
                 raise RunWouldFail(report)
         if plan := _united([outcome.plan for outcome in outcomes]):
             with torch.inference_mode(False):  # a repair's state must serve in training too
@@ -137,8 +139,8 @@ def _united(plans: list[Plan]) -> Plan:
 def _tell(task: Task, reports: list[Report], obstacle: str) -> None:
     if obstacle:
         warnings.warn(f"fxguard did not check {task.name}: {obstacle}", RuntimeWarning, stacklevel=2)
-    for report in [report for report in reports if report.undecided][:1]:
-        message = f"fxguard left batch {report.undecided} of {task.name} undecided: {report.undecided.reason}"
+    for report in [report for report in reports if undecided_anywhere(report)][:1]:
+        message = f"fxguard left {task.name} undecided {words.undecided(report)}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     for report in [report for report in reports if report.findings][:1]:
         _log.warning("fxguard checked %s.\n\n%s", task.name, report)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..core import tree
-from ..core.formula import BATCH, Dim, evaluate
+from ..core.formula import BATCH, Dim, by_symbol, evaluate, symbol
+from ..grid import BATCH_AXIS, Grid
 from ..sizes import SizeSet
 from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value
 
@@ -56,6 +57,7 @@ class Cover:
     symptom: Symptom | None = None  # the trace's error, or what was wrong with its result
     fails_at: SizeSet | None = None  # where the symptom counts, if not at `sizes`
     shapes: Mapping[Value, tuple[int, ...]] = field(default_factory=dict, repr=False)  # with inferred formulas
+    grid: Grid | None = field(default=None, repr=False)  # if there is one, every set of sizes holds its points
 
     if not TYPE_CHECKING:
 
@@ -77,6 +79,17 @@ class Cover:
     def batch(self) -> Dim:
         """The size as a length, for `where`."""
         return Dim(self.size, BATCH)
+
+    @property
+    def lengths(self) -> dict[str, Dim]:
+        """The same for each other axis of the grid."""
+        return {name: Dim(length, symbol(name)) for name, length in self.point.items() if name != BATCH_AXIS}
+
+    @property
+    def point(self) -> dict[str, int]:
+        """The size that each axis has in the trace itself."""
+        usual = self.grid.example_lengths if self.grid else {}
+        return {BATCH_AXIS: self.size, **usual, **dict(self.case.lengths)}
 
     @property
     def real(self) -> bool:
@@ -137,17 +150,23 @@ class Cover:
         return all(a.dtype == b.dtype and torch.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
 
     def where(self, condition: Callable[[At], Any]) -> SizeSet:
-        def at(length: int) -> Any:
-            return evaluate(length.formula, {BATCH: self._size_array}) if isinstance(length, Dim) else length
+        holds = condition(lambda n: evaluate(n.formula, self._coordinates) if isinstance(n, Dim) else n)
+        if not np.ndim(holds):
+            return self.sizes if holds else SizeSet()
+        return self.sizes & self.grid.points(holds) if self.grid else SizeSet(self._coordinates[BATCH][holds])
 
-        holds = condition(at)
-        if np.ndim(holds):
-            return SizeSet(self._size_array[holds])
-        return self.sizes if holds else SizeSet()
+    def largest(self, length: int) -> int:
+        """The most that a length is at any of the sizes."""
+        if not isinstance(length, Dim):
+            return length
+        values = evaluate(length.formula, self._coordinates)
+        if self.grid:
+            values = np.broadcast_to(values, self.grid.shape)[self.grid.mask(self.sizes)]
+        return int(np.max(values))
 
     @cached_property
-    def _size_array(self) -> Any:
-        return self.sizes.array()
+    def _coordinates(self) -> dict[Any, Any]:
+        return by_symbol(self.grid.coordinates) if self.grid else {BATCH: self.sizes.array()}
 
     @cached_property
     def graph(self) -> nx.DiGraph[Call]:

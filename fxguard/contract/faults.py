@@ -69,6 +69,8 @@ class Rule:
 
     code: ClassVar[str]
     name: ClassVar[str]
+    #: True if `find` is to be given a study of the whole grid too, where other axes are checked.
+    any_axis: ClassVar[bool] = False
     #: Functions that raise while Dynamo traces them, each with a stand-in that does not. See docs/compile.md.
     stand_ins: ClassVar[Mapping[Function, Function]] = {}
 
@@ -108,6 +110,7 @@ class UnknownFailure(Rule):
 
     code = "FXG001"
     name = "failure"
+    any_axis = True
 
     def find(self, study: Study) -> Iterable[Fault]:
         for failure in (*study.failures, *study.later_failures):

@@ -14,6 +14,7 @@ import torch
 from ..core import tree
 from ..core.formula import Dim
 from ..core.location import Location
+from ..grid import Lengths
 from ..repair import Repair, Site
 from ..sizes import SizeSet
 
@@ -74,7 +75,7 @@ class Product(str):
 
 @dataclass(eq=False)
 class Value(tree.Leaf):
-    """A tensor as one run saw it. A length that follows the batch is a `Dim`."""
+    """A tensor as one run saw it. A length that follows the batch, or another axis, is a `Dim`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -184,6 +185,7 @@ class Case:
     samples: tuple[Any, ...] | None = None  # the loader's samples that fill the batch
     suspect: Any = field(default=None, compare=False)  # the one among them that they were chosen for
     before: tuple[int, ...] = ()  # the sizes of the steps that the same copy takes first
+    lengths: Lengths = ()  # of the other axes, unless they are the example's
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from ..core import tree
 from ..core.formula import Dim
 from ..core.location import Location
 from ..core.policy import Policy
+from ..grid import BATCH_AXIS, Grid
 from ..repair import Plan, Site
 from ..sizes import SizeSet
 from .cover import Cover, Failure
@@ -43,7 +44,10 @@ class Layout(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Study(abc.ABC):
-    """All sizes here are those that one replica sees. Each rule gets a study of its own."""
+    """All sizes here are those that one replica sees. Each rule gets a study of its own.
+
+    In a study that has a `grid`, every set of sizes holds the numbers of that grid's points.
+    """
 
     model: nn.Module  # the caller's, to look at and never to run
     inputs: Layout
@@ -58,6 +62,8 @@ class Study(abc.ABC):
     unchecked: list[str]  # what the rule could not look at; each reads well after "Not checked:" in the scope
     modes: Sequence[Study]  # the studies of every mode that is checked, including this one
     later_failures: list[Failure]  # those that show only after other steps, which `run.case.before` names
+    grid: Grid | None  # only a rule with `any_axis` is given a study that has one
+    across: Study | None  # for a study at the example's lengths, that of the whole grid
 
     @property
     def sizes(self) -> SizeSet:
@@ -78,6 +84,11 @@ class Study(abc.ABC):
         if (run.case.samples or run.case.rows) and run.failure and run.failure.sizes:
             return run.failure.sizes
         return self.sizes if run.case.rows else run.sizes
+
+    def other_axis(self, sizes: SizeSet) -> str:
+        """The axes besides the batch that decide whether a point is among these, in words: "side", or nothing."""
+        names = self.grid.axes_behind(sizes, self.sizes) if self.grid else ()
+        return " or ".join(name for name in names if name != BATCH_AXIS)
 
     def twins(self, call: Call, same_inputs: bool = True) -> Iterator[Call]:
         """The same call in other runs. With `same_inputs`, only where it is given as many tensors."""

@@ -1,4 +1,4 @@
-"""Lengths as formulas in the batch size, evaluated over many sizes at once."""
+"""Lengths as formulas in the batch size and any other axes, evaluated over many sizes at once."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import sympy
 
+from ..grid import BATCH_AXIS
 from ..sizes import Array, SizeSet
 
 BATCH = sympy.Symbol("B", integer=True, positive=True)
@@ -25,6 +26,20 @@ class Dim(int):
         result = super().__new__(cls, value)
         result.formula = formula
         return result
+
+
+@functools.cache
+def symbol(axis: str) -> Any:
+    """Those of other axes have their own class, so that one which the user calls B is not the batch."""
+    return BATCH if axis == BATCH_AXIS else _AxisSymbol(axis, integer=True, positive=True)
+
+
+class _AxisSymbol(sympy.Symbol):  # type: ignore[misc]
+    pass
+
+
+def by_symbol(sizes: Mapping[str, Any]) -> dict[Any, Any]:
+    return {symbol(axis): size for axis, size in sizes.items()}
 
 
 def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -78,6 +78,15 @@ class Policy:
     runs_in_a_line: int = 5  # the largest, which a length must agree with to be given a formula
     runs_in_a_staircase: int = 8  # there are many such formulas, so one needs more runs to rule chance out
 
+    # Other axes.
+    most_grid_classes: int = 24  # each axis has its own small cases, so a grid has more classes than a line
+    most_pinned_classes: int = 3  # that work at one length alone, as in a loop over time
+    formula_work: int = 250  # divisions in the lengths that torch's fake kernels get; past this, sympy takes minutes
+    spots_on_an_axis: int = 4  # the shortest lengths of a class, which run for real if that is cheap
+    most_batch_classes: int = 4  # batch sizes at which the lines of the other axes are probed
+    excerpt_every_point_cost: int = 2000  # for one line, or for a whole class
+    most_loader_axes: int = 3
+
     # A kernel that is probed alone.
     kernel_probe_cost: int = 2500
     kernel_every_size_cost: int = 25_000

@@ -280,27 +280,28 @@ def backward_context(frame: FrameType) -> tuple[Any, type] | None:
 
 
 class Fakes:
-    """Tensors that have a shape and no data. Their sizes may depend on one symbol, the batch size."""
+    """Tensors that have a shape and no data. Their sizes may depend on symbols, one for each axis."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_one: bool = False) -> None:
+        """Unless a symbol `may_be_one`, it is taken to be at least 2 with no guard."""
         from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        self._env = ShapeEnv(duck_shape=False, should_record_events=False)
+        self._env = ShapeEnv(duck_shape=False, specialize_zero_one=not may_be_one, should_record_events=False)
         self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._class = FakeTensor
 
-    def batch(self, hint: int) -> torch.SymInt:
+    def axis(self, name: str, hint: int) -> torch.SymInt:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        source = ConstantSource("batch")
+        source = ConstantSource(name)
         symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
         size: Any = self._env.create_symintnode(symbol, hint=hint, source=source)
         return size
 
     def guards(self) -> list[Any]:
-        """The conditions on the batch size that the run has relied on, as sympy expressions."""
+        """The conditions on the symbols that the run has relied on, as sympy expressions."""
         asserted = [a.expr for group in self._env.deferred_runtime_asserts.values() for a in group]
         return [guard.expr for guard in self._env.guards] + asserted
 
@@ -395,6 +396,12 @@ def is_sharded(model: nn.Module) -> bool:
 def expression(size: torch.SymInt | torch.SymFloat) -> tuple[Any, Any]:
     """A symbolic size as a sympy expression, and its value in this run."""
     return size.node._expr, size.node.hint
+
+
+def axis_names(size: torch.SymInt | torch.SymFloat) -> dict[Any, str]:
+    """For each symbol that `Fakes.axis` has made in the run that this size is from, the name that it was given."""
+    env: Any = size.node.shape_env
+    return {symbol: sources[0].source_name for symbol, sources in env.var_to_sources.items() if sources}
 
 
 fx_assert = torch._assert

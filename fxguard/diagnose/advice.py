@@ -7,7 +7,8 @@ from dataclasses import replace
 from ..batches import Epoch
 from ..core import private
 from ..errors import describe
-from ..report.model import Finding
+from ..grid import BATCH_AXIS
+from ..report.model import Finding, undecided_anywhere
 from ..report.report import Report
 from ..run import machine, memory
 from ..sizes import LARGEST, SizeSet
@@ -41,7 +42,7 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
     errors = [finding for finding in report.findings if finding.severity == "error"]
     notes = []
     for size in epoch.steps:
-        finding = next((f for f in errors if size in f.sizes and not f.occasion), None)
+        finding = next((f for f in errors if f.axis == BATCH_AXIS and size in f.sizes and not f.occasion), None)
         if finding is not None:
             step = "Each full step" if size == epoch.batch_size else "The last step of each epoch"
             samples = "1 sample" if size == 1 else f"{size} samples"
@@ -49,11 +50,13 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
                 samples += " per rank"
             notes.append(f"{step} has {samples} and fails in {finding.module or report.model} ({finding.location}).")
     notes += [f"With batches of {epoch.batch_size}, {f.occasion}." for f in errors if _is_a_step_of_the_run(f)][:1]
+    if any(finding.axis != BATCH_AXIS for finding in errors):  # another batch size would not help
+        return notes
     if any(finding.occasion for finding in errors):  # the sizes alone do not say what else would work
         return notes + _about_dropping(report, job, epoch)
     if notes:
         return notes + _ways_around(report, job, epoch)
-    if report.undecided:
+    if undecided_anywhere(report):
         return []
     steps = " and ".join(map(str, epoch.steps))
     if not_run := job.batches.containing(job.batches.local - report.ran):
@@ -81,7 +84,7 @@ def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
         return []
     dropping = replace(epoch, drop_last=True)
     batches = replace(job.batches, requested=SizeSet(dropping.steps), epoch=None, runs=dropping.runs)
-    diagnosis = diagnose(replace(job, batches=batches, data=None), prove_again=False)
+    diagnosis = diagnose(replace(job, batches=batches, space=None, data=None), prove_again=False)
     return ["drop_last=True avoids it."] if not diagnosis.lost and findings.build(diagnosis).ok else []
 
 
@@ -93,7 +96,7 @@ def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
     requested = SizeSet(size for sizes in steps.values() for size in sizes)
     batches = replace(job.batches, requested=requested, epoch=None, runs=())
     policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
-    diagnosis = diagnose(replace(job, batches=batches, policy=policy, data=None), prove_again=False)
+    diagnosis = diagnose(replace(job, batches=batches, space=None, policy=policy, data=None), prove_again=False)
     if diagnosis.lost:
         return [f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
     nearby = findings.build(diagnosis)

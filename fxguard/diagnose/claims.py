@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..batches import Batches
@@ -17,6 +17,7 @@ from ..repair import Repair, Site
 from ..run import machine
 from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
+from .space import Space
 
 T = TypeVar("T")
 Key = tuple[Site, type[Repair]]
@@ -35,6 +36,8 @@ class Claim:
     training: bool
     sizes: SizeSet  # as requested, before any split over replicas
     obstacle: str = ""  # why its repair was not made
+    points: SizeSet = field(default_factory=SizeSet)  # the requested ones, where other axes are checked too
+    in_grid: bool = False  # it is from a study of the grid, so the fault's own sets hold points
 
     @property
     def key(self) -> Key | None:
@@ -51,7 +54,8 @@ class Hearing:
     unchecked: tuple[str, ...]  # what rules could not look at
 
 
-def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hearing:
+def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]], space: Space | None = None) -> Hearing:
+    """`space` is given for studies of the grid."""
     faults: dict[bool, list[tuple[Rule, Fault]]] = {}
     undecided, errors, unchecked = [], [], list[str]()
     for rule in (*rules, UnknownFailure()):
@@ -73,7 +77,7 @@ def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]]) -> Hear
             except BaseException as error:  # also `sys.exit`
                 errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
             faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
-    claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches)]
+    claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches, space)]
     return Hearing(tuple(claims), _once_each(undecided), _once_each(errors), _once_each(unchecked))
 
 
@@ -104,7 +108,7 @@ def _accepted(fault: Fault) -> Fault:
     return replace(fault, sizes=SizeSet(fault.sizes), explains=explains, evidence=evidence)
 
 
-def _claims(faults: list[tuple[Rule, Fault]], training: bool, batches: Batches) -> Iterator[Claim]:
+def _claims(faults: list[tuple[Rule, Fault]], training: bool, batches: Batches, space: Space | None) -> Iterator[Claim]:
     """Where several rules account for a failure, the one that can repair it speaks, or else the first."""
     speakers: dict[Failure, Rule] = {}
     for rule, fault in sorted(faults, key=lambda pair: pair[1].repair is None):
@@ -115,6 +119,8 @@ def _claims(faults: list[tuple[Rule, Fault]], training: bool, batches: Batches) 
             else:
                 local = fault.sizes - union(failure.sizes for failure in fault.explains)
             fault = replace(fault, sizes=local, explains=own)
-        sizes = fault.sizes if fault.whole_batch else batches.containing(fault.sizes)
-        if sizes:
+        if space is not None:
+            if points := space.containing(fault.sizes):
+                yield Claim(rule, fault, training, space.on_the_line(points), points=points, in_grid=True)
+        elif sizes := fault.sizes if fault.whole_batch else batches.containing(fault.sizes):
             yield Claim(rule, fault, training, sizes)

@@ -11,6 +11,7 @@ from torch import nn
 from ..contract.cover import Failure
 from ..contract.faults import Evidence, UnknownFailure
 from ..contract.records import Case
+from ..grid import BATCH_AXIS, spell
 from ..repair import Site
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
@@ -18,11 +19,12 @@ from ..run.machine import RESTART, DeviceLost
 from ..run.program import Program
 from ..run.stepper import OUTSIDE, is_outside
 from ..sizes import SizeSet, union
-from . import scope
+from . import regions, scope
 from .claims import Claim
 from .job import Job
 from .nodes import Nodes
 from .rounds import Diagnosis
+from .space import Space
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
 _LINES_AROUND = 2
@@ -33,10 +35,13 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
     """`patched` is the job's model as emitted. It is None for `check`, which repairs only to see past a failure."""
     first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
     findings = _findings(diagnosis, patched)
-    failing = first.failing | (union(f.sizes for f in findings if f.severity == "error") & _undecided(diagnosis, 0))
+    later = union(claim.sizes for claim in diagnosis.claims if not claim.fault.warning)
+    failing = first.failing | (later & _undecided(diagnosis, 0))
     remaining = last.failing | _left_outside(diagnosis) if patched is not None else failing
     undecided = _undecided(diagnosis, -1 if patched is not None else 0)
     shown = scope.grounds(diagnosis, -1 if patched is not None else 0, undecided)
+    space = diagnosis.job.space
+    in_grid = regions.of(diagnosis, space, patched is not None, shown.inferred) if space else None
     return replace(
         _blank_report(diagnosis, transformed=patched is not None),
         failing=failing,
@@ -46,15 +51,14 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
         parity=tuple(parity),
         ran=union(round_.ran for round_ in diagnosis.rounds),
         inferred=shown.inferred,
-        scope=scope.describe(diagnosis, shown),
+        scope=scope.describe(diagnosis, shown, in_grid),
+        regions=in_grid,
         modes=tuple(_mode(swept.training) for swept in first.sweeps),
     )
 
 
 def _left_outside(diagnosis: Diagnosis) -> SizeSet:
-    """The sizes that work in the last round only by a repair that cannot be delivered."""
-    claims = [claim for claim in diagnosis.claims if claim.key in diagnosis.plan and is_outside(claim.fault.site)]
-    return union(claim.sizes for claim in claims if not claim.fault.warning)
+    return union(claim.sizes for claim in diagnosis.repaired_outside)
 
 
 def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
@@ -67,6 +71,7 @@ def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
         transformed=transformed,
         modes=tuple(map(_mode, job.modes)),
         replicas=job.replicas,
+        example_size=job.example.size,
         device=str(job.placement.device),
         target=job.target,
         notes=(*diagnosis.notes, *(f"The check is incomplete: {error}." for error in diagnosis.errors)),
@@ -80,13 +85,15 @@ def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool)
     failing = diagnosis.rounds[0].failing if diagnosis.rounds else SizeSet()
     if lost.by_original and lost.size and (sizes := job.batches.containing(SizeSet([lost.size]))):
         findings.insert(0, _spoilt_context(job, lost, sizes))
-        failing |= sizes
-    when = f"at batch {lost.size}" if lost.size else "while a kernel was probed alone"
+        failing |= SizeSet() if lost.lengths else sizes
+    when = f"at {spell(lost.size, lost.lengths)}" if lost.size else "while a kernel was probed alone"
     note = f"The work ended {when}, with {lost}. {RESTART}"
     if transformed:
         note += " No repair could be verified, so none was made."
-    undecided = Undecided.of(job.batches.requested - failing, f"the CUDA context was lost {when}; restart the process")
     report = _blank_report(diagnosis, transformed)
+    reason = f"the CUDA context was lost {when}; restart the process"
+    in_grid = regions.after_lost_device(diagnosis, job.space, findings, reason) if job.space else None
+    undecided = Undecided.of(job.batches.requested - failing, reason)
     shown = scope.Grounds(failing, SizeSet(), SizeSet(), undecided)
     if diagnosis.rounds:
         shown = scope.grounds(diagnosis, 0, undecided)
@@ -97,13 +104,14 @@ def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool)
         undecided=undecided,
         findings=tuple(findings),
         notes=(*report.notes, note),
-        scope=scope.describe(diagnosis, shown),
+        scope=scope.describe(diagnosis, shown, in_grid),
+        regions=in_grid,
     )
 
 
 def _spoilt_context(job: Job, lost: DeviceLost, sizes: SizeSet) -> Finding:
     module = job.path_of(lost.module)
-    return Finding(
+    finding = Finding(
         code=UnknownFailure.code,
         rule=UnknownFailure.name,
         message="A kernel spoils the CUDA context",
@@ -117,6 +125,10 @@ def _spoilt_context(job: Job, lost: DeviceLost, sizes: SizeSet) -> Finding:
         suggestion="CUDA reports this late, so the cause may be on an earlier line: "
         'check again with CUDA_LAUNCH_BLOCKING=1, or with device="cpu"',
     )
+    if job.space is None:
+        return finding
+    lengths = {name: [length] for name, length in lost.lengths or job.space.grid.example_lengths.items()}
+    return regions.placed(finding, job.space.at_any_length(sizes) & job.space.grid.box(lengths), job.space)
 
 
 def _mode(training: bool) -> str:
@@ -140,18 +152,24 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     still_there = set(map(identity, diagnosis.rounds[-1].claims))
     groups: dict[Any, Finding] = {}
     program, nodes = diagnosis.job.program(training=True), Nodes(diagnosis, patched)
-    for key, same in by_site.items():
+    space = diagnosis.job.space
+    parts = [
+        (key, part) for key, same in by_site.items() for part in (regions.by_axis(same, space) if space else [same])
+    ]
+    for key, same in parts:
         if key[3] and (*key[:3], False) in by_site:
             continue  # a warning adds nothing to an error at the same place
         is_gone = patched is not None and key not in still_there
         finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_the_step(diagnosis, same))
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
-        cause = (finding.code, finding.location, finding.message, finding.sizes, finding.fixed, finding.severity)
+        if space:
+            finding = regions.placed(finding, union(claim.points for claim in same), space)
+        # Each level of a U-Net fails at lengths of its own, for one reason.
+        sizes = finding.sizes if finding.axis == BATCH_AXIS else None
+        cause = (finding.code, finding.location, finding.message, sizes, finding.fixed, finding.severity)
         if cause in groups:
-            groups[cause] = replace(
-                groups[cause], modules=tuple(dict.fromkeys(groups[cause].modules + finding.modules))
-            )
+            groups[cause] = _joined(groups[cause], finding, space)
         else:
             fault = same[0].fault
             before, after = nodes.changed_lines(fault) if finding.fixed else ("", "")
@@ -159,18 +177,25 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     return sorted(groups.values(), key=lambda finding: finding.severity != "error")
 
 
+def _joined(first: Finding, other: Finding, space: Space | None) -> Finding:
+    joined = replace(first, modules=tuple(dict.fromkeys(first.modules + other.modules)))
+    points = union(finding.region.points for finding in (first, other) if finding.region)
+    return regions.placed(joined, points, space) if space else joined
+
+
 def _owes_it_to_the_step(diagnosis: Diagnosis, same: list[Claim]) -> bool:
     """Whether a fault may be gone only by a repair that cannot be delivered."""
     if any(claim.key in diagnosis.plan for claim in same):
         return is_outside(same[0].fault.site)
-    return any(claim.sizes & _left_outside(diagnosis) for claim in same)
+    outside = union(claim.points for claim in diagnosis.repaired_outside)
+    return any(claim.sizes & _left_outside(diagnosis) or claim.points & outside for claim in same)
 
 
 def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Finding:
-    same = sorted(same, key=lambda f: (f.fault.repair is None, not f.fault.explains, f.sizes.first))
+    same = sorted(same, key=_speaks_first)
     first, fault = same[0], same[0].fault
     failures = [failure for claim in same for failure in claim.fault.explains]
-    failure = min(failures, key=lambda f: (f.location == fault.location, f.sizes.first), default=None)
+    failure = min(failures, key=lambda f: (f.location == fault.location, bool(f.run.grid), f.sizes.first), default=None)
     module, module_type = _owner(program, job, fault.site)
     obstacle = _NOT_IN_THE_MODEL if fault.repair and is_outside(fault.site) else first.obstacle
     case = _special_case(same, failures)
@@ -203,6 +228,12 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
     )
 
 
+def _speaks_first(claim: Claim) -> tuple[Any, ...]:
+    """Of the grid's claims, that of the most points is the most telling."""
+    place = -len(claim.fault.sizes) if claim.in_grid else claim.sizes.first
+    return claim.fault.repair is None, not claim.fault.explains, claim.in_grid, place
+
+
 def _owner(program: Program, job: Job, site: Site) -> tuple[str, str]:
     """The path and the class of the module at a site."""
     if not is_outside(site):
@@ -233,6 +264,6 @@ def _evidence(claim: Claim) -> Evidence:
         return fault.evidence or Evidence.PREDICTED
     if fault.run.case.before and all(failure.inferred for failure in fault.explains):
         return Evidence.INFERRED  # some of the steps were leapt over
-    if fault.run.real and (not fault.run.inferred or fault.run.size in fault.sizes):
+    if fault.run.real and (not fault.run.inferred or claim.in_grid or fault.run.size in fault.sizes):
         return Evidence.REPRODUCED
     return Evidence.INFERRED if fault.run.inferred else Evidence.PREDICTED

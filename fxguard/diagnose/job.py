@@ -19,6 +19,7 @@ from ..core.policy import Policy
 from ..core.tree import Inputs, input_name, leaves, tensors
 from ..emit import plan
 from ..errors import UsageError, UsageTypeError
+from ..grid import BATCH_AXIS, require_small_enough
 from ..loader import data as loaders
 from ..loader.data import Data
 from ..loader.order import Order, is_loader
@@ -31,9 +32,10 @@ from ..run.program import Program
 from ..run.replicas import Spread, is_stock, tells_its_replicas
 from ..run.stepper import Step, Stepper
 from ..sizes import SizeSet
-from . import first_runs, readings
+from . import first_runs, readings, space
 from .options import Checked, Options, validate
 from .readings import Reading
+from .space import Space
 
 POLICY = Policy()
 _DEFAULT_BATCH = 256
@@ -56,6 +58,7 @@ class Job:
     example: Example
     data: Data | None  # if the example is a loader
     batches: Batches
+    space: Space | None  # if other axes are checked too
     modes: tuple[bool, ...]  # `training` for each mode; the example must run in the first
     placement: Placement
     parity_on_gpu: bool  # the model is on the CPU, and a GPU is at hand
@@ -97,6 +100,8 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
     checked, length = validate(options), length or Length()
+    if checked.axes and options.get("batch") is None and not is_loader(example):
+        require_small_enough({BATCH_AXIS: SizeSet(range(1, _DEFAULT_BATCH + 1)), **checked.axes})
     clock = Clock(checked.time_limit)
     wrapper = private.uncompiled(model)
     inner, prefix, wrapper_replicas = unwrap(wrapper)
@@ -108,9 +113,11 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         order = _order(example, data, options.get("batch"), clock)
         if data:
             ways = readings.of_data(data, inner, options, step, POLICY)
+            count = len(order.sizes if order else checked.requested or range(_DEFAULT_BATCH))
+            axes = space.of_data(ways, data, checked.axes, options.get("dims"), count, POLICY)
         else:
-            ways = readings.of_example(example, options, step, _likely_sizes(checked, order), dim)
-    ways = first_runs.that_fit_the_signature(inner, ways)
+            axes = space.of_example(example, options, checked.axes or {}, step, _likely_sizes(checked, order), dim)
+    ways = first_runs.that_fit_the_signature(inner, axes.ways)
     if isinstance(step, lightning.LightningStep) and order:
         step.epoch_length = steps_in(order.runs)
     subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
@@ -136,8 +143,9 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
     parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
     return Job(
         program.module(""), program.model if isinstance(program.model, Stepper) else None, prefix, program.example,
-        data, sizes, modes, program.placement, parity_on_gpu, checked.target, checked.rules, clock, POLICY,
-        checked.budget, program.origin, tuple(settled.notes), tuple(settled.errors), settled.installed, program.written,
+        data, sizes, axes.space(program.example, sizes, POLICY), modes, program.placement, parity_on_gpu,
+        checked.target, checked.rules, clock, POLICY, checked.budget, program.origin, tuple(settled.notes),
+        tuple(settled.errors), settled.installed, program.written,
     )  # fmt: skip
 
 
@@ -161,7 +169,7 @@ def _order(example: Any, data: Data | None, batch: Any, clock: Clock) -> Order |
 def _likely_sizes(checked: Checked, order: Order | None) -> tuple[int, ...]:
     requested = order.sizes if order else checked.requested
     ends = (requested.first, requested.last) if requested and requested.last <= POLICY.largest_example else ()
-    return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *ends)))
+    return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *(ends[:1] if checked.axes else ends))))  # each at several lengths
 
 
 class _Settled:
@@ -196,7 +204,7 @@ class _Settled:
     def _settle(self, ways: list[Reading], modes: tuple[bool, ...]) -> None:
         self.notes += _isolate(self.program)
         self.installed = frozenset((site, type(repair)) for site, repair in plan.installed(self.program.module("")))
-        examples, note = first_runs.first_that_runs(self.program, ways, self.places)
+        examples, note, _ = first_runs.first_that_runs(self.program, ways, self.places)
         self.notes += filter(None, [note])
         choices = self.places(examples[0].inputs)
         self.program = replace(self.program, example=examples[0], placement=choices[0])

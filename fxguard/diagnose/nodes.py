@@ -37,8 +37,8 @@ _FREEING = re.compile(r";  (\w+ = )+None$")  # how fx ends a line that uses a va
 class NodeFacts:
     """What `node.meta["fxguard"]` holds."""
 
-    #: A tuple for a tensor, a list or dict for a container of tensors, and otherwise None. A length that follows the
-    #: batch is a formula such as "2*batch", or None if no formula is known.
+    #: A tuple for a tensor, a list or dict for a container of tensors, and otherwise None. A length that follows an
+    #: axis is a formula such as "2*batch", or None if no formula is known.
     shape: Any
     failing: SizeSet  # the batch sizes at which the original node fails
 

@@ -10,6 +10,7 @@ import torch
 from .. import batches
 from ..contract.faults import Rule
 from ..errors import UsageError, UsageTypeError
+from ..grid import BATCH_AXIS, require_small_enough
 from ..loader.order import is_loader
 from ..run import steps
 from ..run.memory import Budget
@@ -27,6 +28,8 @@ class Options(TypedDict, total=False):
     step: Callable[..., Any] | None
     batch: Any
     batch_dim: Any
+    axes: Mapping[str, Any] | None
+    dims: Any
     replicas: int | None
     mode: Literal["both", "train", "eval"]
     device: str | torch.device | None
@@ -43,6 +46,7 @@ class Options(TypedDict, total=False):
 class Checked(NamedTuple):
     requested: SizeSet | None  # None if a loader has yet to be read for them
     epoch: batches.Epoch | None
+    axes: dict[str, SizeSet] | None  # None if a loader is to give them
     replicas: int | None
     mode: str
     device: torch.device | None
@@ -59,6 +63,11 @@ def validate(options: Mapping[str, Any]) -> Checked:
     steps.require_usable(options.get("loss"), options.get("step"))
     batch = options.get("batch")
     requested, epoch = (None, None) if batch is None or is_loader(batch) else batches.parse(batch)
+    axes = _axes(options.get("axes"))
+    if axes and not is_loader(batch):
+        require_small_enough({**({BATCH_AXIS: requested} if requested else {}), **axes})
+    if options.get("dims") is not None and options.get("batch_dim") is not None:
+        raise UsageError("dims says where the batch is, so it cannot go with batch_dim: leave batch_dim out")
     replicas = None if options.get("replicas") is None else batches.positive(options["replicas"], "replicas")
     mode = _one_of("mode", options.get("mode", "both"), ("both", "train", "eval"))
     device = _device(options.get("device"))
@@ -70,7 +79,20 @@ def validate(options: Mapping[str, Any]) -> Checked:
         options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
     )
     budget = Budget.parse(options.get("memory"), options.get("optimizer"))
-    return Checked(requested, epoch, replicas, mode, device, target, min(seconds, 1e9), rules, budget)
+    return Checked(requested, epoch, axes, replicas, mode, device, target, min(seconds, 1e9), rules, budget)
+
+
+def _axes(axes: Any) -> dict[str, SizeSet] | None:
+    if axes is None:
+        return None
+    if not isinstance(axes, Mapping):
+        raise UsageTypeError(f'axes must map names to sizes, as in axes={{"side": range(32, 513)}}, got {axes!r}')
+    for name in axes:
+        if name == BATCH_AXIS:
+            raise UsageError("axes names 'batch', which has an option of its own: pass those sizes as batch=")
+        if not isinstance(name, str) or not name.isidentifier() or name == "_":
+            raise UsageError(f"{name!r} cannot name an axis: pass one word, such as 'side' or 'length'")
+    return {name: batches.sizes_from(sizes, f"axes[{name!r}]") for name, sizes in axes.items()}
 
 
 def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:

@@ -20,12 +20,15 @@ from ..emit.build import build
 from ..emit.names import ARGUMENTS, SELF
 from ..emit.scan import Untraceable
 from ..emit.traced import Arguments
+from ..errors import UsageError
+from ..grid import BATCH_AXIS, Lengths
 from ..repair import Function
 from ..run import machine
 from ..run.program import Program
 from ..run.recorder import NeedsData
 from ..run.step import ForwardOnly, take_step
 from ..run.symbolic import run_symbolic
+from ..run.symbolic_grid import run_with_symbols
 from ..sizes import SizeSet
 from ..sweep.runner import Runner
 
@@ -33,8 +36,6 @@ from ..sweep.runner import Runner
 Shapes = dict[str, dict[str, Any]]
 #: Gives what is to run in place of the forward of the module at a path, in one run's copy of the model.
 Replacer = Callable[[str, nn.Module], Function]
-
-_AXIS = sympy.Symbol("batch", integer=True, positive=True)
 
 
 def passed_arguments(runners: Iterable[Runner], paths: Collection[str]) -> dict[str, Arguments]:
@@ -77,10 +78,16 @@ def _shapes_in_one_mode(runner: Runner, paths: list[str], arguments: Mapping[str
     sizes, first, second = (size, runner.policy.second_size(size)), Shapes(), Shapes()
     _run_for_real(interpreting_into(first), sizes[0])
     _run_for_real(interpreting_into(second), sizes[1])
-    return {
-        path: {name: _fitted(shape, second.get(path, {}).get(name, shape), sizes) for name, shape in nodes.items()}
-        for path, nodes in first.items()
-    }
+    shapes = _merged(first, second, functools.partial(_multiple_of, BATCH_AXIS, sizes))
+    stretch = runner.program.example.stretch
+    for axis, length in stretch.lengths.items() if stretch else ():
+        assert stretch is not None
+        longer = Shapes()
+        with contextlib.suppress(UsageError):  # an example function need not make a length that was not asked for
+            _run_for_real(interpreting_into(longer), size, tuple({**stretch.lengths, axis: 2 * length}.items()))
+        along = _merged(first, longer, functools.partial(_multiple_of, axis, (length, 2 * length)))
+        shapes = _merged(shapes, along, _following_one)
+    return shapes
 
 
 def _watching(runner: Runner, paths: list[str], replacer: Replacer) -> Program:
@@ -102,15 +109,27 @@ def _ran_symbolically(runner: Runner, program: Program) -> bool:
     if size == 1 or not program.example.can_be_symbolic or any(trace.needs_data for trace in evidence):
         return False
     try:
+        if (stretch := program.example.stretch) and stretch.regular:
+            return _ran_with_every_axis(runner, program, Case(size, lengths=tuple(stretch.lengths.items())))
+        if stretch:
+            return False
         trace = run_symbolic(program, size, SizeSet([size, 2 * size]), evidence, runner.kernels.stand_in, guarded=False)
     except (NeedsData, OutOfTime, machine.OwnError):
         return False
     return trace.error is None and len(trace.valid_for) > 1
 
 
-def _run_for_real(program: Program, size: int) -> None:
-    case = Case(size)
-    program.announce(size)
+def _ran_with_every_axis(runner: Runner, program: Program, case: Case) -> bool:
+    trace, invoker, _ = run_with_symbols(program, case, runner.evidence(), runner.kernels.stand_in)
+    is_pinned = any(
+        guard.is_Equality and guard.lhs.is_Symbol and guard.rhs.is_Number for guard in invoker.fakes.guards()
+    )
+    return trace.error is None and not is_pinned
+
+
+def _run_for_real(program: Program, size: int, lengths: Lengths = ()) -> None:
+    case = Case(size, lengths=lengths)
+    program.announce(size, lengths)
     with contextlib.suppress(machine.OutOfMemory, machine.OwnError):  # no verdict rests on this run
         program.execute(case, lambda model, inputs, _: take_step(model, inputs, case, ForwardOnly()).error)
 
@@ -189,18 +208,33 @@ def _length(length: Any) -> int | str | None:
     formula, hint = private.expression(length)
     if hint is None or not formula.free_symbols:
         return None if hint is None else int(hint)
-    return str(formula.xreplace(dict.fromkeys(formula.free_symbols, _AXIS)))
+    names = private.axis_names(length)
+    if not formula.free_symbols <= names.keys():
+        return None
+    return str(formula.xreplace({theirs: _named(names[theirs]) for theirs in formula.free_symbols}))
 
 
-def _fitted(first: Any, second: Any, sizes: tuple[int, int]) -> Any:
-    """One shape, or one length, from those at two sizes."""
+def _named(axis: str) -> Any:
+    return sympy.Symbol(axis, integer=True, positive=True)
+
+
+def _merged(first: Any, second: Any, merge: Callable[[Any, Any], Any]) -> Any:
+    """One set of shapes, one shape or one length, from two. `merge` is given the lengths that differ."""
     if first == second:
         return first
-    if type(first) is not type(second) or (not isinstance(first, int) and len(first) != len(second)):
-        return None
-    if isinstance(first, dict):
-        return {key: _fitted(first[key], second.get(key), sizes) for key in first}
-    if not isinstance(first, int):
-        return type(first)(_fitted(a, b, sizes) for a, b in zip(first, second, strict=True))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return {key: _merged(item, second.get(key, item), merge) for key, item in first.items()}
+    if isinstance(first, (tuple, list)) and type(first) is type(second) and len(first) == len(second):
+        return type(first)(_merged(a, b, merge) for a, b in zip(first, second, strict=True))
+    return merge(first, second) if isinstance(first, (int, str)) and isinstance(second, (int, str)) else None
+
+
+def _multiple_of(axis: str, sizes: tuple[int, int], first: Any, second: Any) -> str | None:
     is_multiple = first % sizes[0] == 0 and first * sizes[1] == second * sizes[0]
-    return str(first // sizes[0] * _AXIS) if is_multiple else None
+    return str(first // sizes[0] * _named(axis)) if is_multiple else None
+
+
+def _following_one(first: int | str, second: int | str) -> str | None:
+    """A length that follows two axes has no formula that so few runs could show."""
+    formulas = [length for length in (first, second) if isinstance(length, str)]
+    return formulas[0] if len(formulas) == 1 else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ Adapter = Callable[[Any], Inputs]
 class Reading(NamedTuple):
     examples: list[Example]  # one way to pass the inputs, with each guess at where their samples lie
     note: str = ""
+    adapter: Adapter | None = None  # gives the inputs for a loader's batch
 
 
 def of_example(
@@ -51,12 +53,12 @@ def of_example(
         return found
     if isinstance(step, LossStep):
         if is_function(example):
-            return [Reading(read(lambda size: _with_target(example(size))))]
+            return [Reading(read(lambda size, /, **lengths: _with_target(example(size, **lengths))))]
         return [Reading(read(_with_target(example)))]
     if options.get("example_kwargs"):
         raise UsageError("a step is given the example whole, so it takes no example_kwargs: put them in the example")
     if is_function(example):
-        return [Reading(read(lambda size: (example(size),)))]
+        return [Reading(read(lambda size, /, **lengths: (example(size, **lengths),)))]
     if not (is_collated or type(example) is tuple or isinstance(example, Mapping)):
         return [Reading(read((example,)))]
     return [Reading([_as_one_input(spread, example) for spread in read(tuple(example) if is_collated else example)])]
@@ -97,7 +99,13 @@ def of_data(
         adapters: list[tuple[Adapter, str]] = [(lambda batch: (_with_target(batch), {}), "")]
     else:
         adapters = [(_whole, "")] if step else list(_adapters(batch, model))
-    return [Reading([_example(data, size, adapter, extra)], note) for adapter, note in adapters]
+    adapters = [(functools.partial(_with_keywords, adapter, extra), note) for adapter, note in adapters]
+    return [Reading([_example(data, size, adapter)], note, adapter) for adapter, note in adapters]
+
+
+def _with_keywords(adapter: Adapter, extra: dict[str, Any], batch: Any) -> Inputs:
+    args, kwargs = adapter(batch)
+    return args, {**kwargs, **extra}
 
 
 def _first_batch(data: Data, policy: Policy) -> tuple[int, Any]:
@@ -144,10 +152,9 @@ def _parameters(model: nn.Module) -> list[str]:
         return []
 
 
-def _example(data: Data, size: int, adapter: Adapter, extra: dict[str, Any]) -> Example:
+def _example(data: Data, size: int, adapter: Adapter) -> Example:
     def of_samples(samples: Sequence[Any]) -> Inputs:
-        args, kwargs = adapter(data.samples.batch(samples))
-        return args, {**kwargs, **extra}
+        return adapter(data.samples.batch(samples))
 
     def make(size: int) -> Inputs:
         try:

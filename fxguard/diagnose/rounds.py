@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..contract.cover import Failure
 from ..contract.records import Trace
 from ..emit import plan
 from ..emit.emit import Graphs
 from ..errors import ExampleRejected, describe
+from ..grid import spell
 from ..repair import Repair, Site
 from ..run.machine import DeviceLost
 from ..run.stepper import is_outside
 from ..sizes import SizeSet, union
 from ..sweep.by_example import Rejected
+from ..sweep.grid.runner import PointRunner
+from ..sweep.grid.sweep import GridSweep, sweep_grid
 from ..sweep.runner import Runner
 from ..sweep.study import open_studies
 from ..sweep.sweep import Sweep, failing_everywhere, sweep
+from .across import Reasons, hear_across
 from .claims import Claim, Key, hear
 from .job import Job
 from .rejection import rejection_message
+from .space import Space
 
 _NO_TIME = "time ran out before it could be tried; raise time_limit"
 
@@ -32,10 +39,16 @@ class Round:
     undecided: tuple[tuple[SizeSet, str], ...]  # in sizes that one replica sees
     ran: SizeSet
     unchecked: tuple[str, ...] = ()  # what rules could not look at
+    grids: tuple[GridSweep, ...] = ()  # one for each sweep, where other axes are checked too
+    undecided_points: Reasons = ()  # as requested
 
     @property
     def failing(self) -> SizeSet:
         return union(claim.sizes for claim in self.claims if not claim.fault.warning)
+
+    @property
+    def failing_points(self) -> SizeSet:
+        return union(claim.points for claim in self.claims if not claim.fault.warning)
 
 
 @dataclass(frozen=True)
@@ -63,26 +76,39 @@ class Diagnosis:
         """The repairs in the model. Those in a step's free functions serve only to see what lies behind them."""
         return [(site, repair) for site, repair in self.repairs if not is_outside(site)]
 
+    @property
+    def repaired_outside(self) -> list[Claim]:
+        """The errors that are gone in the last round only by a repair that cannot be delivered."""
+        repaired = [claim for claim in self.claims if claim.key in self.plan and not claim.fault.warning]
+        return [claim for claim in repaired if is_outside(claim.fault.site)]
+
 
 def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
     """With `prove_again`, each round proves all sizes again, rather than only those that failed."""
     diagnosis = Diagnosis(job, withdrawn=dict(withdrawn or {}), notes=job.notes, errors=job.errors)
     runners = [Runner(job.program(training)) for training in job.modes]
+    earlier: dict[bool, PointRunner] = {}
     try:
         while True:
             is_last = bool(diagnosis.rounds) and job.clock.left <= 0
             with job.clock.keeping_back(job.policy.rules_time_share):
                 sweeps, notes = _sweep_modes(job, runners, is_first=not diagnosis.rounds)
-            if broken := dict(_broken_repairs(diagnosis, sweeps)):
+                grids = [_sweep_grid(job.space, swept, earlier) for swept in sweeps] if job.space else []
+            failures = [failure for swept in sweeps for failure in swept.failures]
+            failures += [failure for grid in grids for failure in grid.failures]
+            if broken := dict(_broken_repairs(diagnosis, failures)):
                 return diagnose(job, prove_again, {**diagnosis.withdrawn, **broken})
-            diagnosis, new = _with_round(replace(diagnosis, notes=(*diagnosis.notes, *notes)), sweeps, is_last)
+            diagnosis = replace(diagnosis, notes=(*diagnosis.notes, *notes))
+            diagnosis, new = _with_round(diagnosis, sweeps, grids, is_last)
             claims = diagnosis.rounds[-1].claims
             shown_by = [claim.fault.run for claim in claims if claim.fault.run]
-            hides_more = any(swept.failures for swept in sweeps) or any(run.case.force for run in shown_by)
+            hides_more = bool(failures) or any(run.case.force for run in shown_by)
             if not new or not (prove_again or hides_more):
                 return diagnosis
             diagnosis = replace(diagnosis, plan={**diagnosis.plan, **new})
             runners = [_next_runner(swept, claims, new, prove_again) for swept in sweeps]
+            for grid, runner in zip(grids, runners, strict=False):
+                earlier[runner.program.training] = _next_point_runner(grid, runner, claims, new, prove_again)
     except DeviceLost as lost:
         return replace(diagnosis, lost=lost)
 
@@ -107,23 +133,32 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
     return sweeps, notes
 
 
-def _broken_repairs(diagnosis: Diagnosis, sweeps: Sequence[Sweep]) -> Iterator[tuple[Key, str]]:
+def _sweep_grid(space: Space, line: Sweep, runners: Mapping[bool, PointRunner]) -> GridSweep:
+    runner = runners.get(line.training) or PointRunner(line.runner, space.local_grid)
+    return sweep_grid(runner, line, space.local_points)
+
+
+def _broken_repairs(diagnosis: Diagnosis, failures: Sequence[Failure]) -> Iterator[tuple[Key, str]]:
     """The repairs whose own code raised. That is no failure of the model's."""
-    for swept in sweeps:
-        for failure in swept.failures:
-            alike = [key for key in diagnosis.plan if key[1] is failure.raised_by]
-            mode = "train" if swept.training else "eval"
-            for key in [key for key in alike if key[0] == failure.site] or alike:
-                yield key, f"at batch {failure.run.size} in {mode} mode the repair raises {failure.message}"
+    for failure in failures:
+        alike = [key for key in diagnosis.plan if key[1] is failure.raised_by]
+        case, mode = failure.run.case, "train" if failure.run.trace.training else "eval"
+        for key in [key for key in alike if key[0] == failure.site] or alike:
+            yield key, f"at {spell(case.size, case.lengths)} in {mode} mode the repair raises {failure.message}"
 
 
-def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) -> tuple[Diagnosis, dict[Key, Repair]]:
+def _with_round(
+    diagnosis: Diagnosis, sweeps: Sequence[Sweep], grids: Sequence[GridSweep], is_last: bool
+) -> tuple[Diagnosis, dict[Key, Repair]]:
     """Apply the rules. Gives the diagnosis with one more round, and the repairs that can now be made.
 
     The round that begins after `time_limit` is the last, so that the time does not grow with the number of faults.
     """
     job = diagnosis.job
-    hearing = hear(job.rules, lambda: open_studies(sweeps, job.batches, job.target))
+    studies = functools.partial(open_studies, sweeps, grids, job.batches, job.target)
+    hearing, undecided_points = hear(job.rules, studies), Reasons()
+    if job.space:
+        hearing, undecided_points = hear_across(hearing, job.rules, studies, grids, job.space)
     in_place = {*diagnosis.plan, *job.installed}
     claims, new = [], dict[Key, Repair]()
     wanted = {claim.key: claim.fault.repair for claim in hearing.claims if claim.key and claim.key not in in_place}
@@ -139,7 +174,9 @@ def _with_round(diagnosis: Diagnosis, sweeps: Sequence[Sweep], is_last: bool) ->
                 new.setdefault(claim.key, claim.fault.repair)  # type: ignore[arg-type]
         claims.append(claim)
     ran = union(swept.runner.ran for swept in sweeps)
-    round_ = Round(tuple(sweeps), tuple(claims), hearing.undecided, ran, hearing.unchecked)
+    round_ = Round(
+        tuple(sweeps), tuple(claims), hearing.undecided, ran, hearing.unchecked, tuple(grids), undecided_points
+    )
     errors = tuple(dict.fromkeys((*diagnosis.errors, *hearing.errors)))
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
 
@@ -155,11 +192,24 @@ def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: b
 
 def _next_runner(swept: Sweep, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool) -> Runner:
     runner = swept.runner
-    stale: set[Trace] = {claim.fault.run.trace for claim in claims if claim.fault.run and claim.key in new}
-    stale.update(failure.run.trace for failure in swept.failures)
+    stale = _changed(swept.failures, claims, new)
     is_exact = all(repair.exact for repair in new.values())
     if prove_again or not is_exact:
         stale.update(runner.symbolic)
     if not is_exact:
         stale.update(runner.evidence())
     return runner.with_repairs([(site, repair) for (site, _), repair in new.items()], stale)
+
+
+def _next_point_runner(
+    grid: GridSweep, line: Runner, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool
+) -> PointRunner:
+    if not all(repair.exact for repair in new.values()):
+        return PointRunner(line, grid.runner.grid)
+    return grid.runner.with_repairs(line, _changed(grid.failures, claims, new), keeps_proofs=not prove_again)
+
+
+def _changed(failures: Sequence[Failure], claims: Sequence[Claim], new: Mapping[Key, Repair]) -> set[Trace]:
+    """The traces that the new repairs may act in."""
+    shown = {claim.fault.run.trace for claim in claims if claim.fault.run and claim.key in new}
+    return shown | {failure.run.trace for failure in failures}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,14 +11,18 @@ from ..contract.cover import Basis
 from ..contract.faults import UnknownFailure
 from ..contract.records import Case
 from ..core import tree
+from ..core.formula import symbol
 from ..loader.data import Data
+from ..report.model import Regions
 from ..run import lightning
 from ..run.example import Example
+from ..run.stretch import Span
 from ..sizes import SizeSet, union
 from ..sweep.sweep import Sweep
 from . import registry
 from .job import Job
 from .rounds import Diagnosis
+from .space import Space
 
 _MOST_SHAPES = 6
 _ONLY_FORWARD = "training_step and validation_step, with their loss: only forward ran, so pass a loader to run them"
@@ -60,7 +64,7 @@ def _by_pattern(swept: Sweep) -> SizeSet:
     return sizes | union(failure.sizes for failure in swept.failures if failure.inferred)
 
 
-def describe(diagnosis: Diagnosis, shown: Grounds) -> str:
+def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> str:
     job = diagnosis.job
     modes = [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(job.modes)
     setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
@@ -68,14 +72,27 @@ def describe(diagnosis: Diagnosis, shown: Grounds) -> str:
         setting += f", over {job.replicas} replicas"
     if job.stepper is not None:
         setting += f", through {' and '.join(dict.fromkeys(map(job.stepper.step.describe, modes)))}"
+    sizes = f"batch {job.batches.requested}"
+    if job.space and regions:
+        sizes += "".join(f" by {axis.name} {axis.sizes}" for axis in job.space.grid.axes[1:])
+        if job.space.points != job.space.grid.everything:
+            sizes += ", at the lengths that the loader gives each batch size,"
+        shown = _grounds_of_points(diagnosis, job.space, regions)
     counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
     if shown.undecided:
         counts += f", {len(shown.undecided):,} undecided"
     left_out = [*_left_out(job, modes), *(entry for round_ in diagnosis.rounds for entry in round_.unchecked)]
     return (
-        f"Checked batch {job.batches.requested} {setting}, with {_inputs(job.example)}. {_reading(job.data)}"
-        f"Sizes: {counts}. Not checked: {'; '.join(dict.fromkeys(left_out))}."
+        f"Checked {sizes} {setting}, with {_inputs(job.example)}. {_reading(job.data)}"
+        f"{'Points' if regions else 'Sizes'}: {counts}. Not checked: {'; '.join(dict.fromkeys(left_out))}."
     )
+
+
+def _grounds_of_points(diagnosis: Diagnosis, space: Space, regions: Regions) -> Grounds:
+    grids = [grid for round_ in diagnosis.rounds[-1:] for grid in round_.grids]
+    not_run = space.containing(union(grid.points - grid.runner.real for grid in grids))
+    inferred, undecided = regions.inferred.points, regions.undecided.points
+    return Grounds(space.points - not_run - inferred - undecided, not_run - inferred - undecided, inferred, undecided)
 
 
 def _mode(training: bool) -> str:
@@ -100,6 +117,10 @@ def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
         yield from ("other input lengths", "data unlike the example's")
     else:
         yield "the other samples, and other mixes of samples"
+    if job.space:
+        yield "leaks, state and other data at lengths other than the example's"
+    if job.space and job.target == "cuda":
+        yield "the limits of CUDA at inferred points, other than those that the example's lengths meet"
     if job.batches.replicas > 1 or job.program(training=False).is_meta:
         yield "state that one step leaves for the next"
     yield "what the optimizer's updates lead to"
@@ -118,7 +139,9 @@ def _inputs(example: Example) -> str:
     shapes = ["a list of B samples"] * len(example.lists)
     for path, leaf in tree.leaves(example.inputs):
         if isinstance(leaf, torch.Tensor) and not any(path[: len(samples)] == samples for samples in example.lists):
-            shapes.append(_shape(leaf, example.axes.get(path)))
+            shapes.append(
+                _shape(leaf, example.axes.get(path), example.stretch.spans.get(path, {}) if example.stretch else {})
+            )
     if len(shapes) > _MOST_SHAPES:
         shapes[_MOST_SHAPES:] = [f"and {len(shapes) - _MOST_SHAPES} more"]
     if not shapes:
@@ -128,8 +151,10 @@ def _inputs(example: Example) -> str:
     return f"inputs such as {', '.join(shapes)} at batch {example.size}"
 
 
-def _shape(tensor: torch.Tensor, batch_axis: int | None) -> str:
+def _shape(tensor: torch.Tensor, batch_axis: int | None, spans: Mapping[int, Span]) -> str:
     if tensor.is_nested:
         return "a nested tensor"
     lengths = ["B" if axis == batch_axis else str(length) for axis, length in enumerate(tensor.shape)]
+    for dim, span in spans.items():
+        lengths[dim] = str(span.at({span.axis: symbol(span.axis)}))
     return f"({lengths[0]},)" if len(lengths) == 1 else f"({', '.join(lengths)})"

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from ..sizes import SizeSet
 from . import order as orders
 from . import stream
 from .copies import Unreadable, own_parts
-from .extremes import Entry, Extremes
+from .extremes import Entry, Extremes, Shapes
 from .order import Batch, Order
 from .samples import LoaderRaised, Samples
 
@@ -55,6 +55,7 @@ class Data:
     picks: Sequence[Pick] = ()
     broken: Sequence[tuple[tuple[Any, ...], LoaderRaised]] = ()  # with the samples that it was raised for
     is_ragged: bool = False
+    shapes: Mapping[Shapes, Sequence[Any]] = field(default_factory=dict)  # with the samples that have them
 
     def ordinary(self, size: int) -> tuple[Any, ...]:
         """The samples that stand for a batch of this size. A sampler of the user's may have its reasons."""
@@ -204,7 +205,7 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
         picks += [Pick(_own_batch(batch), tuple(batch), batch, is_whole=True) for batch in ends]
     is_ragged = len({traits.elements for traits in extremes.traits.values()}) > 1
-    return replace(data, pool=pool, picks=picks, is_ragged=is_ragged)
+    return replace(data, pool=pool, picks=picks, is_ragged=is_ragged, shapes=extremes.shapes)
 
 
 def _pick(entries: list[Entry], foremost: list[Entry], order: Order) -> Pick:

@@ -18,6 +18,8 @@ from .measures import Measure
 
 _MOST_MAKE_UPS = 8
 _OUTER = 2  # values at each end
+#: The tensors of a batch that holds one sample.
+Shapes = tuple[tuple[tree.Path, tuple[int, ...]], ...]
 
 
 class Entry(NamedTuple):
@@ -47,6 +49,7 @@ class Extremes:
         """`kept` samples are remembered for each measure."""
         self.kept = kept
         self.traits: dict[Any, _Traits] = {}
+        self.shapes: dict[Shapes, list[Any]] = {}  # with the samples that have them
         self.bytes = 0
         self._rankings: dict[tuple[int, tree.Path, int, int | None], _Ranking] = {}
         self._outer: dict[tree.Path, dict[int, Any]] = {}  # the outermost whole numbers, each with a sample
@@ -56,10 +59,11 @@ class Extremes:
     def add(self, index: Any, sample: Any, batch: Any) -> bool:
         """`batch` holds the sample alone, or is None if none can. Returns whether it is among the most extreme yet."""
         self._is_held, elements, oddities = False, 0, 0
-        measured = sample if batch is None else batch
+        measured, shapes = sample if batch is None else batch, []
         for path, tensor in itertools.islice(contents.results(measured).items(), measures.MOST_PARTS):
             if tensor.is_nested or tensor.layout != torch.strided or tensor.is_complex():
                 continue
+            shapes.append((path, tuple(tensor.shape)))
             found = list(measures.of_tensor(tensor))
             self._rank(index, path, tensor, found)
             self._note_outer(index, path, measures.outer_values(tensor))
@@ -69,6 +73,8 @@ class Extremes:
         for path, leaf in itertools.islice(tree.leaves(measured), measures.MOST_PARTS):
             if isinstance(leaf, str):  # the step may tokenise it
                 self._rank(index, path[:-1] if batch is not None else path, leaf, measures.of_length(len(leaf)))
+        if batch is not None:
+            self.shapes.setdefault(tuple(shapes), []).append(index)
         make_up = hash((batch is None, measures.make_up(sample)))
         if len(self._first_by_make_up) < _MOST_MAKE_UPS:
             self._first_by_make_up.setdefault(make_up, index)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..core.location import Location
+from ..grid import BATCH_AXIS, Lengths
 from ..sizes import SizeSet
+from .region import Region
 
 
 class Undecided(SizeSet):
@@ -53,6 +55,8 @@ class Finding:
     sequence: tuple[int, ...] = ()  # sizes that show it in this order on a fresh model; empty if one step does
     sample: int | None = None  # the index in the loader's data set of a sample that shows it
     occasion: str = ""  # what is special about that sample, or at which step of which epoch that sequence ends
+    axis: str = BATCH_AXIS  # the one that `sizes` are of
+    region: Region | None = None  # its points, where other axes are checked too
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Parity:
     gradients: Difference | None = None
     buffers: Difference | None = None
     note: str = ""
+    lengths: Lengths = ()  # of the other axes, unless they are the example's
 
     @property
     def skipped(self) -> bool:
@@ -95,6 +100,18 @@ class MemoryEstimate:
     workload: str
     largest_batch: int  # per replica; 0 if not even one sample fits
     peak: int  # bytes at that batch, or at batch 1 if nothing fits
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The report's sets of sizes, over the batch and the other axes together."""
+
+    checked: Region
+    failing: Region
+    remaining: Region
+    undecided: Region
+    inferred: Region
+    reason: str = ""  # why points are undecided
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,6 +135,8 @@ class Results:
     memory: MemoryEstimate | None = None
     notes: tuple[str, ...] = ()
     scope: str = ""  # empty in a stored report that has none
+    example_size: int = 0  # 0 in a report that has no example
+    regions: Regions | None = None  # if other axes were checked too
 
     @property
     def parity_holds(self) -> bool:
@@ -125,4 +144,13 @@ class Results:
 
     @property
     def ok(self) -> bool:
-        return not self.remaining and not self.undecided and self.parity_holds
+        return not fails_anywhere(self) and not undecided_anywhere(self) and self.parity_holds
+
+
+def fails_anywhere(report: Results) -> bool:
+    """After any repairs."""
+    return bool(report.remaining or (report.regions and report.regions.remaining))
+
+
+def undecided_anywhere(report: Results) -> bool:
+    return bool(report.undecided or (report.regions and report.regions.undecided))

@@ -6,9 +6,12 @@ import html as html_text
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ..batches import positive
 from ..core.files import atomic
 from ..errors import UsageError
+from ..grid import BATCH_AXIS
 from . import html, markdown, sarif, storage, text
 from .model import Results
 from .suffixes import SUFFIXES
@@ -25,6 +28,30 @@ _RENDERERS = {
 @dataclass(frozen=True, repr=False)
 class Report(Results):
     """What `check` or `transform` found. docs/api.md describes each field."""
+
+    def verdict(self, /, batch: int | None = None, **lengths: int) -> str:
+        """What is known of one point: "works", "fails", "repaired" or "undecided".
+
+        An axis that is left out is at the example's value. A point that was not checked is undecided.
+        """
+        regions = self.regions
+        names = regions.checked.grid.names if regions else (BATCH_AXIS,)
+        for name in lengths:
+            if name not in names:
+                raise UsageError(f"this report has no axis {name!r}: pass any of {', '.join(names)}")
+        if batch is None and not self.example_size:
+            raise UsageError("this report does not hold the example's batch size: pass batch")
+        given = {BATCH_AXIS: self.example_size if batch is None else batch, **lengths}
+        point = {name: positive(size, name) for name, size in given.items()}
+        known: Any = regions if lengths else self
+        where: Any = point if lengths else point[BATCH_AXIS]
+        if where in known.remaining:
+            return "fails"
+        if where in known.undecided or where not in known.checked:
+            return "undecided"
+        if where in known.failing:
+            return "repaired" if self.parity_holds else "fails"
+        return "works"
 
     def render(self, format: str = "text") -> str:
         """The report as "text", "markdown", "json", "sarif" or "html"."""

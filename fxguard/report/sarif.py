@@ -10,7 +10,7 @@ from urllib.parse import quote
 from ..core.location import Location
 from ..version import __version__
 from . import words
-from .model import Finding, Results
+from .model import Finding, Results, undecided_anywhere
 
 
 def render(report: Results) -> str:
@@ -18,12 +18,12 @@ def render(report: Results) -> str:
         f.code: {"id": f.code, "name": f.rule, "help": {"text": f"Run: fxguard explain {f.code}"}}
         for f in report.findings
     }
-    notices = [f"Undecided at {report.undecided}: {report.undecided.reason}"] * bool(report.undecided)
+    notices = [f"Undecided {words.undecided(report)}"] if undecided_anywhere(report) else []
     notices += ["Parity is broken."] * (not report.parity_holds) + list(report.notes)
     run = {
         "tool": {"driver": {"name": "fxguard", "version": __version__, "rules": list(rules.values())}},
         "invocations": [{
-            "executionSuccessful": not report.undecided and report.parity_holds,
+            "executionSuccessful": not undecided_anywhere(report) and report.parity_holds,
             "toolExecutionNotifications": [{"message": _message(text)} for text in notices],
         }],
         "properties": {"verdict": words.verdict(report), "scope": words.scope(report)},
@@ -43,7 +43,12 @@ def _result(finding: Finding, report: Results) -> dict[str, Any]:
         "message": _message("\n".join(lines)),
         "locations": [{**_place(finding.location), "logicalLocations": modules}],
         "relatedLocations": [_place(finding.surfaces)] if finding.surfaces else [],
-        "properties": {"sizes": str(finding.sizes), "evidence": finding.evidence, "fixed": finding.fixed},
+        "properties": {
+            "sizes": str(finding.sizes),
+            "axis": finding.axis,
+            "evidence": finding.evidence,
+            "fixed": finding.fixed,
+        },
     }
 
 

@@ -13,8 +13,10 @@ from ..errors import UsageError, describe
 from ..sizes import SizeSet
 from ..version import __version__
 from .model import Results, Undecided
+from .region import Region
 
-FORMAT_VERSION = 1
+#: Version 2 adds the other axes, without which `ok` cannot be told from a report's sets of batch sizes.
+FORMAT_VERSION = 2
 R = TypeVar("R", bound=Results)
 
 
@@ -36,6 +38,8 @@ def loads(cls: type[R], text: str | bytes) -> R:
 
 
 def _encode(value: Any) -> Any:
+    if isinstance(value, Region):
+        return value.to_json()
     if isinstance(value, SizeSet):
         return {
             "text": str(value),
@@ -58,8 +62,8 @@ def _decode(kind: Any, data: Any) -> Any:
         return tuple(_decode(kinds[0] if kinds[-1] is ... else kinds[i], item) for i, item in enumerate(data))
     if kind is Undecided:
         return Undecided.of(SizeSet.from_json(data), data["reason"])
-    if kind is SizeSet:
-        return SizeSet.from_json(data)
+    if kind in (SizeSet, Region):
+        return kind.from_json(data)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(
             **{name: _decode(hint, data[name]) for name, hint in typing.get_type_hints(kind).items() if name in data}

@@ -34,7 +34,7 @@ def render(report: Results, colour: bool = False) -> str:
         blocks.append("\n".join(lines))
     if report.parity:
         rows = [[words.printable(cell) for cell in row] for row in words.parity_rows(report)]
-        widths = [None, None, 20, None, None, None, None]
+        widths = [12 if report.regions else None, None, 20, None, None, None, None]
         headers = [*words.PARITY_HEADERS[:2], "against", *words.PARITY_HEADERS[3:-1], ""]
         table = tabulate(rows, headers, disable_numparse=True, maxcolwidths=widths)
         blocks.append(f"Parity on {report.device} (relative error/tolerance)\n{table}")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from ..batches import runs_of
+from ..grid import BATCH_AXIS
 from ..sizes import SizeSet
-from .model import Difference, Finding, Results
+from .model import Difference, Finding, Regions, Results, fails_anywhere, undecided_anywhere
+from .region import describe
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
 _MOST_ROWS = 12
@@ -19,7 +21,39 @@ def at(sizes: SizeSet, checked: SizeSet) -> str:
 
 
 def headline(finding: Finding, report: Results) -> str:
+    if finding.region and report.regions:
+        return f"{finding.message} {describe(finding.region, report.regions.checked)}"
     return f"{finding.message} {at(finding.sizes, report.checked)}"
+
+
+def _anywhere(report: Results, field: str) -> str:
+    """Where one of the report's sets lies. A fault of a loader's sample may count for a batch size and no point."""
+    region = getattr(report.regions, field, None)
+    if region and report.regions:
+        return describe(region, report.regions.checked)
+    return at(getattr(report, field), report.checked)
+
+
+def undecided(report: Results) -> str:
+    """Where and why, as in "at batch 3: time ran out"."""
+    reason = report.regions.reason if report.regions and report.regions.undecided else report.undecided.reason
+    return f"{_anywhere(report, 'undecided')}: {reason}"
+
+
+def _nearest(finding: Finding, regions: Regions) -> str:
+    """From the finding's point that is most like the example, along each axis."""
+    assert finding.region is not None
+    grid = regions.checked.grid
+    bad = regions.failing if finding.fixed else regions.remaining
+    working = regions.checked.points - bad.points - regions.undecided.points - finding.region.points
+    start = grid.nearest(finding.region.points, {BATCH_AXIS: grid.axes[0].example, **grid.example_lengths})
+    found = []
+    for name in grid.names:
+        sizes = grid.sizes_on(name, working & grid.line(name, start))
+        if nearest := [size for size in (sizes.up_to(start[name]).last, sizes.above(start[name]).first) if size]:
+            found.append(f"{name} {' or '.join(map(str, nearest))}")
+    point = ", ".join(f"{name} {size}" for name, size in start.items())
+    return f"in place of {point}: {'; '.join(found)}" if found else ""
 
 
 def place(finding: Finding, report: Results) -> str:
@@ -41,6 +75,8 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("steps", "; ".join(filter(None, (_sequence(finding.sequence), finding.occasion)))))
     else:
         lines.append(("depends on the data", finding.occasion or _rows(finding.rows)))
+    if finding.region and report.regions:
+        lines.append(("nearest that work", _nearest(finding, report.regions)))
     evidence = {"predicted": "predicted from shapes", "inferred": "inferred from probes"}
     lines.append(("evidence", evidence.get(finding.evidence, "")))
     if finding.fixed:
@@ -81,19 +117,26 @@ def scope(report: Results) -> str:
 
 
 def setting(report: Results) -> str:
-    parts = [f"batch {report.checked}", " and ".join(report.modes), f"on {report.device}"]
+    others = report.regions.checked.grid.axes[1:] if report.regions else ()
+    sizes = " by ".join((f"batch {report.checked}", *(f"{axis.name} {axis.sizes}" for axis in others)))
+    parts = [sizes, " and ".join(report.modes), f"on {report.device}"]
     parts += [f"{report.replicas} replicas"] * (report.replicas > 1)
     parts += [f"limits of {report.target}"] * (not report.device.startswith(report.target))
     return ", ".join(filter(None, parts))
 
 
 def summary(report: Results) -> list[tuple[str, str]]:
-    rows = [("failing", str(report.failing))]
+    def spelt(field: str) -> str:
+        return _anywhere(report, field) if getattr(report.regions, field, None) else str(getattr(report, field))
+
+    rows = [("failing", spelt("failing"))]
     if report.transformed:
-        rows = [("failing before", str(report.failing)), ("failing after", str(report.remaining))]
-    if report.undecided:
-        rows.append(("undecided", f"{report.undecided}: {report.undecided.reason}"))
-    if report.inferred:
+        rows = [("failing before", spelt("failing")), ("failing after", spelt("remaining"))]
+    if undecided_anywhere(report):
+        rows.append(
+            ("undecided", undecided(report) if report.regions else f"{report.undecided}: {report.undecided.reason}")
+        )
+    if report.inferred and not report.regions:
         rows += [("inferred", str(report.inferred)), ("really run", str(report.ran))]
     if memory := report.memory:
         fits = f"up to batch {memory.largest_batch} fits" if memory.largest_batch else "not even batch 1 fits"
@@ -103,23 +146,24 @@ def summary(report: Results) -> list[tuple[str, str]]:
 
 
 def verdict(report: Results) -> str:
-    if report.remaining:
-        return f"{'Still fails' if report.transformed else 'Fails'} {at(report.remaining, report.checked)}."
+    if fails_anywhere(report):
+        return f"{'Still fails' if report.transformed else 'Fails'} {_anywhere(report, 'remaining')}."
     if not report.parity_holds:
         return "Parity is broken: do not use the patched model."
-    if report.undecided:
-        return f"Undecided {at(report.undecided, report.checked)}."
+    if undecided_anywhere(report):
+        return f"Undecided {_anywhere(report, 'undecided')}."
     if not report.modes:  # the backend's, which never runs the model
         return "Repaired what was found in the graphs." if report.failing else "Nothing was found in the graphs."
-    safe = "Repaired: safe" if report.failing else "Safe"
-    doubt = f", though {len(report.inferred):,} of them only by inference" if report.inferred else ""
+    sets = report.regions or report
+    safe = "Repaired: safe" if report.failing or sets.failing else "Safe"
+    doubt = f", though {len(sets.inferred):,} of them only by inference" if sets.inferred else ""
     return f"{safe} at every size checked{doubt}."
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:
     return [
         (
-            str(entry.size),
+            ", ".join((str(entry.size), *(f"{name} {length}" for name, length in entry.lengths))),
             entry.mode if entry.device == report.device else f"{entry.mode}, {entry.device}",
             entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
             *map(_difference, (entry.outputs, entry.gradients, entry.buffers)),

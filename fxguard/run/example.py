@@ -16,8 +16,9 @@ from ..core.tree import Inputs, input_name
 from ..errors import UsageError, UsageTypeError, describe
 from . import machine, order, settings
 from .stranger import estranged
+from .stretch import Stretch
 
-_PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 _MOVES = (0.005, 0.05)  # the least and the most of the way to the mean, for a variant of a row
 _STRANGERS_MOVE = 0.5
 
@@ -30,12 +31,13 @@ class Example:
     size: int
     axes: Mapping[tree.Path, int]  # the batch axis of each batched tensor
     lists: frozenset[tree.Path] = frozenset()  # lists with one item per sample
-    function: Callable[[int], Inputs] | None = None
+    function: Callable[..., Inputs] | None = None  # takes the size
     regular: bool = True  # whether each shape follows from the size alone, as that of a packed sequence does not
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
     of_samples: Callable[[Sequence[Any]], Inputs] | None = None  # of a loader, by their indices
     first_samples: tuple[Any, ...] = ()  # those of a loader's first batch, unless it shuffles
     mixes_rows: bool = True  # whether any choice of its rows is a batch that the job may meet
+    stretch: Stretch | None = None  # if other axes are checked too
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:
         """Fresh inputs of this size, made of the given rows, as `Case` numbers them, or of the rows in turn."""
@@ -159,11 +161,11 @@ def readings_of(
     if batch_dim is None and wrapper_dim:
         batch_dim = wrapper_dim
     if batch_dim is not None:
-        return [_from_axes(inputs, _spread(batch_dim, inputs), lists=False)]
+        return [from_axes(inputs, _spread(batch_dim, inputs), lists=False)]
     axes = {path: 0 for path, leaf in tree.leaves(inputs, whole=PackedSequence) if _has_rows(leaf)}
-    found = [_from_axes(inputs, axes, lists=True, strict=False)]
+    found = [from_axes(inputs, axes, lists=True, strict=False)]
     if found[0].lists and axes:  # a list of tensors may hold samples, or batches at several scales
-        found.append(_from_axes(inputs, axes, lists=False, strict=False))
+        found.append(from_axes(inputs, axes, lists=False, strict=False))
     return found
 
 
@@ -188,13 +190,13 @@ def _normalise(example: Any, extra: Mapping[str, Any] | None) -> Inputs:
     return (tuple(example) if type(example) is tuple else (example,)), extra
 
 
-def _top_level(inputs: Inputs) -> list[tuple[tree.Path, Any]]:
+def top_level(inputs: Inputs) -> list[tuple[tree.Path, Any]]:
     return [((0, i), v) for i, v in enumerate(inputs[0])] + [((1, k), v) for k, v in inputs[1].items()]
 
 
 def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
     """The axis asked for at each tensor or per-sample list."""
-    top = _top_level(inputs)
+    top = top_level(inputs)
     if isinstance(batch_dim, Mapping):
         unknown = set(batch_dim) - {path[1] for path, _ in top}
         if unknown:
@@ -225,7 +227,7 @@ def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
     return axes
 
 
-def _from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: bool = True) -> Example:
+def from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: bool = True) -> Example:
     lengths: dict[tree.Path, int] = {}
 
     def visit(node: Any, path: tree.Path) -> None:
@@ -263,13 +265,14 @@ def _from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: 
 
 
 def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[int]) -> list[Example]:
-    def make(size: int) -> Inputs:
+    def make(size: int, /, **lengths: int) -> Inputs:
         try:
             with settings.generators_restored(), machine.watching():
                 settings.seed(size)
-                return _normalise(function(size), extra)
+                return _normalise(function(size, **lengths), extra)
         except Exception as error:
-            raise UsageError(f"the example function failed for batch size {size}: {describe(error)}") from error
+            given = "".join(f", {name}={length}" for name, length in lengths.items())
+            raise UsageError(f"the example function failed for batch size {size}{given}: {describe(error)}") from error
 
     found = from_maker(make, make(2), make(3), ((size, make(size)) for size in sizes))
     if batch_dim is not None:
@@ -291,7 +294,7 @@ def from_maker(
                 axes[path] = changes[0][0]
             elif changes:
                 regular = False
-        elif not isinstance(a, _PLAIN) or not tree.same(a, b):
+        elif not isinstance(a, PLAIN) or not tree.same(a, b):
             regular = False
     if regular and not axes and small.keys() == large.keys():
         raise UsageError("the example function returns the same shapes for every batch size: make it use its argument")

@@ -16,8 +16,10 @@ from ..contract.cover import Cover
 from ..contract.listener import Listener
 from ..contract.records import Call, CallKey, Kind, Role, Value
 from ..core import private, tree
-from ..core.formula import BATCH, Dim, evaluate
+from ..core.formula import Dim, by_symbol, evaluate
+from ..core.policy import Policy
 from ..errors import describe
+from ..grid import Point
 from . import finite, machine, settings
 from .fragile import Fragility
 
@@ -61,28 +63,32 @@ class Excerpt(Listener):
             if tensor is not None and tensor.dim() == value.rank and tensor.layout == torch.strided:
                 self.given[value] = tensor.detach().to("cpu", copy=True)
 
-    def is_faithful(self, size: int | None) -> bool:
-        """Whether it has all its values, and works at a size where the model is known to."""
+    def is_faithful(self, point: Point | None) -> bool:
+        """Whether it has all its values, and works at a point where the model is known to."""
         if len(self.given) < len(self._needed):
             return False
-        while size and (mishap := self.replay(size)):
+        while point and (mishap := self.replay(point)):
             if mishap.kind is not Kind.NON_FINITE:
                 return False
             self._usual.add(mishap.call)
         return True
 
-    def bytes_at(self, size: int) -> int:
-        values = [*self._needed, *(value for call in self.calls for value in call.outputs)]
-        return sum(math.prod(_at(n, size) for n in value.shape) * value.dtype.itemsize for value in values)
+    @property
+    def values(self) -> list[Value]:
+        return [*self._needed, *(value for call in self.calls for value in call.outputs)]
 
-    def replay(self, size: int) -> Mishap | None:
+    def cost_at(self, point: Point, policy: Policy) -> float:
+        made = sum(math.prod(_at(n, point) for n in value.shape) * value.dtype.itemsize for value in self.values)
+        return len(self.calls) / policy.unrecorded_calls + made / policy.bytes_per_call
+
+    def replay(self, point: Point) -> Mishap | None:
         settings.seed()
-        tensors = {value: self._filled(value, size) for value in self._needed}
+        tensors = {value: self._filled(value, point) for value in self._needed}
 
         def real(leaf: Any) -> Any:
             if isinstance(leaf, Value):
                 return tensors[leaf]
-            return torch.device("cpu") if isinstance(leaf, torch.device) else _at(leaf, size)
+            return torch.device("cpu") if isinstance(leaf, torch.device) else _at(leaf, point)
 
         for call in self.calls:
             args, kwargs = tree.substitute((call.args, call.kwargs), (Value, Dim, torch.SymFloat, torch.device), real)
@@ -100,12 +106,12 @@ class Excerpt(Listener):
                 return Mishap(call, Kind.NON_FINITE, f"{call.name}() gives a value that is not finite")
         return None
 
-    def _filled(self, value: Value, size: int) -> Tensor:
+    def _filled(self, value: Value, point: Point) -> Tensor:
         original = tensor = self.given[value]
         for axis, length in enumerate(value.shape):
             rows = tensor.shape[axis]
             if isinstance(length, Dim) and rows:
-                tensor = tensor.index_select(axis, torch.arange(_at(length, size), device="cpu") % rows)
+                tensor = tensor.index_select(axis, torch.arange(_at(length, point), device="cpu") % rows)
                 if value in self._shared and tensor.shape[axis] > rows:
                     _disturb(tensor.narrow(axis, rows, tensor.shape[axis] - rows), original)
         return tensor.clone() if tensor is original and value.role is not Role.PARAMETER else tensor
@@ -128,10 +134,10 @@ def _make(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
 
-def _at(number: Any, size: int) -> Any:
+def _at(number: Any, point: Point) -> Any:
     if isinstance(number, Dim):
-        return int(evaluate(number.formula, {BATCH: size}))
+        return int(evaluate(number.formula, by_symbol(point)))
     if isinstance(number, torch.SymFloat):
         formula = private.expression(number)[0]
-        return float(evaluate(formula, dict.fromkeys(formula.free_symbols, size)))
+        return float(evaluate(formula, {theirs: point[name] for theirs, name in private.axis_names(number).items()}))
     return number

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..contract.cover import Cover
-from ..contract.records import Call, Value
+from ..contract.records import Call, Role, Value
 from ..core import tree
 from ..core.formula import Dim
 
@@ -65,7 +65,22 @@ class Fragility:
 
     @property
     def can_raise(self) -> bool:
-        return any(call in self.lookups or call.can_fail_on_values for call in self.fragile)
+        return bool(self.raising)
+
+    @property
+    def raising(self) -> tuple[Call, ...]:
+        """The fragile calls that may raise. The others may only give a value that is not finite."""
+        return tuple(call for call in self.fragile if call in self.lookups or call.can_fail_on_values)
+
+    @property
+    def follows_from_size(self) -> bool:
+        """Whether a replay is as good as a run of the model: each fragile call looks up numbers that no input made."""
+        if len(self.lookups) < len(self.fragile):
+            return False
+        numbers = [v for call in self.lookups for v in call.inputs if not v.dtype.is_floating_point]
+        makers = [call for index in numbers if index.source for call in (index.source, *index.source.ancestors())]
+        operands = [*numbers, *(value for call in makers for value in call.inputs)]
+        return all(value.role is not Role.INPUT for value in operands) and not any("rand" in c.name for c in makers)
 
 
 def fragility(cover: Cover) -> Fragility:
@@ -76,7 +91,7 @@ def fragility(cover: Cover) -> Fragility:
         for index, length in indices(call):
             if (index in values or isinstance(length, Dim)) and not _is_within(call, index, length):
                 lookups.add(call)
-        starts = _starts_following(call)
+        starts = _starts_following(call, has_other_axes=cover.grid is not None)
         if call in lookups or _is_fragile(call, values, starts):
             fragile.append(call)
         if starts or not values.isdisjoint(call.inputs):
@@ -90,7 +105,7 @@ def plain_name(call: Call) -> str:
     return call.name.removeprefix("linalg_").removeprefix("special_").strip("_")
 
 
-def _starts_following(call: Call) -> bool:
+def _starts_following(call: Call, has_other_axes: bool) -> bool:
     name = plain_name(call)
     if name in _NO_STATISTIC:
         return False
@@ -100,7 +115,8 @@ def _starts_following(call: Call) -> bool:
     before = max(map(_batch_axes, call.inputs), default=0)
     if name in _RUNNING and isinstance(dim := call.argument(1, "dim"), int) and call.inputs[0].rank:
         return isinstance(call.inputs[0].shape[dim], Dim)
-    return before > 0 and any(_batch_axes(value) != 1 for value in call.outputs)
+    usual = before if has_other_axes else 1  # with fewer it is a statistic, and with more a table
+    return before > 0 and any(_batch_axes(value) != usual for value in call.outputs)
 
 
 def _batch_axes(value: Value) -> int:

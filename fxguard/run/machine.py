@@ -13,6 +13,7 @@ import torch
 from ..core.clock import OutOfTime
 from ..core.location import Location
 from ..errors import UsageError, describe
+from ..grid import Lengths
 
 # Only torch's caching allocator raises a type of its own. The others raise RuntimeError.
 _NO_MEMORY = (
@@ -39,6 +40,7 @@ class DeviceLost(BaseException):
         super().__init__(message)
         self.module, self.location = module, location
         self.size: int | None = None  # of the batch that was running; None for a kernel that was probed alone
+        self.lengths: Lengths = ()
         self.training = False
         self.by_original = False  # no repair and no forced value was in the run
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import grid
 from ..contract.records import Case
 from ..core import tree
 from ..core.clock import Clock
@@ -27,6 +28,7 @@ from ..emit.names import original_class
 from ..emit.patch import install
 from ..emit.plan import obstacle
 from ..errors import describe
+from ..grid import Lengths
 from ..repair import Plan, Repair, Site
 from . import machine, quiet_trainer, replicas, sandbox
 from .copier import Copier
@@ -97,6 +99,8 @@ class Program:
         return definition(inspect.getattr_static(original_class(self.module(module)), "forward", None), self.origin)
 
     def inputs(self, case: Case) -> Inputs:
+        if case.lengths and self.example.stretch:
+            return self.placement.inputs(self.example.stretch.make(case.size, dict(case.lengths)))
         if case.samples and self.example.of_samples:
             return self.placement.inputs(self.example.of_samples(case.samples))
         return self.placement.inputs(self.example.at(case.size, case.rows))
@@ -144,7 +148,7 @@ class Program:
             except Spoilt:
                 continue
             except machine.DeviceLost as lost:
-                lost.size, lost.training = case.size, self.training
+                lost.size, lost.lengths, lost.training = case.size, case.lengths, self.training
                 lost.by_original = is_original and not self.plan and not case.force
                 raise
             finally:
@@ -207,9 +211,9 @@ class Program:
         except (RuntimeError, NotImplementedError) as error:  # a tensor that cannot be moved
             return self.model, describe(error)
 
-    def announce(self, size: int) -> None:
+    def announce(self, size: int, lengths: Lengths = ()) -> None:
         mode = "training" if self.training else "eval"
-        progress.debug("batch %d, %s", size, mode, extra={"size": size})
+        progress.debug("%s, %s", grid.spell(size, lengths), mode, extra={"size": size, "lengths": lengths})
 
 
 def own_copy(inputs: Inputs) -> Inputs:

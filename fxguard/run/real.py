@@ -51,7 +51,7 @@ def run_real(
     marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
     equal. With a `clock` it may raise OutOfTime.
     """
-    program.announce(case.size)
+    program.announce(case.size, case.lengths)
     earlier = program.earlier_inputs(case)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
@@ -79,7 +79,7 @@ def run_real(
 
 def run_with_listener(program: Program, case: Case, listener: Listener, clock: Clock | None) -> Trace:
     """A forward alone. Its values are the listener's business, so it is not searched for NaN."""
-    program.announce(case.size)
+    program.announce(case.size, case.lengths)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
         recorder = _Listening(program, model, case)

@@ -55,7 +55,7 @@ def _other_rank(program: Program, trace: Trace, reference: Trace) -> Symptom | N
         if expected is not None and expected.rank != value.rank and not is_one_number:
             message = (
                 f"{tree.spell('output', path)} has shape {tuple(map(int, value.shape))}, but "
-                f"{expected.shape} at batch {reference.size}, and nothing is raised"
+                f"{expected.shape} {_in_reference(trace, reference)}, and nothing is raised"
             )
             call = value.source
             site, location = (call.site, call.location) if call else (Site(""), program.location())
@@ -69,8 +69,12 @@ def _stray_write(trace: Trace, reference: Trace) -> Symptom | None:
         twin = reference.by_key.get(call.key) if call.overwrites else None
         if twin is not None and not twin.overwrites:
             message = (
-                f"{call.name}() overwrites {call.overwrites}, though at batch {reference.size} it writes to a copy, "
-                "and nothing is raised"
+                f"{call.name}() overwrites {call.overwrites}, though {_in_reference(trace, reference)} it writes to "
+                "a copy, and nothing is raised"
             )
             return Symptom(Kind.STATE, message, call.site, call.location, call, call.inputs)
     return None
+
+
+def _in_reference(trace: Trace, reference: Trace) -> str:
+    return "at the example's sizes" if trace.case.lengths else f"at batch {reference.size}"

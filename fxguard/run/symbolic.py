@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core import private, tree
 from ..core.formula import BATCH, Dim, satisfying
 from ..core.tree import Inputs
 from ..errors import describe
+from ..grid import BATCH_AXIS, Lengths
 from ..sizes import SizeSet
 from .machine import OutOfMemory
 from .program import Program
@@ -52,9 +53,10 @@ def run_symbolic(
     run without data. `guarded` also watches for compiled code on a path that no real run has taken.
     """
     fakes = private.Fakes()
-    batch = fakes.batch(hint)
+    batch = fakes.axis(BATCH_AXIS, hint)
     symbols = {private.expression(batch)[0]: BATCH}
-    trace = _run(program, Case(hint), fakes, batch, symbols, earlier, boundary, guarded)
+    invoker = Invoker(fakes, earlier, boundary)
+    trace = run_on_fakes(program, Case(hint), fake_inputs(program, fakes, batch), invoker, symbols, guarded)
     # Any other symbol is a length that depends on the data, and so says nothing about the sizes.
     guards = [guard.xreplace(symbols) for guard in fakes.guards() if guard.free_symbols <= symbols.keys()]
     try:
@@ -63,57 +65,60 @@ def run_symbolic(
         raise NeedsData(str(error)) from error
 
 
-def run_concrete(program: Program, size: int, earlier: Sequence[Trace], boundary: Boundary | None) -> Trace:
+def run_concrete(
+    program: Program, size: int, earlier: Sequence[Trace], boundary: Boundary | None, lengths: Lengths = ()
+) -> Trace:
     """Run at one size without allocating it. With no `boundary`, kernels that are plain Python run on the fakes."""
-    return _run(program, Case(size), private.Fakes(), size, {}, earlier, boundary, guarded=True)
+    fakes = private.Fakes()
+    inputs = fake_inputs(program, fakes, size, dict(lengths))
+    return run_on_fakes(program, Case(size, lengths=lengths), inputs, Invoker(fakes, earlier, boundary), {})
 
 
-def fake_inputs(program: Program, fakes: private.Fakes, batch: Any) -> Inputs:
+def fake_inputs(program: Program, fakes: private.Fakes, batch: Any, lengths: Mapping[str, Any] | None = None) -> Inputs:
+    """`lengths` are those of the other axes, unless they are the example's."""
     example, placement = program.example, program.placement
-    if not example.can_be_symbolic:
-        return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), example.at(batch))
+    stretch = example.stretch if lengths else None
+    if not example.can_be_symbolic or (stretch and not stretch.regular):
+        real = stretch.make(batch, lengths) if stretch and lengths else example.at(batch)
+        return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), real)
 
     def convert(path: tree.Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
+        for dim, span in stretch.spans.get(path, {}).items() if stretch else ():
+            shape[dim] = span.at(lengths or {})
         channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
         order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
-        return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), _strides(shape, order))
+        return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), strides_of(shape, order))
 
     return tree.map_leaves(convert, example.inputs)
 
 
-def _strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
+def strides_of(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     strides, step = [1] * len(shape), 1
     for axis in reversed(order):
         strides[axis], step = step, step * shape[axis]
     return strides
 
 
-def _run(
-    program: Program,
-    case: Case,
-    fakes: private.Fakes,
-    batch: Any,
-    symbols: dict[Any, Any],
-    earlier: Sequence[Trace],
-    boundary: Boundary | None,
-    guarded: bool,
+def run_on_fakes(
+    program: Program, case: Case, fake: Inputs, invoker: Invoker, symbols: dict[Any, Any], guarded: bool = True
 ) -> Trace:
-    program.announce(case.size)
+    """`symbols` has ours for each of torch's."""
+    program.announce(case.size, case.lengths)
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
         if torch.nn.parameter.is_lazy(tensor) or not is_dense or tensor.is_quantized:
             raise NeedsData("it holds lazy, sparse, nested or quantised tensors")
-        return fakes.like(tensor, program.placement.of_weight(tensor))
+        return invoker.fakes.like(tensor, program.placement.of_weight(tensor))
 
-    with program.faked(substitute, fake_inputs(program, fakes, batch)) as (model, inputs):
-        recorder = _FakeRecorder(program, model, case, _Invoker(fakes, earlier, boundary))
+    with program.faked(substitute, fake) as (model, inputs):
+        recorder = _FakeRecorder(program, model, case, invoker)
         recorder.symbols, recorder.watch_extensions, recorder.clock = symbols, guarded, program.clock
         try:
-            with symbolic_len([namespace for trace in earlier for namespace in trace.namespaces]):
+            with symbolic_len([namespace for trace in invoker.earlier for namespace in trace.namespaces]):
                 take_step(model, inputs, case, recorder)
         except NeedsData as error:
             error.trace = recorder.trace()
@@ -126,7 +131,7 @@ def _run(
 class _FakeRecorder(Recorder):
     real = False
 
-    def __init__(self, program: Program, model: nn.Module, case: Case, invoker: _Invoker) -> None:
+    def __init__(self, program: Program, model: nn.Module, case: Case, invoker: Invoker) -> None:
         super().__init__(program, model, case)
         self.invoker = invoker
 
@@ -163,11 +168,11 @@ def symbolic_len(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
             namespace.pop("len", None)
 
 
-class _Invoker:
+class Invoker:
     """Makes the calls of a fake run, and skips those whose result is already known."""
 
     def __init__(self, fakes: private.Fakes, earlier: Sequence[Trace], boundary: Boundary | None) -> None:
-        self.fakes, self.boundary = fakes, boundary
+        self.fakes, self.earlier, self.boundary = fakes, earlier, boundary
         self.real = [trace for trace in earlier if trace.real and not trace.error]
         self.template = next((trace for trace in earlier if trace.size > 1 and not trace.error), None)
         self.known: dict[Any, Any] = {}
@@ -187,7 +192,7 @@ class _Invoker:
             return args[0].clone()
         if call.name in ("__bool__", "equal", "allclose") and (answer := self.replay(call)) is not None:
             return answer
-        if call.name in _ROW_WISE and (result := self.as_in_real_run(call, args)) is not None:
+        if (result := self.shortcut(call, args, kwargs)) is not None:
             return result
         if call.name in _CUTTING and (pieces := self.pieces(call, args)) is not None:
             return pieces
@@ -214,6 +219,10 @@ class _Invoker:
                 raise
         args, kwargs = tree.map_tensors(lambda t: self.fakes.like(t, "cpu"), (args, kwargs))
         return tree.map_tensors(lambda t: self.fakes.like(t, gpus[0]), run(*args, **kwargs))
+
+    def shortcut(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call's result by a quicker way than torch's, or None."""
+        return self.as_in_real_run(call, args) if call.name in _ROW_WISE else None
 
     def as_in_real_run(self, call: Call, args: tuple[Any, ...]) -> Any:
         """What the same call returned in an earlier run, with this run's first axis.

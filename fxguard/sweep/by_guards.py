@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..contract.cover import Cover
-from ..contract.records import Kind, Trace
+from ..contract.records import Call, Kind, Trace
 from ..core.formula import BATCH, Dim, evaluate
 from ..run.fragile import fragility
 from ..run.machine import OutOfMemory
@@ -121,11 +122,17 @@ def _named_sizes(ledger: Ledger) -> Iterator[int]:
 
 def _with_a_length_of_one(trace: Trace, sizes: np.ndarray) -> list[int]:
     """For each length that follows the batch, the first two sizes at which it is one or none; or a divisor, zero."""
-    lengths = {n.formula for call in trace.calls for v in call.outputs for n in v.shape if isinstance(n, Dim)}
-    divisors = [call.args[-1] for call in trace.calls if "div" in call.name and call.args]
-    lengths.update(abs(n.formula) + 1 for n in divisors if isinstance(n, Dim))
     found = set()
-    for formula in lengths if len(sizes) else ():
+    for formula in telling_lengths(trace.calls) if len(sizes) else ():
         is_short = np.broadcast_to(evaluate(formula, {BATCH: sizes}) <= 1, sizes.shape)
         found.update(sizes[is_short][:2].tolist())
     return sorted(found)
+
+
+def telling_lengths(calls: Sequence[Call]) -> list[Any]:
+    """Formulas at whose values of one and below these calls may go wrong, with nothing in the shapes to show it."""
+    lengths = [
+        n.formula for call in calls for v in (*call.inputs, *call.outputs) for n in v.shape if isinstance(n, Dim)
+    ]
+    divisors = [call.args[-1] for call in calls if "div" in call.name and call.args]
+    return list(dict.fromkeys((*lengths, *(abs(n.formula) + 1 for n in divisors if isinstance(n, Dim)))))

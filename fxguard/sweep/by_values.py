@@ -6,7 +6,8 @@ import contextlib
 from dataclasses import replace
 
 from ..contract.cover import Cover
-from ..contract.records import Call, Case, Kind, Role, Symptom
+from ..contract.records import Case, Kind, Symptom
+from ..grid import BATCH_AXIS
 from ..run.excerpt import Excerpt, Mishap
 from ..run.fragile import Fragility, fragility
 from ..run.machine import OutOfMemory
@@ -36,22 +37,12 @@ def examine_values(ledger: Ledger, symbolic: Cover) -> list[Hidden]:
         ledger.undecided.append((unknown, f"{_spell(weak)}, and time ran out for trying it; raise time_limit"))
     elif weak.lookups or mishaps:
         ledger.undecided.append((unknown, f"{_spell(weak)}, and these sizes are too many or too large to try"))
-    ledger.inferred |= symbolic.sizes - pattern.probes if _follows_from_size(weak) else symbolic.sizes
+    ledger.inferred |= symbolic.sizes - pattern.probes if weak.follows_from_size else symbolic.sizes
     return hidden
 
 
-def _follows_from_size(weak: Fragility) -> bool:
-    """Whether a replay is as good as a run of the model: each fragile call looks up numbers that no input made."""
-    if len(weak.lookups) < len(weak.fragile):
-        return False
-    indices = [v for call in weak.lookups for v in call.inputs if not v.dtype.is_floating_point]
-    makers = [call for index in indices if index.source for call in (index.source, *index.source.ancestors())]
-    operands = [*indices, *(value for call in makers for value in call.inputs)]
-    return all(value.role is not Role.INPUT for value in operands) and not any("rand" in c.name for c in makers)
-
-
 def _spell(weak: Fragility) -> str:
-    call = next((c for c in weak.fragile if c in weak.lookups or c.can_fail_on_values), weak.fragile[0])
+    call = (weak.raising or weak.fragile)[0]
     return f"{call.name}() at {call.location} can fail on its values"
 
 
@@ -76,7 +67,7 @@ def _excerpt(ledger: Ledger, symbolic: Cover, weak: Fragility) -> Excerpt | None
     size = working[0] if working else ledger.reference.size
     try:
         ledger.runner.listen(Case(size), excerpt)
-        return excerpt if excerpt.is_faithful(size if working else None) else None
+        return excerpt if excerpt.is_faithful({BATCH_AXIS: size} if working else None) else None
     except (OutOfMemory, NotImplementedError):  # the latter for a number whose formula we cannot evaluate
         return None
 
@@ -89,8 +80,7 @@ def _do_without_replays(ledger: Ledger, symbolic: Cover, weak: Fragility) -> Non
 
 
 def _cost(ledger: Ledger, excerpt: Excerpt, size: int) -> float:
-    calls = len(excerpt.calls) / ledger.policy.unrecorded_calls
-    return calls + excerpt.bytes_at(size) / ledger.policy.bytes_per_call
+    return excerpt.cost_at({BATCH_AXIS: size}, ledger.policy)
 
 
 def _replay(ledger: Ledger, sizes: SizeSet, excerpt: Excerpt) -> tuple[Pattern, dict[object, Mishap]]:
@@ -100,7 +90,7 @@ def _replay(ledger: Ledger, sizes: SizeSet, excerpt: Excerpt) -> tuple[Pattern, 
         if size not in sizes:  # the model takes another path there
             size = sizes.above(size).first or sizes.last
         try:
-            mishap = excerpt.replay(size)
+            mishap = excerpt.replay({BATCH_AXIS: size})
         except OutOfMemory:
             return Probe(UNKNOWN, 0.0)
         label = mishap and (mishap.call.key, mishap.kind)
@@ -119,7 +109,7 @@ def _replay(ledger: Ledger, sizes: SizeSet, excerpt: Excerpt) -> tuple[Pattern, 
 
 def _confirm(ledger: Ledger, symbolic: Cover, excerpt: Excerpt, mishap: Mishap, sizes: SizeSet) -> list[Hidden]:
     """Hold a replay's failure against the model, where that is small enough to run."""
-    call, is_inferred = symbolic.trace.by_key[mishap.call.key], not _follows_from_size(excerpt.fragility)
+    call, is_inferred = symbolic.trace.by_key[mishap.call.key], not excerpt.fragility.follows_from_size
     doubt = f"{call.name}() at {call.location} may fail on its values"
     real = None
     if ledger.runner.can_run(sizes.first):
@@ -135,13 +125,9 @@ def _confirm(ledger: Ledger, symbolic: Cover, excerpt: Excerpt, mishap: Mishap, 
             with contextlib.suppress(OutOfMemory):  # a replay has no backward, which may overflow sooner
                 ledger.run(sizes.first - 1)
         symptom = replace(real.symptom, call=call, operands=call.inputs)
-    elif mishap.kind is Kind.RAISES and _is_picky(excerpt, mishap.call):
+    elif mishap.kind is Kind.RAISES and mishap.call in excerpt.fragility.raising:
         symptom = Symptom(Kind.RAISES, mishap.message, call.site, call.location, call, call.inputs, mishap.error_type)
     else:  # the model may yet mask such a value, or work on its other path
         ledger.undecided.append((sizes, f"{doubt}, and the model is too large to run there"))
         return []
     return [Hidden(symbolic.trace, symptom, sizes, is_inferred)]
-
-
-def _is_picky(excerpt: Excerpt, call: Call) -> bool:
-    return call in excerpt.fragility.lookups or call.can_fail_on_values

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..contract.records import Call, Trace, Value
-from ..core.formula import BATCH, Dim, evaluate
+from ..core.formula import Dim, by_symbol, evaluate
+from ..grid import BATCH_AXIS, Point
 
 _AS_A_SQUARE = 1.5  # a length that grows faster than this power of the batch counts as its square
 
@@ -24,12 +25,12 @@ class Footprint:
         smaller = [trace for trace in measured if 2 * trace.size <= self.base.size]
         other = max(smaller, key=lambda trace: (not trace.error, trace.size), default=None)
         self.by_degree = _bytes_by_degree(self.base, other)
-        self.classes = [(trace.valid_for, _formulas(trace)) for trace in symbolic if not trace.error]
+        self.classes = [(trace.valid_for, bytes_by_formula(trace)) for trace in symbolic if not trace.error]
 
     def at(self, size: int) -> float:
         for sizes, formulas in self.classes:
             if size in sizes:
-                return sum(factor * _product(lengths, size) for lengths, factor in formulas.items())
+                return bytes_from(formulas, {BATCH_AXIS: size})
         return sum(count * (size / self.base.size) ** degree for degree, count in self.by_degree.items())
 
 
@@ -43,7 +44,7 @@ def _made(trace: Trace) -> list[tuple[Call, int, Value]]:
     return [(call, i, value) for call in trace.calls if not call.in_place for i, value in enumerate(call.outputs)]
 
 
-def _formulas(trace: Trace) -> Counter[tuple[Any, ...]]:
+def bytes_by_formula(trace: Trace) -> Counter[tuple[Any, ...]]:
     """For each product of lengths that follow the batch, the bytes that it is multiplied by."""
     found = Counter[tuple[Any, ...]]()
     for _, _, value in _made(trace):
@@ -53,9 +54,9 @@ def _formulas(trace: Trace) -> Counter[tuple[Any, ...]]:
     return found
 
 
-def _product(formulas: Sequence[Any], size: int) -> float:
-    lengths = [float(evaluate(formula, {BATCH: size})) for formula in formulas]
-    return math.prod(lengths)
+def bytes_from(formulas: Counter[tuple[Any, ...]], point: Point) -> float:
+    sizes = by_symbol(point)
+    return sum(factor * math.prod(float(evaluate(n, sizes)) for n in lengths) for lengths, factor in formulas.items())
 
 
 def _bytes_by_degree(base: Trace, other: Trace | None) -> Counter[int]:

@@ -13,7 +13,6 @@ from ..contract.kernel import Kernel
 from ..contract.records import Call, Case, Kind, Symptom, Trace, Value
 from ..core import private, tree
 from ..core.clock import Clock
-from ..core.formula import BATCH, Dim, evaluate
 from ..repair import Function, Repair, Site
 from ..run.program import Program
 from ..run.real import Samples, run_real
@@ -82,8 +81,7 @@ class KernelCatalog:
         uses = [use for cover in covers if cover.sizes for use in self._uses(cover)]
         most: dict[Kernel, int] = {}
         for cover, _, kernel, rows in uses:
-            counts = evaluate(rows.formula, {BATCH: cover.sizes.array()}) if isinstance(rows, Dim) else rows
-            most[kernel] = max(most.get(kernel, 0), int(np.max(counts)))
+            most[kernel] = max(most.get(kernel, 0), cover.largest(rows))
         patterns = {kernel: kernel.pattern(most[kernel], clock) for kernel in self.known if kernel in most}
         failures, undecided = [], []
         for cover, call, kernel, rows in uses:

@@ -64,14 +64,14 @@ class Runner:
 
     def run_without_data(self, size: int) -> Cover:
         if size not in self.concrete:
-            self.concrete[size] = symbolic.run_concrete(self.program, size, self.evidence(), self._boundary())
+            self.concrete[size] = symbolic.run_concrete(self.program, size, self.evidence(), self.boundary())
         return self.cover(self.concrete[size])
 
     def run_symbolic(self, hint: int, sizes: SizeSet) -> Cover:
         trace = next((trace for trace in self.symbolic if hint in trace.valid_for), None)
         if trace is None:
             is_new_path = Case(hint) not in self.real
-            trace = symbolic.run_symbolic(self.program, hint, sizes, self.evidence(), self._boundary(), is_new_path)
+            trace = symbolic.run_symbolic(self.program, hint, sizes, self.evidence(), self.boundary(), is_new_path)
             self.symbolic.append(trace)
         return self.cover(trace)
 
@@ -79,7 +79,8 @@ class Runner:
         """A run with extra repairs, which is not kept."""
         program = self.program.with_repairs(plan)
         if program.is_meta:
-            return self._judged(symbolic.run_concrete(program, case.size, self.evidence(), None), program)
+            trace = symbolic.run_concrete(program, case.size, self.evidence(), None, case.lengths)
+            return self._judged(trace, program)
         return self._judged(run_fairly(program, case, self.reference, self._clock_for(case)), program)
 
     def listen(self, case: Case, listener: Listener) -> Cover:
@@ -121,7 +122,7 @@ class Runner:
     def evidence(self) -> list[Trace]:
         return [*self.real.values(), *self.concrete.values()]
 
-    def _boundary(self) -> symbolic.Boundary | None:
+    def boundary(self) -> symbolic.Boundary | None:
         return None if self.program.is_meta else self.kernels.stand_in
 
     def cover(self, trace: Trace) -> Cover:

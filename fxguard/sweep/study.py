@@ -22,23 +22,33 @@ from ..errors import PatchError
 from ..repair import Plan, Site
 from ..run import replicas
 from ..run.machine import own_code, reason
-from ..sizes import SizeSet
+from ..sizes import SizeSet, union
 from .conditions import sizes_where
+from .grid.sweep import GridSweep
 from .lone_kernel import LoneKernel
 from .pattern import UNKNOWN
 from .runner import Runner
 from .sweep import Sweep
 
 
-def open_studies(sweeps: Sequence[Sweep], batches: Batches, target: str) -> list[Study]:
+def open_studies(sweeps: Sequence[Sweep], grids: Sequence[GridSweep], batches: Batches, target: str) -> list[Study]:
     """One for each mode, with lists of their own, so that what a rule does to them reaches no other."""
     studies: list[Study] = []
-    for sweep in sweeps:
+    of_grids: list[Study] = []
+    for sweep, grid in itertools.zip_longest(sweeps, grids):
         program = sweep.runner.program
+        setting = program.module(""), program.example, program.training, program.device.type, target, batches
+        engine = sweep, program.clock, program.clock.left
+        across = None
+        if grid is not None:
+            across = _GridStudy(
+                *setting, program.policy, list(grid.covers), list(grid.failures), list(grid.undecided), [], of_grids,
+                [], grid.runner.grid, None, *engine, grid,
+            )  # fmt: skip
+            of_grids.append(across)
         study = _SweepStudy(
-            program.module(""), program.example, program.training, program.device.type, target, batches,
-            program.policy, list(sweep.covers), list(sweep.failures), list(sweep.undecided), [], studies,
-            list(sweep.later_failures), sweep, program.clock, program.clock.left,
+            *setting, program.policy, list(sweep.covers), list(sweep.failures), list(sweep.undecided), [], studies,
+            list(sweep.later_failures), None, across, *engine,
         )  # fmt: skip
         studies.append(study)
     return studies
@@ -126,8 +136,38 @@ class _SweepStudy(Study):
     @own_code()
     def probe(self, kernel: Kernel, rows: int) -> Probes:
         assert isinstance(kernel, LoneKernel)
-        pattern = kernel.pattern(max(rows, self.sweep.kernel_rows.get(kernel, 0)), self.clock)
+        pattern = kernel.pattern(max(rows, self.most_rows(kernel)), self.clock)
         if pattern.cut_short:
             self.undecided.append((self.sizes, f"time ran out for probing {kernel.name}; raise time_limit"))
         failed = {n: label is not None for n, label in pattern.probes.items() if label != UNKNOWN}
         return Probes(failed, any(failed[n] and n <= kernel.largest_real for n in failed))
+
+    def most_rows(self, kernel: Kernel) -> int:
+        return self.sweep.kernel_rows.get(kernel, 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _GridStudy(_SweepStudy):
+    swept: GridSweep
+
+    @property
+    def sizes(self) -> SizeSet:
+        return self.swept.points
+
+    def where(self, condition: Callable[[Cover, At], Any]) -> SizeSet:
+        working = [run for run in self.runs if not run.symptom]
+        return union(run.where(lambda at: condition(run, int if run.inferred else at)) for run in working)
+
+    @own_code()
+    def run(self, case: Case) -> Cover:
+        return self.runner.trial(case, [])
+
+    @own_code()
+    def witness(self, run: Cover) -> Cover | None:
+        if run.real or self.runner.program.is_meta:
+            return run
+        runner = self.swept.runner
+        return runner.run(run.sizes.first) if run.sizes and runner.can_afford(run.sizes.first) else None
+
+    def most_rows(self, kernel: Kernel) -> int:
+        return self.swept.kernel_rows.get(kernel, 0)

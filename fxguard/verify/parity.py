@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..contract.faults import Fault
-from ..contract.records import Case, Kind
+from ..contract.records import Case
 from ..core import contents, tree
 from ..core.tree import Inputs
 from ..diagnose.claims import Key
@@ -23,15 +22,17 @@ from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
 from ..errors import UsageError, describe
+from ..grid import spell
 from ..repair import Function, Plan, Repair
 from ..report.model import Difference, Parity
 from ..run import machine, placement, quiet_trainer
 from ..run.program import Program, own_copy
 from ..run.step import Watcher, lead_up, take_step
 from ..run.stepper import Stepper, is_outside
-from ..sizes import SizeSet, union
+from ..sizes import union
 from ..sweep.sweep import Sweep
 from . import closeness
+from .cases import is_silent, wanted
 
 _NO_TIME = "time ran out; raise time_limit"
 _PARTS = ("outputs", "gradients", "buffers")
@@ -112,7 +113,7 @@ def _verify_in_a_form_that_holds(diagnosis: Diagnosis) -> tuple[Diagnosis, list[
 def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[Key, str]]:
     """The parity table, and the repairs that must be withdrawn, each with what gave it away. It adds to `notes`."""
     table = []
-    silent = any(claim.key in diagnosis.plan and _is_silent(claim.fault) for claim in diagnosis.claims)
+    silent = any(claim.key in diagnosis.plan and is_silent(claim.fault) for claim in diagnosis.claims)
     for swept, program in _programs(diagnosis, notes):
         failing = union(failure.sizes for failure in swept.failures if silent)
         for check in _checks(diagnosis, swept, program):
@@ -131,7 +132,8 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
             if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
                 why = entry.note or f"it differs from {entry.against}"
                 where = "" if program.device == diagnosis.job.placement.device else f" on {program.device}"
-                return table, dict.fromkeys(culprits, f"at batch {entry.size} in {entry.mode} mode{where} {why}")
+                point = spell(entry.size, entry.lengths)
+                return table, dict.fromkeys(culprits, f"at {point} in {entry.mode} mode{where} {why}")
     return table, {}
 
 
@@ -156,69 +158,25 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
 
 
 def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_Check | Parity]:
-    """The example, each fault's own case, and the sizes on both sides of its first boundaries."""
-    runner = swept.runner
-    if runner.reference is None:
-        yield _skipped(program, program.example.size, "the model cannot run here")
+    if swept.runner.reference is None:
+        yield _skipped(program, Case(program.example.size), "the model cannot run here")
         return
     tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)
-    claims = [claim for claim in diagnosis.claims if claim.training == swept.training]
-    repaired = [claim.fault for claim in claims if claim.key in diagnosis.plan]
-    silent = union(claim.fault.sizes for claim in claims if claim.fault.repair and _is_silent(claim.fault))
-    last = [claim.fault for claim in diagnosis.rounds[-1].claims if claim.training == swept.training]
-    left = union(fault.sizes for fault in last if not fault.warning)
-    cases = {Case(program.example.size): None}
-    for fault in repaired:
-        if fault.run and fault.run.case != Case(fault.run.size):
-            cases[fault.run.case] = None
-    for sizes in _sizes_by_repair(repaired):
-        cases.update(dict.fromkeys(map(Case, _boundaries(sizes - left or sizes, diagnosis.job.batches.local.last))))
-    if swept.training and any(1 in fault.sizes and 1 not in left for fault in repaired):
-        cases[Case(1, before=(runner.reference.size,))] = None  # a repair may treat a stray row in its own way
-    needed = {Case(program.example.size), *(_own_case(fault) for fault in repaired)}
-    for case in sorted(cases, key=lambda case: case.size):
-        small = case.size <= max(program.example.size, 2)
-        fits = runner.bytes_at(case.size) <= program.policy.parity_bytes
-        if not small and not (fits and runner.cost_at(case.size) < program.policy.parity_cost):
-            yield _skipped(program, case.size, "too large to run here")
-        elif case not in needed and program.clock.left <= 0:
-            yield _skipped(program, case.size, _NO_TIME)
+    for case, is_needed, is_wrong, fits in wanted(diagnosis, swept):
+        if not fits:
+            yield _skipped(program, case, "too large to run here")
+        elif not is_needed and program.clock.left <= 0:
+            yield _skipped(program, case, _NO_TIME)
         else:
-            yield _Check(program, case, case.size in silent, tf32, diagnosis.graphs)
-    if any(f.repair and f.repair.rehearsal() for f in repaired):
+            yield _Check(program, case, is_wrong, tf32, diagnosis.graphs)
+    repairs = [c.fault.repair for c in diagnosis.claims if c.training == swept.training and c.key in diagnosis.plan]
+    if any(repair and repair.rehearsal() for repair in repairs):
         yield _Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
 
 
-def _own_case(fault: Fault) -> Case:
-    """The case that shows a fault. No repair is delivered without a comparison there, however late it is."""
-    is_special = fault.run is not None and fault.run.case != Case(fault.run.size)
-    return fault.run.case if fault.run and is_special else Case(fault.sizes.first)
-
-
-def _is_silent(fault: Fault) -> bool:
-    """Whether the original may run and stay finite, and still be wrong."""
-    return not fault.explains or any(failure.kind not in (Kind.RAISES, Kind.NON_FINITE) for failure in fault.explains)
-
-
-def _sizes_by_repair(faults: Sequence[Fault]) -> list[SizeSet]:
-    sizes: dict[Any, SizeSet] = {}
-    for fault in faults:
-        key = fault.site, type(fault.repair)
-        sizes[key] = fault.sizes | sizes.get(key, ())
-    return list(dict.fromkeys(sizes.values()))
-
-
-def _boundaries(failing: SizeSet, largest: int) -> list[int]:
-    """Both sides of where the failures start, of where they first stop, and of where they start again."""
-    start = failing.first
-    stop = (SizeSet(range(start, largest + 1)) - failing).first
-    again = failing.above(stop).first if stop else 0
-    sizes = (start - 1, start, start + 1, stop - 1, stop, again)
-    return [n for n in dict.fromkeys(sizes) if 0 < n <= largest]
-
-
-def _skipped(program: Program, size: int, why: str) -> Parity:
-    return Parity(size, "train" if program.training else "eval", str(program.device), "nothing", note=f"skipped: {why}")
+def _skipped(program: Program, case: Case, why: str) -> Parity:
+    mode = "train" if program.training else "eval"
+    return Parity(case.size, mode, str(program.device), "nothing", note=f"skipped: {why}", lengths=case.lengths)
 
 
 class _Reference(Repair):
@@ -234,7 +192,7 @@ class _Reference(Repair):
 
 def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
     program, case = check.program, check.case
-    program.announce(case.size)
+    program.announce(case.size, case.lengths)
     earlier = check.earlier_inputs
 
     def step(model: nn.Module, inputs: Inputs, weights: Any) -> _Outcome:
@@ -293,7 +251,7 @@ def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
         with machine.watching():
             return _compare_or_run_out(check, plan, trusted)
     except machine.OutOfMemory:
-        return _skipped(check.program, check.case.size, "out of memory")
+        return _skipped(check.program, check.case, "out of memory")
 
 
 def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
@@ -312,9 +270,11 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     got = _run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
     against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
     mode = "train" if program.training else "eval"
-    entry = Parity(case.size, mode, str(program.device), against or "the original", note=_note(check))
+    entry = Parity(
+        case.size, mode, str(program.device), against or "the original", note=_note(check), lengths=case.lengths
+    )
     if want.error and got.error:
-        return _skipped(program, case.size, "the model still fails here")
+        return _skipped(program, case, "the model still fails here")
     if want.error or got.error:
         side = "the reference" if want.error else "the patched model"
         return replace(entry, outputs=Difference(math.inf, 0.0), note=f"{side} raises {want.error or got.error}")

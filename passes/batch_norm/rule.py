@@ -21,8 +21,9 @@ class BatchNorm(Rule):
     """BatchNorm sees one value per channel.
 
     In training, BatchNorm needs two values per channel for a variance. After global pooling, or in a `BatchNorm1d`,
-    a batch of one has a single value, and torch raises. A fused kernel in the manner of InPlaceABN may instead write
-    NaN into `running_var`. GroupNorm refuses one sample with one value per group in the same way.
+    a batch of one has a single value, and torch raises. So it does where strides bring one small image down to a pixel.
+    A fused kernel in the manner of InPlaceABN may instead write NaN into `running_var`. GroupNorm refuses one sample
+    with one value per group in the same way.
 
     The repair normalises that value with the running statistics, and leaves them as they are. Without running
     statistics the result is the bias. A `SyncBatchNorm` that really synchronises is left alone. On replicas,
@@ -36,6 +37,7 @@ class BatchNorm(Rule):
 
     code = "FXG101"
     name = "batch-norm"
+    any_axis = True
     stand_ins = {F.batch_norm: traced_batch_norm, F.group_norm: traced_group_norm}
     gradient: str = "auto"
 
@@ -44,6 +46,12 @@ class BatchNorm(Rule):
             raise UsageError(f"batch-norm.gradient must be 'auto', 'pass' or 'stop', got {self.gradient!r}")
 
     def find(self, study: Study) -> Iterator[Fault]:
+        for fault in self._faults(study):
+            if axis := study.other_axis(fault.sizes):
+                fault.suggestion = f"use a larger {axis}, {fault.suggestion}"
+            yield fault
+
+    def _faults(self, study: Study) -> Iterator[Fault]:
         yield from _over_all_replicas(study)
         by_site: dict[Site, list[Failure]] = {}
         for failure in study.failures:
@@ -92,19 +100,18 @@ class BatchNorm(Rule):
         """Find the later layers that would fail alike, all in one run rather than one round each."""
         assert first.repair is not None
         heard: set[Site] = set()
-        later = {c.site: c for c in study.example.calls if c.inputs and math.prod(c.inputs[0].shape[2:]) == 1}
-        later = {
-            site: c
-            for site, c in later.items()
-            if site != first.site and (c.is_kernel or "norm" in c.name) and study.can_repair(site)
-        }
+        layers = [c for c in study.example.calls if c.inputs and (c.is_kernel or "norm" in c.name)]
+        if not study.grid:  # at other lengths, any of them may come down to one value
+            layers = [c for c in layers if math.prod(c.inputs[0].shape[2:]) == 1]
+        later = {c.site: c for c in layers if c.site != first.site and study.can_repair(c.site)}
         repairs = {site: repair for site, call in later.items() if (repair := self._repair(study, call))}
         witness = study.witness(failure.run) if repairs and study.can_repair(first.site) else None
         if witness is not None:
             listeners = [(site, _Listener(repair, site, heard)) for site, repair in repairs.items()]
-            study.trial(witness.case, [(first.site, first.repair), *listeners])
+            trial = study.trial(witness.case, [(first.site, first.repair), *listeners])
             for site in filter(heard.__contains__, repairs):
-                yield _fault(later[site], repairs[site], sizes=first.sizes, run=witness)
+                call = trial.by_key.get(later[site].key, later[site])
+                yield _fault(call, repairs[site], sizes=first.sizes, run=witness, location=later[site].location)
 
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
         if node.target is traced_group_norm and SafeGroupNorm().acts_on(*args, **kwargs):
@@ -137,7 +144,7 @@ def _fault(place: Call | Failure, repair: Repair, **fields: Any) -> Fault:
 
 def _over_all_replicas(study: Study) -> Iterator[Fault]:
     """A layer that counts over all replicas fails only where the whole batch is one value, in code of its own."""
-    if not study.training or not study.batches.shares_statistics:
+    if study.grid or not study.training or not study.batches.shares_statistics:
         return
     for call in study.example.calls:
         if call.name != "batch_norm" or call.inputs[0].shape[0] != call.run.size:

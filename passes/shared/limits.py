@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fxguard.rules import Rule, UsageError
+from fxguard.rules import Rule, SizeSet, Study, UsageError
 
 # Older settings count cdist's rows. Each such name, with the entry that counts distances and its own default number.
 _CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}
@@ -124,3 +124,8 @@ class LimitRule(Rule):
     @cached_property
     def table(self) -> dict[str, Limit]:
         return table(self.limits)
+
+
+def what_to_shrink(study: Study, sizes: SizeSet) -> str:
+    axis = study.other_axis(sizes)
+    return f"batch or {axis}" if axis else "batch"

@@ -57,5 +57,7 @@ def suspects(study: Study) -> Iterator[Suspect]:
                 continue
         if kernel is not None and kernel.axes:
             most = max((v.shape[0] for v in failures[0].operands if v.rank and failures[0].run.real), default=0)
-            rows = max(most, 3 * kernel.rows, min(f.sizes.first for f in failures) * kernel.rows)
+            first = min(failure.sizes.first for failure in failures)
+            size = study.grid.point(first)["batch"] if study.grid else first
+            rows = max(most, 3 * kernel.rows, size * kernel.rows)
             yield Suspect(site, kernel, study.probe(kernel, rows), failures)

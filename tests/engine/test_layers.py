@@ -12,9 +12,9 @@ import fxguard.rules
 ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
-    "version", "errors", "sizes", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report", "run",
-    "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli", "__main__",
-    "__init__",
+    "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
+    "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
+    "__main__", "__init__",
 ]  # fmt: skip
 ANALYSIS = [f"fxguard.{name}" for name in ("run", "sweep", "diagnose", "verify", "report")]
 

@@ -1,0 +1,129 @@
+"""Split the grid into classes that take the same path, with one symbolic run for each, and check them for real.
+
+Whatever a real run contradicts stays in the ledger, for the probes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from ...contract.cover import Basis, Cover
+from ...contract.records import CallKey
+from ...core.formula import Dim
+from ...grid import BATCH_AXIS
+from ...run.machine import OutOfMemory
+from ...run.symbolic_grid import Proof
+from ...sizes import SizeSet, union
+from ..by_guards import telling_lengths
+from .by_values import examine_values, has_lookups
+from .ledger import GridLedger
+
+
+def cover_by_proof(ledger: GridLedger) -> None:
+    """Raises NeedsData at a path that only real runs can follow."""
+    runner, grid, unseen = ledger.runner, ledger.grid, ledger.left
+    point, pinned = runner.usual_point, 0
+    for _ in range(ledger.policy.most_grid_classes):
+        proof = runner.prove(point)
+        for call, points in proof.breaks:
+            _enter_failing(ledger, points & unseen, call.key)
+        symbolic = runner.cover(proof.trace, proof.points & unseen)
+        if symbolic.symptom:
+            _enter_failing(ledger, symbolic.sizes, None)
+        elif symbolic.sizes:
+            _enter_working(ledger, proof, symbolic)
+        reached = proof.points | union(points for _, points in proof.breaks)
+        unseen -= reached
+        pinned += not symbolic.symptom and _is_pinned(symbolic)
+        if not unseen or grid.number(point) in unseen:
+            return
+        if pinned >= ledger.policy.most_pinned_classes:
+            break
+        runner.clock.require()
+        point = grid.point(unseen.first)
+    runner.proves_nothing = True
+
+
+def _is_pinned(cover: Cover) -> bool:
+    """Whether it holds for one length alone, though the axis has several. One itself is often a special case."""
+    grid = cover.grid
+    assert grid is not None
+    sizes = [grid.sizes_on(axis.name, cover.sizes) for axis in grid.axes[1:] if len(axis.sizes) > 1]
+    return any(len(each) == 1 and each.first > 1 for each in sizes)
+
+
+def _enter_failing(ledger: GridLedger, points: SizeSet, call: CallKey | None) -> None:
+    """A run at the first point speaks for them all, since it has torch's own error, with numbers in it."""
+    if not points:
+        return
+    witness = _real(ledger, points.first) or ledger.runner.run_without_data(points.first)
+    symptom = witness.symptom
+    if symptom is None or (call and (symptom.call is None or symptom.call.key != call)):
+        return
+    if all(spot.symptom for spot in _spots(ledger, points)):
+        ledger.enter(witness, points, Basis.PROVEN)
+
+
+def _enter_working(ledger: GridLedger, proof: Proof, symbolic: Cover) -> None:
+    runner = ledger.runner
+    shown = examine_values(ledger, symbolic)
+    needs_its_end = has_lookups(symbolic)
+    for piece in _pieces(proof, symbolic):
+        if not (piece := piece & shown):
+            continue
+        is_usual = runner.grid.number(runner.usual_point) in piece and not runner.cover(runner.reference, piece).symptom
+        known = next((number for number in runner.real if number in piece), piece.first)
+        numbers = [] if is_usual else [known]
+        numbers += _far_ends(ledger, piece) if needs_its_end else []
+        runs = [*filter(None, (_real(ledger, number) for number in numbers)), *_spots(ledger, piece)]
+        if any(run.symptom for run in runs):
+            continue
+        for run in runs:
+            ledger.enter_alone(run)
+        if not runs and not is_usual and not runner.program.is_meta:  # neither its values nor its backward were seen
+            ledger.inferred |= piece
+        ledger.enter(symbolic, piece, Basis.PROVEN)
+
+
+def _pieces(proof: Proof, symbolic: Cover) -> list[SizeSet]:
+    """The class, split by which of its lengths are one or none. `std` is NaN there, and its shape is as ever."""
+    pieces = [symbolic.sizes]
+    for formula in telling_lengths([call for call in proof.trace.calls if call not in proof.ruled]):
+        for most in (0, 1):
+            short = symbolic.where(lambda at: at(Dim(0, formula)) <= most)
+            pieces = [part for piece in pieces for part in (piece & short, piece - short) if part]
+    return pieces
+
+
+def _real(ledger: GridLedger, number: int) -> Cover | None:
+    with contextlib.suppress(OutOfMemory):
+        if number in ledger.runner.real or ledger.runner.can_run(number):
+            return ledger.runner.run(number)
+    return None
+
+
+def _far_ends(ledger: GridLedger, points: SizeSet) -> list[int]:
+    """The longest length of each axis, with the other sizes as small as they can be."""
+    grid = ledger.grid
+    return [(points & grid.box({name: [grid.sizes_on(name, points).last]})).first for name in grid.names[1:]]
+
+
+def _spots(ledger: GridLedger, points: SizeSet) -> Iterator[Cover]:
+    """Real runs that are cheap enough to make in any case: the ends of a class, and its shortest lengths."""
+    runner, grid, policy = ledger.runner, ledger.grid, ledger.policy
+    for number in _far_ends(ledger, points):  # sums that overflow show there first
+        is_cheap = runner.can_afford(number) and runner.cost_at(number) < policy.largest_size_cost
+        if is_cheap and ledger.spot_budget > 0 and (cover := _real(ledger, number)):
+            ledger.spot_budget -= cover.trace.cost
+            yield cover
+    if ledger.spot_budget <= 0:
+        return
+    numbers = [points.last]
+    for name in grid.names[1:]:
+        lengths = grid.sizes_on(name, points).array()[: policy.spots_on_an_axis].tolist()
+        numbers += [grid.number(grid.nearest(points, {name: n, BATCH_AXIS: runner.reference.size})) for n in lengths]
+    for number in numbers:
+        if runner.cost_at(number) < ledger.spot_budget and (cover := _real(ledger, number)):
+            ledger.spot_budget -= cover.trace.cost
+            yield cover

@@ -1,0 +1,115 @@
+"""Decide what shapes cannot in one class of the grid, such as where a table of positions ends."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from ...contract.cover import Basis, Cover
+from ...contract.records import Call, Kind, Role, Value
+from ...core.formula import BATCH, Dim
+from ...grid import BATCH_AXIS
+from ...run.excerpt import Excerpt
+from ...run.fragile import Fragility, fragility, indices
+from ...run.machine import OutOfMemory
+from ...sizes import SizeSet, union
+from ..pattern import UNKNOWN, Probe
+from .ledger import GridLedger
+from .lines import Prober, chart
+
+_COUNTS = frozenset({"arange", "cumsum"})
+_CUTS = frozenset({"__getitem__", "narrow"})
+
+
+def examine_values(ledger: GridLedger, symbolic: Cover) -> SizeSet:
+    """Enter the points of a class that fail on their values. Gives those that are shown not to."""
+    weak = fragility(symbolic)
+    if len(weak.raising) < len(weak.fragile):
+        ledger.inferred |= symbolic.sizes
+    if ledger.runner.program.is_meta:  # with no values anywhere, only what the size alone may do is in doubt
+        return SizeSet() if weak.lookups else symbolic.sizes
+    if not weak.raising:
+        return symbolic.sizes
+    excerpt = _excerpt(ledger, symbolic, replace(weak, fragile=weak.raising))
+    if excerpt is None:
+        return SizeSet()
+    prober = _prober(ledger, excerpt)
+    speakers = chart(prober, symbolic.sizes, [ledger.grid.axes[0].sizes])
+    inferred = symbolic.sizes - _replayed(ledger, excerpt, SizeSet(prober.probes))
+    for label in dict.fromkeys(map(prober.label, speakers)):
+        points = union(each for number, each in speakers.items() if prober.label(number) == label)
+        if label is None or _confirm(ledger, points, label):
+            ledger.inferred |= points & inferred
+    return union(points for number, points in speakers.items() if prober.label(number) is None)
+
+
+def _excerpt(ledger: GridLedger, symbolic: Cover, weak: Fragility) -> Excerpt | None:
+    """None if the calls cannot be replayed. Their other operands come from a run of the class's own."""
+    runner, grid, excerpt = ledger.runner, ledger.grid, Excerpt(symbolic, weak)
+    number = grid.number(grid.nearest(symbolic.sizes, runner.usual_point))
+    point = grid.point(number)
+    if not runner.can_run(number) or excerpt.cost_at(point, ledger.policy) > ledger.policy.excerpt_cost:
+        return None
+    with contextlib.suppress(OutOfMemory, NotImplementedError):  # the latter for a formula that we cannot evaluate
+        heard = runner.line.listen(runner.case(number), excerpt)
+        return excerpt if excerpt.is_faithful(None if heard.symptom else point) else None
+    return None
+
+
+def _prober(ledger: GridLedger, excerpt: Excerpt) -> Prober:
+    grid, policy = ledger.grid, ledger.policy
+
+    def cost_at(number: int) -> float:
+        return excerpt.cost_at(grid.point(number), policy)
+
+    def replay(number: int) -> Probe:
+        if cost_at(number) <= policy.excerpt_cost:
+            with contextlib.suppress(OutOfMemory):
+                mishap = excerpt.replay(grid.point(number))
+                return Probe(mishap and (mishap.call.key, mishap.kind), cost_at(number))
+        return Probe(UNKNOWN, 0.0)
+
+    budgets = policy.excerpt_cost, policy.excerpt_every_point_cost
+    return Prober(grid, replay, cost_at, *budgets, must_reach_the_end=True, policy=policy, clock=ledger.runner.clock)
+
+
+def _replayed(ledger: GridLedger, excerpt: Excerpt, probed: SizeSet) -> SizeSet:
+    """The points at which a replay is as good as a run. One that knows no batch speaks for every batch size."""
+    if not excerpt.fragility.follows_from_size:
+        return SizeSet()
+    lengths = [length for value in excerpt.values for length in value.shape if isinstance(length, Dim)]
+    if any(length.formula.has(BATCH) for length in lengths):
+        return probed
+    return ledger.grid.points(ledger.grid.mask(probed).any(ledger.grid.names.index(BATCH_AXIS), keepdims=True))
+
+
+def _confirm(ledger: GridLedger, points: SizeSet, label: object) -> bool:
+    """Hold a replay's failure against the model."""
+    with contextlib.suppress(OutOfMemory):
+        witness = ledger.runner.run(points.first) if ledger.runner.can_run(points.first) else None
+        if witness and witness.symptom and witness.symptom.call and (witness.symptom.call.key, Kind.RAISES) == label:
+            ledger.enter(witness, points, Basis.PROVEN)
+            return True
+    return False
+
+
+def has_lookups(cover: Cover, counted_too: bool = False) -> bool:
+    """Whether a table is looked up by stored positions, of which shapes say nothing, or else by counted ones."""
+    for call in cover.calls:
+        for index, _ in indices(call):
+            makers = (index.source, *index.source.ancestors()) if index.source else ()
+            if any(_cuts_a_table(maker) or (counted_too and maker.name in _COUNTS) for maker in makers):
+                return True
+    return False
+
+
+def has_tables(cover: Cover) -> bool:
+    return has_lookups(cover, counted_too=True) or any(map(_cuts_a_table, cover.calls))
+
+
+def _cuts_a_table(call: Call) -> bool:
+    return call.name in _CUTS and len(call.inputs) == 1 and _is_stored(call.inputs[0])
+
+
+def _is_stored(value: Value) -> bool:
+    return value.role in (Role.PARAMETER, Role.BUFFER, Role.ATTRIBUTE)

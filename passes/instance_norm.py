@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fxguard.rules import Fault, Rule, Study
+
+from .shared.lengths import raising_at_some_lengths, working_lengths
+
+
+class InstanceNorm(Rule):
+    """InstanceNorm sees one value per channel.
+
+    It takes its statistics within each sample, so it raises at any batch size once strides have brought an image down
+    to one pixel, or a clip to one frame. This applies only with `axes`.
+
+    Not repaired: one value is its own mean, so the layer would give its bias whatever the input, and hide the loss.
+    """
+
+    code = "FXG315"
+    name = "instance-norm"
+    any_axis = True
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for failure, call, axis in raising_at_some_lengths(study):
+            if call.name == "instance_norm" and math.prod(call.inputs[0].shape[2:]) == 1:
+                least = working_lengths(study, axis).first
+                suggestion = f"use a {axis} of at least {least}, or take out a stride or this normalisation"
+                message = "InstanceNorm sees one value per channel"
+                yield Fault.at(call, failure.sizes, message, suggestion=suggestion, explains=[failure])

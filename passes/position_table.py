@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fxguard.rules import Call, Fault, Rule, Study, Value
+
+from .shared.lengths import is_stored, raising_at_some_lengths, roots, working_lengths
+from .shared.shapes import ELEMENTWISE
+
+_LOOKUPS = frozenset({"embedding", "__getitem__", "index_select", "gather"})
+_MEETINGS = frozenset({"expand", "expand_as", "scaled_dot_product_attention", *ELEMENTWISE})
+_COUNTS = frozenset({"arange", "cumsum"})
+
+
+class PositionTable(Rule):
+    """An input is longer than a table of positions, or does not have the one length that the table has.
+
+    A lookup by `arange(length)` runs off the table. A slice such as `table[:, :length]` stops at its end, and the
+    next line meets a tensor that is too short. The same goes for a stored causal mask. This applies only with `axes`.
+
+    Not repaired: cutting the input, a longer table and interpolating it all change what the model computes.
+    """
+
+    code = "FXG313"
+    name = "position-table"
+    any_axis = True
+
+    def find(self, study: Study) -> Iterator[Fault]:
+        for failure, call, axis in raising_at_some_lengths(study):
+            table = _table(call)
+            if table is None:
+                continue
+            working, name = working_lengths(study, axis), roots(table)[0].name
+            remedy = f"cut the {axis} to {working.last}, or make the table longer"
+            if len(working) == 1:
+                remedy = f"resize the input to a {axis} of {working.first}, or interpolate the table to the input's"
+            message = f"The {axis} does not fit a table of positions"
+            detail = f"{name}, of shape {tuple(map(int, roots(table)[0].shape))}"
+            yield Fault.at(call, failure.sizes, message, detail=detail, suggestion=remedy, explains=[failure])
+
+
+def _table(call: Call) -> Value | None:
+    stored = [value for value in call.inputs if is_stored(value)]
+    if not stored or call.name in _MEETINGS:
+        return next(iter(stored), None)
+    indices = [value for value in call.inputs if not value.dtype.is_floating_point and _holds_positions(value)]
+    tables = [value for value in stored if value not in indices] or stored
+    return tables[0] if call.name in _LOOKUPS and indices else None
+
+
+def _holds_positions(index: Value) -> bool:
+    makers = (index.source, *index.source.ancestors()) if index.source else ()
+    return any(maker.name in _COUNTS for maker in makers) or (bool(makers) and is_stored(index))
