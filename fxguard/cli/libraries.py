@@ -5,15 +5,46 @@ from __future__ import annotations
 import difflib
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..errors import UsageError, describe
 
-Built = tuple[nn.Module, Callable[[int], Any] | None]
+#: What each name that people give an axis stands for among a model's own. The first that the model has counts.
+_MEANINGS = {
+    **dict.fromkeys(("side", "size"), (("height", "width"),)),
+    "s": (("height", "width"), ("length",)),
+    **dict.fromkeys(("height", "h"), (("height",),)),
+    **dict.fromkeys(("width", "w"), (("width",),)),
+    **dict.fromkeys(("length", "l", "seq", "sequence"), (("length",),)),
+    **dict.fromkeys(("frames", "t", "time"), (("frames",), ("length",))),
+}
+_IMAGES = "batch _ height width"
+
+
+class Built(NamedTuple):
+    model: nn.Module
+    example: Callable[[int], Any] | None = None
+    dims: Mapping[Any, str] = {}  # for each of the example's inputs that has other axes
+
+
+def dims_for(built: Built, names: Iterable[str], reference: str) -> dict[Any, str]:
+    """The model's own patterns, with the user's names for the axes that are to vary."""
+    own = dict.fromkeys(word for pattern in built.dims.values() for word in pattern.split())
+    own = {word: None for word in own if word not in ("batch", "_")}
+    renamed = {"batch": "batch"}
+    for name in names:
+        meant = next((words for words in _MEANINGS.get(name.lower(), ()) if own.keys() >= set(words)), None)
+        if meant is None:
+            known = [*(["side"] if "height" in own else []), *own]
+            raise UsageError(f"{reference} has no axis {name!r}: pass {' or '.join(known) or '--input, with the axis'}")
+        if taken := renamed.keys() & meant:
+            raise UsageError(f"the axes {renamed[min(taken)]!r} and {name!r} are both the {min(taken)}: pass one")
+        renamed.update(dict.fromkeys(meant, name))
+    return {key: " ".join(renamed.get(word, "_") for word in pattern.split()) for key, pattern in built.dims.items()}
 
 
 def require(module: str) -> Any:
@@ -39,13 +70,16 @@ def _torchvision(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     model, family = builder(*args, **kwargs), builder.__module__
     crop = getattr(next(iter(models.get_model_weights(name))).transforms(), "crop_size", [224])[0]
     if ".detection." in family:
-        return model, lambda size: (
-            [torch.rand(3, 224, 224) for _ in range(size)],
-            [_target(model) for _ in range(size)],
-        )
+
+        def samples(size: int) -> Any:
+            return [torch.rand(3, 224, 224) for _ in range(size)], [_target(model) for _ in range(size)]
+
+        return Built(model, samples, {0: "_ height width"})
     if ".optical_flow." in family:
-        return model, lambda size: (torch.rand(size, 3, 128, 128), torch.rand(size, 3, 128, 128))
-    return model, lambda size: torch.rand(size, 3, *[16] * (".video." in family), crop, crop)
+        return Built(model, lambda size: tuple(torch.rand(2, size, 3, 128, 128)), {0: _IMAGES, 1: _IMAGES})
+    if ".video." in family:
+        return Built(model, lambda size: torch.rand(size, 3, 16, crop, crop), {0: "batch _ frames height width"})
+    return Built(model, lambda size: torch.rand(size, 3, crop, crop), {0: _IMAGES})
 
 
 def _target(detector: nn.Module) -> dict[str, torch.Tensor]:
@@ -64,7 +98,7 @@ def _timm(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     model = timm.create_model(name, *args, **kwargs)
     channels, *image = model.pretrained_cfg["input_size"]
     image = [kwargs["img_size"]] * 2 if type(kwargs.get("img_size")) is int else kwargs.get("img_size", image)
-    return model, lambda size: torch.rand(size, kwargs.get("in_chans", channels), *image)
+    return Built(model, lambda size: torch.rand(size, kwargs.get("in_chans", channels), *image), {0: _IMAGES})
 
 
 def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
@@ -89,12 +123,17 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     if hasattr(config, "text_config") and hasattr(model, "text_model"):
         names = ["input_ids", "pixel_values"]
     if not all(n in shapes or n.endswith("input_ids") for n in names):
-        return model, None
+        return Built(model)
     words = min(getattr(config, "vocab_size", 100), 100)
-    return model, lambda size: {
-        n: torch.rand(size, *shapes[n]()) if n in shapes else torch.randint(min(3, words - 1), words, (size, 16))
-        for n in names
-    }
+
+    def example(size: int) -> Any:
+        return {
+            n: torch.rand(size, *shapes[n]()) if n in shapes else torch.randint(min(3, words - 1), words, (size, 16))
+            for n in names
+        }
+
+    patterns = {"pixel_values": _IMAGES, "input_features": "batch _ length", "decoder_input_ids": "batch _"}
+    return Built(model, example, {name: patterns.get(name, "batch length") for name in names})
 
 
 SOURCES = {"torchvision": _torchvision, "timm": _timm, "hf": _transformers}

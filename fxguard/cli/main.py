@@ -46,6 +46,19 @@ _FLAGS = [
     click.option("--step", metavar="MODULE:NAME", help="step(model, batch), which returns the loss."),
     click.option("-b", "--batch", metavar="SIZES", help="256 (every size up to it; the default), 1-256 or 1,2,117."),
     click.option(
+        "--axis",
+        "axes",
+        multiple=True,
+        metavar="NAME=SIZES",
+        help="Another axis, which is a letter in a shape: -i Bx3xSxS --axis S=32-512. Repeat for more.",
+    ),
+    click.option(
+        "--dims",
+        multiple=True,
+        metavar="PATTERN",
+        help='Where the axes lie in an example that the model brings: "batch _ S S". Repeat for each input.',
+    ),
+    click.option(
         "--dataset-size", type=_POSITIVE, metavar="N", help="Check only the sizes that an epoch at --batch produces."
     ),
     click.option("--drop-last", is_flag=True, help="The loader drops a short last batch."),
@@ -187,6 +200,7 @@ def probe(output: str) -> None:
 
 def _run(flags: dict[str, Any], repair: bool) -> None:
     from ..report import text
+    from ..report.model import fails_anywhere
     from . import supervisor
 
     with _errors(flags["debug"]), contextlib.ExitStack() as files:
@@ -213,7 +227,7 @@ def _run(flags: dict[str, Any], repair: bool) -> None:
         format = flags["format"] if not outputs or "-" in flags["outputs"] else None
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         _print(text.render(result, colour) if format in (None, "text") else result.render(format).rstrip("\n"), format)
-        status = FAILS if result.remaining or not result.parity_holds else UNDECIDED if result.undecided else SAFE
+        status = SAFE if result.ok else FAILS if fails_anywhere(result) or not result.parity_holds else UNDECIDED
         if save and (unsaved or not result.parity_holds):
             click.echo(f"fxguard: {save} was not written: {unsaved or 'parity is broken'}", err=True)
             status = status or USAGE
@@ -248,10 +262,11 @@ def _request(flags: dict[str, Any], repair: bool) -> Request:
         )
     if flags["batch_dim"] is not None and not flags["inputs"]:
         options["batch_dim"] = flags["batch_dim"]
+    inputs = notation.inputs(list(flags["inputs"]), flags["batch_dim"])
+    options.update({**_batch(flags), **_axes(flags, inputs), "settings": settings})
     return Request(
-        flags["model"], repair, notation.inputs(list(flags["inputs"]), flags["batch_dim"]),
-        list(map(notation.assignment, flags["arguments"])), flags["weights"], flags.get("meta", False),
-        flags["example_size"], list(flags["rules"]), {**options, **_batch(flags), "settings": settings},
+        flags["model"], repair, inputs, list(map(notation.assignment, flags["arguments"])), flags["weights"],
+        flags.get("meta", False), flags["example_size"], list(flags["rules"]), options,
         inplace=flags.get("inplace", False), debug=flags["debug"], loader=flags["loader"], loss=flags["loss"],
         step=flags["step"],
     )  # fmt: skip
@@ -288,6 +303,19 @@ def _batch(flags: dict[str, Any]) -> dict[str, Any]:
     elif sizes is not None:
         options["batch"] = sizes if isinstance(sizes, int) else union(map(SizeSet, sizes))
     parse(options.get("batch", 1))
+    return options
+
+
+def _axes(flags: dict[str, Any], inputs: list[notation.InputSpec]) -> dict[str, Any]:
+    from ..sizes import SizeSet, union
+
+    options: dict[str, Any] = {}
+    if axes := notation.axes(list(flags["axes"]), inputs):
+        options["axes"] = {name: n if isinstance(n, int) else union(map(SizeSet, n)) for name, n in axes.items()}
+    if flags["dims"] and inputs:
+        raise UsageError("--dims cannot go with --input: write the axis into the shape, as in Bx3xSxS")
+    if dims := flags["dims"]:
+        options["dims"] = dims if len(dims) > 1 else dims[0]
     return options
 
 

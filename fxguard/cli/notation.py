@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UsageError
 
+_BATCH = ("b", "n", "batch", "-1", "none", "?")
 _DTYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
     **{name: name for name in ("uint8", "int8", "int16", "int32", "int64")},
@@ -21,34 +22,64 @@ _DTYPES = {
 class InputSpec:
     text: str
     name: str | None
-    shape: tuple[int | None, ...]  # None is the batch axis
+    shape: tuple[int | str | None, ...]  # None is the batch axis, and a word is another axis
     dtype: str = "float32"
     below: int = 2  # integer values are drawn from 0 up to this
     marked: bool = False  # the text said where the batch is, or that there is none
+
+    @property
+    def pattern(self) -> str:
+        """As `dims` has it."""
+        return " ".join("batch" if n is None else n if isinstance(n, str) else "_" for n in self.shape)
 
     def __str__(self) -> str:
         axes = ", ".join("B" if n is None else str(n) for n in self.shape)
         return f"{self.name + '=' if self.name else ''}({axes}) {self.dtype}"
 
 
-def sizes(text: str) -> int | list[range]:
-    """A lone number, or the ranges that the text lists."""
+def sizes(text: str, of: str = "batch") -> int | list[range]:
+    """A lone number, or the ranges that the text lists. `of` names the axis, for an error."""
     parts = [part.strip() for part in re.split(r"[,;]|(?<=\d)\s+(?=\d)", text.strip().strip("[]()"))]
     found = []
     for part in filter(None, parts):
         match = re.fullmatch(r"(\d+(?:_\d+)*)(?:\s*(?:-|–|\.{2,3}|…|to)\s*(\d+(?:_\d+)*))?", part, re.ASCII)
         if not match:
-            raise UsageError(f"cannot read {text!r} as batch sizes: write 256, 1-256, 1..256 or 1,2,117")
+            raise UsageError(f"cannot read {text!r} as {of} sizes: write 256, 1-256, 1..256 or 1,2,117")
         if len(parts) > 1 and any(re.fullmatch(r"0\d\d", n or "") for n in match.groups()):
             raise UsageError(f"{text!r} is ambiguous, since a comma separates sizes: write thousands as 1000 or 1_000")
         first, last = int(match[1]), int(match[2] or match[1])
         if not 0 < first <= last:
-            raise UsageError(f"{part!r} holds no batch size: sizes start at 1, and a range runs upward, as in 1-256")
+            raise UsageError(f"{part!r} holds no {of} size: sizes start at 1, and a range runs upward, as in 1-256")
         if len(parts) == 1 and not match[2]:
             return first
         found.append(range(first, last + 1))
     if not found:
-        raise UsageError("no batch sizes were given: write 256, 1-256, 1..256 or 1,2,117")
+        raise UsageError(f"no {of} sizes were given: write 256, 1-256, 1..256 or 1,2,117")
+    return found
+
+
+def axes(texts: list[str], specs: list[InputSpec]) -> dict[str, int | list[range]]:
+    """By name, spelt as in the shapes. If there are shapes, they must have just these axes."""
+    in_shapes = {length.lower(): length for spec in specs for length in spec.shape if isinstance(length, str)}
+    found = {}
+    for piece in (piece for text in texts for piece in re.split(r"[,;\s]\s*(?=[A-Za-z_]\w*\s*=)", text.strip())):
+        name, _, rest = (part.strip() for part in piece.partition("="))
+        if not name.isidentifier() or not rest:
+            raise UsageError(f"cannot read --axis {piece!r}: write NAME=SIZES, as in S=32-512")
+        if name.lower() in _BATCH:
+            raise UsageError(f"{name} stands for the batch: pass its sizes as --batch, or give the axis another name")
+        if specs and name.lower() not in in_shapes:
+            raise UsageError(f"no input has the axis {name!r}: put it in a shape, as in --input Bx3x{name}x{name}")
+        name = in_shapes.get(name.lower(), name)
+        if name in found:
+            raise UsageError(f"the axis {name!r} is given twice")
+        found[name] = sizes(rest, name)
+    for spec in specs:
+        for name in (length for length in spec.shape if isinstance(length, str) and length not in found):
+            raise UsageError(
+                f"{name!r} in {spec.text!r} is an axis with no sizes: pass them, as in --axis {name}=32-512, or write "
+                "a number in its place"
+            )
     return found
 
 
@@ -70,9 +101,7 @@ def _input(text: str, batch_dim: int | None) -> InputSpec:
     name, _, rest = text.rpartition("=")
     shape_text, *suffixes = (part.strip() for part in rest.split(":"))
     tokens = [token for token in re.split(r"[x×X*,\s]+", shape_text.removeprefix("torch.Size").strip("()[] ")) if token]
-    shape: list[int | None] = [
-        None if token.lower() in ("b", "n", "batch", "-1", "none", "?") else _length(token, text) for token in tokens
-    ]
+    shape = [None if token.lower() in _BATCH else _length(token, text) for token in tokens]
     if not shape or shape.count(None) > 1 or (name and not name.strip().isidentifier()):
         raise UsageError(f"cannot read {text!r} as an input: write 3x224x224, Bx3x224x224 or input_ids=128:int64")
     dtype, below, fixed = "float32", 2, False
@@ -101,7 +130,9 @@ def _input(text: str, batch_dim: int | None) -> InputSpec:
     return InputSpec(text, name.strip() or None, tuple(shape), dtype, below, marked)
 
 
-def _length(token: str, text: str) -> int:
+def _length(token: str, text: str) -> int | str:
+    if re.fullmatch(r"[A-Za-z]\w*", token, re.ASCII):
+        return token
     if not token.isdecimal() or not int(token):
         raise UsageError(f"cannot read {token!r} in {text!r} as a length: write positive numbers, as in 3x224x224")
     return int(token)

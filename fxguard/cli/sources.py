@@ -17,6 +17,8 @@ from torch import nn
 
 from ..core.location import Location
 from ..diagnose import registry
+from ..diagnose.options import validate
+from ..diagnose.stretching import likely_lengths, takes_lengths
 from ..errors import UsageError, describe
 from ..loader.order import is_loader
 from ..run.locate import definition, raised_at
@@ -46,7 +48,7 @@ def load(request: Request) -> Loaded:
                 entry = registry.bundled("models_zoo").load(name)
                 loaded = Loaded(entry.model, entry.example, entry.options)
             elif source in libraries.SOURCES and not _is_plain_attribute(source, name):
-                loaded = Loaded(*libraries.SOURCES[source](name, args, kwargs))
+                loaded = _from_library(request, libraries.SOURCES[source](name, args, kwargs))
             else:
                 loaded = _from_code(request.model, args, kwargs)
     except UsageError:
@@ -55,6 +57,8 @@ def load(request: Request) -> Loaded:
         raise UsageError(f"building {request.model} failed: {_with_place(error)}") from error
     if request.weights:
         _load_weights(loaded.model, request.weights)
+    if request.inputs or request.loader:  # the axes of an example that the model brought go with it
+        loaded.options = {name: value for name, value in loaded.options.items() if name not in ("axes", "dims")}
     if request.inputs:
         loaded.example = _example(loaded.model, request.inputs, is_for_a_step=bool(request.step))
     if request.loader:
@@ -62,10 +66,24 @@ def load(request: Request) -> Loaded:
     if loaded.example is None:
         raise UsageError(f"the inputs of {request.model} are not known: pass --input, such as --input 3x224x224")
     if request.example_size and callable(loaded.example):
-        loaded.example = loaded.example(request.example_size)
-        if request.inputs:
-            loaded.options["batch_dim"] = [s.shape.index(None) if None in s.shape else None for s in request.inputs]
+        _make_one_example(request, loaded, request.example_size)
     return loaded
+
+
+def _from_library(request: Request, built: libraries.Built) -> Loaded:
+    loaded = Loaded(built.model, built.example)
+    if "axes" in request.options and not (request.inputs or request.loader or "dims" in request.options):
+        loaded.options["dims"] = libraries.dims_for(built, request.options["axes"], request.model)
+    return loaded
+
+
+def _make_one_example(request: Request, loaded: Loaded, size: int) -> None:
+    """In place of the example function."""
+    axes = validate({"axes": request.options.get("axes")}).axes or {}
+    lengths = likely_lengths(loaded.example, axes)[0] if takes_lengths(loaded.example, axes) else {}
+    loaded.example = loaded.example(size, **lengths)
+    if request.inputs:
+        loaded.options["dims"] = [spec.pattern for spec in request.inputs]
 
 
 def step_options(request: Request) -> dict[str, Any]:
@@ -199,14 +217,14 @@ def _load_weights(model: nn.Module, path: str) -> None:
         raise UsageError(f"the weights in {path!r} do not match the model: {detail[:500]}") from error
 
 
-def _example(model: nn.Module, specs: list[InputSpec], is_for_a_step: bool) -> Callable[[int], Any]:
+def _example(model: nn.Module, specs: list[InputSpec], is_for_a_step: bool) -> Callable[..., Any]:
     names = [spec.name for spec in specs]
     if any(names):  # name the rest too, by the forward's own parameters
         free = (name for name in inspect.signature(model.forward).parameters if name not in names)
         names = [name or next(free, "") for name in names]
 
-    def example(size: int) -> Any:
-        values = [_tensor(spec, size) for spec in specs]
+    def example(size: int, /, **lengths: int) -> Any:
+        values = [_tensor(spec, size, lengths) for spec in specs]
         if any(names):
             return dict(zip(names, values, strict=True))
         return values[0] if is_for_a_step and len(values) == 1 else tuple(values)
@@ -214,8 +232,9 @@ def _example(model: nn.Module, specs: list[InputSpec], is_for_a_step: bool) -> C
     return example
 
 
-def _tensor(spec: InputSpec, size: int) -> torch.Tensor:
-    shape, dtype = [size if n is None else n for n in spec.shape], getattr(torch, spec.dtype)
+def _tensor(spec: InputSpec, size: int, lengths: Mapping[str, int]) -> torch.Tensor:
+    shape = [size if n is None else lengths[n] if isinstance(n, str) else n for n in spec.shape]
+    dtype = getattr(torch, spec.dtype)
     if "mask" in (spec.name or ""):
         return torch.ones(shape, dtype=dtype)
     return torch.rand(shape).to(dtype) if dtype.is_floating_point else torch.randint(spec.below, shape).to(dtype)

@@ -63,6 +63,7 @@ def _follow(
     show: Callable[[str], None],
 ) -> tuple[Report, str]:
     built: dict[str, Any] = {}
+    lengths = ""  # of the run that is under way, unless they are the example's
     size, unsaved, slowest, since = None, "", None, time.monotonic()
     while True:
         # The first run also pays for imports; after it, a run is judged against the slowest so far.
@@ -72,7 +73,7 @@ def _follow(
             message = messages.get(timeout=min(patience, 1e6) if size else None)
         except queue.Empty:
             return _stopped(
-                request, built, size, f"The model hangs (no result after {patience:.0f} s)"
+                request, built, size, f"The model hangs (no result after {patience:.0f} s){lengths}"
             ), "the model hangs"
         if size:
             slowest = max(slowest or 0.0, time.monotonic() - since)
@@ -81,6 +82,7 @@ def _follow(
             built = message
         elif kind == "progress":
             size = message["size"] or size
+            lengths = "".join(f" with {name} {length}" for name, length in message["lengths"])
             show(message["text"])
         elif kind in ("finishing", "unsaved"):
             size, unsaved = None, message.get("text", "")
@@ -92,7 +94,7 @@ def _follow(
             raise (UsageError if kind == "usage" else WorkerError)(message["text"])
         elif size:
             return _stopped(
-                request, built, size, f"The model kills the interpreter ({_ending(worker)})"
+                request, built, size, f"The model kills the interpreter ({_ending(worker)}){lengths}"
             ), "the model died"
         else:
             raise (WorkerError if built else UsageError)(

@@ -46,7 +46,8 @@ class _Progress(logging.Handler):
         self.send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("progress", text=record.getMessage(), size=getattr(record, "size", None))
+        size, lengths = getattr(record, "size", None), getattr(record, "lengths", ())
+        self.send("progress", text=record.getMessage(), size=size, lengths=lengths)
 
 
 def _work(request: Request, send: Send) -> None:

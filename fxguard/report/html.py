@@ -11,6 +11,7 @@ import numpy as np
 
 from ..sizes import Array, SizeSet
 from . import words
+from .maps import maps
 from .model import Difference, Results
 
 _COLUMNS, _ROWS = 128, 24
@@ -34,10 +35,12 @@ def render(report: Results) -> str:
     )
     template = environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
     checked = report.checked.array()
-    edges = _edges(len(checked))
+    edges, drawn = _edges(len(checked)), list(maps(report))
+    pictures = [] if drawn else _pictures(report, checked, edges)
+    is_binned = any(len(side) < len(side.sizes) for each in drawn for side in (each.rows, each.columns))
     return template.render(
-        report=report, words=words, columns=max(len(edges) - 1, 1), pictures=_pictures(report, checked, edges),
-        ticks=_ticks(checked, edges), is_binned=len(edges) <= len(checked), share=_share,
+        report=report, words=words, columns=max(len(edges) - 1, 1), pictures=pictures, maps=drawn,
+        ticks=_ticks(checked, edges), is_binned=is_binned if drawn else len(edges) <= len(checked), share=_share,
     )  # fmt: skip
 
 

@@ -1,0 +1,144 @@
+"""Two axes as a map for the page. With more axes there is one for each pair, at the example's other sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from ..grid import Axis, Grid
+from ..sizes import Array, Mask, SizeSet, union
+from .model import Regions, Results
+
+T = TypeVar("T")
+_MOST_ROWS, _MOST_COLUMNS = 20, 640
+_SINGLE = 8  # the smallest sizes get a row or a column each, since most faults lie there
+_ROW_TICKS, _COLUMN_TICKS = 6, 7
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Neighbouring cells that look alike."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+    state: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Side:
+    """One axis of a map, in cells."""
+
+    name: str
+    sizes: Array
+    edges: Array  # the positions among the sizes at which cells start, and their end
+
+    @staticmethod
+    def of(axis: Axis, most: int) -> Side:
+        count = len(axis.sizes)
+        edges = np.arange(count + 1)
+        if count > most:
+            wide = np.geomspace(_SINGLE, count, most - _SINGLE + 1).round().astype(int)
+            edges = np.unique(np.concatenate([np.arange(_SINGLE), wide]))
+        return Side(axis.name, axis.sizes.array(), edges)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def extent(self, start: int, stop: int) -> str:
+        low, high = self.sizes[self.edges[start]], self.sizes[self.edges[stop] - 1]
+        return f"{self.name} {low}" if low == high else f"{self.name} {low} to {high}"
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """Labels, each with its position in percent."""
+        cells = np.unique(np.linspace(0, len(self) - 1, most).round().astype(int)).tolist()
+        labels = [self.sizes[-1] if cell == len(self) - 1 else self.sizes[self.edges[cell]] for cell in cells]
+        return [(100 * (cell + 0.5) / len(self), f"{label:,}") for cell, label in zip(cells, labels, strict=True)]
+
+
+@dataclass(frozen=True)
+class Map:
+    title: str
+    rows: Side  # drawn from the bottom up
+    columns: Side
+    patches: list[Patch]
+
+    @property
+    def row_ticks(self) -> list[tuple[float, str]]:
+        return self.rows.ticks(_ROW_TICKS)
+
+    @property
+    def column_ticks(self) -> list[tuple[float, str]]:
+        return self.columns.ticks(_COLUMN_TICKS)
+
+
+def maps(report: Results) -> Iterator[Map]:
+    if report.regions is None:
+        return
+    grid = report.regions.checked.grid
+    for down, across in itertools.combinations(grid.axes, 2):
+        fixed = {axis.name: _usual(axis) for axis in grid.axes if axis not in (down, across)}
+        where = "".join(f", at {name} {size}" for name, size in fixed.items())
+        rows, columns = Side.of(down, _MOST_ROWS), Side.of(across, _MOST_COLUMNS)
+        for when, layers in _layers(report, report.regions).items():
+            patches = [
+                patch
+                for state, points in layers.items()
+                for patch in _patches(state, _plane(grid, points, fixed), rows, columns)
+            ]
+            yield Map(f"{when}{down.name} against {across.name}{where}", rows, columns, patches)
+
+
+def _usual(axis: Axis) -> int:
+    return axis.sizes.up_to(axis.example).last or axis.sizes.first
+
+
+def _layers(report: Results, regions: Regions) -> dict[str, dict[str, SizeSet]]:
+    """For each map, its states in the order in which they are drawn."""
+    warnings = [finding for finding in report.findings if finding.severity == "warning"]
+
+    def layers(failing: SizeSet, is_after: bool) -> dict[str, SizeSet]:
+        return {
+            "unchecked": regions.checked.grid.everything - regions.checked.points,
+            "warning": union(f.region.points for f in warnings if f.region and not (is_after and f.fixed)),
+            "undecided": regions.undecided.points,
+            "repaired": regions.failing.points - failing,
+            "fails": failing,
+        }
+
+    before = layers(regions.failing.points, is_after=False)
+    if not report.transformed:
+        return {"Map of ": before}
+    return {"Before: ": before, "After: ": layers(regions.remaining.points, is_after=True)}
+
+
+def _plane(grid: Grid, points: SizeSet, fixed: dict[str, int]) -> Mask:
+    index = [len(axis.sizes.up_to(fixed[axis.name])) - 1 if axis.name in fixed else slice(None) for axis in grid.axes]
+    return grid.mask(points)[tuple(index)]
+
+
+def _patches(state: str, plane: Mask, rows: Side, columns: Side) -> Iterator[Patch]:
+    counts = np.add.reduceat(np.add.reduceat(plane, rows.edges[:-1], 0, int), columns.edges[:-1], 1)
+    is_full = counts == np.outer(np.diff(rows.edges), np.diff(columns.edges))
+    fills = (counts > 0).astype(int) + is_full
+    for row, top, bottom in _runs(map(tuple, fills.tolist())):
+        for fill, left, right in _runs(row):
+            if fill:
+                some = "" if is_full[top, left] else " some"
+                title = f"{state}{some and ' in part'}: {rows.extent(top, bottom)}, {columns.extent(left, right)}"
+                yield Patch(left, len(rows) - bottom, right - left, bottom - top, state + some, title)
+
+
+def _runs(items: Iterable[T]) -> Iterator[tuple[T, int, int]]:
+    """Each item that is repeated in a row, with where that starts and stops."""
+    start = 0
+    for item, same in itertools.groupby(items):
+        stop = start + len(list(same))
+        yield item, start, stop
+        start = stop
