@@ -44,6 +44,7 @@ fuzz: $(VENV)/.ready
 
 benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/axes.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/architectures.py

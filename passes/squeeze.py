@@ -142,7 +142,8 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 lines.setdefault(call.location, {}).setdefault(site, (call, repair))
 
         def harms(sites: _Line) -> bool:
-            key = (*sites, run.failure and (run.failure.kind, run.failure.location))
+            ones = [tuple(length == 1 for length in call.inputs[0].shape) for call, _ in sites.values()]
+            key = (*sites, *ones, run.failure and (run.failure.kind, run.failure.location))
             if key not in verdicts:
                 verdicts[key] = _repair_changes(study, run, [(site, repair) for site, (_, repair) in sites.items()])
             return verdicts[key]

@@ -1,4 +1,4 @@
-"""The classes of the models in `stored/repairs-1.pt`. A repair is tied to the calls in a forward, so never edit one."""
+"""The classes of the models in `stored/repairs-*.pt`. A repair is tied to the calls in a forward, so never edit one."""
 
 import torch
 import torch.nn.functional as F
@@ -140,3 +140,21 @@ class DivisorKernel(torch.autograd.Function):
 class Dividing(nn.Linear):
     def forward(self, x):
         return DivisorKernel.apply(F.linear(x, self.weight), 32)
+
+
+class TidiedColumns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.shops = nn.Embedding(5, 3), nn.Embedding(5, 3)
+
+    def tidy(self, *columns):
+        return [column.squeeze() for column in columns]
+
+    def forward(self, *columns):
+        items, shop, *_ = self.tidy(*columns)
+        return self.items(items).cumsum(1)[:, -1, :] + self.shops(shop)
+
+
+def columns(batch, length=6):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(5, (batch, length), generator=generator), torch.randint(5, (batch, 1), generator=generator)

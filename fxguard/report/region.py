@@ -166,7 +166,7 @@ def _condition(sizes: SizeSet, checked: SizeSet) -> tuple[bool, str]:
 def _as_a_run(sizes: SizeSet, checked: SizeSet) -> str:
     if sizes != checked.up_to(sizes.last).above(sizes.first - 1):
         return ""
-    return str(sizes) if len(sizes) == 1 else f"from {sizes.first} to {sizes.last}"
+    return " or ".join(map(str, sizes)) if len(sizes) <= 2 else f"from {sizes.first} to {sizes.last}"
 
 
 def _as_multiples(sizes: SizeSet, checked: SizeSet) -> str:

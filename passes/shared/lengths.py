@@ -48,4 +48,6 @@ def working_lengths(study: Study, axis: str) -> SizeSet:
 
 
 def common_step(lengths: SizeSet) -> int:
-    return int(np.gcd.reduce(lengths.array())) if len(lengths) > 1 else 1
+    """Of the longer ones, since a length of one broadcasts, and so works by chance."""
+    longer = lengths.array()[(len(lengths) - 1) // 2 :]
+    return int(np.gcd.reduce(longer)) if len(longer) > 1 else 1

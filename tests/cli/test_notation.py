@@ -38,7 +38,7 @@ def test_the_batch_on_another_axis_or_on_none():
     assert [s.shape for s in notation.inputs(["9x4 9xBx4", "5x5:fixed"], 1)] == [(9, None, 4), (9, None, 4), (5, 5)]
 
 
-@pytest.mark.parametrize("text", ["", "3xQ", "BxBx3", "3x0", "3:int65", "a=3 a=4", "1a=3"])
+@pytest.mark.parametrize("text", ["", "3x2.5", "BxBx3", "3x0", "3:int65", "a=3 a=4", "1a=3"])
 def test_a_bad_input_is_refused(text):
     with pytest.raises(UsageError):
         notation.inputs([text], None)

@@ -115,7 +115,7 @@ PARTS = {
     "recorder, as it starts": (private, "watching_functions"),
     "profiler": (recorder, "extension_name"),
     "locator": (locate.Locator, "place"),
-    "symbolic invoker": (symbolic._Invoker, "as_in_real_run"),
+    "symbolic invoker": (symbolic.Invoker, "as_in_real_run"),
     "fake tensors": (private.Fakes, "like"),
     "copier": (copier.Copier, "_module"),
     "backward": (step, "cotangent"),

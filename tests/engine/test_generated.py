@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fuzz import judge
+from fuzz import judge, lengths
 from fuzz.blocks import Block
 from fuzz.judge import judge_repairs, judge_sizes
+from fuzz.lengths import judge_grid
 from fuzz.models import Chain
+from fxguard.run import shape_rules
 from fxguard.sweep import by_guards
 
 
@@ -29,6 +31,20 @@ def test_a_random_model_is_judged_as_running_every_size_would(seed):
     verdict = judge_sizes(seed)
     assert verdict.grade == "exact", str(verdict)
     assert len(verdict.report.ran) < 75
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_model_is_judged_over_two_axes_as_running_every_point_would(seed):
+    verdict = judge_grid(seed)
+    assert verdict.grade == "exact", str(verdict)
+
+
+def test_the_fuzzer_fails_a_wrong_shape_rule(monkeypatch):
+    model = torch.nn.Conv1d(6, 6, 5).double()
+    monkeypatch.setattr(lengths, "build", lambda seed: (model, 24))
+    assert judge_grid(0).grade == "exact"
+    monkeypatch.setitem(shape_rules.RULES, "conv1d", lambda given: shape_rules.Outcome(given.shape))
+    assert judge_grid(0).grade == "wrong"
 
 
 def test_the_fuzzer_fails_an_engine_that_trusts_shapes_alone(monkeypatch):

@@ -11,7 +11,9 @@ from fxguard.core import tree
 from support import reloaded, repair_classes
 
 STORED = Path(__file__).parent.parent / "stored"
-SAVED = torch.load(STORED / "repairs-1.pt", weights_only=False)
+SAVED = {}
+for file in ("repairs-1.pt", "repairs-1-axes.pt"):
+    SAVED.update(torch.load(STORED / file, weights_only=False))
 
 
 def load(content):

@@ -15,10 +15,12 @@ from fxguard.diagnose import claims, job, rounds
 from fxguard.passes.empty_selection import rule
 from fxguard.sweep.lone_kernel import LoneKernel
 from fxguard.verify import parity
+from stored_models import TidiedColumns, columns
 from support import Net, norm_net, repair_classes
 
 X, SOME = torch.randn(4, 4), torch.tensor([1, 0, 1, 0])
 CLASSES = repair_classes()
+BY_LENGTH = {"batch": 2, "axes": {"length": 3}, "dims": ("batch length", "batch _")}
 
 
 class SpeltOut(nn.BatchNorm1d):
@@ -83,6 +85,10 @@ def shifted(t):
     return t + 0.1 if t.is_floating_point() else t
 
 
+def reversed_rows(t):
+    return t.flip(0)
+
+
 def wider(t):
     return t.new_zeros(0, t.shape[1] + 1)
 
@@ -99,6 +105,11 @@ CASES = {
     "ScalarsTo1d": (lambda: (Net(lambda m, x: (m.fc(x).mean(), 5)), X, {"replicas": 4}), rows(1), shifted),
     "MaskedAdaptiveSoftmax": (lambda: zoo("language_model"), lambda *_: True, shifted),
     "KeepAxes": (lambda: (Net(lambda m, x: m.fc(x)[..., None].squeeze()), X, {}), rows(1), shifted),
+    "KeepAxesInTurn": (
+        lambda: (TidiedColumns(), columns(2), BY_LENGTH),
+        lambda *xs: xs[0].shape[1] == 1,
+        reversed_rows,
+    ),
     "CrossAlong": (lambda: zoo("face_normals"), rows(3), torch.neg),
     "EmptyView": (lambda: selecting(lambda m, y, k: y[k].view(int(k.sum()), -1)), rows(0), wider),
     "EmptyMean": (lambda: selecting(lambda m, y, k: y[k].mean()), rows(0), shifted),

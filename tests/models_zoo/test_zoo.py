@@ -11,6 +11,7 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.core import tree
 from fxguard.diagnose import registry
+from grids import agrees
 from support import codes, fails, rows, same, step
 
 # A size at which the original shows its fault on the CPU, with the example's rows in turn.
@@ -89,7 +90,28 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("name", models_zoo.names())
+WITH_AXES = [name for name in models_zoo.names() if "axes" in models_zoo.load(name).options]
+
+
+@pytest.mark.parametrize("name", WITH_AXES)
+def test_the_grid_agrees_with_running_every_point(name):
+    entry = models_zoo.load(name)
+    report = fxguard.check(entry.model, entry.example, batch=2, mode="train", device="cpu", **entry.options)
+    (axis,), words, (x,) = entry.options["axes"], entry.options["dims"].split(), entry.example
+
+    def make(**point):
+        shape = [point.get(word, length) for word, length in zip(words, x.shape, strict=True)]
+        return x.flatten()[torch.randint(x.numel(), shape)]
+
+    agrees(report, entry.model, make)
+    (finding,) = report.findings
+    assert (finding.code, finding.axis) == (entry.code, axis) and finding.location.file.endswith(f"{name}.py")
+    if finding.severity == "warning":
+        lengths = entry.options["axes"][axis]
+        assert list(finding.sizes) == [n for n in lengths if entry.model(make(**{axis: n})).shape[-1] != n]
+
+
+@pytest.mark.parametrize("name", [name for name in models_zoo.names() if name not in WITH_AXES])
 def test_the_sweep_agrees_with_running_every_size(name):
     entry = models_zoo.load(name)
     sizes = range(1, 71)  # past the steps and limits of 64

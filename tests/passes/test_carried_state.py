@@ -111,7 +111,7 @@ def test_an_epoch_fails_at_the_step_that_the_report_names(length, epoch):
 
 def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):
     taken = []
-    monkeypatch.setattr("fxguard.run.program.Program.announce", lambda self, size: taken.append(size))
+    monkeypatch.setattr("fxguard.run.program.Program.announce", lambda self, size, *_: taken.append(size))
     report = check(Queue(65_536), Epoch(1_000_003, 4, drop_last=True))
     assert report.ok and not report.inferred and len(taken) < 100
     (finding,) = check(Queue(65_536), Epoch(600_000, 6)).findings

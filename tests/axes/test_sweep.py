@@ -1,0 +1,160 @@
+"""Every point of a grid is decided rightly, by proof or by probes, or is said not to be."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxguard
+from fuzz.judge import FRUGAL
+from fxguard.core.policy import Policy
+from fxguard.diagnose import job
+from fxguard.run import symbolic_grid
+from grids import SIGNAL, agrees, checked, image, options, signal, verdict_line
+from support import Net, codes
+
+
+def frugal():
+    return mock.patch.object(job, "POLICY", FRUGAL)
+
+
+def strided_norm():
+    return nn.Sequential(nn.Conv1d(4, 4, 3, 2, 1), nn.BatchNorm1d(4), nn.Conv1d(4, 4, 3, 2, 1), nn.BatchNorm1d(4))
+
+
+def reading(body):
+    """No symbolic run can follow it."""
+    return lambda net, x: body(net, x * (1 + (x.abs().max().item() < 0)))
+
+
+def halves(net, x):
+    return x + F.interpolate(F.avg_pool1d(x, 4), scale_factor=4)
+
+
+def test_a_corner_fails_though_both_lines_through_the_example_work():
+    report = checked(strided_norm())
+    assert not report.failing and not report.ok and not report.regions.inferred
+    assert {finding.axis for finding in report.findings} == {"length"}
+    assert verdict_line(report) == "Fails at batch 1 when length is at most 4."
+
+
+def test_a_wide_grid_takes_one_symbolic_run_for_each_path():
+    model = strided_norm().append(nn.Conv1d(4, 4, 5))
+    with mock.patch.object(symbolic_grid, "run_on_fakes", wraps=symbolic_grid.run_on_fakes) as symbolic:
+        wide = options(model, batch=256, axes={"length": 20_000}, select=[])
+        report = fxguard.check(model, signal(2, 40), dims=SIGNAL, **wide)
+    assert symbolic.call_count == 1 and not report.regions.inferred and not report.regions.undecided
+    assert verdict_line(report) == "Fails when length is at most 16."
+
+
+@pytest.mark.parametrize("wrap", [lambda body: body, reading], ids=["by proof", "by probes"])
+def test_height_and_width_may_be_separate(wrap):
+    model = Net(wrap(lambda net, x: F.conv2d(x, net.kernel).unflatten(3, (-1, 2))), kernel=torch.ones(1, 4, 3, 1))
+    axes = {"height": range(1, 10), "width": range(1, 10)}
+    with frugal():
+        report = checked(model.eval(), image, "batch _ height width", batch=2, axes=axes)
+    assert verdict_line(report) == "Fails when height is at most 2, and unless width is a multiple of 2."
+
+
+def test_probes_speak_for_the_rest_and_say_so():
+    model = Net(reading(halves)).eval()
+    with frugal():
+        report = fxguard.check(
+            model, signal(2), dims=SIGNAL, **options(model, batch=64, axes={"length": range(8, 201)})
+        )
+    assert verdict_line(report) == "Fails unless length is a multiple of 4."
+    assert {"batch": 50, "length": 151} in report.regions.inferred
+    assert {"batch": 1, "length": 9} not in report.regions.inferred
+
+
+def test_points_are_undecided_where_a_corner_contradicts_the_lines():
+    def too_many(net, x):
+        assert x.shape[0] * x.shape[2] < 2000
+        return x
+
+    model = Net(reading(too_many)).eval()
+    with mock.patch.object(job, "POLICY", Policy(every_size_cost=0)):
+        report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model, batch=64, axes={"length": 64}))
+    assert report.verdict(batch=64, length=64) == "fails" and report.verdict(batch=50, length=50) == "undecided"
+    assert not report.ok and report.regions.reason
+
+
+def test_a_loop_over_time_is_probed():
+    def unrolled(net, x):
+        return torch.stack([x[..., t] - x[..., t - 1] for t in range(3, x.shape[2])]).sum(0)
+
+    assert verdict_line(checked(Net(unrolled).eval())) == "Fails when length is at most 3."
+
+
+def test_a_fault_in_backward_alone_is_found_on_the_path_that_has_it():
+    def body(net, x):
+        y = net.fc(x.transpose(1, 2)).exp()
+        return y.mul_(2) if x.shape[2] > 20 else y
+
+    assert verdict_line(checked(Net(body))) == "Fails when length is at least 21."
+
+
+def test_an_error_that_the_model_catches_is_no_failure():
+    def careful(net, x):
+        try:
+            return F.conv1d(x, net.kernel)
+        except RuntimeError:
+            return x
+
+    assert checked(Net(careful, kernel=torch.ones(1, 4, 5)).eval()).ok
+
+
+def test_a_silent_fault_of_the_batch_counts_at_every_length():
+    report = fxguard.check(Net(lambda net, x: x.softmax(0)), signal(2), dims=SIGNAL, **options(nn.Identity()))
+    assert codes(report) == ["FXG308"] and report.findings[0].axis == "batch"
+    assert [report.verdict(batch=size, length=20) for size in (1, 3)] == ["works", "fails"]
+
+
+def test_a_rule_of_the_batch_alone_explains_its_failure_at_other_lengths():
+    report = checked(Net(lambda net, x: x.view(-1, 2, *x.shape[1:]).amax(1)).eval())
+    assert codes(report) == ["FXG303"] and verdict_line(report) == "Fails at batch 1, 3."
+
+
+def test_replicas_share_each_batch_at_every_length():
+    report = fxguard.check(strided_norm(), signal(2), dims=SIGNAL, **options(nn.Identity(), batch=6, replicas=2))
+    failing = [size for size in range(1, 7) if report.verdict(batch=size, length=4) == "fails"]
+    assert failing == [1, 2, 3] and report.verdict(batch=3, length=5) == "works"
+
+
+def test_a_model_on_the_meta_device_is_proven():
+    report = fxguard.check(strided_norm().to("meta"), signal(2), dims=SIGNAL, **options(nn.Identity()))
+    assert verdict_line(report) == "Fails at batch 1 when length is at most 4."
+
+
+def test_no_time_leaves_other_lengths_undecided():
+    model = nn.Sequential(*(nn.Conv1d(4, 4, 2) for _ in range(80))).eval()
+    report = fxguard.check(model, signal(2, 100), dims=SIGNAL, **options(model, time_limit=0))
+    assert report.verdict(batch=2, length=5) == "undecided" and "time_limit" in report.regions.reason
+
+
+def test_the_example_s_own_length_is_checked_too():
+    report = checked(Net(halves).eval(), axes={"length": [16, 17]})
+    assert [report.verdict(length=n) for n in (12, 13, 16, 17)] == ["works", "undecided", "works", "fails"]
+
+
+def test_a_function_whose_shapes_follow_no_line_is_probed():
+    def make(batch, length=12):
+        return signal(batch, length), signal(batch, length // 3 + 1)
+
+    model = Net(lambda net, x, frames: F.avg_pool1d(x, 3, ceil_mode=True).sum(2) + frames.std(2)).eval()
+    report = fxguard.check(model, make, **options(model))
+    agrees(report, model, make)
+    assert verdict_line(report) == "Fails when length is at most 2."
+
+
+def test_intricate_formulas_end_the_proof_and_not_the_check():
+    def windows(net, x):
+        for _ in range(6):
+            x = F.pad(x, (0, (3 - x.shape[2] % 3) % 3)).unflatten(2, (-1, 3)).transpose(2, 3).flatten(2)[..., 1:]
+        return x.std(2)
+
+    with mock.patch.object(job, "POLICY", Policy(formula_work=5)):
+        report = checked(Net(windows).eval())
+    assert "0 proven" in report.scope and not report.regions.undecided
