@@ -32,8 +32,8 @@ def timed(work):
 
 
 def row(model, x):
-    """`export` has the same dynamic axes. Without them it takes less, so that ratio is given too."""
-    dynamic = (dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO),)
+    """`export` has a dynamic batch, as in speed.py. With every size fixed it takes less, so that is timed too."""
+    dynamic = ({0: torch.export.Dim.AUTO},)
     works = {
         "grid": lambda: fxguard.check(model, x, batch=256, device="cpu", **GRID),
         "line": lambda: fxguard.check(model, x, batch=256, device="cpu"),

@@ -58,6 +58,11 @@ class Grid:
     def example_lengths(self) -> dict[str, int]:
         return {axis.name: axis.example for axis in self.axes[1:]}
 
+    @property
+    def example_point(self) -> dict[str, int]:
+        """Its batch size need not be one of the grid's."""
+        return {axis.name: axis.example for axis in self.axes}
+
     @cached_property
     def example_line(self) -> SizeSet:
         """Every batch size, at the example's other lengths."""

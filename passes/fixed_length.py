@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Call, Fault, Rule, Study
 
-from .shared.lengths import common_step, raising_at_some_lengths, working_lengths
+from .shared.lengths import common_step, raising_at_some_lengths
 
 _CUTS = frozenset({"view", "reshape", "unflatten", "pixel_unshuffle"})
 
@@ -23,8 +23,7 @@ class FixedLength(Rule):
     any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for failure, call, axis in raising_at_some_lengths(study):
-            working = working_lengths(study, axis)
+        for failure, call, axis, working in raising_at_some_lengths(study):
             if call.name in _CUTS:
                 message = f"The {axis} does not fit the shape that {call.name}() asks for"
             elif _has_other_features(call):

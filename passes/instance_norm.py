@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Fault, Rule, Study
 
-from .shared.lengths import raising_at_some_lengths, working_lengths
+from .shared.lengths import raising_at_some_lengths
 
 
 class InstanceNorm(Rule):
@@ -22,9 +22,8 @@ class InstanceNorm(Rule):
     any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for failure, call, axis in raising_at_some_lengths(study):
+        for failure, call, axis, working in raising_at_some_lengths(study):
             if call.name == "instance_norm" and math.prod(call.inputs[0].shape[2:]) == 1:
-                least = working_lengths(study, axis).first
-                suggestion = f"use a {axis} of at least {least}, or take out a stride or this normalisation"
+                suggestion = f"use a {axis} of at least {working.first}, or take out a stride or this normalisation"
                 message = "InstanceNorm sees one value per channel"
                 yield Fault.at(call, failure.sizes, message, suggestion=suggestion, explains=[failure])

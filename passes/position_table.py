@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Call, Fault, Rule, Study, Value
 
-from .shared.lengths import is_stored, raising_at_some_lengths, roots, working_lengths
+from .shared.lengths import is_stored, raising_at_some_lengths, roots
 from .shared.shapes import ELEMENTWISE
 
 _LOOKUPS = frozenset({"embedding", "__getitem__", "index_select", "gather"})
@@ -26,16 +26,16 @@ class PositionTable(Rule):
     any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for failure, call, axis in raising_at_some_lengths(study):
+        for failure, call, axis, working in raising_at_some_lengths(study):
             table = _table(call)
             if table is None:
                 continue
-            working, name = working_lengths(study, axis), roots(table)[0].name
+            origin = roots(table)[0]
             remedy = f"cut the {axis} to {working.last}, or make the table longer"
             if len(working) == 1:
                 remedy = f"resize the input to a {axis} of {working.first}, or interpolate the table to the input's"
             message = f"The {axis} does not fit a table of positions"
-            detail = f"{name}, of shape {tuple(map(int, roots(table)[0].shape))}"
+            detail = f"{origin.name}, of shape {tuple(map(int, origin.shape))}"
             yield Fault.at(call, failure.sizes, message, detail=detail, suggestion=remedy, explains=[failure])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Call, Fault, Rule, Study
 
-from .shared.lengths import CONVOLUTIONS, POOLINGS, raising_at_some_lengths, working_lengths
+from .shared.lengths import CONVOLUTIONS, POOLINGS, raising_at_some_lengths
 
 _WINDOWS = CONVOLUTIONS | POOLINGS | {"unfold", "stft", "pad"}
 
@@ -23,10 +23,9 @@ class ShortInput(Rule):
     any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for failure, call, axis in raising_at_some_lengths(study):
+        for failure, call, axis, working in raising_at_some_lengths(study):
             if call.name in _WINDOWS and _is_shorter(call, study.example.by_key[call.key]):
-                least = working_lengths(study, axis).first
-                suggestion = f"pad the {axis} to at least {least}, or leave shorter samples out"
+                suggestion = f"pad the {axis} to at least {working.first}, or leave shorter samples out"
                 message = f"{call.name}() gets an input that is shorter than its window"
                 yield Fault.at(call, failure.sizes, message, suggestion=suggestion, explains=[failure])
 

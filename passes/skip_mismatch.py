@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Call, Fault, Rule, Study, Value
 
-from .shared.lengths import common_step, is_stored, raising_at_some_lengths, working_lengths
+from .shared.lengths import common_step, is_stored, raising_at_some_lengths
 from .shared.shapes import ELEMENTWISE
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", *ELEMENTWISE})
@@ -24,10 +24,10 @@ class SkipMismatch(Rule):
     any_axis = True
 
     def find(self, study: Study) -> Iterator[Fault]:
-        for failure, call, axis in raising_at_some_lengths(study):
+        for failure, call, axis, working in raising_at_some_lengths(study):
             pair = _unequal_pair(study, call) if call.name in _JOINS else None
             if pair is not None:
-                step = common_step(working_lengths(study, axis))
+                step = common_step(working)
                 padding = f"pad the {axis} to a multiple of {step} and crop the result, or " if step > 1 else ""
                 yield Fault.at(
                     call,

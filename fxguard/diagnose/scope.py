@@ -114,7 +114,7 @@ def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
     else:
         yield from job.stepper.step.left_out(job.model)
     if job.data is None:
-        yield from ("other input lengths", "data unlike the example's")
+        yield from ("lengths outside the grid" if job.space else "other input lengths", "data unlike the example's")
     else:
         yield "the other samples, and other mixes of samples"
     if job.space:

@@ -1,4 +1,4 @@
-"""Two axes as a map for the page. With more axes there is one for each pair, at the example's other sizes."""
+"""Two axes as a map for the page. With more axes there is one for each pair, at one size of each other axis."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..grid import Axis, Grid
+from ..grid import BATCH_AXIS, Axis, Grid
 from ..sizes import Array, Mask, SizeSet, union
 from .model import Regions, Results
 
 T = TypeVar("T")
-_MOST_ROWS, _MOST_COLUMNS = 20, 640
+_MOST_BATCH_ROWS, _MOST_ROWS, _MOST_COLUMNS = 20, 100, 640
 _SINGLE = 8  # the smallest sizes get a row or a column each, since most faults lie there
 _ROW_TICKS, _COLUMN_TICKS = 6, 7
 
@@ -82,10 +82,14 @@ def maps(report: Results) -> Iterator[Map]:
     if report.regions is None:
         return
     grid = report.regions.checked.grid
+    # A map through the example would miss a fault that lies in a corner.
+    telling = report.regions.failing.points - report.regions.remaining.points
+    centre = grid.nearest(telling or _corners(report.regions) or grid.everything, grid.example_point)
     for down, across in itertools.combinations(grid.axes, 2):
-        fixed = {axis.name: _usual(axis) for axis in grid.axes if axis not in (down, across)}
+        fixed = {name: size for name, size in centre.items() if name not in (down.name, across.name)}
         where = "".join(f", at {name} {size}" for name, size in fixed.items())
-        rows, columns = Side.of(down, _MOST_ROWS), Side.of(across, _MOST_COLUMNS)
+        rows = Side.of(down, _MOST_BATCH_ROWS if down.name == BATCH_AXIS else _MOST_ROWS)
+        columns = Side.of(across, _MOST_COLUMNS)
         for when, layers in _layers(report, report.regions).items():
             patches = [
                 patch
@@ -95,8 +99,11 @@ def maps(report: Results) -> Iterator[Map]:
             yield Map(f"{when}{down.name} against {across.name}{where}", rows, columns, patches)
 
 
-def _usual(axis: Axis) -> int:
-    return axis.sizes.up_to(axis.example).last or axis.sizes.first
+def _corners(regions: Regions) -> SizeSet:
+    """The failing points that no one size accounts for."""
+    grid, points = regions.checked.grid, regions.failing.points
+    working = regions.checked.points - points
+    return points & grid.box({name: grid.sizes_on(name, working) for name in grid.names})
 
 
 def _layers(report: Results, regions: Regions) -> dict[str, dict[str, SizeSet]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..grid import BATCH_AXIS, Axis, Grid, Point
-from ..sizes import Mask, SizeSet, union
+from ..sizes import Mask, SizeSet
 
 Box = dict[str, SizeSet]  # all points that have one of these sizes on each of these axes
 
@@ -170,23 +170,26 @@ def _as_a_run(sizes: SizeSet, checked: SizeSet) -> str:
 
 
 def _as_multiples(sizes: SizeSet, checked: SizeSet) -> str:
-    step, values = int(np.gcd.reduce(sizes.array())), checked.array()
-    multiples = SizeSet(values[values % step == 0])
-    if step == 1 or len(sizes) < 2 or multiples == checked or not _as_a_run(sizes, multiples):
-        return ""
-    start = f" from {sizes.first}" if sizes.first > multiples.first else ""
-    end = f" up to {sizes.last}" if sizes.last < multiples.last else ""
-    return f"a multiple of {step}{start}{end}"
+    step = int(np.gcd.reduce(sizes.array()))
+    return _as_a_cycle(sizes, checked, step, [0]) if step > 1 and len(sizes) > 1 else ""
 
 
 def _as_remainders(sizes: SizeSet, checked: SizeSet) -> str:
-    values = checked.array()
-    for period in range(2, min(_LONGEST_PERIOD, (checked.last - checked.first + 1) // 2) + 1):
+    for period in range(2, min(_LONGEST_PERIOD, (sizes.last - sizes.first) // 2) + 1):
         remainders = np.unique(sizes.array() % period).tolist()
-        if len(remainders) <= _MOST_REMAINDERS and sizes == union(
-            SizeSet(values[values % period == r]) for r in remainders
-        ):
-            if (period, remainders) == (2, [1]):
-                return "odd"
-            return f"a multiple of {period} plus {' or '.join(map(str, remainders))}"
+        if len(remainders) <= _MOST_REMAINDERS and (text := _as_a_cycle(sizes, checked, period, remainders)):
+            return text
     return ""
+
+
+def _as_a_cycle(sizes: SizeSet, checked: SizeSet, period: int, remainders: list[int]) -> str:
+    values = checked.array()
+    cycle = SizeSet(values[np.isin(values % period, remainders)])
+    if cycle == checked or not _as_a_run(sizes, cycle):
+        return ""
+    text = f"a multiple of {period}"
+    if remainders != [0]:
+        text = "odd" if period == 2 else f"{text} plus {' or '.join(map(str, remainders))}"
+    start = f" from {sizes.first}" if sizes.first > cycle.first else ""
+    end = f" up to {sizes.last}" if sizes.last < cycle.last else ""
+    return f"{text}{',' if remainders != [0] and (start or end) else ''}{start}{end}"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from ..batches import runs_of
-from ..grid import BATCH_AXIS
 from ..sizes import SizeSet
 from .model import Difference, Finding, Regions, Results, fails_anywhere, undecided_anywhere
-from .region import describe
+from .region import Region, describe
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
 _MOST_ROWS = 12
@@ -22,7 +21,10 @@ def at(sizes: SizeSet, checked: SizeSet) -> str:
 
 def headline(finding: Finding, report: Results) -> str:
     if finding.region and report.regions:
-        return f"{finding.message} {describe(finding.region, report.regions.checked)}"
+        among = report.regions.checked.points
+        if finding.severity == "warning":  # where the model fails, there is nothing to warn of
+            among = among - report.regions.failing.points | finding.region.points
+        return f"{finding.message} {describe(finding.region, Region(finding.region.grid, among))}"
     return f"{finding.message} {at(finding.sizes, report.checked)}"
 
 
@@ -46,7 +48,7 @@ def _nearest(finding: Finding, regions: Regions) -> str:
     grid = regions.checked.grid
     bad = regions.failing if finding.fixed else regions.remaining
     working = regions.checked.points - bad.points - regions.undecided.points - finding.region.points
-    start = grid.nearest(finding.region.points, {BATCH_AXIS: grid.axes[0].example, **grid.example_lengths})
+    start = grid.nearest(finding.region.points, grid.example_point)
     found = []
     for name in grid.names:
         sizes = grid.sizes_on(name, working & grid.line(name, start))

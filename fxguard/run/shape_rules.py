@@ -103,7 +103,18 @@ def _layer_norm(given: Given) -> Outcome | None:
 
 
 def _linear(given: Given) -> Outcome | None:
-    return Outcome([*given.shape[:-1], given.usual[-1]]) if isinstance(given.shape[-1], int) else None
+    weight = given.get(1, "weight")
+    if weight.dim() != 2:
+        return None
+    return Outcome([*given.shape[:-1], weight.shape[0]], [_equal(given.shape[-1], weight.shape[1])])
+
+
+def _flatten(given: Given) -> Outcome | None:
+    shape, start, end = given.shape, given.get(1, "start_dim", 0), given.get(2, "end_dim", -1)
+    if not shape:
+        return None
+    start, stop = start % len(shape), end % len(shape) + 1
+    return Outcome([*shape[:start], math.prod(shape[start:stop]), *shape[stop:]])
 
 
 def _windows(given: Given, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Outcome:
@@ -222,6 +233,7 @@ RULES: dict[str, ShapeRule] = {
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
     "linear": _linear,
+    "flatten": _flatten,
     "interpolate": _interpolation,
     "cat": _concatenation,
 }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import sympy
@@ -12,7 +14,8 @@ from ..contract.records import Call, Case, Trace, Value
 from ..core import private, tree
 from ..core.formula import Dim, by_symbol, evaluate, symbol
 from ..grid import BATCH_AXIS, Grid
-from ..sizes import SizeSet
+from ..repair import Site
+from ..sizes import SizeSet, union
 from . import shape_rules
 from .program import Program
 from .recorder import NeedsData
@@ -27,16 +30,40 @@ class Break(NamedTuple):
     points: SizeSet
 
 
-class Proof(NamedTuple):
-    trace: Trace
-    points: SizeSet  # those that take its whole path
-    breaks: tuple[Break, ...]
-    ruled: frozenset[Call]  # the calls whose result a shape rule gave
-
-
 class _Condition(NamedTuple):
     formula: Any
     needed_by: Call | None = None  # with none, the other points only take another path
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    trace: Trace
+    ruled: frozenset[Call]  # the calls whose result a shape rule gave
+    everything: SizeSet
+    #: The points that fail each of its conditions, in order, with the call that raises there if one does.
+    exits: tuple[tuple[SizeSet, Call | None], ...]
+
+    @cached_property
+    def points(self) -> SizeSet:
+        """Those that take its whole path."""
+        return self.everything - union(points for points, _ in self.exits)
+
+    @cached_property
+    def breaks(self) -> list[Break]:
+        left, found = self.everything, dict[Call, SizeSet]()
+        for points, call in self.exits:
+            if call is not None and left & points:
+                found[call] = left & points | found.get(call, ())
+            left -= points
+        return list(map(Break._make, found.items()))
+
+    @cached_property
+    def reached(self) -> SizeSet:
+        return self.points | union(points for _, points in self.breaks)
+
+    def past(self, sites: Collection[Site]) -> Proof:
+        """As if the calls at these sites never raised, which is what a repair there is for."""
+        return replace(self, exits=tuple(each for each in self.exits if each[1] is None or each[1].site not in sites))
 
 
 def run_over_grid(
@@ -46,21 +73,14 @@ def run_over_grid(
     trace, invoker, symbols = run_with_symbols(program, case, earlier, boundary)
     sizes = by_symbol(grid.coordinates)
     coordinates = {theirs: sizes[ours] for theirs, ours in symbols.items()}
-    points, breaks = grid.everything, dict[Call, SizeSet]()
-    seen = set()
-    for formula, call in invoker.conditions():
-        # Any other symbol is a length that depends on the data, and so says nothing about the points.
-        if formula in seen or not formula.free_symbols <= symbols.keys():
-            continue
-        seen.add(formula)
-        try:
-            lost = points - grid.points(evaluate(formula, coordinates))
-        except NotImplementedError as error:
-            raise NeedsData(str(error)) from error
-        points -= lost
-        if lost and call is not None:
-            breaks[call] = lost | breaks.get(call, ())
-    return Proof(trace, points, tuple(map(Break._make, breaks.items())), frozenset(invoker.ruled))
+    # Any other symbol is a length that depends on the data, and so says nothing about the points.
+    formulas = {formula for formula, _ in invoker.conditions() if formula.free_symbols <= symbols.keys()}
+    try:
+        failing = {formula: grid.everything - grid.points(evaluate(formula, coordinates)) for formula in formulas}
+    except NotImplementedError as error:
+        raise NeedsData(str(error)) from error
+    exits = [(failing[formula], call) for formula, call in dict.fromkeys(invoker.conditions()) if failing.get(formula)]
+    return Proof(trace, frozenset(invoker.ruled), grid.everything, tuple(exits))
 
 
 def run_with_symbols(
@@ -98,11 +118,11 @@ class _RuledInvoker(Invoker):
         return self._conditions
 
     def shortcut(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        twin = self.template.by_key.get(call.key) if self.template else None
-        if call.name not in shape_rules.RULES or twin is None or not isinstance(twin.result, Value):
+        if call.name not in shape_rules.RULES or "out" in kwargs:
             return None
-        tensors = tree.tensors((args, kwargs))
-        if "out" in kwargs or not _is_like(call, twin) or not all(map(_is_contiguous, tensors)):
+        twins = (trace.by_key[call.key] for trace in self.earlier if not trace.error and call.key in trace.by_key)
+        twin, tensors = next((each for each in twins if _is_like(call, each)), None), tree.tensors((args, kwargs))
+        if twin is None or not isinstance(twin.result, Value) or not all(map(_is_contiguous, tensors)):
             return None
         lengths = [length for tensor in tensors for length in tensor.shape if not isinstance(length, int)]
         if not all(map(hint, lengths)):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from fxguard.rules import Call, Failure, Kind, Role, SizeSet, Study, Value, union
+from fxguard.rules import Call, Failure, Kind, Location, Role, SizeSet, Study, Value, union
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 POOLINGS = frozenset(
@@ -18,14 +19,30 @@ POOLINGS = frozenset(
 _STORED = (Role.PARAMETER, Role.BUFFER, Role.ATTRIBUTE)
 
 
-def raising_at_some_lengths(study: Study) -> Iterator[tuple[Failure, Call, str]]:
-    """Each failure in a call of the forward, if the line that it is on fails at only some lengths, with their axis."""
-    raising = [f for f in study.failures if study.grid and f.kind is Kind.RAISES and f.call and not f.in_backward]
-    by_line = {f.location: union(other.sizes for other in raising if other.location == f.location) for f in raising}
-    axes = {location: study.other_axis(sizes) for location, sizes in by_line.items()}
-    for failure in raising:
-        if failure.call and axes[failure.location] and failure.call.key in study.example.by_key:
-            yield failure, failure.call, axes[failure.location]
+class ByLength(NamedTuple):
+    """A call of the forward that raises, on a line that does so at only some lengths."""
+
+    failure: Failure
+    call: Call
+    axis: str  # in words, as `Study.other_axis` gives it
+    working: SizeSet  # its lengths at which the model works for some batch size
+
+
+def raising_at_some_lengths(study: Study) -> Iterator[ByLength]:
+    if study.grid is None:
+        return
+    by_line: dict[Location, list[Failure]] = {}
+    for failure in study.failures:
+        if failure.kind is Kind.RAISES and not failure.in_backward:
+            by_line.setdefault(failure.location, []).append(failure)
+    works = union(run.sizes for run in study.runs if not run.failure)
+    for failures in by_line.values():
+        points = union(failure.sizes for failure in failures)
+        names = set(study.grid.axes_behind(points, study.sizes)) & set(study.grid.names[1:])
+        axis, working = study.other_axis(points), union(study.grid.sizes_on(name, works) for name in names)
+        for failure in failures:
+            if axis and failure.call and failure.call.key in study.example.by_key:
+                yield ByLength(failure, failure.call, axis, working)
 
 
 def roots(value: Value) -> list[Value]:
@@ -38,13 +55,6 @@ def is_stored(value: Value) -> bool:
     """Whether it comes from the model's own tensors alone, as a slice of a table does."""
     found = roots(value)
     return bool(found) and all(root.role in _STORED for root in found)
-
-
-def working_lengths(study: Study, axis: str) -> SizeSet:
-    """Those at which some batch size works. `axis` may name several, as "height or width" does."""
-    assert study.grid is not None
-    working = union(run.sizes for run in study.runs if not run.failure)
-    return union(study.grid.sizes_on(name, working) for name in axis.split(" or "))
 
 
 def common_step(lengths: SizeSet) -> int:

@@ -33,6 +33,7 @@ PHRASES = {
     "unless side is 28 or 29": lambda b, s: s // 2 != 14,
     "unless side is from 28 to 31": lambda b, s: s // 4 != 7,
     "unless side is a multiple of 8 plus 1": lambda b, s: s % 8 != 1,
+    "unless side is a multiple of 16 plus 0 or 15, from 31": lambda b, s: ((s + 1) % 16 > 1) | (s < 31),
     "when batch × side × side is at least 65,536": lambda b, s: b * s * s > 65_535,
     "at every size checked": lambda b, s: True,
     "at 1,549 points, of which the first is batch 1, side 9": lambda b, s: (b + s) % 5 == 0,

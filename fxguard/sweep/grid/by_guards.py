@@ -14,7 +14,7 @@ from ...core.formula import Dim
 from ...grid import BATCH_AXIS
 from ...run.machine import OutOfMemory
 from ...run.symbolic_grid import Proof
-from ...sizes import SizeSet, union
+from ...sizes import SizeSet
 from ..by_guards import telling_lengths
 from .by_values import examine_values, has_lookups
 from .ledger import GridLedger
@@ -33,8 +33,7 @@ def cover_by_proof(ledger: GridLedger) -> None:
             _enter_failing(ledger, symbolic.sizes, None)
         elif symbolic.sizes:
             _enter_working(ledger, proof, symbolic)
-        reached = proof.points | union(points for _, points in proof.breaks)
-        unseen -= reached
+        unseen -= proof.reached
         pinned += not symbolic.symptom and _is_pinned(symbolic)
         if not unseen or grid.number(point) in unseen:
             return

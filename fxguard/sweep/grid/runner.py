@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from typing import Any
 from ...contract.cover import Cover
 from ...contract.records import Case, Trace
 from ...grid import BATCH_AXIS, Grid, Point
+from ...run.machine import OutOfMemory
 from ...run.repeats import run_fairly
 from ...run.symbolic import run_concrete
 from ...run.symbolic_grid import Proof, run_over_grid
@@ -34,7 +36,11 @@ class PointRunner:
         self._formulas: dict[Trace, Counter[tuple[Any, ...]]] = {}
 
     def with_repairs(self, line: Runner, stale: Collection[Trace], keeps_proofs: bool) -> PointRunner:
-        """The next round's runner. `line` is that round's already."""
+        """The next round's runner. `line` is that round's already.
+
+        Proofs that are kept take each repair on trust. That serves to see what lies behind it, and for no verdict.
+        """
+        repaired = {site for site, _ in line.program.plan}
 
         def holds(trace: Trace) -> bool:
             return trace not in stale and not self.line.cover(trace).symptom
@@ -42,7 +48,7 @@ class PointRunner:
         result = PointRunner(line, self.grid)
         result.real = {number: trace for number, trace in self.real.items() if holds(trace)}
         result.concrete = {number: trace for number, trace in self.concrete.items() if holds(trace)}
-        result.proofs = [proof._replace(breaks=()) for proof in self.proofs if keeps_proofs and holds(proof.trace)]
+        result.proofs = [proof.past(repaired) for proof in self.proofs if keeps_proofs and holds(proof.trace)]
         result.proves_nothing = self.proves_nothing
         return result
 
@@ -86,10 +92,14 @@ class PointRunner:
     def prove(self, point: Point) -> Proof:
         """A symbolic run that takes this point's path."""
         number = self.grid.number(point)
-        proof = next((proof for proof in self.proofs if number in proof.points), None)
+        proof = next((proof for proof in self.proofs if number in proof.reached or point == _point_of(proof)), None)
         if proof is None:
             lengths = tuple((name, size) for name, size in point.items() if name != BATCH_AXIS)
-            case, evidence = Case(point[BATCH_AXIS], lengths=lengths), [self.reference, *self.line.evidence()]
+            if self.program.plan and number and self.can_afford(number):  # it shows the calls that the repairs make
+                with contextlib.suppress(OutOfMemory):
+                    self.run(number)
+            case = Case(point[BATCH_AXIS], lengths=lengths)
+            evidence = [self.reference, *self.line.evidence(), *self.real.values()]
             proof = run_over_grid(self.program, case, self.grid, evidence, self.line.boundary())
             self.proofs.append(proof)
         return proof
@@ -103,8 +113,9 @@ class PointRunner:
     def bytes_at(self, point: Point) -> float:
         """What a real run needs for its activations."""
         number = self.grid.number(point)
-        for trace, points, *_ in self.proofs:
-            if number in points and not trace.error:
+        for proof in self.proofs:
+            trace = proof.trace
+            if number in proof.reached and not trace.error:
                 if trace not in self._formulas:
                     self._formulas[trace] = bytes_by_formula(trace)
                 return bytes_from(self._formulas[trace], point)
@@ -143,3 +154,7 @@ class PointRunner:
         if self.program.is_meta or point[BATCH_AXIS] > max(limit, self.reference.size):
             return False
         return self.bytes_at(point) <= allowance or all(point[name] <= size for name, size in self.usual_point.items())
+
+
+def _point_of(proof: Proof) -> Point:
+    return {BATCH_AXIS: proof.trace.size, **dict(proof.trace.case.lengths)}
