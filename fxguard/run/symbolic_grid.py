@@ -39,6 +39,7 @@ class _Condition(NamedTuple):
 class Proof:
     trace: Trace
     ruled: frozenset[Call]  # the calls whose result a shape rule gave
+    work: int  # see Policy.formula_work
     everything: SizeSet
     #: The points that fail each of its conditions, in order, with the call that raises there if one does.
     exits: tuple[tuple[SizeSet, Call | None], ...]
@@ -80,7 +81,7 @@ def run_over_grid(
     except NotImplementedError as error:
         raise NeedsData(str(error)) from error
     exits = [(failing[formula], call) for formula, call in dict.fromkeys(invoker.conditions()) if failing.get(formula)]
-    return Proof(trace, frozenset(invoker.ruled), grid.everything, tuple(exits))
+    return Proof(trace, frozenset(invoker.ruled), invoker.work, grid.everything, tuple(exits))
 
 
 def run_with_symbols(
@@ -93,7 +94,7 @@ def run_with_symbols(
     symbols = {shape_rules.formula(size): symbol(name) for name, size in sizes.items()}
     invoker = _RuledInvoker(fakes, earlier, boundary)
     invoker.hints = {shape_rules.formula(size): hint(size) for size in sizes.values()}
-    invoker.work_left = program.policy.formula_work
+    invoker.most_work = program.policy.formula_work
     inputs = fake_inputs(program, fakes, sizes.pop(BATCH_AXIS), sizes)
     return run_on_fakes(program, case, inputs, invoker, symbols), invoker, symbols
 
@@ -102,7 +103,8 @@ class _RuledInvoker(Invoker):
     """Uses the shape rules, and keeps their conditions in order with torch's guards."""
 
     hints: dict[Any, int]  # the value of each of torch's symbols
-    work_left: int  # see Policy.formula_work
+    most_work: int
+    work = 0  # see Policy.formula_work
 
     def __init__(self, fakes: private.Fakes, earlier: Sequence[Trace], boundary: Boundary | None) -> None:
         super().__init__(fakes, earlier, boundary)
@@ -138,8 +140,8 @@ class _RuledInvoker(Invoker):
 
     def on_any_device(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         lengths = {shape_rules.formula(n) for tensor in tree.tensors((args, kwargs)) for n in tensor.shape}
-        self.work_left -= sum(map(_intricacy, lengths))
-        if self.work_left < 0:
+        self.work += sum(map(_intricacy, lengths))
+        if self.work > self.most_work:
             raise NeedsData("the formulas of its lengths are too intricate")
         return super().on_any_device(run, *args, **kwargs)
 

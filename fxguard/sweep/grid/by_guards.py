@@ -22,9 +22,9 @@ from .ledger import GridLedger
 
 def cover_by_proof(ledger: GridLedger) -> None:
     """Raises NeedsData at a path that only real runs can follow."""
-    runner, grid, unseen = ledger.runner, ledger.grid, ledger.left
-    point, pinned = runner.usual_point, 0
-    for _ in range(ledger.policy.most_grid_classes):
+    runner, grid, policy, unseen = ledger.runner, ledger.grid, ledger.policy, ledger.left
+    point, pinned, work = runner.usual_point, 0, 0
+    for _ in range(policy.most_grid_classes):
         proof = runner.prove(point)
         for call, points in proof.breaks:
             _enter_failing(ledger, points & unseen, call.key)
@@ -33,15 +33,14 @@ def cover_by_proof(ledger: GridLedger) -> None:
             _enter_failing(ledger, symbolic.sizes, None)
         elif symbolic.sizes:
             _enter_working(ledger, proof, symbolic)
-        unseen -= proof.reached
-        pinned += not symbolic.symptom and _is_pinned(symbolic)
-        if not unseen or grid.number(point) in unseen:
+            pinned += _is_pinned(symbolic)
+        unseen, work = unseen - proof.reached, work + proof.work
+        is_stuck = grid.number(point) in unseen  # its own guards exclude it
+        if not unseen or is_stuck or pinned >= policy.most_pinned_classes or work > policy.formula_work_in_all:
             return
-        if pinned >= ledger.policy.most_pinned_classes:
-            break
         runner.clock.require()
-        point = grid.point(unseen.first)
-    runner.proves_nothing = True
+        # The widest classes lie around the example. Never a large batch first: the code may loop over its rows.
+        point = grid.nearest(unseen, {BATCH_AXIS: 1, **grid.example_lengths})
 
 
 def _is_pinned(cover: Cover) -> bool:

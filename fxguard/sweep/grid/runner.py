@@ -32,7 +32,7 @@ class PointRunner:
         self.real: dict[int, Trace] = {}
         self.concrete: dict[int, Trace] = {}  # on fake tensors
         self.proofs: list[Proof] = []
-        self.proves_nothing = False  # symbolic runs were tried, and are of no use
+        self.proves_nothing = False  # the first symbolic run needed data
         self._formulas: dict[Trace, Counter[tuple[Any, ...]]] = {}
 
     def with_repairs(self, line: Runner, stale: Collection[Trace], keeps_proofs: bool) -> PointRunner:
