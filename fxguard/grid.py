@@ -112,6 +112,10 @@ class Grid:
         inside, outside = self.mask(points), self.mask(among - points)
         return tuple(name for dim, name in enumerate(self.names) if (inside.any(dim) & outside.any(dim)).any())
 
+    def far_ends(self, points: SizeSet) -> list[int]:
+        """For each axis besides the batch, the first of these points that has the longest length on it."""
+        return [(points & self.box({name: [self.sizes_on(name, points).last]})).first for name in self.names[1:]]
+
     def nearest(self, points: SizeSet, target: Point) -> dict[str, int]:
         """The one of these points that is closest to `target` on its first axis, then on its second, and so on."""
         for name, size in target.items():

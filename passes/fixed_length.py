@@ -31,7 +31,8 @@ class FixedLength(Rule):
             else:
                 continue
             suggestion = f"pool to a fixed size first, as nn.AdaptiveAvgPool2d does, or keep the {axis} at {working}"
-            if (step := common_step(working)) > 1:
+            step = common_step(working)
+            if any(length % step for length in failure.run.lengths.values()):
                 suggestion = f"pad the {axis} to a multiple of {step}"
             yield Fault.at(call, failure.sizes, message, suggestion=suggestion, explains=[failure])
 

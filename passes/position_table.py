@@ -31,9 +31,9 @@ class PositionTable(Rule):
             if table is None:
                 continue
             origin = roots(table)[0]
-            remedy = f"cut the {axis} to {working.last}, or make the table longer"
-            if len(working) == 1:
-                remedy = f"resize the input to a {axis} of {working.first}, or interpolate the table to the input's"
+            remedy = f"keep the {axis} at {working}, or interpolate the table to the input's"
+            if len(working) > 1 and max(failure.run.lengths.values()) > working.last:
+                remedy = f"cut the {axis} to {working.last}, or make the table longer"
             message = f"The {axis} does not fit a table of positions"
             detail = f"{origin.name}, of shape {tuple(map(int, origin.shape))}"
             yield Fault.at(call, failure.sizes, message, detail=detail, suggestion=remedy, explains=[failure])

@@ -120,9 +120,23 @@ class Squeeze(Rule):
             "name the axes, as in squeeze(-1) or flatten(1)",
         )
         for fault in harmful_squeezes(study, lambda call: not squeezes_index(call), message, suggestion):
-            if fault.run and fault.run.size > 1 and (axis := study.other_axis(fault.sizes)):
+            if (axis := study.other_axis(fault.sizes)) and not _drops_the_rows(fault):
                 fault.message = f"squeeze() also drops the {axis} axis"
             yield fault
+
+
+def _drops_the_rows(fault: Fault) -> bool:
+    """Going by the first axis, which holds the rows of most tensors."""
+    calls = [call for call in fault.run.calls if call.location == fault.location] if fault.run else []
+    squeezes = [call for call in calls if call.name in _NAMES and call.inputs[0].rank]
+    return any(call.run.size == call.inputs[0].shape[0] == 1 and 0 in _asked_by(call) for call in squeezes)
+
+
+def _asked_by(call: Call) -> list[int]:
+    rank = call.inputs[0].rank
+    if len(call.inputs) > 1:  # the axis is given as a tensor, whose value is not recorded
+        return list(range(rank))
+    return _asked(rank, call.args[1:], {name: value for name, value in call.kwargs.items() if name != "input"})
 
 
 def squeezes_index(call: Call) -> bool:
@@ -189,6 +203,10 @@ def _kept(study: Study, call: Call) -> tuple[int, ...]:
     """The axes whose length varies, with the batch, the data or any other axis."""
     x = call.inputs[0]
     varying = {dim for dim, varies in enumerate(study.varying(call, x)) if varies or (dim == 0 and x.selected)}
+    if study.grid:  # one that is 1 at the example's lengths, as after a pooling, is what the squeeze is there for
+        usual = [c for c in (call, *study.twins(call)) if c.run.lengths == study.example.lengths]
+        shapes = [c.inputs[0].shape for c in usual if c.inputs[0].rank == x.rank]
+        return tuple(dim for dim in sorted(varying) if not shapes or any(shape[dim] != 1 for shape in shapes))
     twin = study.across.example.by_key.get(call.key) if study.across else None
     if study.across and twin and twin.inputs[0].rank == x.rank:
         varying.update(_kept(study.across, twin))
@@ -199,11 +217,7 @@ def _loses_an_axis(study: Study, call: Call) -> bool:
     x = call.inputs[0]
     if not call.outputs or call.outputs[0].rank == x.rank:
         return False
-    if len(call.inputs) > 1:  # the axis is given as a tensor, whose value is not recorded
-        asked = list(range(x.rank))
-    else:
-        asked = _asked(x.rank, call.args[1:], {k: v for k, v in call.kwargs.items() if k != "input"})
-    return any(x.shape[dim] == 1 and dim in asked for dim in _kept(study, call))
+    return any(x.shape[dim] == 1 and dim in _asked_by(call) for dim in _kept(study, call))
 
 
 def _repair(study: Study, call: Call) -> tuple[Site, Repair]:

@@ -85,7 +85,7 @@ class Policy:
     formula_work_in_all: int = 500  # past this, the classes that are left are quicker to probe
     spots_on_an_axis: int = 4  # the shortest lengths of a class, which run for real if that is cheap
     most_batch_classes: int = 4  # batch sizes at which the lines of the other axes are probed
-    excerpt_every_point_cost: int = 2000  # for one line, or for a whole class
+    excerpt_every_point_cost: int = 4000  # for one class
     most_loader_axes: int = 3
 
     # A kernel that is probed alone.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..batches import Epoch
-from ..core import private
+from ..contract.faults import UnknownFailure
+from ..core import private, tree
 from ..errors import describe
 from ..grid import BATCH_AXIS
 from ..report.model import Finding, undecided_anywhere
@@ -16,11 +17,18 @@ from . import findings
 from .job import Job
 from .rounds import Diagnosis, diagnose
 
+_RESIZED = (
+    "The inputs at other lengths are the example's, resized. If an error is about their values, pass a function that "
+    "makes an example of any length."
+)
+
 
 def with_advice(report: Report, diagnosis: Diagnosis) -> Report:
     job = diagnosis.job
     if job.batches.epoch:
         report = replace(report, notes=(*_about_epoch(report, job, job.batches.epoch), *report.notes))
+    if _may_be_of_our_making(report, job):
+        report = replace(report, notes=(*report.notes, _RESIZED))
     if not job.budget:
         return report
     traces = [cover.trace for swept in diagnosis.rounds[0].sweeps for cover in swept.covers]
@@ -36,6 +44,14 @@ def with_advice(report: Report, diagnosis: Diagnosis) -> Report:
     except (Exception, machine.OutOfMemory) as error:
         reason = describe(error)
     return replace(report, notes=(*report.notes, f"Memory was not estimated: {reason}"))
+
+
+def _may_be_of_our_making(report: Report, job: Job) -> bool:
+    """Whether no rule explains a failure at other lengths, in inputs whose whole numbers may have a meaning."""
+    if not (job.example.stretch and job.example.stretch.resizes):
+        return False
+    has_whole_numbers = not all(tensor.is_floating_point() for tensor in tree.tensors(job.example.inputs))
+    return has_whole_numbers and any(f.code == UnknownFailure.code and f.axis != BATCH_AXIS for f in report.findings)
 
 
 def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:

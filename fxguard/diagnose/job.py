@@ -114,7 +114,7 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         if data:
             ways = readings.of_data(data, inner, options, step, POLICY)
             count = len(order.sizes if order else checked.requested or range(_DEFAULT_BATCH))
-            axes = space.of_data(ways, data, checked.axes, options.get("dims"), count, POLICY)
+            axes = space.of_data(ways, data, options, checked.axes, count, POLICY)
         else:
             axes = space.of_example(example, options, checked.axes or {}, step, _likely_sizes(checked, order), dim)
     ways = first_runs.that_fit_the_signature(inner, axes.ways)

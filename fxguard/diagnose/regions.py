@@ -26,9 +26,11 @@ def of(diagnosis: Diagnosis, space: Space, transformed: bool, inferred_sizes: Si
     undecided -= remaining
     inferred = space.containing(union(grid.inferred for grid in (*first.grids, *last.grids)))
     inferred = (inferred | space.at_any_length(inferred_sizes)) - undecided
+    left_out = space.containing(union(grid.left_out for grid in (*first.grids, *last.grids)))
+    checked = space.points - left_out | failing | remaining | undecided
     region = functools.partial(Region, space.grid)
     return Regions(
-        region(space.points), region(failing), region(remaining), region(undecided), region(inferred),
+        region(checked), region(failing), region(remaining), region(undecided), region(inferred & checked),
         reason if undecided else "",
     )  # fmt: skip
 

@@ -134,8 +134,8 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
 
 
 def _sweep_grid(space: Space, line: Sweep, runners: Mapping[bool, PointRunner]) -> GridSweep:
-    runner = runners.get(line.training) or PointRunner(line.runner, space.local_grid)
-    return sweep_grid(runner, line, space.local_points)
+    runner = runners.get(line.training) or PointRunner(line.runner, space.local_grid, space.local(space.runnable))
+    return sweep_grid(runner, line, space.local(space.points))
 
 
 def _broken_repairs(diagnosis: Diagnosis, failures: Sequence[Failure]) -> Iterator[tuple[Key, str]]:
@@ -205,7 +205,7 @@ def _next_point_runner(
     grid: GridSweep, line: Runner, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool
 ) -> PointRunner:
     if not all(repair.exact for repair in new.values()):
-        return PointRunner(line, grid.runner.grid)
+        return PointRunner(line, grid.runner.grid, grid.runner.runnable)
     return grid.runner.with_repairs(line, _changed(grid.failures, claims, new), keeps_proofs=not prove_again)
 
 

@@ -75,7 +75,7 @@ def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> s
     sizes = f"batch {job.batches.requested}"
     if job.space and regions:
         sizes += "".join(f" by {axis.name} {axis.sizes}" for axis in job.space.grid.axes[1:])
-        if job.space.points != job.space.grid.everything:
+        if regions.checked.points != job.space.grid.everything:
             sizes += ", at the lengths that the loader gives each batch size,"
         shown = _grounds_of_points(diagnosis, job.space, regions)
     counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
@@ -92,7 +92,8 @@ def _grounds_of_points(diagnosis: Diagnosis, space: Space, regions: Regions) -> 
     grids = [grid for round_ in diagnosis.rounds[-1:] for grid in round_.grids]
     not_run = space.containing(union(grid.points - grid.runner.real for grid in grids))
     inferred, undecided = regions.inferred.points, regions.undecided.points
-    return Grounds(space.points - not_run - inferred - undecided, not_run - inferred - undecided, inferred, undecided)
+    shown = regions.checked.points - inferred - undecided
+    return Grounds(shown - not_run, shown & not_run, inferred, undecided)
 
 
 def _mode(training: bool) -> str:

@@ -32,19 +32,20 @@ class Space:
     batches: Batches
     grid: Grid
     points: SizeSet  # all but those that a loader would not yield
+    runnable: SizeSet  # those for which there are inputs; at a loader's others only shapes can speak
 
     @cached_property
     def local_grid(self) -> Grid:
         batch, *others = self.grid.axes
         return Grid((Axis(BATCH_AXIS, self.batches.local, batch.example), *others))
 
-    @cached_property
-    def local_points(self) -> SizeSet:
+    def local(self, points: SizeSet) -> SizeSet:
+        """What the replicas see at these requested points."""
         if self.batches.replicas == 1:
-            return self.points
+            return points
         mask = np.zeros(self.local_grid.shape, bool)
         for chunks in self.batches.first_and_last_chunk:
-            np.logical_or.at(mask, chunks, self.grid.mask(self.points))
+            np.logical_or.at(mask, chunks, self.grid.mask(points))
         return self.local_grid.points(mask)
 
     def containing(self, local: SizeSet) -> SizeSet:
@@ -76,8 +77,10 @@ class OtherAxes:
             return None
         others = [Axis(name, self.sizes[name] | [length], length) for name, length in example.stretch.lengths.items()]
         grid = Grid((Axis(BATCH_AXIS, batches.requested, example.size), *others))
-        points = self.varying.reachable(grid, policy) | grid.example_line if self.varying else grid.everything
-        return Space(batches, grid, points)
+        if self.varying is None:
+            return Space(batches, grid, grid.everything, grid.everything)
+        points = self.varying.reachable(grid, policy)
+        return Space(batches, grid, points | grid.example_line, points & self.varying.real(grid) | grid.example_line)
 
 
 def of_example(
@@ -92,18 +95,26 @@ def of_example(
     read = functools.partial(readings.of_example, options=options, step=step, sizes=sizes, wrapper_dim=wrapper_dim)
     if stretching.takes_lengths(example, axes):
         return OtherAxes(stretching.by_keywords(example, axes, options.get("dims"), read), axes)
-    return OtherAxes(stretching.by_dims(read(example), axes, options.get("dims")), axes)
+    return OtherAxes(
+        stretching.by_dims(read(example), axes, options.get("dims"), options.get("loss") is not None), axes
+    )
 
 
 def of_data(
-    ways: list[Reading], data: Data, axes: Mapping[str, SizeSet] | None, dims: Any, batch_sizes: int, policy: Policy
+    ways: list[Reading],
+    data: Data,
+    options: Mapping[str, Any],
+    axes: Mapping[str, SizeSet] | None,
+    batch_sizes: int,
+    policy: Policy,
 ) -> OtherAxes:
     """With no `dims`, the axes are those that vary in the data. `batch_sizes` is the number of those to be checked."""
+    dims = options.get("dims")
     found = None if dims is not None or axes == {} else varying(data, policy)
     if found is None or not set(axes or ()) <= set(found.places):
-        return OtherAxes(stretching.by_dims(ways, axes or {}, dims), axes or {})
+        return OtherAxes(stretching.by_dims(ways, axes or {}, dims, options.get("loss") is not None), axes or {})
     sizes = {**found.sizes, **(axes or {})}
     if axes or batch_sizes * math.prod(len(each) + 1 for each in sizes.values()) <= LARGEST:
         with contextlib.suppress(LoaderRaised):
-            return OtherAxes(stretching.by_data(ways, found), sizes, None if axes else found)
+            return OtherAxes(stretching.by_data(ways, found, resizes=bool(axes)), sizes, None if axes else found)
     return OtherAxes(ways, {})

@@ -15,7 +15,7 @@ from ..core.tree import Inputs
 from ..errors import UsageError
 from ..loader.lengths import Varying
 from ..run.example import PLAIN, Example, fresh, from_axes, is_function
-from ..run.resize import resized
+from ..run.resize import Resizer
 from ..run.stretch import Span, Stretch
 from ..sizes import SizeSet
 from . import dims as patterns
@@ -113,7 +113,8 @@ def _spans(name: str, by_length: dict[int, Any]) -> dict[int, Span] | None:
     return found
 
 
-def by_dims(readings: list[Reading], axes: Axes, dims: Any) -> list[Reading]:
+def by_dims(readings: list[Reading], axes: Axes, dims: Any, has_target: bool) -> list[Reading]:
+    """If `has_target`, the last input goes to a loss."""
     if dims is None and axes:
         name = next(iter(axes))
         raise UsageError(
@@ -122,12 +123,13 @@ def by_dims(readings: list[Reading], axes: Axes, dims: Any) -> list[Reading]:
         )
 
     def with_dims(reading: Reading) -> Reading:
-        return reading._replace(examples=_those_that_fit(lambda each: _laid_out(each, axes, dims), reading.examples))
+        lay_out = functools.partial(_laid_out, axes=axes, dims=dims, has_target=has_target)
+        return reading._replace(examples=_those_that_fit(lay_out, reading.examples))
 
     return readings if dims is None else _those_that_fit(with_dims, readings)
 
 
-def _laid_out(example: Example, axes: Axes, dims: Any) -> Example:
+def _laid_out(example: Example, axes: Axes, dims: Any, has_target: bool) -> Example:
     layout = patterns.read(dims, example.inputs, axes)
     if layout.batch_axes and example.function is None:
         example = _with_batch_axes(example, layout)
@@ -136,12 +138,16 @@ def _laid_out(example: Example, axes: Axes, dims: Any) -> Example:
             raise UsageError(f"dims puts the batch on dimension {dim} of {tree.input_name(path)}, which stays the same")
     if not axes:
         return example
+    for path, dim in example.axes.items():
+        if dim in layout.spans.get(path, {}):
+            raise UsageError(f"dims does not say where the batch of {tree.input_name(path)} is: write 'batch' there")
+    resizer = Resizer(example.inputs, layout.spans, [(0, len(example.inputs[0]) - 1)] if has_target else [])
 
     def make(size: int, lengths: Mapping[str, int]) -> Inputs:
         inputs = example.at(size)
-        return resized(inputs, patterns.read(dims, inputs, axes).spans, lengths)
+        return resizer.resized(inputs, patterns.read(dims, inputs, axes).spans, lengths)
 
-    return replace(example, stretch=Stretch(layout.lengths, layout.spans, make))
+    return replace(example, stretch=Stretch(layout.lengths, layout.spans, make, resizes=True))
 
 
 def _with_batch_axes(example: Example, layout: patterns.Layout) -> Example:
@@ -170,8 +176,11 @@ def _those_that_fit(convert: Callable[[T], U], choices: Iterable[T]) -> list[U]:
     return found
 
 
-def by_data(readings: list[Reading], varying: Varying) -> list[Reading]:
-    """A reading keeps its lengths if the inputs are irregular, or if the model is not given every axis."""
+def by_data(readings: list[Reading], varying: Varying, resizes: bool) -> list[Reading]:
+    """A reading keeps its lengths if the inputs are irregular, or if the model is not given every axis.
+
+    `resizes` says that lengths which no sample has are to be run too.
+    """
     batch = varying.batch_near(2, {name: sizes.first for name, sizes in varying.sizes.items()})
     tensors = dict(tree.leaves(batch))
 
@@ -187,8 +196,9 @@ def by_data(readings: list[Reading], varying: Varying) -> list[Reading]:
             return example
 
         def make(size: int, lengths: Mapping[str, int]) -> Inputs:
-            return resized(adapter(varying.batch_near(size, lengths)), spans, lengths)
+            inputs = adapter(varying.batch_near(size, lengths))
+            return Resizer(inputs, spans).resized(inputs, spans, lengths)
 
-        return replace(example, stretch=Stretch(lengths, spans, make))
+        return replace(example, stretch=Stretch(lengths, spans, make, varying.is_regular, resizes))
 
     return [each._replace(examples=[stretched(each.examples[0], each.adapter)]) for each in readings if each.adapter]

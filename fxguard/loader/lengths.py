@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from ..core import tree
 from ..core.policy import Policy
 from ..grid import BATCH_AXIS, Grid
-from ..sizes import Array, SizeSet
+from ..sizes import Array, Mask, SizeSet
 from .data import Data
 from .samples import LoaderRaised
 
@@ -29,6 +29,7 @@ class Varying:
     places: dict[str, list[Place]]  # of each axis; they are equal in every sample
     samples: list[Any]  # their indices
     lengths: Array  # a row for each sample, and a column for each axis
+    is_regular: bool = True  # no Python number in a batch follows the lengths
 
     @property
     def sizes(self) -> dict[str, SizeSet]:
@@ -46,6 +47,8 @@ class Varying:
         excess = np.maximum(self.lengths[rows] - wanted, 0).sum(1)
         rows = rows[excess == excess.min()]
         rows = rows[np.argsort(-self.lengths[rows].sum(1), kind="stable")]
+        longest = rows[self.lengths[rows].argmax(0)]  # on each axis
+        rows = np.array(list(dict.fromkeys([*longest.tolist(), *rows[:size].tolist()])))
         with contextlib.suppress(LoaderRaised):  # it may take only samples of one length together
             return self._batch(rows, size)
         return self._batch(rows[(self.lengths[rows] == self.lengths[rows[0]]).all(1)], size)
@@ -56,26 +59,39 @@ class Varying:
 
     @cached_property
     def at_hand(self) -> Array:
-        """The rows of the samples that can be had again. The extreme ones, which have their own runs, come last."""
+        """The rows of the samples that can be had again. Extreme ones, which have their own runs, come last."""
         is_stream = isinstance(self.data.samples.dataset, IterableDataset)
         suspects = {pick.suspects[0] for pick in self.data.picks}
         rows = [row for row, index in enumerate(self.samples) if not is_stream or index in self.data.samples.kept]
         return np.array(sorted(rows, key=lambda row: self.samples[row] in suspects))
 
     def reachable(self, grid: Grid, policy: Policy) -> SizeSet:
-        """A batch is as long as its longest sample, so a large one is never short. Several axes vary as seen."""
+        """A batch is as long as its longest sample, so a large one is never short."""
         sizes = grid.coordinates[BATCH_AXIS]
         mask: Any = True
         for column, name in enumerate(self.places):
             shortest, longest = self._bounds(sizes.ravel(), column, policy)
             along = grid.coordinates[name]
             mask = mask & (along >= shortest.reshape(sizes.shape)) & (along <= longest.reshape(sizes.shape))
-        if len(self.places) > 1:  # a target that is longer than its audio is no batch of this loader's
-            seen = np.zeros((1, *grid.shape[1:]), bool)
-            columns = zip(self.places, self.lengths.T, strict=True)
-            seen[(0, *(np.searchsorted(grid.coordinates[name].ravel(), column) for name, column in columns))] = True
-            mask = mask & seen
+        # A target that is longer than its audio is no batch of this loader's.
+        return grid.points(mask) & self.real(grid) if len(self.places) > 1 else grid.points(mask)
+
+    def real(self, grid: Grid) -> SizeSet:
+        """The points at which the samples at hand make a batch that the loader may yield."""
+        alone = self._marked(grid, self.lengths[self.at_hand])
+        mixed = alone | np.logical_and.reduce([_at_or_above(alone, dim) for dim in range(alone.ndim)])
+        mask = np.where(grid.coordinates[BATCH_AXIS] >= len(self.places), mixed, alone)
+        for size, own in self._own_batches.items():
+            if size in grid.axes[0].sizes:
+                mask[len(grid.axes[0].sizes.up_to(size)) - 1] &= self._marked(grid, np.array(own))
         return grid.points(mask)
+
+    def _marked(self, grid: Grid, lengths: Array) -> Mask:
+        """Over the axes besides the batch."""
+        mask = np.zeros(grid.shape[1:], bool)
+        columns = zip(self.places, lengths.T, strict=True)
+        mask[tuple(np.searchsorted(grid.coordinates[name].ravel(), column) for name, column in columns)] = True
+        return mask
 
     def _bounds(self, sizes: Array, column: int, policy: Policy) -> tuple[Array, Array]:
         ordered = np.sort(self.lengths[:, column])
@@ -98,6 +114,13 @@ class Varying:
         return found
 
 
+def _at_or_above(seen: Mask, dim: int) -> Mask:
+    """The lengths at which some sample fits, and is just as long on this axis."""
+    for other in range(seen.ndim):
+        seen = seen if other == dim else np.logical_or.accumulate(seen, other)
+    return seen
+
+
 def varying(data: Data, policy: Policy) -> Varying | None:
     """None if no length varies, or if it is not plain how a batch comes by its lengths."""
     usual = next((shapes for shapes, samples in data.shapes.items() if data.pool[0] in samples), ())
@@ -116,7 +139,7 @@ def varying(data: Data, policy: Policy) -> Varying | None:
         return None
     groups = list(columns.values())
     found = Varying(data, dict(zip(_names(groups, dict(usual)), groups, strict=True)), samples, np.array([*columns]).T)
-    return found if _pads_to_the_longest(found) else None
+    return _tried_out(found)
 
 
 def _names(groups: list[list[Place]], shapes: dict[tree.Path, tuple[int, ...]]) -> list[str]:
@@ -130,24 +153,27 @@ def _names(groups: list[list[Place]], shapes: dict[tree.Path, tuple[int, ...]]) 
     return [names.get(at) or next(plain) for at in range(len(groups))]
 
 
-def _pads_to_the_longest(found: Varying) -> bool:
-    """And puts no number in a batch that tells its length, which resizing would leave wrong."""
+def _tried_out(found: Varying) -> Varying | None:
+    """Collate the shortest and the longest sample, apart and together. None unless that pads to the longest."""
     rows = found.at_hand
     if not len(rows):
-        return False
+        return None
     totals = found.lengths[rows].sum(1)
     ends = rows[[totals.argmin(), totals.argmax()]]
+
+    def collated(*chosen: int) -> dict[tree.Path, Any]:
+        return dict(tree.leaves(found.data.samples.batch([found.samples[row] for row in chosen])))
+
     try:
-        short, long = (dict(tree.leaves(found.data.samples.batch([found.samples[row]]))) for row in ends)
+        short, long = map(collated, ends)
     except LoaderRaised:
-        return False
-    if any(type(leaf) is int and leaf != long.get(path) for path, leaf in short.items()):
-        return False
+        return None
     if not all(path in short for group in found.places.values() for path, _ in group):
-        return False
-    try:
-        both = dict(tree.leaves(found.data.samples.batch([found.samples[row] for row in ends])))
-    except LoaderRaised:
-        return True
-    lengths = [both[path].shape[dim] if path in both else 0 for (path, dim), *_ in found.places.values()]
-    return lengths == found.lengths[ends].max(0).tolist()
+        return None
+    with contextlib.suppress(LoaderRaised):  # it may take only samples of one length together
+        both = collated(*ends)
+        lengths = [both[path].shape[dim] if path in both else 0 for (path, dim), *_ in found.places.values()]
+        if lengths != found.lengths[ends].max(0).tolist():
+            return None
+    numbers = [path for path, leaf in short.items() if isinstance(leaf, (int, float))]
+    return replace(found, is_regular=all(short[path] == long.get(path) for path in numbers))

@@ -170,6 +170,8 @@ def _as_a_run(sizes: SizeSet, checked: SizeSet) -> str:
 
 
 def _as_multiples(sizes: SizeSet, checked: SizeSet) -> str:
+    if len(sizes) > 2 and sizes.first == 1 and (text := _as_multiples(sizes.above(1), checked)):
+        return f"1 or {text}"  # a length of one broadcasts, and so often works
     step = int(np.gcd.reduce(sizes.array()))
     return _as_a_cycle(sizes, checked, step, [0]) if step > 1 and len(sizes) > 1 else ""
 
@@ -177,7 +179,8 @@ def _as_multiples(sizes: SizeSet, checked: SizeSet) -> str:
 def _as_remainders(sizes: SizeSet, checked: SizeSet) -> str:
     for period in range(2, min(_LONGEST_PERIOD, (sizes.last - sizes.first) // 2) + 1):
         remainders = np.unique(sizes.array() % period).tolist()
-        if len(remainders) <= _MOST_REMAINDERS and (text := _as_a_cycle(sizes, checked, period, remainders)):
+        recur = len(sizes) >= 2 * len(remainders)  # any few sizes have some remainders
+        if recur and len(remainders) <= _MOST_REMAINDERS and (text := _as_a_cycle(sizes, checked, period, remainders)):
             return text
     return ""
 

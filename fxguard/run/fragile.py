@@ -17,6 +17,7 @@ from ..contract.cover import Cover
 from ..contract.records import Call, Role, Value
 from ..core import tree
 from ..core.formula import Dim
+from ..sizes import SizeSet, union
 
 # A length among their arguments says how long the result is, and does not enter its values.
 _SHAPING = frozenset({
@@ -176,9 +177,18 @@ def _subscripts(table: Value, subscript: Any) -> Iterator[tuple[Value, int | Non
         axis = position + 1 - len(items) if item is ... else axis + 1
 
 
+def may_run_off(call: Call) -> SizeSet:
+    """The sizes at which the call's indices are not plainly within its tables."""
+    return union(_beyond(call, index, length) for index, length in indices(call))
+
+
 def _is_within(call: Call, index: Value, length: int | None) -> bool:
+    return _bound(index) is not None and length is not None and not _beyond(call, index, length)
+
+
+def _beyond(call: Call, index: Value, length: int | None) -> SizeSet:
     bound = _bound(index)
-    return bound is not None and length is not None and not call.where(lambda at: at(bound) > at(length))
+    return call.run.sizes if bound is None or length is None else call.where(lambda at: at(bound) > at(length))
 
 
 def _bound(index: Value) -> int | None:

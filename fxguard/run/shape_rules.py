@@ -117,10 +117,12 @@ def _flatten(given: Given) -> Outcome | None:
     return Outcome([*shape[:start], math.prod(shape[start:stop]), *shape[stop:]])
 
 
-def _windows(given: Given, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Outcome:
+def _windows(
+    given: Given, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any, rounds_up: bool = False
+) -> Outcome:
     """Of a convolution or a pooling."""
     lengths = zip(given.shape[2:], kernel, stride, padding, dilation, strict=True)
-    spatial = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in lengths]
+    spatial = [(n + 2 * p - d * (k - 1) - 1 + (s - 1 if rounds_up else 0)) // s + 1 for n, k, s, p, d in lengths]
     return Outcome([given.shape[0], given.usual[1], *spatial], _at_least_one(spatial))
 
 
@@ -145,11 +147,15 @@ def _transposed_convolution(given: Given) -> Outcome | None:
 
 
 def _pooling(given: Given, dilation: Sequence[int], ceil_mode: bool) -> Outcome | None:
-    if ceil_mode or not _has_fixed_channels(given):
-        return None
-    kernel = given.for_each_axis(1, "kernel_size")
+    kernel, padding = given.for_each_axis(1, "kernel_size"), given.for_each_axis(3, "padding", 0)
     stride = given.for_each_axis(2, "stride") if given.get(2, "stride") else kernel
-    return _windows(given, kernel, stride, given.for_each_axis(3, "padding", 0), dilation)
+    # Rounding up could then start a window in the padding, which torch leaves out.
+    may_start_outside = any(
+        s + p > d * (k - 1) + 1 for k, s, p, d in zip(kernel, stride, padding, dilation, strict=True)
+    )
+    if not _has_fixed_channels(given) or (ceil_mode and may_start_outside):
+        return None
+    return _windows(given, kernel, stride, padding, dilation, rounds_up=ceil_mode)
 
 
 def _max_pooling(given: Given) -> Outcome | None:

@@ -32,6 +32,7 @@ class Stretch:
     spans: Spans
     make: Callable[[int, Mapping[str, int]], Inputs]  # fresh inputs, from a batch size and a length for each axis
     regular: bool = True  # whether the spans account for all that changes
+    resizes: bool = False  # the inputs that are run are of fxguard's making
 
     def ties(self, axis: str) -> int:
         """The most dimensions of one tensor that follow this axis."""

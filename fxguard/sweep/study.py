@@ -167,7 +167,8 @@ class _GridStudy(_SweepStudy):
         if run.real or self.runner.program.is_meta:
             return run
         runner = self.swept.runner
-        return runner.run(run.sizes.first) if run.sizes and runner.can_afford(run.sizes.first) else None
+        first = (run.sizes & runner.runnable).first
+        return runner.run(first) if first and runner.can_afford(first) else None
 
     def most_rows(self, kernel: Kernel) -> int:
         return self.swept.kernel_rows.get(kernel, 0)

@@ -91,26 +91,23 @@ def _own_case(fault: Fault) -> Case:
 
 def _in_the_grid(diagnosis: Diagnosis, runner: PointRunner) -> Iterator[Wanted]:
     faults, policy = _Faults.of(diagnosis, runner.program.training, in_grid=True), runner.policy
-    needed = {points.first for points in faults.by_repair}
-    around = {number for points in faults.by_repair for number in _around(runner.grid, points)}
+    regions = [points & runner.runnable for points in faults.by_repair if points & runner.runnable]
+    needed = {points.first for points in regions}
+    around = {number for points in regions for number in _around(runner.grid, points, runner.runnable)}
     for number in sorted(needed | around):
         fits = runner.bytes_at(runner.grid.point(number)) <= policy.parity_bytes
         fits &= runner.cost_at(number) < policy.parity_cost
         yield Wanted(runner.case(number), number in needed, number in faults.silent, fits)
 
 
-def _around(grid: Grid, points: SizeSet) -> Iterator[int]:
+def _around(grid: Grid, points: SizeSet, runnable: SizeSet) -> Iterator[int]:
     """For each axis, the boundaries on the first line along it that leaves the region."""
-    mask = grid.mask(points)
-    for dim, axis in enumerate(grid.axes):
-        crossing = grid.points(mask & ~mask.all(dim, keepdims=True))
-        if not crossing:
-            continue
-        start, sizes = grid.point(crossing.first), axis.sizes.array()
-        inside = grid.sizes_on(axis.name, points & grid.line(axis.name, start))
-        positions = SizeSet(np.searchsorted(sizes, inside.array()) + 1)
-        for position in _boundaries(positions, len(sizes)):
-            yield grid.number({**start, axis.name: int(sizes[position - 1])})
+    inside, outside = grid.mask(points), grid.mask(runnable - points)
+    for dim, name in enumerate(grid.names):
+        if crossing := grid.points(inside & outside.any(dim, keepdims=True)):
+            line = (grid.line(name, grid.point(crossing.first)) & runnable).array()
+            positions = SizeSet(np.flatnonzero(inside.ravel()[line - 1]) + 1)
+            yield from (int(line[position - 1]) for position in _boundaries(positions, len(line)))
 
 
 def _boundaries(failing: SizeSet, largest: int) -> list[int]:

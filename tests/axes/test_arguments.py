@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard.run.resize import resized
+from fxguard.run.resize import Resizer
 from fxguard.run.stretch import Span
 from grids import SIGNAL, image, signal
 from support import Net
@@ -26,6 +26,7 @@ def too_short(report):
         (signal(2), {"dims": "batch length"}, r"'batch length' for input 0, whose shape is \(2, 4, 12\)"),
         (signal(2), {"dims": "batch length length"}, "dimension 1 of input 0 is 4 and dimension 2 of input 0 is 12"),
         (signal(2), {"dims": "batch _ _"}, "no input has the axis 'length'"),
+        (signal(2), {"dims": "length _ _"}, "does not say where the batch of input 0 is"),
         (signal(2), {}, "no input is known to have the axis 'length'"),
         (signal(2), {"dims": [SIGNAL, SIGNAL]}, "2 patterns for 1 inputs"),
         (signal(2), {"dims": {"mask": SIGNAL}}, r"dims names \['mask'\]"),
@@ -109,7 +110,7 @@ def test_the_other_ways_in_take_axes():
 
 def at_length(length, *tensors, following):
     spans = {(0, position): {1: Span("length")} for position in following}
-    return resized((tensors, {}), spans, {"length": length})[0]
+    return Resizer((tensors, {}), spans).resized((tensors, {}), spans, {"length": length})[0]
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 40])
@@ -133,3 +134,47 @@ def test_repeated_values_differ_and_keep_their_range():
     x = torch.rand(2, 3, generator=torch.Generator().manual_seed(0))
     (longer,) = at_length(30, x, following=[0])
     assert (longer[:, 1:] != longer[:, :-1]).all() and x.min() <= longer.min() <= longer.max() <= x.max()
+
+
+def test_positions_are_counted_again_from_their_own_start():
+    tokens, positions = torch.randint(3, 9, (2, 6)), torch.tensor([[2, 3, 4, 1, 1, 1], [2, 3, 4, 5, 6, 7]])
+    assert at_length(9, tokens, positions, following=[0, 1])[1].tolist() == [list(range(2, 11))] * 2
+
+
+def test_tokens_that_happen_to_count_stay_in_the_vocabulary():
+    assert at_length(30, torch.arange(6).expand(2, 6), torch.ones(2, 6), following=[0, 1])[0].max() == 5
+
+
+@pytest.mark.parametrize("length", [3, 4, 7, 30])
+def test_each_row_keeps_its_one_end_mark(length):
+    tokens = torch.tensor([[5, 5, 2, 0, 0, 0, 0, 0], [6, 7, 7, 6, 7, 6, 7, 2]])
+    assert (at_length(length, tokens, following=[0])[0] == 2).sum(1).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("lengths", [torch.tensor([[3], [6]]), torch.tensor([3.0, 6.0])], ids=["a column", "floats"])
+def test_the_rows_lengths_are_scaled_in_any_form(lengths):
+    assert torch.equal(at_length(12, torch.rand(2, 6), lengths, following=[0])[1], 2 * lengths)
+
+
+def test_each_tensor_of_lengths_follows_its_own_axis():
+    inputs = (torch.rand(2, 9), torch.rand(2, 6), torch.tensor([9, 3]), torch.tensor([6, 3])), {}
+    spans = {(0, 0): {1: Span("source")}, (0, 1): {1: Span("target")}}
+    made = Resizer(inputs, spans).resized(inputs, spans, {"source": 6, "target": 12})[0]
+    assert made[2].tolist() == [6, 2] and made[3].tolist() == [12, 6]
+
+
+def test_a_target_is_never_taken_for_lengths():
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    batch = (signal(2, 3), torch.tensor([1, 3]))
+    assert fxguard.check(model, batch, loss=F.cross_entropy, dims=SIGNAL, **SMALL).ok
+
+
+def test_the_place_of_each_row_s_last_frame_stays_within_it():
+    model = Net(lambda net, x, last: x[torch.arange(len(x)), :, last])
+    assert fxguard.check(model, (signal(2, 8), torch.tensor([7, 5])), dims=SIGNAL, **SMALL).ok
+
+
+def test_an_unexplained_failure_of_resized_numbers_says_who_made_them():
+    model = Net(lambda net, x, frames: F.avg_pool1d(x, 2).unbind(2)[int(frames.max()) - 1])
+    report = fxguard.check(model, (signal(2, 8), torch.tensor([4, 2])), dims=SIGNAL, **SMALL)
+    assert not report.ok and "the example's, resized" in report.notes[-1]

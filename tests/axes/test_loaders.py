@@ -75,18 +75,41 @@ def test_several_axes_vary_together_only_as_they_do_in_the_data():
     assert report.verdict(length=13, length2=2) == "undecided"
 
 
-@pytest.mark.parametrize(
-    "collate",
-    [
-        lambda samples: (padded(samples), max(map(len, samples))),
-        lambda samples: (padded([sample[: min(map(len, samples))] for sample in samples]), 0),
-    ],
-    ids=["a number tells the length", "it crops"],
-)
-def test_batches_that_cannot_be_resized_faithfully_are_not_swept(collate):
-    model = Net(lambda net, x, length: x.view(len(x), 4, length or -1))
-    report = fxguard.check(model, clips(ONE_IS_ODD, collate, batch_size=2), **EVAL)
-    assert report.ok and report.regions is None
+def test_padding_joins_the_lengths_of_several_samples():
+    def upright_and_lying(samples):
+        height, width = (max(sample.shape[dim] for sample in samples) for dim in (1, 2))
+        return torch.stack([F.pad(each, (0, width - each.shape[2], 0, height - each.shape[1])) for each in samples])
+
+    images = [torch.rand(1, *shape) for shape in [(4, 6), (6, 4), (4, 4)] * 4]
+    loader = DataLoader(images, batch_size=2, shuffle=True, collate_fn=upright_and_lying)
+    report = fxguard.check(Net(lambda net, x: x.flatten(1) + torch.zeros(30)[: x[0].numel()]), loader, **EVAL)
+    assert report.verdict(batch=2, height=6, width=6) == "fails" and report.verdict(height=6, width=4) == "works"
+
+
+def test_a_length_that_no_sample_has_fails_nothing_by_itself():
+    model = Net(lambda net, x: x + torch.zeros(2 ** (int(x.shape[2]) - 1).bit_length()))
+    report = fxguard.check(model, clips([8, 16, 32, 32, 64]), **EVAL)
+    assert report.ok and [report.verdict(length=n) for n in (16, 24)] == ["works", "undecided"]
+
+
+def test_every_batch_that_runs_is_one_of_the_loader_s_own_samples():
+    def with_a_mark(net, x):
+        assert (x[:, 0] == 99).sum() == len(x)
+        return x
+
+    samples = [torch.cat([torch.rand(n // 2, 4), torch.full((1, 4), 99.0), torch.rand(n // 2, 4)]) for n in (2, 4, 20)]
+    assert fxguard.check(Net(with_a_mark), DataLoader(samples, collate_fn=padded), **EVAL).ok
+
+
+def test_a_number_that_tells_the_length_is_right_in_each_batch():
+    model = Net(lambda net, x, length: skip(net, x.view(len(x), 4, length)))
+    report = fxguard.check(model, clips(ONE_IS_ODD, lambda each: (padded(each), max(map(len, each)))), **EVAL)
+    assert verdict_line(report) == "Fails when length is 13."
+
+
+def test_a_loader_that_crops_is_not_swept():
+    loader = clips(ONE_IS_ODD, lambda each: padded([sample[: min(map(len, each))] for sample in each]), batch_size=2)
+    assert fxguard.check(Net(skip), loader, **EVAL).regions is None
 
 
 def test_the_longest_sample_and_its_length_are_one_finding():

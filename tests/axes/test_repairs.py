@@ -108,3 +108,9 @@ def test_a_limit_of_cuda_is_on_the_product_of_the_axes():
         and "when batch × length is at least 65,536" in " ".join(str(report).split())
     )
     assert [report.verdict(batch=32, length=n) for n in (2047, 2048)] == ["works", "repaired"]
+
+
+def test_a_squeeze_still_drops_an_axis_that_is_one_in_the_example():
+    model = Net(lambda net, x: net.fc(torch.nn.functional.avg_pool1d(x, 12).squeeze()).softmax(1)).eval()
+    patched, _ = transformed(model, axes={"length": range(12, 24)})
+    assert patched(signal(1, 20)).shape == (1, 4)

@@ -102,3 +102,10 @@ def test_stored_reports_of_both_versions_give_verdicts():
     first, second = (Report.from_json((stored / f"report-{version}.json").read_bytes()) for version in (1, 2))
     assert first.verdict(batch=117) == "repaired" and first.findings[0].axis == "batch"
     assert [second.verdict(batch=3, side=side) for side in (16, 17)] == ["works", "fails"] and not second.ok
+
+
+def test_a_length_of_one_may_stand_beside_the_multiples():
+    grid = Grid((GRID.axes[0], Axis("side", SizeSet(range(1, 41)), 8)))
+    side = grid.coordinates["side"]
+    region = Region(grid, grid.points((side % 4 > 0) & (side > 1)))
+    assert describe(region, Region(grid, grid.everything)) == "unless side is 1 or a multiple of 4"

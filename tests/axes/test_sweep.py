@@ -158,3 +158,16 @@ def test_intricate_formulas_end_the_proof_and_not_the_check():
     with mock.patch.object(job, "POLICY", Policy(formula_work=5)):
         report = checked(Net(windows).eval())
     assert "0 proven" in report.scope and not report.regions.undecided
+
+
+def test_on_the_meta_device_a_table_leaves_only_the_lengths_past_it_undecided():
+    model = Net(lambda net, x: x + net.table(torch.arange(x.shape[2], device=x.device)).T, table=nn.Embedding(16, 4))
+    report = fxguard.check(model.to("meta"), signal(2), dims=SIGNAL, **options(model))
+    assert verdict_line(report) == "Undecided when length is at least 17." and "meta" in report.regions.reason
+
+
+@pytest.mark.parametrize("kernel", [2, 3, 4])
+def test_pooling_that_rounds_up_is_proven(kernel):
+    model = nn.Sequential(nn.MaxPool1d(kernel, 2, ceil_mode=True), nn.InstanceNorm1d(4))
+    with frugal():
+        assert not checked(model).regions.inferred

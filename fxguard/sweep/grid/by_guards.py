@@ -53,9 +53,10 @@ def _is_pinned(cover: Cover) -> bool:
 
 def _enter_failing(ledger: GridLedger, points: SizeSet, call: CallKey | None) -> None:
     """A run at the first point speaks for them all, since it has torch's own error, with numbers in it."""
-    if not points:
+    first = (points & ledger.runner.runnable).first
+    if not first:
         return
-    witness = _real(ledger, points.first) or ledger.runner.run_without_data(points.first)
+    witness = _real(ledger, first) or ledger.runner.run_without_data(first)
     symptom = witness.symptom
     if symptom is None or (call and (symptom.call is None or symptom.call.key != call)):
         return
@@ -68,12 +69,14 @@ def _enter_working(ledger: GridLedger, proof: Proof, symbolic: Cover) -> None:
     shown = examine_values(ledger, symbolic)
     needs_its_end = has_lookups(symbolic)
     for piece in _pieces(proof, symbolic):
-        if not (piece := piece & shown):
+        piece &= shown
+        runnable = piece & runner.runnable
+        if not runnable:
             continue
         is_usual = runner.grid.number(runner.usual_point) in piece and not runner.cover(runner.reference, piece).symptom
-        known = next((number for number in runner.real if number in piece), piece.first)
+        known = next((number for number in runner.real if number in piece), runnable.first)
         numbers = [] if is_usual else [known]
-        numbers += _far_ends(ledger, piece) if needs_its_end else []
+        numbers += ledger.grid.far_ends(runnable) if needs_its_end else []
         runs = [*filter(None, (_real(ledger, number) for number in numbers)), *_spots(ledger, piece)]
         if any(run.symptom for run in runs):
             continue
@@ -101,16 +104,11 @@ def _real(ledger: GridLedger, number: int) -> Cover | None:
     return None
 
 
-def _far_ends(ledger: GridLedger, points: SizeSet) -> list[int]:
-    """The longest length of each axis, with the other sizes as small as they can be."""
-    grid = ledger.grid
-    return [(points & grid.box({name: [grid.sizes_on(name, points).last]})).first for name in grid.names[1:]]
-
-
 def _spots(ledger: GridLedger, points: SizeSet) -> Iterator[Cover]:
     """Real runs that are cheap enough to make in any case: the ends of a class, and its shortest lengths."""
     runner, grid, policy = ledger.runner, ledger.grid, ledger.policy
-    for number in _far_ends(ledger, points):  # sums that overflow show there first
+    points &= runner.runnable
+    for number in ledger.grid.far_ends(points):  # sums that overflow show there first
         is_cheap = runner.can_afford(number) and runner.cost_at(number) < policy.largest_size_cost
         if is_cheap and ledger.spot_budget > 0 and (cover := _real(ledger, number)):
             ledger.spot_budget -= cover.trace.cost

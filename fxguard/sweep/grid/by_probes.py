@@ -23,7 +23,7 @@ def cover_by_probing(ledger: GridLedger, line: Sequence[Cover], fakeable: bool) 
     runs = _Runs(ledger, fakeable and not has_lookups(reference, counted_too=True))  # fakes run off no table
     budgets = policy.probe_cost, policy.every_size_cost
     prober = Prober(ledger.grid, runs.probe, runs.cost_at, *budgets, has_tables(reference), policy, runner.clock)
-    for number, points in chart(prober, ledger.left, _batch_classes(ledger, line)).items():
+    for number, points in chart(prober, ledger.left & runner.runnable, _batch_classes(ledger, line)).items():
         cover = runs.covers[number]
         ledger.enter(cover, points, cover.basis if points == cover.sizes else Basis.INFERRED)
 

@@ -10,7 +10,7 @@ from ...contract.records import Call, Kind, Role, Value
 from ...core.formula import BATCH, Dim
 from ...grid import BATCH_AXIS
 from ...run.excerpt import Excerpt
-from ...run.fragile import Fragility, fragility, indices
+from ...run.fragile import Fragility, fragility, indices, may_run_off
 from ...run.machine import OutOfMemory
 from ...sizes import SizeSet, union
 from ..pattern import UNKNOWN, Probe
@@ -27,7 +27,7 @@ def examine_values(ledger: GridLedger, symbolic: Cover) -> SizeSet:
     if len(weak.raising) < len(weak.fragile):
         ledger.inferred |= symbolic.sizes
     if ledger.runner.program.is_meta:  # with no values anywhere, only what the size alone may do is in doubt
-        return SizeSet() if weak.lookups else symbolic.sizes
+        return symbolic.sizes - union(map(may_run_off, weak.lookups))
     if not weak.raising:
         return symbolic.sizes
     excerpt = _excerpt(ledger, symbolic, replace(weak, fragile=weak.raising))
@@ -46,7 +46,9 @@ def examine_values(ledger: GridLedger, symbolic: Cover) -> SizeSet:
 def _excerpt(ledger: GridLedger, symbolic: Cover, weak: Fragility) -> Excerpt | None:
     """None if the calls cannot be replayed. Their other operands come from a run of the class's own."""
     runner, grid, excerpt = ledger.runner, ledger.grid, Excerpt(symbolic, weak)
-    number = grid.number(grid.nearest(symbolic.sizes, runner.usual_point))
+    if not (runnable := symbolic.sizes & runner.runnable):
+        return None
+    number = grid.number(grid.nearest(runnable, runner.usual_point))
     point = grid.point(number)
     if not runner.can_run(number) or excerpt.cost_at(point, ledger.policy) > ledger.policy.excerpt_cost:
         return None
@@ -84,11 +86,15 @@ def _replayed(ledger: GridLedger, excerpt: Excerpt, probed: SizeSet) -> SizeSet:
 
 
 def _confirm(ledger: GridLedger, points: SizeSet, label: object) -> bool:
-    """Hold a replay's failure against the model."""
+    """Hold a replay's failure against the model, at both ends: the replay's indices may not suit these lengths."""
+    runner, runnable = ledger.runner, points & ledger.runner.runnable
+    if not runnable or not runner.can_run(runnable.first):
+        return False
+    ends = [end for end in ledger.grid.far_ends(runnable) if runner.cost_at(end) < ledger.policy.probe_cost]
     with contextlib.suppress(OutOfMemory):
-        witness = ledger.runner.run(points.first) if ledger.runner.can_run(points.first) else None
-        if witness and witness.symptom and witness.symptom.call and (witness.symptom.call.key, Kind.RAISES) == label:
-            ledger.enter(witness, points, Basis.PROVEN)
+        runs = [runner.run(number) for number in (runnable.first, *filter(runner.can_run, ends))]
+        if all(run.symptom and run.symptom.call and (run.symptom.call.key, Kind.RAISES) == label for run in runs):
+            ledger.enter(runs[0], points, Basis.PROVEN)
             return True
     return False
 

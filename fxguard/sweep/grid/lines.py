@@ -16,6 +16,7 @@ from ...sizes import Array, SizeSet
 from ..pattern import UNKNOWN, Effort, Label, Pattern, Probe, find_pattern
 
 _NOBODY = 0  # in place of the number of a probe
+_LINES = 4  # about so many share the cost of running every point
 _SECOND_CHANCE = 3  # where the lines are misleading, running every point is worth so many times the usual cost
 
 
@@ -122,7 +123,7 @@ class _Line:
     def pattern(self) -> Pattern:
         prober, usual, last = self.prober, self.grid.axis(self.name).example, self.sizes.last
         shown_at = last if prober.must_reach_the_end else max(prober.policy.shown_at, self.sizes.first + 1, usual)
-        effort = Effort(last, shown_at, prober.probe_cost, prober.every_point_cost)
+        effort = Effort(last, shown_at, prober.probe_cost, prober.every_point_cost / _LINES)
         hints = [self.sizes.first, usual, 2 * usual]
         return find_pattern(self.sizes, self.probe, effort, prober.policy, prober.clock, hints)
 

@@ -26,8 +26,9 @@ _PAIRS = 2  # past the longest run, memory is taken to grow as the square of eac
 class PointRunner:
     """A cover that it gives stands for its own point alone. `line` has made the runs at the example's lengths."""
 
-    def __init__(self, line: Runner, grid: Grid) -> None:
-        self.line, self.grid = line, grid
+    def __init__(self, line: Runner, grid: Grid, runnable: SizeSet) -> None:
+        """There are inputs for the `runnable` points alone."""
+        self.line, self.grid, self.runnable = line, grid, runnable
         self.program, self.policy, self.clock = line.program, line.policy, line.clock
         self.real: dict[int, Trace] = {}
         self.concrete: dict[int, Trace] = {}  # on fake tensors
@@ -45,7 +46,7 @@ class PointRunner:
         def holds(trace: Trace) -> bool:
             return trace not in stale and not self.line.cover(trace).symptom
 
-        result = PointRunner(line, self.grid)
+        result = PointRunner(line, self.grid, self.runnable)
         result.real = {number: trace for number, trace in self.real.items() if holds(trace)}
         result.concrete = {number: trace for number, trace in self.concrete.items() if holds(trace)}
         result.proofs = [proof.past(repaired) for proof in self.proofs if keeps_proofs and holds(proof.trace)]
@@ -151,7 +152,7 @@ class PointRunner:
 
     def _fits(self, number: int, allowance: int, limit: int) -> bool:
         point = self.grid.point(number)
-        if self.program.is_meta or point[BATCH_AXIS] > max(limit, self.reference.size):
+        if self.program.is_meta or number not in self.runnable or point[BATCH_AXIS] > max(limit, self.reference.size):
             return False
         return self.bytes_at(point) <= allowance or all(point[name] <= size for name, size in self.usual_point.items())
 

@@ -35,6 +35,7 @@ class GridSweep:
     undecided: tuple[tuple[SizeSet, str], ...] = ()  # each with its reason
     inferred: SizeSet = field(default_factory=SizeSet)
     kernel_rows: Mapping[Kernel, int] = field(default_factory=dict)
+    left_out: SizeSet = field(default_factory=SizeSet)  # no batch has them, and shapes did not speak for them
 
 
 def sweep_grid(runner: PointRunner, line: Sweep, points: SizeSet) -> GridSweep:
@@ -47,7 +48,8 @@ def sweep_grid(runner: PointRunner, line: Sweep, points: SizeSet) -> GridSweep:
     reason = _decide(ledger, line)
     covers = (ledger.by_trace.pop(example.trace, example), *ledger.by_trace.values())
     failures = [cover.failure for cover in covers if cover.failure and cover.sizes]
-    undecided = [(ledger.left, reason)]
+    left_out = ledger.left - runner.runnable
+    undecided = [(ledger.left - left_out, reason)]
     kernel_rows: Mapping[Kernel, int] = {}
     try:
         hidden, unknown, kernel_rows = line.runner.kernels.examine([c for c in covers if not c.symptom], runner.clock)
@@ -57,7 +59,7 @@ def sweep_grid(runner: PointRunner, line: Sweep, points: SizeSet) -> GridSweep:
         undecided.append((points, machine.reason(error, "probing a kernel")))
     inferred = ledger.inferred | excused | union(failure.sizes for failure in failures if failure.inferred)
     inferred -= SizeSet(runner.real) | ledger.left
-    return GridSweep(runner, points, covers, tuple(failures), tuple(undecided), inferred, kernel_rows)
+    return GridSweep(runner, points, covers, tuple(failures), tuple(undecided), inferred, kernel_rows, left_out)
 
 
 def _excused(line: Sweep) -> SizeSet:
@@ -78,7 +80,7 @@ def _decide(ledger: GridLedger, line: Sweep) -> str:
                     cover_by_proof(ledger)
                 except NeedsData:
                     runner.proves_nothing = not runner.proofs
-            if ledger.left:
+            if ledger.left & runner.runnable:
                 cover_by_probing(ledger, line.covers, fakeable)
     except LoaderRaised as error:
         return str(error)
@@ -86,4 +88,6 @@ def _decide(ledger: GridLedger, line: Sweep) -> str:
         raise
     except (OutOfTime, machine.OutOfMemory, machine.OwnError, Exception) as error:
         return machine.reason(error, "the other lengths")
+    if runner.program.is_meta:
+        return "the model has no data on the meta device, and shapes alone cannot tell"
     return _NOT_SHOWN if runner.clock.left > 0 else machine.reason(OutOfTime(), "the other lengths")
