@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Rule, Study, Value
+from fxguard.rules import Call, Fault, Role, Rule, Study, Value
 
 from .shared.lengths import is_stored, raising_at_some_lengths, roots
 from .shared.shapes import ELEMENTWISE
@@ -49,5 +49,7 @@ def _table(call: Call) -> Value | None:
 
 
 def _holds_positions(index: Value) -> bool:
+    if index.role is Role.INPUT:  # tokens are the same at every length, so these are `position_ids`
+        return True
     makers = (index.source, *index.source.ancestors()) if index.source else ()
     return any(maker.name in _COUNTS for maker in makers) or (bool(makers) and is_stored(index))

@@ -76,3 +76,12 @@ def test_an_output_that_is_never_or_always_as_long_is_not_reported(body):
 def test_a_width_is_not_held_against_the_height():
     report = checked(nn.Conv2d(4, 4, 1).eval(), image, "batch _ height width", axes={"height": 9, "width": 9}, batch=1)
     assert not report.findings
+
+
+def test_positions_that_are_an_input_meet_the_table_s_end():
+    def make(batch, length=12):
+        return signal(batch, length), torch.arange(2, length + 2).expand(batch, length)
+
+    model = Net(lambda net, x, positions: x + net.table(positions).mT, **TABLE).eval()
+    (finding,) = checked(model, make, (SIGNAL, "batch length")).findings
+    assert (finding.code, finding.sizes.first) == ("FXG313", 15)
