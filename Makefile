@@ -25,7 +25,7 @@ test-libraries: $(VENV)/.models
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
-	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/cuda tests/passes tests/models_zoo tests/integration
+	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/axes tests/cuda tests/passes tests/models_zoo tests/integration
 
 # The code that reads and edits bytecode, on each supported Python from conda-forge. Needs micromamba, but no torch.
 test-pythons: $(PYTHONS:%=.venv-%/.bare)

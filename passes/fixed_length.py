@@ -12,8 +12,7 @@ _CUTS = frozenset({"view", "reshape", "unflatten", "pixel_unshuffle"})
 class FixedLength(Rule):
     """A length is written into the model, or an axis is cut into windows that do not divide it.
 
-    A `Linear` after `flatten` takes one image size, and a `view` into windows of 7 takes multiples of 7. This applies
-    only with `axes`.
+    A `Linear` after `flatten` takes one image size, and a `view` into windows of 7 takes multiples of 7.
 
     Not repaired: pooling, padding and cropping give different results.
     """

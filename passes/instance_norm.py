@@ -12,7 +12,7 @@ class InstanceNorm(Rule):
     """InstanceNorm sees one value per channel.
 
     It takes its statistics within each sample, so it raises at any batch size once strides have brought an image down
-    to one pixel, or a clip to one frame. This applies only with `axes`.
+    to one pixel, or a clip to one frame.
 
     Not repaired: one value is its own mean, so the layer would give its bias whatever the input, and hide the loss.
     """

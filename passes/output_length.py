@@ -14,8 +14,7 @@ class OutputLength(Rule):
     """An output is as long as the input at some lengths, and not at others.
 
     A codec or a segmentation network strides down and up again, and silently returns fewer samples or pixels unless
-    the input is a multiple of its total stride. This is a warning, since the caller may allow for it. It applies only
-    with `axes`.
+    the input is a multiple of its total stride. This is a warning, since the caller may allow for it.
 
     Not repaired: padding and cropping are the author's choice.
     """

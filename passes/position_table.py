@@ -16,7 +16,7 @@ class PositionTable(Rule):
     """An input is longer than a table of positions, or does not have the one length that the table has.
 
     A lookup by `arange(length)` runs off the table. A slice such as `table[:, :length]` stops at its end, and the
-    next line meets a tensor that is too short. The same goes for a stored causal mask. This applies only with `axes`.
+    next line meets a tensor that is too short. The same goes for a stored causal mask.
 
     Not repaired: cutting the input, a longer table and interpolating it all change what the model computes.
     """

@@ -13,7 +13,7 @@ class ShortInput(Rule):
     """A kernel is longer than its input.
 
     Each stride shortens what the next layer gets, so a short clip or a small image runs out on the way down. Pooling
-    windows, `unfold`, `stft` and reflected padding have such a least length too. This applies only with `axes`.
+    windows, `unfold`, `stft` and reflected padding have such a least length too.
 
     Not repaired: whether to pad such a sample or to leave it out is the author's choice.
     """

@@ -14,7 +14,7 @@ class SkipMismatch(Rule):
     """Two paths that are joined have other lengths, as a U-Net's skip and its upsampled twin do.
 
     Halving rounds down and doubling does not undo that, so the two match only where the input is a multiple of the
-    total stride. This applies only with `axes`.
+    total stride.
 
     Not repaired: padding the input, cropping the skip and resizing to it give different results.
     """

@@ -259,9 +259,10 @@ def _repair_changes(study: Study, run: Run, plan: list[tuple[Site, Repair]]) -> 
     before, after = witness.failure, trial.failure
     if before is None:
         # A model written for one sample squeezes its batch on purpose, and works at no other size.
-        others_work = any(not other.failure and other.point != run.point for other in study.runs) or bool(
-            run.case.force
-        )
+        others = [
+            other for other in study.runs if other.size != run.size or (run.size > 1 and other.point != run.point)
+        ]
+        others_work = any(not other.failure for other in others) or bool(run.case.force)
         return after is None and others_work and not trial.same_output(witness)
     if after is None:
         return True

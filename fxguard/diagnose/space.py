@@ -14,6 +14,7 @@ import numpy as np
 
 from ..batches import Batches
 from ..core.policy import Policy
+from ..errors import UsageError
 from ..grid import BATCH_AXIS, Axis, Grid
 from ..loader.data import Data
 from ..loader.lengths import Varying, varying
@@ -73,6 +74,10 @@ class OtherAxes:
 
     def space(self, example: Example, batches: Batches, policy: Policy) -> Space | None:
         """The example's own lengths are always among the points."""
+        if example.stretch is None and self.sizes and self.varying is None:
+            raise UsageError(
+                f"the loader's batches cannot be given another {next(iter(self.sizes))!r} by themselves: pass dims too"
+            )
         if example.stretch is None:
             return None
         others = [Axis(name, self.sizes[name] | [length], length) for name, length in example.stretch.lengths.items()]
@@ -111,10 +116,15 @@ def of_data(
     """With no `dims`, the axes are those that vary in the data. `batch_sizes` is the number of those to be checked."""
     dims = options.get("dims")
     found = None if dims is not None or axes == {} else varying(data, policy)
-    if found is None or not set(axes or ()) <= set(found.places):
+    if found and (unknown := set(axes or ()) - set(found.places)):
+        raise UsageError(
+            f"no input is known to have the axis {min(unknown)!r}: pass dims to say where it lies, or one of the "
+            f"loader's own axes, which are {', '.join(found.places)}"
+        )
+    if found is None:
         return OtherAxes(stretching.by_dims(ways, axes or {}, dims, options.get("loss") is not None), axes or {})
     sizes = {**found.sizes, **(axes or {})}
     if axes or batch_sizes * math.prod(len(each) + 1 for each in sizes.values()) <= LARGEST:
-        with contextlib.suppress(LoaderRaised):
+        with contextlib.nullcontext() if axes else contextlib.suppress(LoaderRaised):
             return OtherAxes(stretching.by_data(ways, found, resizes=bool(axes)), sizes, None if axes else found)
     return OtherAxes(ways, {})

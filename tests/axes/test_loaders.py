@@ -123,3 +123,14 @@ def test_a_guard_stops_a_run_that_fails_at_another_length():
     step = step_of(model, None, lambda net, batch: net.fc(net(batch).mT).sum())
     with pytest.raises(RunWouldFail, match="multiple of 2"):
         Guard(device="cpu").protect(model, Task("training", clips(ONE_IS_ODD), step, True, Length()))
+
+
+def test_an_axis_that_the_loader_lacks_is_named_beside_its_own():
+    with pytest.raises(fxguard.UsageError, match="the axis 'time'.* which are length"):
+        fxguard.check(Net(skip), clips(ONE_IS_ODD), axes={"time": 20}, **EVAL)
+
+
+def test_an_axis_that_was_asked_for_is_never_passed_over():
+    loader = clips(ONE_IS_ODD, lambda each: (padded(each), [len(sample) for sample in each]))
+    with pytest.raises(fxguard.UsageError, match="another 'length' by themselves"):
+        fxguard.check(Net(lambda net, x, lengths: x), loader, axes={"length": 20}, **EVAL)
