@@ -83,7 +83,7 @@ class Policy:
     most_pinned_classes: int = 3  # that work at one length alone, as in a loop over time
     formula_work: int = 250  # divisions in the lengths that torch's fake kernels get; past this, sympy takes minutes
     formula_work_in_all: int = 500  # past this, the classes that are left are quicker to probe
-    spots_on_an_axis: int = 4  # the shortest lengths of a class, which run for real if that is cheap
+    spots_on_an_axis: int = 4  # the smallest sizes of a region, which run for real if that is cheap
     most_batch_classes: int = 4  # batch sizes at which the lines of the other axes are probed
     excerpt_every_point_cost: int = 4000  # for one class
     most_loader_axes: int = 3

@@ -171,3 +171,10 @@ def test_pooling_that_rounds_up_is_proven(kernel):
     model = nn.Sequential(nn.MaxPool1d(kernel, 2, ceil_mode=True), nn.InstanceNorm1d(4))
     with frugal():
         assert not checked(model).regions.inferred
+
+
+def test_a_fault_of_batch_times_length_is_not_inferred_from_one_batch_size():
+    model = Net(reading(lambda net, x: x[:, 0].reshape(-1, 4))).eval()
+    with frugal():
+        report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model, batch=9, axes={"length": 40}))
+    assert report.verdict(batch=7, length=22) != "works" and report.verdict(batch=8, length=23) != "fails"

@@ -17,6 +17,7 @@ from ..pattern import UNKNOWN, Effort, Label, Pattern, Probe, find_pattern
 
 _NOBODY = 0  # in place of the number of a probe
 _LINES = 4  # about so many share the cost of running every point
+_ALWAYS_TESTED = 2  # batch sizes; the others only where that is cheap
 _SECOND_CHANCE = 3  # where the lines are misleading, running every point is worth so many times the usual cost
 
 
@@ -156,11 +157,11 @@ def _tests(prober: Prober, part: SizeSet, edges: Sequence[int]) -> Iterator[int]
     places = [*itertools.product(*((sizes.first, sizes.last) for sizes in lengths))]
     places.append(tuple((sizes.first + sizes.last) // 2 | 1 for sizes in lengths))
     places += [tuple(grid.point(number).values())[1:] for number in edges]
-    next_batch = batches.above(batches.first).first or batches.first
-    for place in dict.fromkeys(places):
-        for size in dict.fromkeys((batches.first, next_batch, batches.last)):
-            target = dict(zip(grid.names[1:], place, strict=True))
-            number = grid.number(grid.nearest(part, {**target, BATCH_AXIS: size}))
-            share = 1 if size != batches.last or size == batches.first else prober.policy.cheap_share
-            if prober.cost_at(number) <= share * prober.probe_cost:
-                yield number
+    # A view of batch times length into groups works at a batch that the group divides, whatever the length.
+    sizes = dict.fromkeys((*batches.array()[: prober.policy.spots_on_an_axis].tolist(), batches.last))
+    for place, (turn, size) in itertools.product(dict.fromkeys(places), enumerate(sizes)):
+        target = dict(zip(grid.names[1:], place, strict=True))
+        number = grid.number(grid.nearest(part, {**target, BATCH_AXIS: size}))
+        share = 1 if turn < _ALWAYS_TESTED else prober.policy.cheap_share
+        if prober.cost_at(number) <= max(share * prober.probe_cost, prober.policy.trifling_cost):
+            yield number
