@@ -80,7 +80,7 @@ def test_padding_joins_the_lengths_of_several_samples():
         height, width = (max(sample.shape[dim] for sample in samples) for dim in (1, 2))
         return torch.stack([F.pad(each, (0, width - each.shape[2], 0, height - each.shape[1])) for each in samples])
 
-    images = [torch.rand(1, *shape) for shape in [(4, 6), (6, 4), (4, 4)] * 4]
+    images = [torch.rand(1, *shape) for shape in [(4, 4)] * 20 + [(4, 6), (6, 4)]]
     loader = DataLoader(images, batch_size=2, shuffle=True, collate_fn=upright_and_lying)
     report = fxguard.check(Net(lambda net, x: x.flatten(1) + torch.zeros(30)[: x[0].numel()]), loader, **EVAL)
     assert report.verdict(batch=2, height=6, width=6) == "fails" and report.verdict(height=6, width=4) == "works"

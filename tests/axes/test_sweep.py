@@ -40,6 +40,12 @@ def test_a_corner_fails_though_both_lines_through_the_example_work():
     assert verdict_line(report) == "Fails at batch 1 when length is at most 4."
 
 
+def test_a_nan_that_no_shape_shows_is_found_at_each_length_that_has_it():
+    with frugal():
+        report = checked(Net(lambda net, x: x[..., ::4].std(2)))
+    assert verdict_line(report) == "Fails when length is at most 4."
+
+
 def test_a_wide_grid_takes_one_symbolic_run_for_each_path():
     model = strided_norm().append(nn.Conv1d(4, 4, 5))
     with mock.patch.object(symbolic_grid, "run_on_fakes", wraps=symbolic_grid.run_on_fakes) as symbolic:
