@@ -29,6 +29,10 @@ class Axis:
     sizes: SizeSet
     example: int  # the size that it has in the example
 
+    def position(self, size: int) -> int:
+        """Where one of its sizes stands among them, from 0."""
+        return len(self.sizes.up_to(size)) - 1
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -91,7 +95,7 @@ class Grid:
         """0 for a point outside the grid."""
         if any(point[axis.name] not in axis.sizes for axis in self.axes):
             return 0
-        positions = [len(axis.sizes.up_to(point[axis.name])) - 1 for axis in self.axes]
+        positions = [axis.position(point[axis.name]) for axis in self.axes]
         return int(np.ravel_multi_index(positions, self.shape)) + 1
 
     def point(self, number: int) -> dict[str, int]:
@@ -135,5 +139,9 @@ def require_small_enough(sizes: Mapping[str, SizeSet]) -> None:
 
 
 def spell(size: int, lengths: Lengths = ()) -> str:
-    """One point, as in "batch 2, side 64"."""
-    return ", ".join(f"{name} {length}" for name, length in ((BATCH_AXIS, size), *lengths))
+    return spell_point({BATCH_AXIS: size, **dict(lengths)})
+
+
+def spell_point(point: Point) -> str:
+    """As in "batch 2, side 64"."""
+    return ", ".join(f"{name} {size}" for name, size in point.items())

@@ -83,7 +83,7 @@ class Varying:
         mask = np.where(grid.coordinates[BATCH_AXIS] >= len(self.places), mixed, alone)
         for size, own in self._own_batches.items():
             if size in grid.axes[0].sizes:
-                mask[len(grid.axes[0].sizes.up_to(size)) - 1] &= self._marked(grid, np.array(own))
+                mask[grid.axes[0].position(size)] &= self._marked(grid, np.array(own))
         return grid.points(mask)
 
     def _marked(self, grid: Grid, lengths: Array) -> Mask:

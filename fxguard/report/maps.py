@@ -126,7 +126,7 @@ def _layers(report: Results, regions: Regions) -> dict[str, dict[str, SizeSet]]:
 
 
 def _plane(grid: Grid, points: SizeSet, fixed: dict[str, int]) -> Mask:
-    index = [len(axis.sizes.up_to(fixed[axis.name])) - 1 if axis.name in fixed else slice(None) for axis in grid.axes]
+    index = [axis.position(fixed[axis.name]) if axis.name in fixed else slice(None) for axis in grid.axes]
     return grid.mask(points)[tuple(index)]
 
 

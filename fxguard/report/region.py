@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..grid import BATCH_AXIS, Axis, Grid, Point
+from ..grid import BATCH_AXIS, Axis, Grid, Point, spell_point
 from ..sizes import Mask, SizeSet
 
 Box = dict[str, SizeSet]  # all points that have one of these sizes on each of these axes
@@ -100,7 +100,7 @@ def _the_rest(grid: Grid, points: SizeSet, care: SizeSet, is_all: bool) -> list[
     boxes = list(itertools.islice(_boxes(grid, points), _MOST_BOXES + 1))
     if len(boxes) <= _MOST_BOXES:
         return [_as_one_box(grid, grid.box(box), care) for box in boxes]
-    first = ", ".join(f"{name} {size}" for name, size in grid.point(points.first).items())
+    first = spell_point(grid.point(points.first))
     return [f"at {len(points):,} {'' if is_all else 'more '}points, of which the first is {first}"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..batches import runs_of
+from ..grid import spell_point
 from ..sizes import SizeSet
 from .model import Difference, Finding, Regions, Results, fails_anywhere, undecided_anywhere
 from .region import Region, describe
@@ -54,8 +55,7 @@ def _nearest(finding: Finding, regions: Regions) -> str:
         sizes = grid.sizes_on(name, working & grid.line(name, start))
         if nearest := [size for size in (sizes.up_to(start[name]).last, sizes.above(start[name]).first) if size]:
             found.append(f"{name} {' or '.join(map(str, nearest))}")
-    point = ", ".join(f"{name} {size}" for name, size in start.items())
-    return f"in place of {point}: {'; '.join(found)}" if found else ""
+    return f"in place of {spell_point(start)}: {'; '.join(found)}" if found else ""
 
 
 def place(finding: Finding, report: Results) -> str:

@@ -5,14 +5,12 @@ Whatever a real run contradicts stays in the ledger, for the probes.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 
 from ...contract.cover import Basis, Cover
 from ...contract.records import CallKey
 from ...core.formula import Dim
 from ...grid import BATCH_AXIS
-from ...run.machine import OutOfMemory
 from ...run.symbolic_grid import Proof
 from ...sizes import SizeSet
 from ..by_guards import telling_lengths
@@ -56,7 +54,7 @@ def _enter_failing(ledger: GridLedger, points: SizeSet, call: CallKey | None) ->
     first = (points & ledger.runner.runnable).first
     if not first:
         return
-    witness = _real(ledger, first) or ledger.runner.run_without_data(first)
+    witness = ledger.runner.run_if_it_fits(first) or ledger.runner.run_without_data(first)
     symptom = witness.symptom
     if symptom is None or (call and (symptom.call is None or symptom.call.key != call)):
         return
@@ -77,7 +75,7 @@ def _enter_working(ledger: GridLedger, proof: Proof, symbolic: Cover) -> None:
         known = next((number for number in runner.real if number in piece), runnable.first)
         numbers = [] if is_usual else [known]
         numbers += ledger.grid.far_ends(runnable) if needs_its_end else []
-        runs = [*filter(None, (_real(ledger, number) for number in numbers)), *_spots(ledger, piece)]
+        runs = [*filter(None, map(runner.run_if_it_fits, numbers)), *_spots(ledger, piece)]
         if any(run.symptom for run in runs):
             continue
         for run in runs:
@@ -97,20 +95,13 @@ def _pieces(proof: Proof, symbolic: Cover) -> list[SizeSet]:
     return pieces
 
 
-def _real(ledger: GridLedger, number: int) -> Cover | None:
-    with contextlib.suppress(OutOfMemory):
-        if number in ledger.runner.real or ledger.runner.can_run(number):
-            return ledger.runner.run(number)
-    return None
-
-
 def _spots(ledger: GridLedger, points: SizeSet) -> Iterator[Cover]:
     """Real runs that are cheap enough to make in any case: the ends of a class, and its shortest lengths."""
     runner, grid, policy = ledger.runner, ledger.grid, ledger.policy
     points &= runner.runnable
     for number in ledger.grid.far_ends(points):  # sums that overflow show there first
         is_cheap = runner.can_afford(number) and runner.cost_at(number) < policy.largest_size_cost
-        if is_cheap and ledger.spot_budget > 0 and (cover := _real(ledger, number)):
+        if is_cheap and ledger.spot_budget > 0 and (cover := runner.run_if_it_fits(number)):
             ledger.spot_budget -= cover.trace.cost
             yield cover
     if ledger.spot_budget <= 0:
@@ -120,6 +111,6 @@ def _spots(ledger: GridLedger, points: SizeSet) -> Iterator[Cover]:
         lengths = grid.sizes_on(name, points).array()[: policy.spots_on_an_axis].tolist()
         numbers += [grid.number(grid.nearest(points, {name: n, BATCH_AXIS: runner.reference.size})) for n in lengths]
     for number in numbers:
-        if runner.cost_at(number) < ledger.spot_budget and (cover := _real(ledger, number)):
+        if runner.cost_at(number) < ledger.spot_budget and (cover := runner.run_if_it_fits(number)):
             ledger.spot_budget -= cover.trace.cost
             yield cover

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 from ...contract.cover import Basis, Cover
 from ...contract.records import Case
-from ...run.machine import OutOfMemory
 from ...run.recorder import NeedsData
 from ...sizes import SizeSet, union
 from ..pattern import UNKNOWN, Probe
@@ -67,6 +65,4 @@ class _Runs:
                 return self.runner.run_without_data(number)
             except NeedsData:
                 self.fakeable = False
-        with contextlib.suppress(OutOfMemory):
-            return self.runner.run(number) if number in self.runner.real or self.runner.can_run(number) else None
-        return None
+        return self.runner.run_if_it_fits(number)

@@ -82,6 +82,12 @@ class PointRunner:
             self.real[number] = known or run_fairly(self.program, case, self.reference, self.clock)
         return self._cover(self.real[number], number)
 
+    def run_if_it_fits(self, number: int) -> Cover | None:
+        with contextlib.suppress(OutOfMemory):
+            if number in self.real or self.can_run(number):
+                return self.run(number)
+        return None
+
     def run_without_data(self, number: int) -> Cover:
         if number not in self.concrete:
             case, line = self.case(number), self.line
@@ -135,11 +141,8 @@ class PointRunner:
         return trace.bytes * math.prod(growth)
 
     def cost_at(self, number: int) -> float:
-        return self.cost_of(self.grid.point(number))
-
-    def cost_of(self, point: Point) -> float:
         """Roughly what a real run costs."""
-        more = max(self.bytes_at(point) - self.reference.bytes, 0)
+        more = max(self.bytes_at(self.grid.point(number)) - self.reference.bytes, 0)
         return self.reference.cost + self.policy.cost(0, int(more), self.program.training) - self.policy.cost_of_a_run
 
     def can_afford(self, number: int) -> bool:
