@@ -47,6 +47,10 @@ def is_users(frame: FrameType) -> bool:
     return not (standard or file.startswith((_TORCH, "<eval_with_key")) or _is_ours(frame))
 
 
+def is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in {*_TRUSTED, "fxguard"}
+
+
 @contextlib.contextmanager
 def profiled(observer: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
     previous: Any = sys.getprofile()
@@ -141,6 +145,14 @@ class Locator:
             frames.append((frame, frame.f_lasti, frame.f_lineno))
             frame = frame.f_back
         return self.place(frames)
+
+    def note_namespace(self, frame: FrameType | None) -> None:
+        """Note the globals of the user's innermost frame, which may make no call that is placed."""
+        while frame is not None and frame.f_code is not take_step.__code__:
+            _, users, _, _ = self._kinds.get(id(frame.f_code)) or self._classify(frame)
+            if users:
+                return
+            frame = frame.f_back
 
     def place(self, frames: Sequence[Frame]) -> tuple[Site, Location]:
         """The site and the user's line for a stack, innermost frame first."""

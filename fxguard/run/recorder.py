@@ -28,6 +28,7 @@ from .program import Program
 from .step import Watcher
 from .weights import Weights
 
+_READS_A_SIZE = frozenset({"__len__", "size", "shape", "numel", "nelement"})
 _METADATA = frozenset({
     "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
     "__len__", "__hash__", "__set__", "element_size", "get_device", "_set_grad_enabled", "device", "storage_offset",
@@ -117,14 +118,12 @@ class Recorder(TorchFunctionMode, Watcher):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name == "__get__":
+        is_attribute = name == "__get__"
+        if is_attribute:
             name = getattr(func.__self__, "__name__", "")
-            if name not in _VIEW_ATTRIBUTES:
-                return func(*args, **kwargs)
-        if name == "__len__":
-            with machine.own_code():
-                self.locator.here(sys._getframe())  # notes the caller's globals
-        if name in _METADATA or self._inside is not None:
+        if name in _READS_A_SIZE:
+            self.locator.note_namespace(sys._getframe())
+        if name in _METADATA or self._inside is not None or (is_attribute and name not in _VIEW_ATTRIBUTES):
             return func(*args, **kwargs)
         return self._record(func, name, func, args, kwargs)
 

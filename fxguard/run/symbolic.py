@@ -22,6 +22,7 @@ from ..sizes import SizeSet
 from .machine import OutOfMemory
 from .program import Program
 from .recorder import NeedsData, Recorder
+from .shadows import shadowed_builtins
 from .step import take_step
 
 #: Gives a kernel's result on fake arguments without calling it.
@@ -118,7 +119,7 @@ def run_on_fakes(
         recorder = _FakeRecorder(program, model, case, invoker)
         recorder.symbols, recorder.watch_extensions, recorder.clock = symbols, guarded, program.clock
         try:
-            with symbolic_len([namespace for trace in invoker.earlier for namespace in trace.namespaces]):
+            with shadowed_builtins([namespace for trace in invoker.earlier for namespace in trace.namespaces]):
                 take_step(model, inputs, case, recorder)
         except NeedsData as error:
             error.trace = recorder.trace()
@@ -147,25 +148,6 @@ class _FakeRecorder(Recorder):
         if private.is_fake_limitation(error):
             raise NeedsData(describe(error)) from error
         super().failed(error, in_backward)
-
-
-@contextlib.contextmanager
-def symbolic_len(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """The built-in `len` must return an int, which would pin the batch. Shadow it in the model's Python modules."""
-
-    def length(value: Any) -> Any:
-        return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() and private.faking() else len(value)
-
-    shadowed = []
-    try:
-        for namespace in namespaces:
-            if "len" not in namespace:
-                shadowed.append(namespace)
-                namespace["len"] = length
-        yield
-    finally:
-        for namespace in shadowed:
-            namespace.pop("len", None)
 
 
 class Invoker:
