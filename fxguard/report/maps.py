@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from ..grid import BATCH_AXIS, Axis, Grid
-from ..sizes import Array, Mask, SizeSet, union
+from ..sizes import Mask, SizeSet, union
+from .cells import Side, runs
 from .model import Regions, Results
 
-T = TypeVar("T")
 _MOST_BATCH_ROWS, _MOST_ROWS, _MOST_COLUMNS = 20, 100, 640
 _SINGLE = 8  # the smallest sizes get a row or a column each, since most faults lie there
 _ROW_TICKS, _COLUMN_TICKS = 6, 7
@@ -29,37 +28,6 @@ class Patch:
     height: int
     state: str
     title: str
-
-
-@dataclass(frozen=True)
-class Side:
-    """One axis of a map, in cells."""
-
-    name: str
-    sizes: Array
-    edges: Array  # the positions among the sizes at which cells start, and their end
-
-    @staticmethod
-    def of(axis: Axis, most: int) -> Side:
-        count = len(axis.sizes)
-        edges = np.arange(count + 1)
-        if count > most:
-            wide = np.geomspace(_SINGLE, count, most - _SINGLE + 1).round().astype(int)
-            edges = np.unique(np.concatenate([np.arange(_SINGLE), wide]))
-        return Side(axis.name, axis.sizes.array(), edges)
-
-    def __len__(self) -> int:
-        return len(self.edges) - 1
-
-    def extent(self, start: int, stop: int) -> str:
-        low, high = self.sizes[self.edges[start]], self.sizes[self.edges[stop] - 1]
-        return f"{self.name} {low}" if low == high else f"{self.name} {low} to {high}"
-
-    def ticks(self, most: int) -> list[tuple[float, str]]:
-        """Labels, each with its position in percent."""
-        cells = np.unique(np.linspace(0, len(self) - 1, most).round().astype(int)).tolist()
-        labels = [self.sizes[-1] if cell == len(self) - 1 else self.sizes[self.edges[cell]] for cell in cells]
-        return [(100 * (cell + 0.5) / len(self), f"{label:,}") for cell, label in zip(cells, labels, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -88,8 +56,8 @@ def maps(report: Results) -> Iterator[Map]:
     for down, across in itertools.combinations(grid.axes, 2):
         fixed = {name: size for name, size in centre.items() if name not in (down.name, across.name)}
         where = "".join(f", at {name} {size}" for name, size in fixed.items())
-        rows = Side.of(down, _MOST_BATCH_ROWS if down.name == BATCH_AXIS else _MOST_ROWS)
-        columns = Side.of(across, _MOST_COLUMNS)
+        rows = _side(down, _MOST_BATCH_ROWS if down.name == BATCH_AXIS else _MOST_ROWS)
+        columns = _side(across, _MOST_COLUMNS)
         for when, layers in _layers(report, report.regions).items():
             patches = [
                 patch
@@ -97,6 +65,10 @@ def maps(report: Results) -> Iterator[Map]:
                 for patch in _patches(state, _plane(grid, points, fixed), rows, columns)
             ]
             yield Map(f"{when}{down.name} against {across.name}{where}", rows, columns, patches)
+
+
+def _side(axis: Axis, most: int) -> Side:
+    return Side.of(axis.name, axis.sizes, most, _SINGLE, most - _SINGLE)
 
 
 def _corners(regions: Regions) -> SizeSet:
@@ -134,18 +106,9 @@ def _patches(state: str, plane: Mask, rows: Side, columns: Side) -> Iterator[Pat
     counts = np.add.reduceat(np.add.reduceat(plane, rows.edges[:-1], 0, int), columns.edges[:-1], 1)
     is_full = counts == np.outer(np.diff(rows.edges), np.diff(columns.edges))
     fills = (counts > 0).astype(int) + is_full
-    for row, top, bottom in _runs(map(tuple, fills.tolist())):
-        for fill, left, right in _runs(row):
+    for row, top, bottom in runs(map(tuple, fills.tolist())):
+        for fill, left, right in runs(row):
             if fill:
                 some = "" if is_full[top, left] else " some"
                 title = f"{state}{some and ' in part'}: {rows.extent(top, bottom)}, {columns.extent(left, right)}"
                 yield Patch(left, len(rows) - bottom, right - left, bottom - top, state + some, title)
-
-
-def _runs(items: Iterable[T]) -> Iterator[tuple[T, int, int]]:
-    """Each item that is repeated in a row, with where that starts and stops."""
-    start = 0
-    for item, same in itertools.groupby(items):
-        stop = start + len(list(same))
-        yield item, start, stop
-        start = stop
