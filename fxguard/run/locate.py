@@ -48,7 +48,8 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_users_module(name: str) -> bool:
-    return name.partition(".")[0] not in {*_TRUSTED, "fxguard"}
+    package = name.partition(".")[0]
+    return package not in _TRUSTED and package != "fxguard"
 
 
 @contextlib.contextmanager
