@@ -89,8 +89,7 @@ def _is_an_error_term(call: Call, high: Value, low: Value) -> bool:
 
 
 def _is_learnt(value: Value) -> bool:
-    makers = [value.source, *value.source.ancestors()] if value.source else []
-    return any(operand.role is Role.PARAMETER for call in makers for operand in call.inputs)
+    return any(operand.role is Role.PARAMETER for call in value.makers() for operand in call.inputs)
 
 
 def _is_only_size(study: Study, call: Call) -> bool:
@@ -123,7 +122,7 @@ def _meets_a_table(study: Study, call: Call) -> bool:
             for value in user.inputs:
                 source = value.source
                 is_other_table = source and source not in own and sum(study.varying(user, value)) > 1
-                if source and is_other_table and any(c.name in _TABLES for c in (source, *source.ancestors())):
+                if is_other_table and any(c.name in _TABLES for c in value.makers()):
                     return True
         if not start.run.raised:
             break

@@ -51,5 +51,5 @@ def _table(call: Call) -> Value | None:
 def _holds_positions(index: Value) -> bool:
     if index.role is Role.INPUT:  # tokens are the same at every length, so these are `position_ids`
         return True
-    makers = (index.source, *index.source.ancestors()) if index.source else ()
+    makers = index.makers()
     return any(maker.name in _COUNTS for maker in makers) or (bool(makers) and is_stored(index))

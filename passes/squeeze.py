@@ -192,8 +192,7 @@ def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Line]) -> li
     repaired, found = dict(trial.outputs()), {}
     for path, value in witness.outputs():
         if value.source and path in repaired and repaired[path].rank != value.rank:
-            makers = (value.source, *value.source.ancestors())
-            causes = {call.location for call in makers if call.name in _NAMES and call.location in lines}
+            causes = {call.location for call in value.makers() if call.name in _NAMES and call.location in lines}
             if len(causes) == 1:
                 found.update({location: lines[location] for location in causes})
     return list(found.values())

@@ -106,6 +106,10 @@ class Value(tree.Leaf):
     def is_empty(self) -> bool:
         return 0 in self.shape
 
+    def makers(self) -> list[Call]:
+        """Its source and the calls whose results reach that, latest first. Empty if no call made it."""
+        return [self.source, *self.source.ancestors()] if self.source else []
+
     def spell(self, size: int) -> str:
         """The shape, with B for a first axis that is as long as the batch."""
         lengths = [str(n.formula if isinstance(n, Dim) else n) for n in self.shape]

@@ -79,7 +79,7 @@ class Fragility:
         if len(self.lookups) < len(self.fragile):
             return False
         numbers = [v for call in self.lookups for v in call.inputs if not v.dtype.is_floating_point]
-        makers = [call for index in numbers if index.source for call in (index.source, *index.source.ancestors())]
+        makers = [call for index in numbers for call in index.makers()]
         operands = [*numbers, *(value for call in makers for value in call.inputs)]
         return all(value.role is not Role.INPUT for value in operands) and not any("rand" in c.name for c in makers)
 

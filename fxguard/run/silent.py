@@ -38,7 +38,7 @@ def _non_finite(program: Program, trace: Trace, product: Product) -> Symptom:
     suspects = [call for call in watched.calls if call.non_finite]
     output = next((v for path, v in watched.outputs() if tree.spell("output", path) == product), None)
     if output is not None and output.source is not None:  # some NaNs are made and then masked
-        reaching = {output.source, *output.source.ancestors()}
+        reaching = set(output.makers())
         suspects = [call for call in suspects if call in reaching]
     culprit = trace.by_key.get(suspects[0].key) if suspects else None
     if culprit is not None:

@@ -114,14 +114,12 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
             if value.source and value.source.name in (*_RESHAPES, "__getitem__") and not value.source.selects:
                 frontier += value.source.inputs[:1]
     compared = mask.source.inputs if mask.source and mask.source.name in ("eq", "__eq__", "ne", "__ne__") else []
-    makers = [mask.source, *mask.source.ancestors()] if mask.source else []
-    if not any(value.role is Role.INPUT for value in (mask, *(v for c in makers for v in c.inputs))):
+    if not any(value.role is Role.INPUT for value in (mask, *(v for c in mask.makers() for v in c.inputs))):
         return True  # a constant, such as the identity
     if len(compared) == 2 and any(all(_reaches(origin, side) for side in compared) for origin in origins):
         return True  # labels against themselves
     for origin in origins:  # as in x[x == x.max()], or a loop over labels.unique()
-        earlier = [origin.source, *origin.source.ancestors()] if origin.source else []
-        if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in earlier):
+        if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in origin.makers()):
             return True
     reads = call.run.reads
     position = reads.index(call)
@@ -136,7 +134,7 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
 
 
 def _reaches(start: Value, end: Value) -> bool:
-    return start is end or bool(end.source and any(start in c.inputs for c in (end.source, *end.source.ancestors())))
+    return start is end or any(start in c.inputs for c in end.makers())
 
 
 def _is_assertion(call: Call) -> bool:

@@ -47,8 +47,7 @@ def raising_at_some_lengths(study: Study) -> Iterator[ByLength]:
 
 def roots(value: Value) -> list[Value]:
     """The tensors that this one is made from, and that no call made."""
-    makers = (value.source, *value.source.ancestors()) if value.source else ()
-    return [each for each in (value, *(v for call in makers for v in call.inputs)) if each.source is None]
+    return [each for each in (value, *(v for call in value.makers() for v in call.inputs)) if each.source is None]
 
 
 def is_stored(value: Value) -> bool:

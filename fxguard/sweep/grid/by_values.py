@@ -103,8 +103,7 @@ def has_lookups(cover: Cover, counted_too: bool = False) -> bool:
     """Whether a table is looked up by stored positions, of which shapes say nothing, or else by counted ones."""
     for call in cover.calls:
         for index, _ in indices(call):
-            makers = (index.source, *index.source.ancestors()) if index.source else ()
-            if any(_cuts_a_table(maker) or (counted_too and maker.name in _COUNTS) for maker in makers):
+            if any(_cuts_a_table(maker) or (counted_too and maker.name in _COUNTS) for maker in index.makers()):
                 return True
     return False
 
