@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from . import callbacks, rules, testing
+    from . import callbacks, nn, rules, testing
     from .api import as_pass, check, compile, transform
     from .backend import backend_report
     from .batches import Epoch
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "callbacks", "check",
-    "compile", "rules", "testing", "transform",
+    "compile", "nn", "rules", "testing", "transform",
 ]  # fmt: skip
 
 # In a checkout, `passes` and `models_zoo` lie beside this package. Installing moves them inside it.
@@ -37,7 +37,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "rules", "testing"):
+    if name in ("callbacks", "nn", "rules", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

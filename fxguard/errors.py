@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
+
 
 class UsageError(ValueError):
     """An argument cannot be used. The message names the cause and what to pass instead."""
@@ -26,3 +29,8 @@ def describe(error: BaseException) -> str:
     if len(text) > 400:
         text = text[:397] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    (nearest,) = difflib.get_close_matches(str(key).lower(), list(known), n=1, cutoff=0)
+    return f"unknown key {key!r}: the nearest is {nearest!r}"

@@ -6,11 +6,13 @@ A saved model imports this for its repairs, so nothing here may import the analy
 from . import runtime
 from .contract.cover import Cover as Run
 from .contract.cover import Failure
+from .contract.edits import Edit
 from .contract.faults import Evidence, Fault, Rewrite, Rule
 from .contract.kernel import Kernel, Probes
 from .contract.listener import Listener
 from .contract.records import At, Call, Case, Kind, Role, Value
 from .contract.study import Study
+from .contract.written import Written
 from .core import tree
 from .core.formula import Dim
 from .core.location import Location
@@ -19,7 +21,7 @@ from .repair import Repair, Site
 from .sizes import SizeSet, union
 
 __all__ = [
-    "At", "Call", "Case", "Dim", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location", "PatchError",
-    "Probes", "Repair", "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError", "Value", "runtime",
-    "tree", "union",
+    "At", "Call", "Case", "Dim", "Edit", "Evidence", "Failure", "Fault", "Kernel", "Kind", "Listener", "Location",
+    "PatchError", "Probes", "Repair", "Rewrite", "Role", "Rule", "Run", "Site", "SizeSet", "Study", "UsageError",
+    "Value", "Written", "runtime", "tree", "union",
 ]  # fmt: skip

@@ -1,9 +1,13 @@
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from fxguard.rules import Call, Fault, Kind, Rule, Study
+import torch
+
+from fxguard.rules import Call, Edit, Fault, Kind, Repair, Rule, Study, Written, tree
 
 from .shared.complaints import is_about_nan
 
@@ -35,8 +39,29 @@ class BatchStatistic(Rule):
                     failure.sizes,
                     f"{call.name}() is taken over a single value",
                     suggestion=f"{remedy}, or pass correction=0 and add an epsilon before dividing",
+                    edits=[Edit(call, _uncorrected, f"write {{}} and add an epsilon before dividing, or {remedy}")],
+                    bypass=_UnitSpread(),
                     explains=[failure],
                 )
+
+
+def _uncorrected(written: Written) -> Written:
+    with contextlib.suppress(LookupError):
+        written.operand(2, "unbiased")
+        return written.with_operand(2, "unbiased", False)
+    return written.with_operand(-1, "correction", 0)
+
+
+class _UnitSpread(Repair):
+    """Gives what follows a deviation of one, with a gradient of zero."""
+
+    def __call__(self, module: Any, call: Any, /, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def finite(statistic: torch.Tensor) -> torch.Tensor:
+            return statistic.detach().nan_to_num(1.0) + input.sum() * 0
+
+        result = call(input, *args, **kwargs)
+        is_single = input.numel() == tree.tensors(result)[0].numel()
+        return tree.map_tensors(finite, result) if is_single else result
 
 
 def _is_over_one_value(call: Call) -> bool:

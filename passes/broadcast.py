@@ -1,12 +1,14 @@
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard.rules import Call, Fault, Role, Rule, Study, Value, tree
+from fxguard.rules import Call, Edit, Fault, Role, Rule, Study, Value, Written, tree
 
 from .shared.shapes import ELEMENTWISE
+from .shared.writing import position
 
 _TABLES = frozenset({
     "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "cdist", "einsum", "outer", "linear", "addmm", "addmm_",
@@ -50,9 +52,22 @@ class Broadcast(Rule):
                     verdict[2],
                     detail=" against ".join(value.spell(call.run.size) for value in call.inputs[-2:]),
                     suggestion="give both the same rank, with squeeze(-1) on one or unsqueeze(1) on the other",
+                    edits=[Edit(call, functools.partial(_with_equal_ranks, call, call.inputs[verdict[0]]))],
                     explains=[failure] if failure and caused and verdict[2] != _MAYBE_ALL_PAIRS else [],
                     warning=verdict[2] == _MAYBE_ALL_PAIRS,
                 )
+
+
+def _with_equal_ranks(call: Call, low: Value, written: Written) -> Written:
+    """A column loses its last axis. Anything else is met by new axes after the batch."""
+    high = max(call.inputs, key=lambda value: value.rank)
+    is_column = high.shape[low.rank :] == (1,)
+    changed, method = (high, ".squeeze(-1)") if is_column else (low, ".unsqueeze(1)" * (high.rank - low.rank))
+    keyword = next((name for name, value in call.kwargs.items() if value is changed), "")
+    index = -1 if keyword else position(call, changed)
+    if call.name.startswith("__r"):  # as in `1 - x`
+        index = 1 - index
+    return written.with_operand(index, keyword, written.operand(index, keyword).then(method))
 
 
 def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:

@@ -2,9 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Failure, Fault, Kind, Role, Rule, Study
+from fxguard.rules import Edit, Failure, Fault, Kind, Role, Rule, Study, Written
 
 _MOST_NAMES = 3
+_OVERFULL = "A write does not fit the store that earlier steps have filled"
+_WRAP = "wrap round its end by writing to {}, or resize it"
 
 
 class CarriedState(Rule):
@@ -30,12 +32,25 @@ class CarriedState(Rule):
             listed = ", ".join(names[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
             message, suggestion = _account(failure, study)
             detail = f"steps change {listed}"
-            yield Fault.at(failure, failure.sizes, message, detail=detail, suggestion=suggestion, explains=[failure])
+            call = failure.call
+            edits = [Edit(call, _round_the_end, _WRAP)] if call and message == _OVERFULL else []
+            yield Fault.at(
+                failure, failure.sizes, message, detail=detail, suggestion=suggestion, edits=edits, explains=[failure]
+            )
+
+
+def _round_the_end(written: Written) -> Written:
+    """`store[start:stop]` with an index that wraps."""
+    start, _, stop = (part.strip() for part in written.operand(1).text.partition(":"))
+    if not (start and stop) or ":" in stop:
+        raise LookupError("it is no plain slice")
+    return written.with_operand(1, "", f"torch.arange({start}, {stop}) % len({written.operand(0)})")
 
 
 def _account(failure: Failure, study: Study) -> tuple[str, str]:
+    state = " and ".join(failure.run.trace.leaves[:_MOST_NAMES]) or "it"
     if failure.in_backward and failure.kind is Kind.RAISES:
-        return "Backward reaches into an earlier step", "detach what is kept for the next step"
+        return "Backward reaches into an earlier step", f"detach what is kept for the next step in {state}"
     case = failure.run.case
     is_new_code = all(call.location != failure.location for call in study.example.calls)
     is_kept = any(value.role in (Role.ATTRIBUTE, Role.BUFFER) for value in failure.operands)
@@ -43,8 +58,8 @@ def _account(failure: Failure, study: Study) -> tuple[str, str]:
         return "Code that waits for a later step fails", "make that line take this size"
     if failure.call is not None and failure.call.name in ("__setitem__", "copy_", "index_copy_", "narrow"):
         suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"
-        return "A write does not fit the store that earlier steps have filled", suggestion
+        return _OVERFULL, suggestion
     if case.size != case.before[-1]:
-        suggestion = "start it afresh when the batch size changes, or pass drop_last=True to the loader"
+        suggestion = f"start {state} afresh when the batch size changes, or pass drop_last=True to the loader"
         return "State that was kept from a batch of another size does not fit", suggestion
-    return "State that earlier steps have left fails a later one", "bound it, or reset it in the step"
+    return "State that earlier steps have left fails a later one", f"bound {state}, or reset it in the step"

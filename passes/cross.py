@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxguard.rules import Fault, Repair, Rule, Study
+from fxguard.rules import Call, Edit, Fault, Repair, Rule, Study, Written
+
+from .shared.writing import instances, one_for_all, spellings
 
 _ALONG_THE_ROWS = "cross() with no dim crosses along the rows"
 
@@ -35,7 +38,7 @@ class Cross(Rule):
 
     It takes the first axis of length 3. At that one size the result is finite, well shaped and wrong.
 
-    The repair passes the axis that the call uses at other sizes.
+    The repair passes the axis that the call uses at other sizes, and `fxguard fix` writes it into the call.
     """
 
     code = "FXG204"
@@ -47,7 +50,7 @@ class Cross(Rule):
             if call.argument(2, "dim") is not None:
                 continue
             x, varying = call.inputs[0], study.varying(call, call.inputs[0])
-            meant = next((d for d, n in enumerate(x.shape) if n == 3 and not varying[d]), 0)
+            meant = _meant_axis(study, call)
             if earlier := tuple(d for d in range(meant) if varying[d]):
                 lengths = [x.shape[d] for d in earlier]
                 sizes = call.where(lambda at: np.any(np.broadcast_arrays(*(at(n) == 3 for n in lengths)), axis=0))
@@ -59,5 +62,19 @@ class Cross(Rule):
                     f"cross() with no dim crosses along the {axis} axis" if axis else _ALONG_THE_ROWS,
                     repair=CrossAlong(earlier),
                     suggestion=f"pass dim={meant}",
+                    edits=[Edit(call, functools.partial(_with_its_axis, study, call), is_fix=True)],
                     warning=by_data and 3 not in lengths,
                 )
+
+
+def _meant_axis(study: Study, call: Call) -> int:
+    x, varying = call.inputs[0], study.varying(call, call.inputs[0])
+    return next((d for d, n in enumerate(x.shape) if n == 3 and not varying[d]), 0)
+
+
+def _with_its_axis(study: Study, call: Call, written: Written) -> Written:
+    calls = list(instances(study, call))
+    if any(each.argument(2, "dim") is not None for _, each in calls):
+        raise LookupError("the instances of this line need different edits: some are given their dim")
+    wishes = [spellings(_meant_axis(mode, each), each.inputs[0].rank) for mode, each in calls]
+    return written.with_operand(2, "dim", one_for_all(wishes, "dim={}".format))

@@ -1,11 +1,16 @@
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, union
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, Written, union
 
 from .shared.arguments import requested_shape
 from .shared.shapes import is_literal, splits_rows
+from .shared.writing import length
+
+_MAKERS = frozenset({"zeros", "ones", "empty", "rand", "randn", "full", "arange", "eye"})
 
 
 class FixedBatch(Rule):
@@ -32,21 +37,53 @@ class FixedBatch(Rule):
                     sizes = union(twin.run.sizes for twin in twins) - [size]
                     message = f"{call.name}() has batch size {size} written into it"
                     suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
-                    yield Fault.at(call, sizes, message, suggestion=suggestion, explains=failures)
+                    edit = Edit(call, functools.partial(_with_its_own_rows, study, call))
+                    yield Fault.at(call, sizes, message, suggestion=suggestion, edits=[edit], explains=failures)
         for failure in study.failures:
             if failure.kind is Kind.RAISES and (constant := _constant_operand(study, failure)):
                 origin = _origin(constant)
                 what = origin.name[:1].upper() + origin.name[1:]
+                edits = []
                 if isinstance(origin, Call):
                     what = f"The tensor from {origin.name}()"
+                    edits = [Edit(origin, functools.partial(_with_the_inputs_rows, study, origin))]
                 yield Fault.at(
                     origin if isinstance(origin, Call) else failure,
                     failure.sizes | _silently_broadcast(study, failure),
                     f"{what} is sized for batch {size}",
                     detail=f"shape {tuple(map(int, constant.shape))}",
-                    suggestion="build it in forward, from the input's size",
+                    suggestion=f"build it in forward, with the input's size in place of {size}",
+                    edits=edits,
                     explains=[failure],
                 )
+
+
+def _with_its_own_rows(study: Study, call: Call, written: Written) -> Written:
+    x, wanted = call.inputs[0], requested_shape(call.args[1:], call.kwargs)
+    axis = study.varying(call, x).index(True)
+    rows = length(written.operand(0, "input"), axis)
+    if x.shape[axis] in wanted:
+        return _with_length(written, 1, wanted.index(x.shape[axis]), str(rows))
+    size = study.example.size
+    return _with_length(written, 1, wanted.index(size), f"{rows} // {x.shape[axis] // size}")
+
+
+def _with_the_inputs_rows(study: Study, call: Call, written: Written) -> Written:
+    is_method = call.name.startswith("new_")
+    if call.name.removeprefix("new_") not in _MAKERS or not written.parameters:
+        raise LookupError("it takes no shape")
+    batch_axis = next(iter(study.inputs.axes.values()), 0)
+    rows = f"{written.parameters[0]}.size({batch_axis})"
+    return _with_length(written, int(is_method), call.outputs[0].shape.index(study.example.size), rows)
+
+
+def _with_length(written: Written, first: int, axis: int, text: str) -> Written:
+    """In a shape that starts at operand `first`, as one tuple or as several numbers."""
+    with contextlib.suppress(LookupError):
+        shape = written.operand(first)
+        if shape.text.startswith(("(", "[")):
+            return written.with_operand(first, "", shape.with_item([axis], lambda _: text))
+    return written.with_operand(first + axis, "", text)
 
 
 def _names_the_batch(study: Study, call: Call) -> bool:

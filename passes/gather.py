@@ -47,12 +47,13 @@ class Gather(Rule):
             else:
                 continue
             source = getattr(nodes[0][1], "source", None)
-            suggestion = f"return tensors on the inputs' device with the batch on axis {dim}, in tuples or dicts"
+            output = tree.spell("output", path)
+            suggestion = f"return {output} as a tensor on the inputs' device, with the batch on axis {dim}"
             yield Fault(
                 source.site if source else Site(""),
                 source.location if source else study.location(),
                 sizes,
-                f"DataParallel cannot gather {tree.spell('output', path)}, {problem},",
+                f"DataParallel cannot gather {output}, {problem},",
                 suggestion=_PAD if problem.endswith(_BY_THE_DATA) else suggestion,
                 whole_batch=True,
             )

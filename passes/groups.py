@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.rules import Call, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, union
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, Written, union
 
 from .shared.axes import CUTTERS, cut_axis
 from .shared.complaints import is_about_unpacking
+from .shared.lengths import common_step
 from .shared.shapes import ELEMENTWISE, splits_rows
 
-_SUGGESTION = "use a multiple with drop_last=True, or handle the remainder"
+_UNEVEN = "The batch does not divide into the groups it is cut into"
 
 
 @dataclass
@@ -49,9 +50,9 @@ class Groups(Rule):
         cuts = {run: list(_cuts(study, run)) for run in study.runs}
         for failure in study.failures:
             if call := _cause(study, failure, cuts[failure.run]):
-                yield _fault(call, failure.sizes, explains=[failure])
+                yield _fault(study, call, failure.sizes, explains=[failure])
         for run in study.runs:
-            yield from (_fault(call, run.sizes) for call in _mispaired(study, cuts[run]))
+            yield from (_fault(study, call, run.sizes) for call in _mispaired(study, cuts[run]))
         for call in study.calls("unfold"):
             if (
                 len(call.args) == 4
@@ -62,14 +63,25 @@ class Groups(Rule):
             ):
                 rows, step = call.inputs[0].shape[call.args[1]], call.args[3]
                 if rows == call.run.size:
-                    yield _fault(call, call.where(lambda at: at(rows) % step > 0))
-        yield from _lost_rows([cut for run in study.runs for cut in cuts[run]])
+                    yield _fault(study, call, call.where(lambda at: at(rows) % step > 0))
+        yield from _lost_rows(study, [cut for run in study.runs for cut in cuts[run]])
 
 
-def _fault(call: Call, sizes: SizeSet, **fields: Any) -> Fault:
-    return Fault.at(
-        call, sizes, "The batch does not divide into the groups it is cut into", suggestion=_SUGGESTION, **fields
-    )
+def _fault(study: Study, call: Call, sizes: SizeSet, message: str = _UNEVEN, **fields: Any) -> Fault:
+    step = common_step(study.sizes - sizes - union(failure.sizes for failure in study.failures))
+    if step == 1:
+        suggestion = "use a multiple with drop_last=True, or handle the remainder"
+        return Fault.at(call, sizes, message, suggestion=suggestion, **fields)
+
+    def whole_groups(written: Written) -> str:
+        rows = written.operand(0, "input")
+        if call.inputs[0].shape[:1] != (call.run.size,):
+            raise LookupError("its first axis is not the batch")
+        return str(rows.then(f"[: len({rows}) // {step} * {step}]"))
+
+    suggestion = f"use a multiple of {step} with drop_last=True"
+    edit = Edit(call, whole_groups, f"{suggestion}, or handle the rows after {{}} apart")
+    return Fault.at(call, sizes, message, suggestion=f"{suggestion}, or handle the remainder", edits=[edit], **fields)
 
 
 def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
@@ -129,7 +141,7 @@ def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
                         yield cut.calls[0]
 
 
-def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
+def _lost_rows(study: Study, cuts: list[_Cut]) -> Iterator[Fault]:
     """Pieces that take every row at some sizes, and leave rows unused at smaller ones."""
     by_key: dict[Any, list[tuple[_Cut, SizeSet, bool]]] = {}
     overlapping = set()  # as in x[1:] - x[:-1], which is no cut into groups
@@ -156,4 +168,4 @@ def _lost_rows(cuts: list[_Cut]) -> Iterator[Fault]:
                 continue  # the remainder is picked out by its index
             failures = [c.calls[0].run.failure for c, sizes, _ in group if sizes and c.calls[0].run.failure]
             message = "Rows that do not fill a group are silently dropped"
-            yield Fault.at(call, lossy, message, suggestion=_SUGGESTION, explains=failures, warning=bool(others))
+            yield _fault(study, call, lossy, message, explains=failures, warning=bool(others))

@@ -8,6 +8,7 @@ from fxguard.rules import Fault, Repair, Rule, Study
 from .shared.arguments import by_key
 from .shared.rows import Rows
 from .shared.suspects import rows_of, suspects
+from .shared.writing import in_pieces
 
 
 class SplitKernel(Repair):
@@ -70,7 +71,8 @@ class KernelLimit(Rule):
                     suspect.sizes,
                     f"{suspect.kernel.name} takes at most {limit:,} rows",
                     repair=SplitKernel(rows, limit) if rows else None,
-                    suggestion="use a smaller batch, or split the call",
+                    suggestion=f"use a smaller batch, or call {suspect.kernel.name} on {limit:,} rows at a time",
+                    edits=in_pieces(suspect.failures[0].call, rows, limit, "use a smaller batch, or write {}"),
                     explains=suspect.failures,
                     evidence=suspect.evidence,
                     site=suspect.site,

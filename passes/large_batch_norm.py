@@ -112,7 +112,7 @@ class LargeBatchNorm(limits.LimitRule):
         for name, limit, factors in self._applicable(x):
             sizes = call.where(lambda at: math.prod(map(at, factors), start=1.0) > limit.most)
             if sizes and (name not in _OVERFLOWS or gradients.flows_through(study, call)):
-                advice = f"use a smaller {limits.what_to_shrink(study, sizes)}, or run the layer in fp32"
+                advice = f"{limits.way_below(study, sizes)}, or run the layer in fp32"
                 yield Fault.at(
                     call,
                     sizes,

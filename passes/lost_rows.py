@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.rules import At, Call, Case, Fault, Rule, Run, Site, Study, Value, tree, union
+from fxguard.rules import At, Call, Case, Edit, Fault, Rule, Run, Site, Study, Value, tree, union
 
 from .groups import Groups
 from .shared.arguments import requested_shape
@@ -112,13 +112,18 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
             seen.add(location)
             is_a_preview = bool(complete) and call is not None and call.name == "__getitem__"
             as_long = [other for other in runs if rows.length(other) == rows.length(run)]
+            is_padded = (rows.length(run) or 0) > rows.per_sample * run.size
+            can_trim = call is not None and is_padded and (rows.axis, rows.per_sample) == (0, 1)
+            trim = "cut the padding off again: write {}"
+            edits = [Edit(call, lambda w: w.then(f"[: len({w.parameters[0]})]"), trim)] if call and can_trim else []
             yield Fault(
                 site,
                 location,
                 study.where(rows.differ),
                 f"{tree.spell('Output', rows.path)} does not have a row for each sample",
                 run=run,
-                suggestion=_TRIM if (rows.length(run) or 0) > rows.per_sample * run.size else _SUGGESTION,
+                suggestion=_TRIM if is_padded else _SUGGESTION,
+                edits=edits,
                 warning=is_a_preview or _data_may_decide(run, call, as_long),
             )
 
@@ -247,7 +252,10 @@ def _one_sample(study: Study, runs: list[Run]) -> Iterator[Fault]:
     if [call for call in reaching if _ends_the_batch(study, call)] == picks:
         suggestion = "index the axis after the batch, as in out[:, -1], unless the model takes one sample at a time"
         sizes = union(run.sizes for run in runs if picks[0].key in run.by_key).above(1)
-        yield Fault.at(picks[0], sizes, "Only one sample reaches the output", suggestion=suggestion, warning=True)
+        words = "write {}, unless the model takes one sample at a time"
+        edit = Edit(picks[0], lambda written: written.with_operand(1, "", f":, {written.operand(1)}"), words)
+        message = "Only one sample reaches the output"
+        yield Fault.at(picks[0], sizes, message, suggestion=suggestion, edits=[edit], warning=True)
 
 
 def _picks_one_row(study: Study, call: Call) -> bool:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,9 @@ class ReplicaParameters(Rule):
         trial = study.trial(Case(example.size), [(Site(""), _AsReplica())])
         if trial.raised or (not trial.same_output(example) and _is_repeatable(study)):
             failure = trial.failure if trial.raised else None
+            owner = study.module(failure.site.module if failure else "")
+            weight = next((name for name, _ in owner.named_parameters()), "weight")
+            weight = re.sub(r"\.(\d+)", r"[\1]", f"self.{weight}")
             yield Fault(
                 failure.site if failure else Site(""),
                 failure.location if failure else study.location(),
@@ -34,7 +38,7 @@ class ReplicaParameters(Rule):
                 f"The forward {'raises' if failure else 'differs'} on a replica, where parameters() is empty,",
                 run=trial,
                 detail=failure.message if failure else "",
-                suggestion="take the device from an input, name the weight, or use DistributedDataParallel",
+                suggestion=f"name a weight, such as {weight}, take an input's device, or use DistributedDataParallel",
                 whole_batch=True,
             )
 

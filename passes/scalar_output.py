@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxguard.rules import Fault, Repair, Rule, Site, Study, Value, runtime, tree
+from fxguard.rules import Edit, Fault, Repair, Rule, Site, Study, Value, Written, runtime, tree
 
 
 class ScalarsTo1d(Repair):
@@ -66,7 +68,7 @@ class ScalarOutput(Rule):
     The repair returns each such output as a 1-d tensor on the replica's device, anywhere in tuples, lists, dicts and
     named tuples. Real numbers are fp32, or fp64 in an fp64 model, so that all replicas agree. The gathered result has
     one entry per replica; its mean is not the global mean when the chunks are unequal. For a wrapper with `dim=1` each
-    has shape (1, 1).
+    has shape (1, 1). `fxguard fix` makes that change where the forward's `return` lists the scalars.
     """
 
     code = "FXG103"
@@ -88,6 +90,8 @@ class ScalarOutput(Rule):
             p: _kind(leaves) for p, leaves in seen.items() if any(map(_is_scalar, leaves)) and p[:-1] not in samples
         }
         repair = ScalarsTo1d({**kinds, **samples}, rank=max(study.batches.dim or 0, 0) + 1)
+        scalars = {path: seen[path] for path in kinds}
+        edit = Edit(Edit.RESULTS, functools.partial(_with_1d_results, scalars, repair.rank), "return {}", is_fix=True)
         for run in study.runs:
             paths = [path for path, leaf in tree.leaves(run.output) if _is_scalar(leaf) and path in kinds]
             if paths and not run.failure:
@@ -99,8 +103,34 @@ class ScalarOutput(Rule):
                     run,
                     repair,
                     suggestion="return each as a 1-d tensor, such as loss.reshape(1)",
+                    edits=[edit],
                     detail=", ".join(tree.spell("output", path) for path in paths[:6]),
                 )
+
+
+def _with_1d_results(scalars: dict[tree.Path, list[Any]], rank: int, written: Written) -> Written:
+    """`scalars` has all that the runs returned at each path. A `return` of another branch may lack some."""
+    shape = ", ".join(["1"] * rank)
+
+    def as_1d(leaves: list[Any], item: Written) -> object:
+        dtype = {"float": torch.float32, "int": torch.int64, "bool": torch.bool}[_kind(leaves)]
+        if any(isinstance(leaf, Value) and leaf.dtype == torch.float64 for leaf in leaves):
+            dtype = torch.float64
+        if item.text == "None":
+            return item
+        if all(leaf is None or (isinstance(leaf, Value) and leaf.dtype == dtype) for leaf in leaves):
+            return item.then(f".reshape({shape})")
+        if "torch" not in item.imports or not item.parameters:
+            raise LookupError(
+                "a number becomes a tensor only with `import torch`, and an input to take the device from"
+            )
+        return f"torch.as_tensor({item}, dtype={dtype}, device={item.parameters[0]}.device).reshape({shape})"
+
+    edited = written
+    for path, leaves in scalars.items():
+        with contextlib.suppress(KeyError):
+            edited = edited.with_item(path, functools.partial(as_1d, leaves))
+    return edited
 
 
 def _is_scalar(leaf: Any) -> bool:

@@ -14,7 +14,7 @@ class SingleIndex(Rule):
     depends on the data, so it counts at every size if some choice of the example's rows shows it. If it shows only
     when the mask is forced, it is a warning. An index that only goes to `index_select` is fine, and not reported.
 
-    The repair keeps the index 1-d.
+    The repair keeps the index 1-d, and `fxguard fix` writes `squeeze(1)`.
     """
 
     code = "FXG203"

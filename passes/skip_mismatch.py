@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Rule, Study, Value
+from fxguard.rules import Call, Edit, Fault, Rule, Study, Value, Written
 
 from .shared.lengths import common_step, is_stored, raising_at_some_lengths
 from .shared.shapes import ELEMENTWISE
+from .shared.writing import functional, position
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", *ELEMENTWISE})
 
@@ -35,8 +37,26 @@ class SkipMismatch(Rule):
                     f"{call.name.strip('_')}() joins paths whose lengths do not match",
                     detail=" against ".join(value.spell(call.run.size) for value in pair),
                     suggestion=f"{padding}resize one to the other, as in F.interpolate(x, size=skip.shape[2:])",
+                    edits=[Edit(call, functools.partial(_resized, call, pair), f"{padding}write {{}}")],
                     explains=[failure],
                 )
+
+
+def _resized(call: Call, pair: tuple[Value, Value], written: Written) -> Written:
+    """The shorter path, which has been through the strides, is brought to the other's lengths."""
+    short, long = sorted(pair, key=lambda value: value.shape[2:])
+    if short.shape[2:] == long.shape[2:]:
+        raise LookupError("they differ on an axis that interpolate() leaves alone")
+
+    def resize(tensor: Written, like: Written) -> str:
+        return f"{functional(written)}.interpolate({tensor}, size={like.then('.shape[2:]')})"
+
+    if call.name in ELEMENTWISE:
+        at = position(call, short)
+        return written.with_operand(at, "", resize(written.operand(at), written.operand(position(call, long))))
+    joined = written.operand(0, "tensors")
+    like = joined.item(call.inputs.index(long))
+    return written.with_operand(0, "tensors", joined.with_item([call.inputs.index(short)], lambda x: resize(x, like)))
 
 
 def _unequal_pair(study: Study, call: Call) -> tuple[Value, Value] | None:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxguard.rules import Call, Fault, Location, PatchError, Repair, Rule, Run, Site, Study
+from fxguard.rules import Call, Edit, Fault, Location, PatchError, Repair, Rule, Run, Site, Study, Written
 
 from .shared.forcing import forced_runs
+from .shared.writing import instances, one_for_all
 
 
 class KeepAxes(Repair):
@@ -107,7 +109,8 @@ class Squeeze(Rule):
     no difference to the result is not reported.
 
     The repair squeezes the axes that the call squeezes at other sizes. Where one squeeze is given both `(batch,
-    length)` and `(batch, 1)`, the repair goes around its function, and tells them apart by their order.
+    length)` and `(batch, 1)`, the repair goes around its function, and tells them apart by their order. `fxguard
+    fix` writes those axes into the call.
     """
 
     code = "FXG201"
@@ -175,6 +178,7 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 site=site,
                 repair=repair,
                 suggestion=suggestion,
+                edits=[Edit(call, functools.partial(_with_named_axes, study, call), is_fix=True)],
                 explains=[run.failure] if run.failure else [],
                 warning=forced,
             )
@@ -210,6 +214,34 @@ def _kept(study: Study, call: Call) -> tuple[int, ...]:
     if study.across and twin and twin.inputs[0].rank == x.rank:
         varying.update(_kept(study.across, twin))
     return tuple(sorted(varying))
+
+
+def _with_named_axes(study: Study, call: Call, written: Written) -> Written:
+    """One edit must suit every tensor that the line is given: it drops the axes that go now, and none that varies."""
+    wishes, kept = [], []
+    for mode, each in instances(study, call):
+        x, varying = each.inputs[0], _kept(mode, each)
+        kept.append((x.rank, varying))
+        axes = tuple(sorted(d for d in _asked_by(each) if x.shape[d] == 1 and d not in varying)) if x.rank else ()
+        from_the_end = tuple(axis - x.rank for axis in axes)
+        if from_the_end == (-1,) and not squeezes_index(each):
+            wishes.append([from_the_end, axes])
+        elif axes:
+            wishes.append([axes, from_the_end])
+    if not wishes:  # it never drops an axis that should go
+        return written.operand(0, "input").then("")
+
+    def is_harmless(axes: tuple[int, ...]) -> bool:
+        return all(-rank <= axis < rank and axis % rank not in varying for rank, varying in kept for axis in axes)
+
+    harmless = [list(filter(is_harmless, spellings)) for spellings in wishes]
+    if not all(harmless):
+        raise LookupError("the instances of this line need different edits: one must keep an axis that another drops")
+    return written.with_arguments(_spell(one_for_all(harmless, lambda axes: f"{call.name}({_spell(axes)})")))
+
+
+def _spell(axes: tuple[int, ...]) -> str:
+    return str(axes[0] if len(axes) == 1 else axes)
 
 
 def _loses_an_axis(study: Study, call: Call) -> bool:

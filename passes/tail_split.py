@@ -11,6 +11,7 @@ from .shared.arguments import Key, by_key, call_with
 from .shared.rows import Rows
 from .shared.steps import declared_step, picks_divisor
 from .shared.suspects import rows_of, suspects
+from .shared.writing import in_pieces
 
 
 class TailSplit(Repair):
@@ -85,14 +86,20 @@ class SteppedKernel(Rule):
             step = declared_step(call)
             if step and not failure.sizes - _with_a_tail(call, step):
                 yield Fault.at(
-                    call, failure.sizes, _message(call.name, step), explains=[failure], suggestion=_SUGGESTION
+                    call,
+                    failure.sizes,
+                    _message(call.name, step),
+                    explains=[failure],
+                    suggestion=_SUGGESTION.format(step),
                 )
 
     def _foreseen(self, study: Study, call: Call) -> Iterator[Fault]:
         kernel = study.kernel(call)
         if call.result is None and not picks_divisor(call) and (step := declared_step(call)):  # it cannot run here
             sizes = _with_a_tail(call, step)
-            yield Fault.at(call, sizes, _message(call.name, step), evidence=Evidence.PREDICTED, suggestion=_SUGGESTION)
+            yield Fault.at(
+                call, sizes, _message(call.name, step), evidence=Evidence.PREDICTED, suggestion=_SUGGESTION.format(step)
+            )
         elif kernel and kernel.axes and any(value.selected for value in call.inputs):
             probes = study.probe(kernel, max(4 * kernel.rows, _SELECTED_ROWS))
             if found := _step(probes):  # other data may select a number of rows that no run has
@@ -114,7 +121,7 @@ class SteppedKernel(Rule):
 
 
 _SELECTED_ROWS = 256  # enough to pass the usual steps several times
-_SUGGESTION = "set drop_last=True with a batch size that is a multiple of the step, or split the call"
+_SUGGESTION = "set drop_last=True with a batch size that is a multiple of {}, or split the call"
 
 
 def _with_a_tail(call: Call, step: int) -> SizeSet:
@@ -129,10 +136,14 @@ def _message(name: str, step: int) -> str:
 def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool, **fields: Any) -> Fault:
     rows = rows_of(kernel)
     repair = TailSplit(rows, step, _argument(kernel, step), pads) if rows else None
-    suggestion = (
-        _SUGGESTION if rows else "its rows depend on each other, so choose sizes that are a multiple of the step"
-    )
-    return Fault.at(place, sizes, _message(kernel.name, step), repair=repair, suggestion=suggestion, **fields)
+    suggestion = _SUGGESTION.format(step)
+    if not rows:
+        suggestion = f"its rows depend on each other, so choose sizes that are a multiple of {step}"
+    call = place if isinstance(place, Call) else place.call
+    words = f"write {{}}, or set drop_last=True with a batch size that is a multiple of {step}"
+    edits = [] if pads else in_pieces(call, rows, step, words)
+    message = _message(kernel.name, step)
+    return Fault.at(place, sizes, message, repair=repair, suggestion=suggestion, edits=edits, **fields)
 
 
 def _step(probes: Probes) -> tuple[int, bool] | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..core import tree
 from ..errors import UsageError, describe
 
 #: What each name that people give an axis stands for among a model's own. The first that the model has counts.
@@ -45,6 +46,20 @@ def dims_for(built: Built, names: Iterable[str], reference: str) -> dict[Any, st
             raise UsageError(f"the axes {renamed[min(taken)]!r} and {name!r} are both the {min(taken)}: pass one")
         renamed.update(dict.fromkeys(meant, name))
     return {key: " ".join(renamed.get(word, "_") for word in pattern.split()) for key, pattern in built.dims.items()}
+
+
+def spell_inputs(example: Callable[[int], Any]) -> str:
+    """Their shapes, with B for the batch."""
+    with torch.random.fork_rng(devices=[]):
+        inputs = example(1)
+    parts = []
+    for path, tensor in tree.leaves(inputs):
+        name = "".join(f"{key}=" for key in path if isinstance(key, str))
+        is_one_sample = len(path) > 1  # a detector takes lists of them
+        lengths = map(str, tensor.shape if is_one_sample else ("B", *tensor.shape[1:]))
+        text = f"{name}({', '.join(lengths)}) {str(tensor.dtype).removeprefix('torch.')}"
+        parts.append(f"{text} for each sample" if is_one_sample else text)
+    return "; ".join(parts)
 
 
 def require(module: str) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError
+from ..sizes import LARGEST
 
 _BATCH = ("b", "n", "batch", "-1", "none", "?")
 _DTYPES = {
@@ -40,13 +41,16 @@ class InputSpec:
 def sizes(text: str, of: str = "batch") -> int | list[range]:
     """A lone number, or the ranges that the text lists. `of` names the axis, for an error."""
     parts = [part.strip() for part in re.split(r"[,;]|(?<=\d)\s+(?=\d)", text.strip().strip("[]()"))]
+    if any(map(_may_be_one_number, re.findall(r"[\d,]+", text))):
+        raise UsageError(
+            f"{text!r} is ambiguous, since a comma may mark thousands or separate sizes: write one number as 65536 or "
+            '65_536, and a list with spaces, as "65, 536"'
+        )
     found = []
     for part in filter(None, parts):
         match = re.fullmatch(r"(\d+(?:_\d+)*)(?:\s*(?:-|–|\.{2,3}|…|to)\s*(\d+(?:_\d+)*))?", part, re.ASCII)
         if not match:
             raise UsageError(f"cannot read {text!r} as {of} sizes: write 256, 1-256, 1..256 or 1,2,117")
-        if len(parts) > 1 and any(re.fullmatch(r"0\d\d", n or "") for n in match.groups()):
-            raise UsageError(f"{text!r} is ambiguous, since a comma separates sizes: write thousands as 1000 or 1_000")
         first, last = int(match[1]), int(match[2] or match[1])
         if not 0 < first <= last:
             raise UsageError(f"{part!r} holds no {of} size: sizes start at 1, and a range runs upward, as in 1-256")
@@ -56,6 +60,15 @@ def sizes(text: str, of: str = "batch") -> int | list[range]:
     if not found:
         raise UsageError(f"no {of} sizes were given: write 256, 1-256, 1..256 or 1,2,117")
     return found
+
+
+def _may_be_one_number(digits: str) -> bool:
+    """`64,128` is how people list sizes, and `64,128,192` as one number is past any size that can be checked."""
+    groups = digits.strip(",").split(",")
+    if len(groups) > 1 and any(re.fullmatch(r"0\d\d", group) for group in groups):
+        return True
+    has_thousands = re.fullmatch(r"\d{1,3}(,\d{3})+", digits.strip(",")) and int("".join(groups)) <= LARGEST
+    return bool(has_thousands) and not all(int(group).bit_count() == 1 for group in groups)
 
 
 def axes(texts: list[str], specs: list[InputSpec]) -> dict[str, int | list[range]]:
@@ -100,6 +113,11 @@ def inputs(texts: list[str], batch_dim: int | None) -> list[InputSpec]:
 def _input(text: str, batch_dim: int | None) -> InputSpec:
     name, _, rest = text.rpartition("=")
     shape_text, *suffixes = (part.strip() for part in rest.split(":"))
+    if "," in shape_text and re.search(r"\w\s*[x×X*]\s*\w", shape_text):
+        raise UsageError(
+            f"{text!r} is ambiguous, since it may be one shape or several: repeat --input for each input, or write "
+            "one shape with x alone"
+        )
     tokens = [token for token in re.split(r"[x×X*,\s]+", shape_text.removeprefix("torch.Size").strip("()[] ")) if token]
     shape = [None if token.lower() in _BATCH else _length(token, text) for token in tokens]
     if not shape or shape.count(None) > 1 or (name and not name.strip().isidentifier()):

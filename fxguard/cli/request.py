@@ -1,11 +1,16 @@
-"""What the command line asks for, in the form that is handed to the worker."""
+"""What the command line hands to the worker, and the edits that it gets back."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..report.diff import Revision
 from .notation import InputSpec
+
+#: Sends the supervisor a message of some kind, with fields.
+Send = Callable[..., None]
 
 
 @dataclass(frozen=True)
@@ -25,3 +30,27 @@ class Request:
     loader: str | None = None
     loss: str | None = None
     step: str | None = None
+    weights_key: str | None = None
+    folder: str = "."  # the working directory for this model
+    roots: tuple[str, ...] = ()  # other folders that its modules may be imported from
+    timeout: float | None = None  # seconds after which one run counts as hung
+    fix: bool = False
+    others: tuple[Request, ...] = ()  # for `fix`: the project's other models, which an edit must not break
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What `fix` has verified."""
+
+    revisions: dict[str, Revision] = field(default_factory=dict)
+    made: tuple[str, ...] = ()  # a sentence for each
+    declined: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        revisions = {file: [content.hex() for content in revision] for file, revision in self.revisions.items()}
+        return {"revisions": revisions, "made": self.made, "declined": self.declined}
+
+    @staticmethod
+    def of(data: dict[str, Any]) -> Edits:
+        revisions = {file: Revision(*map(bytes.fromhex, both)) for file, both in data["revisions"].items()}
+        return Edits(revisions, tuple(data["made"]), tuple(data["declined"]))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import inspect
-import sys
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,12 +17,17 @@ from ..core.location import Location
 from ..diagnose import registry
 from ..diagnose.options import validate
 from ..diagnose.stretching import likely_lengths, takes_lengths
-from ..errors import UsageError, describe
+from ..errors import UsageError
 from ..loader.order import is_loader
-from ..run.locate import definition, raised_at
-from . import libraries
+from ..run import settings
+from ..run.locate import definition
+from . import importing, libraries, weights
+from .importing import attribute, with_place
 from .notation import InputSpec
 from .request import Request
+
+_CONFIG_NAMES = re.compile(r"(\w+_)?(config|cfg|conf|args|opts?|options|hparams|settings)")
+_CONFIG_TYPES = re.compile(r"(Config|Configuration|Namespace|Args|Arguments|CfgNode|Settings)\b")
 
 
 @dataclass
@@ -33,13 +36,15 @@ class Loaded:
     example: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     origin: Location | None = None
+    notes: list[str] = field(default_factory=list)  # for the report
 
 
 def load(request: Request) -> Loaded:
     source, _, name = request.model.partition(":")
     args = [value for key, value in request.arguments if key is None]
     kwargs = {key: value for key, value in request.arguments if key is not None}
-    torch.manual_seed(0)
+    settings.seed()
+    torch.manual_seed(0)  # also for a GPU that is not in use yet
     try:
         with torch.device("meta") if request.meta else contextlib.nullcontext():
             if source == "zoo":
@@ -54,13 +59,14 @@ def load(request: Request) -> Loaded:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"building {request.model} failed: {_with_place(error)}") from error
+        raise UsageError(f"building {request.model} failed: {with_place(error)}") from error
     if request.weights:
-        _load_weights(loaded.model, request.weights)
+        loaded.notes += weights.load(loaded.model, request.weights, request.weights_key)
     if request.inputs or request.loader:  # the axes of an example that the model brought go with it
         loaded.options = {name: value for name, value in loaded.options.items() if name not in ("axes", "dims")}
     if request.inputs:
         loaded.example = _example(loaded.model, request.inputs, is_for_a_step=bool(request.step))
+        loaded.notes.append(f"Inputs: {'; '.join(map(str, request.inputs))}.")
     if request.loader:
         loaded.example = _loader(request.loader)
     if loaded.example is None:
@@ -72,6 +78,10 @@ def load(request: Request) -> Loaded:
 
 def _from_library(request: Request, built: libraries.Built) -> Loaded:
     loaded = Loaded(built.model, built.example)
+    if built.example and not (request.inputs or request.loader):
+        loaded.notes.append(
+            f"Inputs, as inferred for {request.model}: {libraries.spell_inputs(built.example)}. --input gives others."
+        )
     if "axes" in request.options and not (request.inputs or request.loader or "dims" in request.options):
         loaded.options["dims"] = libraries.dims_for(built, request.options["axes"], request.model)
     return loaded
@@ -108,113 +118,62 @@ def _made(reference: str, factory: Callable[[], Any]) -> Any:
     try:
         return factory()
     except (Exception, SystemExit) as error:
-        raise UsageError(f"calling {reference} with no arguments failed: {_with_place(error)}") from error
+        raise UsageError(f"calling {reference} with no arguments failed: {with_place(error)}") from error
 
 
 def _is_plain_attribute(source: str, name: str) -> bool:
     return Path(f"{source}.py").is_file() and name.isidentifier()  # the user's own hf.py, say
 
 
-def attribute(reference: str) -> Any:
-    """The object that `package.module:name` or `path/to/file.py:name` names."""
-    where, _, name = reference.rpartition(":")
-    try:
-        value: Any = _import_file(Path(where).expanduser()) if where.endswith(".py") else _import_module(where)
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"importing {where} failed: {_with_place(error)}") from error
-    for part in name.split("."):
-        if not hasattr(value, part):
-            known = [n for n, v in getattr(value, "__dict__", {}).items() if callable(v) and not n.startswith("_")]
-            raise UsageError(f"{where} has no attribute {name!r}; it has {', '.join(known[:12]) or 'nothing callable'}")
-        value = getattr(value, part)
-    return value
-
-
-def _import_module(name: str) -> Any:
-    if "" not in sys.path:
-        sys.path.insert(0, "")
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise UsageError(f"there is no module {name!r}: run from its folder, or write path/to/file.py:name") from error
-
-
-def _import_file(path: Path) -> Any:
-    """Import it under the name that its own project would, so that relative imports and saved models work."""
-    if not path.is_file():
-        raise UsageError(f"there is no file {str(path)!r}")
-    root, parts = path.resolve().parent, [path.stem]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
-    sys.path[:0] = [str(root), str(path.resolve().parent), ""]
-    name = ".".join(parts)
-    other_name = f"{path.stem.replace('.', '_')}_model"
-    for module in (sys.modules.get(name), sys.modules.get(other_name)):
-        if getattr(module, "__file__", None) == str(path.resolve()):  # another flag has named it
-            return module
-    if parts[0] not in sys.modules and all(part.isidentifier() for part in parts):
-        return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(other_name, path.resolve())
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def _from_code(reference: str, args: list[Any], kwargs: dict[str, Any]) -> Loaded:
-    value, origin = attribute(reference), None
+    value = attribute(reference)
     if isinstance(value, nn.Module):
         if args or kwargs:
             raise UsageError(f"{reference} is already a model, so it takes no --arg")
-    elif callable(value):
-        try:
-            inspect.signature(value).bind(*args, **kwargs)
-        except TypeError as error:
-            raise UsageError(f"cannot call {reference}: {error}; pass its arguments as --arg name=value") from error
-        origin = definition(value.__init__ if inspect.isclass(value) else value)
-        value = value(*args, **kwargs)
+        return Loaded(value, origin=importing.assignment_of(reference))
+    origin = importing.assignment_of(reference)
+    if callable(value):
+        origin = definition(value.__init__ if inspect.isclass(value) else value, origin)
+        value = _called(reference, value, args, kwargs)
     model, example = value if isinstance(value, (tuple, list)) and len(value) == 2 else (value, None)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{reference} gives a {type(model).__name__}, not an nn.Module or a (model, example) pair")
-    file = getattr(sys.modules.get(reference.rpartition(":")[0]), "__file__", None) or reference.rpartition(":")[0]
-    return Loaded(model, example, origin=origin or Location(str(Path(file).resolve()), 1))
+    return Loaded(model, example, origin=origin)
 
 
-def _with_place(error: BaseException) -> str:
-    place = raised_at(error)
-    return describe(error) + (f" (at {place})" if place and not isinstance(error, SyntaxError) else "")
-
-
-def _load_weights(model: nn.Module, path: str) -> None:
+def _called(reference: str, maker: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    signature = inspect.signature(maker)
+    factory = _about_a_factory(reference, signature)
     try:
-        if path.endswith(".safetensors"):
-            state = libraries.require("safetensors.torch").load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"cannot read {path!r} safely as a state dict ({type(error).__name__}): fxguard runs no code from a "
-            "checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
-        ) from error
-    wanted = model.state_dict().keys()
-    for key in ("state_dict", "model_state_dict", "model"):
-        state = state[key] if isinstance(state, Mapping) and isinstance(state.get(key), Mapping) else state
-    if not isinstance(state, Mapping):
-        raise UsageError(f"{path!r} holds a {type(state).__name__}, not a state dict")
-    for prefix in ("_orig_mod.", "module.", "model."):
-        if state.keys() != wanted and all(str(key).startswith(prefix) for key in state):
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        advice = factory or "pass its arguments as --arg name=value, or name a factory that takes none"
+        raise UsageError(f"cannot call {reference}: {error}; {advice}") from error
     try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        detail = " ".join(" ".join(str(error).splitlines()[1:]).split())
-        raise UsageError(f"the weights in {path!r} do not match the model: {detail[:500]}") from error
+        return maker(*args, **kwargs)
+    except (AttributeError, TypeError) as error:
+        if not factory:
+            raise
+        raise UsageError(f"building {reference} failed: {with_place(error)}; {factory}") from error
+
+
+def _about_a_factory(reference: str, signature: inspect.Signature) -> str:
+    """Nothing, unless the model wants a configuration object."""
+    wanted = [each.name for each in signature.parameters.values() if each.default is each.empty and _is_an_object(each)]
+    if not wanted:
+        return ""
+    where, _, name = reference.rpartition(":")
+    return (
+        f"its {wanted[0]!r} is an object, which --arg cannot make. Write a factory, such as "
+        f"`def build(): return {name}(...)`, and name that as {where}:build"
+    )
+
+
+def _is_an_object(parameter: inspect.Parameter) -> bool:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        return False
+    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    return bool(_CONFIG_NAMES.fullmatch(parameter.name) or _CONFIG_TYPES.search(annotation))
 
 
 def _example(model: nn.Module, specs: list[InputSpec], is_for_a_step: bool) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..batches import Batches, parse
 from ..core.location import Location
@@ -21,31 +21,154 @@ from ..report.model import Finding, Undecided
 from ..report.report import Report
 from ..report.words import printable
 from ..sizes import SizeSet
-from .request import Request
+from .request import Edits, Request
 
 # The worker imports what we import, and nothing from the working directory until it loads the user's model.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from fxguard.cli.worker import main; main()"
 _USUAL_PATIENCE, _LEAST_PATIENCE = 60, 10  # seconds, for one run
+_FIRST_RUN = 5  # times as long
+_FOR_EVER = 1e6  # a lock cannot wait much longer
 
 
 class WorkerError(RuntimeError):
     """fxguard itself went wrong, so nothing is known about the model."""
 
 
-def run(request: Request, timeout: float | None) -> tuple[Report, str]:
-    """The report, and why the model was not saved if it could not be."""
-    worker = subprocess.Popen([sys.executable, "-c", _START, *sys.path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    messages: queue.Queue[dict[str, Any]] = queue.Queue()
-    threading.Thread(target=_read, args=(worker, messages), daemon=True).start()
-    try:
-        assert worker.stdin is not None
-        with contextlib.suppress(BrokenPipeError), worker.stdin:
-            pickle.dump(request, worker.stdin)
+class _HangsWhileBuilt(UsageError):
+    pass
+
+
+class Answer(NamedTuple):
+    report: Report
+    unsaved: str = ""  # why the model was not saved, if it could not be
+    edits: Edits = Edits()  # for `fix`
+
+
+class Worker:
+    """One process serves the requests in turn, so that torch is imported once. One that is spoilt is replaced."""
+
+    def __init__(self, limits_building: bool = False) -> None:
+        self.limits_building = limits_building  # whether a model may hang before its first run
+        self._process: subprocess.Popen[bytes] | None = None
+        self._messages: queue.Queue[dict[str, Any]] = queue.Queue()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def run(self, request: Request) -> Answer:
+        if self._process is not None:
+            try:
+                return self._serve(request)
+            except _HangsWhileBuilt:
+                raise
+            except (UsageError, WorkerError):  # an earlier model may be to blame, as when it took a name in a registry
+                self._stop()
+        return self._serve(request)
+
+    def _serve(self, request: Request) -> Answer:
+        process = self._process or self._start()
+        assert process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
         with _spinner(f"building {request.model}") as show:
-            return _follow(request, worker, messages, timeout, show)
-    finally:
-        worker.kill()
-        worker.wait()
+            return self._follow(request, process, show)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-c", _START, *sys.path]
+        process = self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._messages = queue.Queue()
+        threading.Thread(target=_read, args=(process, self._messages), daemon=True).start()
+        return process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None and process.stdin is not None:
+            process.kill()
+            process.wait()
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.close()
+
+    def _follow(self, request: Request, process: subprocess.Popen[bytes], show: Callable[[str], None]) -> Answer:
+        watch = _Watch(request, self.limits_building)
+        while True:
+            try:
+                message = self._messages.get(timeout=watch.patience())
+            except queue.Empty:
+                self._stop()
+                return Answer(watch.hung(), "the model hangs")
+            kind = message["kind"]
+            if kind == "gone":
+                ending = _ending(process)
+                self._stop()
+                return Answer(watch.died(ending), "the model died")
+            if kind == "interrupted":
+                raise KeyboardInterrupt
+            if message.get("is_spoilt"):
+                self._stop()
+            if kind == "report":
+                return Answer(Report.from_json(message["report"]), message["unsaved"], Edits.of(message["edits"]))
+            if kind in ("usage", "crash"):
+                raise (UsageError if kind == "usage" else WorkerError)(message["text"])
+            watch.see(message)
+            if kind == "progress":
+                show(message["text"])
+
+
+class _Watch:
+    """What the worker is doing, and how long that may take."""
+
+    def __init__(self, request: Request, limits_building: bool) -> None:
+        self.request, self.limits_building = request, limits_building
+        self.is_building = False
+        self.built: dict[str, Any] = {}
+        self.size: int | None = None  # of the run that is under way
+        self.lengths = ""  # of that run, unless they are the example's
+        self.slowest: float | None = None
+        self.since = time.monotonic()
+
+    def see(self, message: dict[str, Any]) -> None:
+        if self.size:
+            self.slowest = max(self.slowest or 0.0, time.monotonic() - self.since)
+        kind, self.since = message["kind"], time.monotonic()
+        if kind == "progress":
+            self.size = message["size"] or self.size
+            self.lengths = "".join(f" with {name} {length}" for name, length in message["lengths"])
+        elif kind == "built":
+            self.built = message
+        else:
+            self.size, self.is_building = None, kind == "building"
+
+    def patience(self) -> float | None:
+        """The first run also pays for imports; after it, a run is judged against the slowest so far."""
+        timeout = self.request.timeout
+        limit = max(self.request.options.get("time_limit", _USUAL_PATIENCE), _LEAST_PATIENCE)
+        if self.size is None:
+            is_limited = self.is_building and self.limits_building
+            return min(_FIRST_RUN * (timeout or limit), _FOR_EVER) if is_limited else None
+        return min(
+            timeout or (_FIRST_RUN * limit if self.slowest is None else max(limit, 10 * self.slowest)), _FOR_EVER
+        )
+
+    def hung(self) -> Report:
+        waited = f"no result after {self.patience():.0f} s"
+        if self.size is None:
+            raise _HangsWhileBuilt(
+                f"{self.request.model} hangs before its first run ({waited}); --timeout gives it longer"
+            )
+        return _stopped(self.request, self.built, self.size, f"The model hangs ({waited}){self.lengths}")
+
+    def died(self, ending: str) -> Report:
+        if self.size is None:
+            raise (WorkerError if self.built else UsageError)(
+                f"the interpreter died ({ending}) with {self.request.model}"
+            )
+        return _stopped(
+            self.request, self.built, self.size, f"The model kills the interpreter ({ending}){self.lengths}"
+        )
 
 
 def _read(worker: subprocess.Popen[bytes], messages: queue.Queue[dict[str, Any]]) -> None:
@@ -53,53 +176,6 @@ def _read(worker: subprocess.Popen[bytes], messages: queue.Queue[dict[str, Any]]
         with contextlib.suppress(ValueError):  # a start-up hook may have printed before the worker took the channel
             messages.put(dict(json.loads(line)))
     messages.put({"kind": "gone"})
-
-
-def _follow(
-    request: Request,
-    worker: subprocess.Popen[bytes],
-    messages: queue.Queue[dict[str, Any]],
-    timeout: float | None,
-    show: Callable[[str], None],
-) -> tuple[Report, str]:
-    built: dict[str, Any] = {}
-    lengths = ""  # of the run that is under way, unless they are the example's
-    size, unsaved, slowest, since = None, "", None, time.monotonic()
-    while True:
-        # The first run also pays for imports; after it, a run is judged against the slowest so far.
-        limit = max(request.options.get("time_limit", _USUAL_PATIENCE), _LEAST_PATIENCE)
-        patience = timeout or (5 * limit if slowest is None else max(limit, 10 * slowest))
-        try:
-            message = messages.get(timeout=min(patience, 1e6) if size else None)
-        except queue.Empty:
-            return _stopped(
-                request, built, size, f"The model hangs (no result after {patience:.0f} s){lengths}"
-            ), "the model hangs"
-        if size:
-            slowest = max(slowest or 0.0, time.monotonic() - since)
-        kind, since = message["kind"], time.monotonic()
-        if kind == "built":
-            built = message
-        elif kind == "progress":
-            size = message["size"] or size
-            lengths = "".join(f" with {name} {length}" for name, length in message["lengths"])
-            show(message["text"])
-        elif kind in ("finishing", "unsaved"):
-            size, unsaved = None, message.get("text", "")
-        elif kind == "report":
-            return Report.from_json(message["report"]), unsaved
-        elif kind == "interrupted":
-            raise KeyboardInterrupt
-        elif kind != "gone":
-            raise (UsageError if kind == "usage" else WorkerError)(message["text"])
-        elif size:
-            return _stopped(
-                request, built, size, f"The model kills the interpreter ({_ending(worker)}){lengths}"
-            ), "the model died"
-        else:
-            raise (WorkerError if built else UsageError)(
-                f"the interpreter died ({_ending(worker)}) with {request.model}"
-            )
 
 
 def _ending(worker: subprocess.Popen[bytes]) -> str:

@@ -1,43 +1,40 @@
-"""The process that runs the model, so that the command survives a model that hangs or kills the interpreter."""
+"""The process that runs models, so that the command survives one that hangs or kills the interpreter."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import logging
 import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from ..errors import ExampleRejected, UsageError, describe
-from .request import Request
-
-Send = Callable[..., None]
+from ..errors import UsageError, describe
+from .request import Edits, Request, Send
 
 
 def main() -> None:
-    """Read a `Request` from standard input, and write JSON messages to what was standard output."""
-    channel = os.fdopen(os.dup(1), "w", encoding="ascii")
+    """Read each `Request` from what was standard input, and write JSON messages to what was standard output."""
+    requests, channel = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w", encoding="ascii")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a model that asks for input gets none
     os.dup2(2, 1)  # the model's prints, from Python or from C, go to standard error
     sys.stdout = sys.stderr
+    sys.argv[1:] = []
 
     def send(kind: str, **fields: Any) -> None:
         print(json.dumps({"kind": kind, **fields}), file=channel, flush=True)
 
-    request: Request = pickle.load(sys.stdin.buffer)
-    sys.argv[1:] = []
-    try:
-        _work(request, send)
-    except KeyboardInterrupt:
-        send("interrupted")
-    except Exception as error:
-        if request.debug:
-            traceback.print_exc()
-        text = str(error) if isinstance(error, UsageError) else describe(error)
-        send("usage" if isinstance(error, UsageError) else "crash", text=text)
+    progress = logging.getLogger("fxguard.progress")
+    progress.addHandler(_Progress(send))
+    progress.setLevel(logging.DEBUG)
+    progress.propagate = False
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            _answer(pickle.load(requests), send)
+            gc.collect()  # the next model may need this one's memory
 
 
 class _Progress(logging.Handler):
@@ -50,56 +47,21 @@ class _Progress(logging.Handler):
         self.send("progress", text=record.getMessage(), size=size, lengths=lengths)
 
 
-def _work(request: Request, send: Send) -> None:
-    import torch
-
-    from .. import api
-    from ..diagnose.options import validate
-    from ..run.locate import blaming, definition
-    from ..run.program import progress
-    from . import sources
-
-    options: Any = dict(request.options, rules=[sources.attribute(reference) for reference in request.rules])
-    options.update(sources.step_options(request))
-    validate(options)  # before the model is built, which may take minutes
-    loaded = sources.load(request)
-    options = {**loaded.options, **options}
-    place = definition(type(loaded.model).forward, loaded.origin)
-    send(
-        "built",
-        model=type(loaded.model).__name__,
-        file=place.file,
-        line=place.line,
-        replicas=options.get("replicas", 1),
-    )
-    progress.addHandler(_Progress(send))
-    progress.setLevel(logging.DEBUG)
-    progress.propagate = False
+def _answer(request: Request, send: Send) -> None:
     try:
-        with blaming(loaded.origin):
-            if request.repair:
-                patched, report = api.transform(loaded.model, loaded.example, inplace=request.inplace, **options)
-            else:
-                report = api.check(loaded.model, loaded.example, **options)
-    except ExampleRejected as error:
-        raise UsageError(f"{error}{_about_shapes(request)}") from error
-    send("finishing")
-    if request.inputs:
-        report = replace(report, notes=(*report.notes, f"Inputs: {'; '.join(map(str, request.inputs))}."))
-    if request.save and report.parity_holds:
-        try:
-            torch.save(patched, request.save)
-        except Exception as error:
-            send("unsaved", text=f"the patched model cannot be saved: {describe(error)}")
-    send("report", report=report.to_json())
+        from . import editing, serving  # and with them torch
 
-
-def _about_shapes(request: Request) -> str:
-    text = f" The inputs were {'; '.join(map(str, request.inputs))}." if request.inputs else ""
-    for spec in [s for s in request.inputs if not s.marked and len(s.shape) > 2][:1]:
-        lengths = [str(n) for n in spec.shape if n is not None]
-        text += (
-            f" A shape without B is one sample, and the batch axis is added to it: if the {lengths[0]} in "
-            f"{spec.text!r} is already the batch, write {'x'.join(['B', *lengths[1:]])}."
-        )
-    return text
+        stock = serving.stock_layers()
+        if request.fix:
+            (report, edits), unsaved = editing.fix(request, send), ""
+        else:
+            (report, unsaved), edits = serving.check(request, send), Edits()
+        is_spoilt = serving.is_spoilt(stock)
+        send("report", report=report.to_json(), unsaved=unsaved, edits=edits.to_json(), is_spoilt=is_spoilt)
+    except KeyboardInterrupt:
+        send("interrupted")
+    except Exception as error:
+        if request.debug:
+            traceback.print_exc()
+        is_usage = isinstance(error, UsageError)
+        send("usage" if is_usage else "crash", text=str(error) if is_usage else describe(error), is_spoilt=True)

@@ -11,6 +11,7 @@ from ..core.location import Location
 from ..repair import Function, Repair, Site
 from ..sizes import SizeSet
 from .cover import Cover, Failure
+from .edits import Edit
 from .records import Call, Kind, Word
 from .study import Study
 
@@ -42,6 +43,9 @@ class Fault:
     warning: bool = False  # worth knowing, but its sizes do not count as failing
     evidence: Evidence | None = None  # by default, what `run` gives
     whole_batch: bool = False  # `sizes` are before the split over replicas
+    edits: Sequence[Edit] = ()  # the first that fits the user's source takes the place of `suggestion`
+    #: For a fault with no repair that the user has accepted: it lets runs go on past the site, and is never delivered.
+    bypass: Repair | None = None
 
     @staticmethod
     def at(place: Call | Failure, sizes: SizeSet, message: str, **fields: Any) -> Fault:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import linecache
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Where an expression lies, as `ast` and code objects count: lines from 1, and columns in UTF-8 bytes from 0."""
+
+    line: int
+    end_line: int
+    column: int
+    end_column: int
 
 
 @dataclass(frozen=True, order=True)
 class Location:
     file: str
     line: int
+    #: Of the call that was running there. None on Python 3.10, whose code objects have no columns.
+    span: Span | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.short_file}:{self.line}"

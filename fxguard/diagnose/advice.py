@@ -100,7 +100,7 @@ def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
         return []
     dropping = replace(epoch, drop_last=True)
     batches = replace(job.batches, requested=SizeSet(dropping.steps), epoch=None, runs=dropping.runs)
-    diagnosis = diagnose(replace(job, batches=batches, space=None, data=None), prove_again=False)
+    diagnosis = diagnose(replace(job, batches=batches, space=None, data=None, accepting=None), prove_again=False)
     return ["drop_last=True avoids it."] if not diagnosis.lost and findings.build(diagnosis).ok else []
 
 
@@ -112,7 +112,8 @@ def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
     requested = SizeSet(size for sizes in steps.values() for size in sizes)
     batches = replace(job.batches, requested=requested, epoch=None, runs=())
     policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
-    diagnosis = diagnose(replace(job, batches=batches, space=None, policy=policy, data=None), prove_again=False)
+    job = replace(job, batches=batches, space=None, policy=policy, data=None, accepting=None)
+    diagnosis = diagnose(job, prove_again=False)
     if diagnosis.lost:
         return [f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]
     nearby = findings.build(diagnosis)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ..batches import Batches
 from ..contract.cover import Cover, Failure
+from ..contract.edits import Edit
 from ..contract.faults import Evidence, Fault, Rule, UnknownFailure
 from ..contract.study import Study
 from ..core.clock import OutOfTime
@@ -17,19 +18,20 @@ from ..repair import Repair, Site
 from ..run import machine
 from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
+from ..source.acceptances import Acceptance
 from .space import Space
 
 T = TypeVar("T")
 Key = tuple[Site, type[Repair]]
 _FIELD_TYPES = {
     "site": Site, "location": Location, "message": str, "suggestion": str, "detail": str, "run": Cover | None,
-    "repair": Repair | None,
+    "repair": Repair | None, "bypass": Repair | None,
 }  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """A rule's fault in one mode, as the engine has accepted it."""
+    """A rule's fault in one mode, as the engine has taken it in."""
 
     rule: Rule
     fault: Fault  # the engine's own copy, with only the failures that this rule speaks for
@@ -38,6 +40,7 @@ class Claim:
     obstacle: str = ""  # why its repair was not made
     points: SizeSet = field(default_factory=SizeSet)  # the requested ones, where other axes are checked too
     in_grid: bool = False  # it is from a study of the grid, so the fault's own sets hold points
+    accepted: tuple[Acceptance, ...] = ()  # the user's
 
     @property
     def key(self) -> Key | None:
@@ -91,10 +94,10 @@ def _ask(rule: Rule, study: Study, found: list[Fault]) -> None:
     try:
         yielded.extend(rule.find(study))
     finally:  # only now, since a rule may assign to a fault that it has yielded
-        found.extend(map(_accepted, yielded))
+        found.extend(map(_taken_in, yielded))
 
 
-def _accepted(fault: Fault) -> Fault:
+def _taken_in(fault: Fault) -> Fault:
     """A copy of what a rule yielded. Raises here, where the rule is named, for what would fail in a later stage."""
     if not isinstance(fault, Fault):
         raise TypeError(f"it yielded {type(fault).__name__}, which is no Fault")
@@ -104,6 +107,8 @@ def _accepted(fault: Fault) -> Fault:
     explains = tuple(fault.explains)
     if not all(isinstance(failure, Failure) for failure in explains):
         raise TypeError("its fault explains something that is no Failure")
+    if not all(isinstance(edit, Edit) for edit in fault.edits):
+        raise TypeError("its fault has an edit that is no Edit")
     evidence = Evidence(fault.evidence) if fault.evidence else None
     return replace(fault, sizes=SizeSet(fault.sizes), explains=explains, evidence=evidence)
 

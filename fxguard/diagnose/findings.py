@@ -11,6 +11,7 @@ from torch import nn
 from ..contract.cover import Failure
 from ..contract.faults import Evidence, UnknownFailure
 from ..contract.records import Case
+from ..core.location import Location
 from ..grid import BATCH_AXIS, spell
 from ..repair import Site
 from ..report.model import Finding, Parity, Undecided
@@ -19,11 +20,12 @@ from ..run.machine import RESTART, DeviceLost
 from ..run.program import Program
 from ..run.stepper import OUTSIDE, is_outside
 from ..sizes import SizeSet, union
-from . import regions, scope
+from . import editing, regions, scope, verdicts
+from .accepting import Bypass
 from .claims import Claim
 from .job import Job
 from .nodes import Nodes
-from .rounds import Diagnosis
+from .rounds import Diagnosis, Round, can_be_delivered
 from .space import Space
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
@@ -33,12 +35,9 @@ _NOT_IN_THE_MODEL = "this code is outside the model, so it has to be edited"
 
 def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequence[Parity] = ()) -> Report:
     """`patched` is the job's model as emitted. It is None for `check`, which repairs only to see past a failure."""
-    first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
     findings = _findings(diagnosis, patched)
-    later = union(claim.sizes for claim in diagnosis.claims if not claim.fault.warning)
-    failing = first.failing | (later & _undecided(diagnosis, 0))
-    remaining = last.failing | _left_outside(diagnosis) if patched is not None else failing
-    undecided = _undecided(diagnosis, -1 if patched is not None else 0)
+    failing, remaining, accepted, doubted, reason = verdicts.settle(diagnosis, patched is not None, _sizes(diagnosis))
+    undecided = Undecided.of(doubted, reason)
     shown = scope.grounds(diagnosis, -1 if patched is not None else 0, undecided)
     space = diagnosis.job.space
     in_grid = regions.of(diagnosis, space, patched is not None, shown.inferred) if space else None
@@ -53,12 +52,31 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
         inferred=shown.inferred,
         scope=scope.describe(diagnosis, shown, in_grid),
         regions=in_grid,
-        modes=tuple(_mode(swept.training) for swept in first.sweeps),
+        modes=tuple(_mode(swept.training) for swept in diagnosis.rounds[0].sweeps),
+        accepted=accepted,
+        matched=tuple(map(str, diagnosis.acceptances)),
+        unmatched=_unmatched(diagnosis),
+        explanations=tuple({claim.rule.code: claim.rule.explanation() for claim in diagnosis.claims}.items()),
     )
 
 
-def _left_outside(diagnosis: Diagnosis) -> SizeSet:
-    return union(claim.sizes for claim in diagnosis.repaired_outside)
+def _sizes(diagnosis: Diagnosis) -> verdicts.Measure:
+    batches = diagnosis.job.batches
+
+    def doubts(round_: Round) -> list[verdicts.Doubt]:
+        return [(batches.containing(sizes), reason) for sizes, reason in round_.undecided]
+
+    return verdicts.Measure(lambda claim: claim.sizes, doubts, batches.containing(batches.local))
+
+
+def _unmatched(diagnosis: Diagnosis) -> tuple[str, ...]:
+    job = diagnosis.job
+    if job.accepting is None:
+        return ()
+    traces = [cover.trace for swept in diagnosis.rounds[-1].sweeps for cover in swept.covers]
+    used = {call.location for trace in traces for call in trace.calls}
+    used |= {job.places.of(claim.fault).location for claim in diagnosis.claims}
+    return tuple(map(str, job.accepting.unmatched(diagnosis.acceptances, used)))
 
 
 def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
@@ -135,13 +153,6 @@ def _mode(training: bool) -> str:
     return "train" if training else "eval"
 
 
-def _undecided(diagnosis: Diagnosis, round_number: int) -> Undecided:
-    entries = [(sizes, reason) for sizes, reason in diagnosis.rounds[round_number].undecided if sizes]
-    entries += [(diagnosis.job.batches.local, error) for error in diagnosis.errors]
-    sizes = diagnosis.job.batches.containing(union(sizes for sizes, _ in entries))
-    return Undecided.of(sizes, "; ".join(dict.fromkeys(reason for _, reason in entries)))
-
-
 def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     def identity(claim: Claim) -> tuple[Any, ...]:
         return claim.rule.code, claim.fault.site, claim.fault.location, claim.fault.warning
@@ -160,35 +171,44 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
         if key[3] and (*key[:3], False) in by_site:
             continue  # a warning adds nothing to an error at the same place
         is_gone = patched is not None and key not in still_there
-        finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_the_step(diagnosis, same))
+        finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_a_stand_in(diagnosis, same))
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
         if space:
             finding = regions.placed(finding, union(claim.points for claim in same), space)
-        # Each level of a U-Net fails at lengths of its own, for one reason.
-        sizes = finding.sizes if finding.axis == BATCH_AXIS else None
-        cause = (finding.code, finding.location, finding.message, sizes, finding.fixed, finding.severity)
+        cause = _cause(finding)
         if cause in groups:
             groups[cause] = _joined(groups[cause], finding, space)
         else:
             fault = same[0].fault
             before, after = nodes.changed_lines(fault) if finding.fixed else ("", "")
             groups[cause] = replace(finding, node=nodes.name(fault), code_before=before, code_after=after)
-    return sorted(groups.values(), key=lambda finding: finding.severity != "error")
+    found = editing.without_conflicts(list(groups.values()))
+    return sorted(found, key=lambda finding: (finding.is_excused, finding.severity != "error"))
+
+
+def _cause(finding: Finding) -> tuple[Any, ...]:
+    """Findings with the same cause are joined."""
+    # Each level of a U-Net fails at lengths of its own, for one reason.
+    sizes = finding.sizes if finding.axis == BATCH_AXIS else None
+    return finding.code, finding.location, finding.message, sizes, finding.fixed, finding.severity, finding.accepted
 
 
 def _joined(first: Finding, other: Finding, space: Space | None) -> Finding:
-    joined = replace(first, modules=tuple(dict.fromkeys(first.modules + other.modules)))
+    not_edited = first.not_edited or other.not_edited
+    changes = () if not_edited else tuple(dict.fromkeys(first.changes + other.changes))
+    modules = tuple(dict.fromkeys(first.modules + other.modules))
+    joined = replace(first, modules=modules, changes=changes, not_edited=not_edited)
     points = union(finding.region.points for finding in (first, other) if finding.region)
     return regions.placed(joined, points, space) if space else joined
 
 
-def _owes_it_to_the_step(diagnosis: Diagnosis, same: list[Claim]) -> bool:
+def _owes_it_to_a_stand_in(diagnosis: Diagnosis, same: list[Claim]) -> bool:
     """Whether a fault may be gone only by a repair that cannot be delivered."""
-    if any(claim.key in diagnosis.plan for claim in same):
-        return is_outside(same[0].fault.site)
-    outside = union(claim.points for claim in diagnosis.repaired_outside)
-    return any(claim.sizes & _left_outside(diagnosis) or claim.points & outside for claim in same)
+    for claim in same:
+        if claim.key and claim.key in diagnosis.plan:
+            return not can_be_delivered(claim.key)
+    return any(a.sizes & b.sizes or a.points & b.points for a in same for b in diagnosis.looked_behind)
 
 
 def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Finding:
@@ -196,35 +216,44 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
     first, fault = same[0], same[0].fault
     failures = [failure for claim in same for failure in claim.fault.explains]
     failure = min(failures, key=lambda f: (f.location == fault.location, bool(f.run.grid), f.sizes.first), default=None)
-    module, module_type = _owner(program, job, fault.site)
-    obstacle = _NOT_IN_THE_MODEL if fault.repair and is_outside(fault.site) else first.obstacle
+    module, place = job.module_at(fault.site), job.places.of(fault)
+    repair = None if isinstance(fault.repair, Bypass) else fault.repair
+    obstacle = _NOT_IN_THE_MODEL if is_outside(fault.site) else first.obstacle
+    acceptance = first.accepted[0] if all(claim.accepted for claim in same) else None
+    edited = editing.apply(fault, place)
+    surfaces = failure.location if failure and failure.location != fault.location else None
     case = _special_case(same, failures)
-    offsets = range(max(-_LINES_AROUND, 1 - fault.location.line), _LINES_AROUND + 1)
-    lines = [(fault.location.line + offset, fault.location.text(offset)) for offset in offsets]
     return Finding(
         code=first.rule.code,
         rule=first.rule.name,
         message=fault.message,
         module=module,
-        location=fault.location,
+        location=place.location,
         sizes=union(claim.sizes for claim in same),
         fixed=fixed,
         evidence=min(map(_evidence, same), key=_EVIDENCE.index).value,
         severity="warning" if fault.warning else "error",
         modes=tuple(dict.fromkeys(_mode(claim.training) for claim in same)),
         modules=(module,),
-        module_type=module_type,
+        module_type=_module_type(program, fault.site),
         detail=fault.detail,
         error=failure.message if failure else "",
-        surfaces=failure.location if failure and failure.location != fault.location else None,
-        repair=fault.repair.summary if fault.repair else "",
-        not_repaired=obstacle,
-        suggestion=fault.suggestion,
-        source=tuple(lines) if any(text for _, text in lines) else (),
+        surfaces=surfaces,
+        repair=repair.summary if repair else "",
+        not_repaired=obstacle if repair else "",
+        suggestion=edited.suggestion,
+        source=_lines_around(place.location) if place.is_telling else (),
         rows=_rows(job, failures),
         sequence=(*case.before, case.size) if case and case.before else (),
         sample=case.suspect if case and isinstance(case.suspect, int) else None,
         occasion=case.note if case else "",
+        columns=place.columns,
+        at_its_line=place.is_telling,
+        built=place.built.location if place.built else None,
+        accepted=acceptance.account if acceptance else "",
+        accepted_in_source=bool(acceptance and acceptance.comment),
+        changes=edited.changes,
+        not_edited=edited.obstacle,
     )
 
 
@@ -234,11 +263,14 @@ def _speaks_first(claim: Claim) -> tuple[Any, ...]:
     return claim.fault.repair is None, not claim.fault.explains, claim.in_grid, place
 
 
-def _owner(program: Program, job: Job, site: Site) -> tuple[str, str]:
-    """The path and the class of the module at a site."""
-    if not is_outside(site):
-        return job.path_of(site.module), type(program.module(site.module)).__name__
-    return OUTSIDE, "" if site.module == OUTSIDE else type(program.module(site.module)).__name__
+def _module_type(program: Program, site: Site) -> str:
+    return "" if site.module == OUTSIDE else type(program.module(site.module)).__name__
+
+
+def _lines_around(location: Location) -> tuple[tuple[int, str], ...]:
+    offsets = range(max(-_LINES_AROUND, 1 - location.line), _LINES_AROUND + 1)
+    lines = tuple((location.line + offset, location.text(offset)) for offset in offsets)
+    return lines if any(text for _, text in lines) else ()
 
 
 def _special_case(same: list[Claim], failures: list[Failure]) -> Case | None:

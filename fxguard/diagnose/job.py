@@ -30,10 +30,12 @@ from ..run.memory import Budget
 from ..run.placement import Placement
 from ..run.program import Program
 from ..run.replicas import Spread, is_stock, tells_its_replicas
-from ..run.stepper import Step, Stepper
+from ..run.stepper import OUTSIDE, Step, Stepper, is_outside
 from ..sizes import SizeSet
 from . import first_runs, readings, space
+from .accepting import Accepting
 from .options import Checked, Options, validate
+from .places import Places
 from .readings import Reading
 from .space import Space
 
@@ -68,6 +70,8 @@ class Job:
     policy: Policy
     budget: Budget | None
     origin: Location | None
+    places: Places
+    accepting: Accepting | None  # None counts every fault
     notes: tuple[str, ...]
     errors: tuple[str, ...]  # fxguard's own, while it settled this
     installed: frozenset[tuple[Site, type[Repair]]]  # the repairs that the model already has
@@ -86,6 +90,10 @@ class Job:
     def path_of(self, module: str) -> str:
         """The path that one of this model's modules has in the caller's."""
         return ".".join(filter(None, (self.prefix, module)))
+
+    def module_at(self, site: Site) -> str:
+        """As a finding names it."""
+        return OUTSIDE if is_outside(site) else self.path_of(site.module)
 
     def program(self, training: bool) -> Program:
         return Program(
@@ -141,11 +149,13 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         sizes = replace(sizes, requested=order.sizes, epoch=order.epoch, runs=order.runs)
         settled.notes += filter(None, [order.doubt])
     parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
+    places = Places(program.module(""), program.origin)
     return Job(
         program.module(""), program.model if isinstance(program.model, Stepper) else None, prefix, program.example,
         data, sizes, axes.space(program.example, sizes, POLICY), modes, program.placement, parity_on_gpu,
-        checked.target, checked.rules, clock, POLICY, checked.budget, program.origin, tuple(settled.notes),
-        tuple(settled.errors), settled.installed, program.written,
+        checked.target, checked.rules, clock, POLICY, checked.budget, program.origin, places,
+        Accepting(places, checked.accept, checked.accept_in_project), tuple(settled.notes), tuple(settled.errors),
+        settled.installed, program.written,
     )  # fmt: skip
 
 

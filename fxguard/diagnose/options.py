@@ -9,12 +9,15 @@ import torch
 
 from .. import batches
 from ..contract.faults import Rule
+from ..core import project
 from ..errors import UsageError, UsageTypeError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..loader.order import is_loader
 from ..run import steps
 from ..run.memory import Budget
 from ..sizes import SizeSet
+from ..source import acceptances
+from ..source.acceptances import Acceptance
 from . import registry
 
 DEFAULT_TIME_LIMIT = 300
@@ -36,6 +39,7 @@ class Options(TypedDict, total=False):
     target: Literal["cpu", "cuda"] | None
     select: str | Iterable[str] | None
     ignore: str | Iterable[str] | None
+    accept: str | Mapping[str, str] | Iterable[str | Mapping[str, str]] | None
     rules: Iterable[Rule | type[Rule]]
     settings: Mapping[str, Any] | None
     time_limit: float
@@ -54,6 +58,8 @@ class Checked(NamedTuple):
     time_limit: float
     rules: list[Rule]
     budget: Budget | None
+    accept: list[Acceptance]
+    accept_in_project: list[Acceptance]  # from [tool.fxguard], unless `accept` is given
 
 
 def validate(options: Mapping[str, Any]) -> Checked:
@@ -79,7 +85,24 @@ def validate(options: Mapping[str, Any]) -> Checked:
         options.get("select"), options.get("ignore"), options.get("rules", ()), options.get("settings")
     )
     budget = Budget.parse(options.get("memory"), options.get("optimizer"))
-    return Checked(requested, epoch, axes, replicas, mode, device, target, min(seconds, 1e9), rules, budget)
+    accept = acceptances.parse(options.get("accept"))
+    known = [*registry.installed(), *rules] if accept else []
+    for acceptance in accept:
+        registry.lookup(acceptance.code, {rule.code: rule for rule in known}.values())
+    in_project = _accepted_in_project() if options.get("accept") is None else []
+    return Checked(
+        requested, epoch, axes, replicas, mode, device, target, min(seconds, 1e9), rules, budget, accept, in_project
+    )
+
+
+def _accepted_in_project() -> list[Acceptance]:
+    settings = project.find_settings()
+    if settings is None:
+        return []
+    try:
+        return acceptances.parse(settings.table.get("accept"))
+    except UsageError as error:
+        raise UsageError(f"{settings.file}: {error}") from None
 
 
 def _axes(axes: Any) -> dict[str, SizeSet] | None:

@@ -10,6 +10,7 @@ from ..grid import BATCH_AXIS
 from ..report.model import Finding, Regions
 from ..report.region import Region
 from ..sizes import SizeSet, union
+from . import verdicts
 from .claims import Claim
 from .rounds import Diagnosis
 from .space import Space
@@ -18,20 +19,17 @@ from .space import Space
 def of(diagnosis: Diagnosis, space: Space, transformed: bool, inferred_sizes: SizeSet) -> Regions:
     """`inferred_sizes` are the batch sizes that are inferred even at the example's lengths."""
     first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
-    errors = [claim for claim in diagnosis.claims if not claim.fault.warning]
-    failing = first.failing_points | (union(claim.points for claim in errors) & _undecided(diagnosis, space, 0)[0])
-    outside = union(claim.points for claim in diagnosis.repaired_outside)
-    remaining = last.failing_points | outside if transformed else failing
-    undecided, reason = _undecided(diagnosis, space, -1 if transformed else 0)
+    measure = verdicts.Measure(lambda claim: claim.points, lambda round_: round_.undecided_points, space.points)
+    failing, remaining, accepted, undecided, reason = verdicts.settle(diagnosis, transformed, measure)
     undecided -= remaining
     inferred = space.containing(union(grid.inferred for grid in (*first.grids, *last.grids)))
     inferred = (inferred | space.at_any_length(inferred_sizes)) - undecided
     left_out = space.containing(union(grid.left_out for grid in (*first.grids, *last.grids)))
-    checked = space.points - left_out | failing | remaining | undecided
+    checked = space.points - left_out | failing | remaining | accepted | undecided
     region = functools.partial(Region, space.grid)
     return Regions(
         region(checked), region(failing), region(remaining), region(undecided), region(inferred & checked),
-        reason if undecided else "",
+        reason if undecided else "", region(accepted),
     )  # fmt: skip
 
 
@@ -40,12 +38,6 @@ def after_lost_device(diagnosis: Diagnosis, space: Space, findings: Sequence[Fin
     failing |= union(finding.region.points for finding in findings if finding.region and finding.severity == "error")
     region, undecided = functools.partial(Region, space.grid), space.points - failing
     return Regions(region(space.points), region(failing), region(failing), region(undecided), region(SizeSet()), reason)
-
-
-def _undecided(diagnosis: Diagnosis, space: Space, round_number: int) -> tuple[SizeSet, str]:
-    entries = [(points, reason) for points, reason in diagnosis.rounds[round_number].undecided_points if points]
-    entries += [(space.points, error) for error in diagnosis.errors]
-    return union(points for points, _ in entries), "; ".join(dict.fromkeys(reason for _, reason in entries))
 
 
 def by_axis(same: list[Claim], space: Space) -> Iterator[list[Claim]]:

@@ -17,12 +17,14 @@ from ..repair import Repair, Site
 from ..run.machine import DeviceLost
 from ..run.stepper import is_outside
 from ..sizes import SizeSet, union
+from ..source.acceptances import Acceptance
 from ..sweep.by_example import Rejected
 from ..sweep.grid.runner import PointRunner
 from ..sweep.grid.sweep import GridSweep, sweep_grid
 from ..sweep.runner import Runner
 from ..sweep.study import open_studies
 from ..sweep.sweep import Sweep, failing_everywhere, sweep
+from .accepting import Bypass
 from .across import Reasons, hear_across
 from .claims import Claim, Key, hear
 from .job import Job
@@ -68,19 +70,29 @@ class Diagnosis:
         return [claim for round_ in self.rounds for claim in round_.claims]
 
     @property
+    def acceptances(self) -> list[Acceptance]:
+        """Those that accept a claim."""
+        return list(dict.fromkeys(acceptance for claim in self.claims for acceptance in claim.accepted))
+
+    @property
     def repairs(self) -> list[tuple[Site, Repair]]:
         return [(site, repair) for (site, _), repair in self.plan.items()]
 
     @property
     def delivered(self) -> list[tuple[Site, Repair]]:
-        """The repairs in the model. Those in a step's free functions serve only to see what lies behind them."""
-        return [(site, repair) for site, repair in self.repairs if not is_outside(site)]
+        return [(site, repair) for site, repair in self.repairs if can_be_delivered((site, type(repair)))]
 
     @property
-    def repaired_outside(self) -> list[Claim]:
+    def looked_behind(self) -> list[Claim]:
         """The errors that are gone in the last round only by a repair that cannot be delivered."""
         repaired = [claim for claim in self.claims if claim.key in self.plan and not claim.fault.warning]
-        return [claim for claim in repaired if is_outside(claim.fault.site)]
+        return [claim for claim in repaired if claim.key and not can_be_delivered(claim.key)]
+
+
+def can_be_delivered(key: Key) -> bool:
+    """A bypass, and a repair in a step's free functions, serve only to see what lies behind their faults."""
+    site, kind = key
+    return not is_outside(site) and kind is not Bypass
 
 
 def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
@@ -159,6 +171,7 @@ def _with_round(
     hearing, undecided_points = hear(job.rules, studies), Reasons()
     if job.space:
         hearing, undecided_points = hear_across(hearing, job.rules, studies, grids, job.space)
+    hearing = replace(hearing, claims=tuple(_with_acceptances(job, claim) for claim in hearing.claims))
     in_place = {*diagnosis.plan, *job.installed}
     claims, new = [], dict[Key, Repair]()
     wanted = {claim.key: claim.fault.repair for claim in hearing.claims if claim.key and claim.key not in in_place}
@@ -179,6 +192,14 @@ def _with_round(
     )
     errors = tuple(dict.fromkeys((*diagnosis.errors, *hearing.errors)))
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
+
+
+def _with_acceptances(job: Job, claim: Claim) -> Claim:
+    fault = claim.fault
+    accepted = job.accepting.of(claim.rule, fault, job.module_at(fault.site)) if job.accepting else ()
+    if accepted and fault.bypass and not fault.repair:
+        fault = replace(fault, repair=Bypass(fault.bypass))
+    return replace(claim, fault=fault, accepted=accepted)
 
 
 def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: bool) -> str:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 import numpy as np
 
 from ..grid import BATCH_AXIS
 from ..sizes import SizeSet
-from . import words
+from . import groups, words
 from .cells import Side, runs
+from .gate import Gate
 from .maps import maps
 from .model import Difference, Results
 
@@ -26,30 +28,52 @@ class _Span:
 
     start: int
     width: int
-    state: str  # "fails", "some", "warning", "undecided" or "repaired"
+    state: str  # "fails", "some", "warning", "accepted", "undecided" or "repaired"
     title: str
 
 
-def render(report: Results) -> str:
+def render(report: Results, verbose: bool = False) -> str:
+    return _page(report.model, None, [_section(report.model, report, verbose)])
+
+
+def render_gate(gate: Gate, verbose: bool = False) -> str:
+    sections = [_section(name, report, verbose) for name, report in gate.worth_showing(verbose)]
+    return _page(words.counted(len(gate.entries), "model"), gate, sections)
+
+
+def _page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string(resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+        loader=jinja2.FunctionLoader(lambda name: resources.files(__package__).joinpath(name).read_text("utf-8")),
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
+    )  # fmt: skip
+    template = environment.get_template("page.html.jinja")
+    return template.render(title=title, gate=gate, sections=sections, words=words, share=_share)
+
+
+def _section(name: str, report: Results, verbose: bool) -> dict[str, Any]:
+    """What report.html.jinja is given."""
     strip = Side.of(BATCH_AXIS, report.checked, _MOST_COLUMNS, _SINGLE_COLUMNS, _WIDE_COLUMNS)
     drawn = list(maps(report))
     sides = [side for each in drawn for side in (each.rows, each.columns)] or [strip]
-    return template.render(
-        report=report, words=words, columns=max(len(strip), 1), pictures=[] if drawn else _pictures(report, strip),
-        maps=drawn, ticks=strip.ticks(_TICKS), is_binned=any(side.is_binned for side in sides), share=_share,
-    )  # fmt: skip
+    return {
+        "name": name,
+        "report": report,
+        "groups": groups.of(report, verbose),
+        "shows_parity": verbose or not report.parity_holds,
+        "columns": max(len(strip), 1),
+        "pictures": [] if drawn else _pictures(report, strip),
+        "maps": drawn,
+        "ticks": strip.ticks(_TICKS),
+        "is_binned": any(side.is_binned for side in sides),
+    }
 
 
 def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, list[_Span]]]]]:
     modules: dict[str, dict[str, SizeSet]] = {}
     for finding in report.findings:
-        state = "warning" if finding.severity == "warning" else "fails"
+        state = "warning" if finding.severity == "warning" else "accepted" if finding.is_excused else "fails"
         for name in finding.modules:
             name = name or report.model
             layers = modules.setdefault(name if name in modules or len(modules) < _ROWS else "(others)", {})
@@ -59,18 +83,14 @@ def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, li
     def row(**layers: SizeSet | None) -> list[_Span]:
         return [span for state, sizes in layers.items() if sizes for span in _spans(state, sizes, side)]
 
-    before = [("whole model", row(undecided=report.undecided, fails=report.failing))]
-    before += [(name, row(warning=m.get("warning"), fails=m.get("fails"))) for name, m in modules.items()]
-    after = [
-        (
-            "whole model",
-            row(undecided=report.undecided, repaired=report.failing - report.remaining, fails=report.remaining),
-        )
-    ]
-    for name, m in modules.items():
-        after.append(
-            (name, row(repaired=m.get("repaired"), warning=m.get("still warning"), fails=m.get("still fails")))
-        )
+    whole = {"accepted": report.accepted, "undecided": report.undecided}
+    before = [("whole model", row(**whole, fails=report.failing))]
+    after = [("whole model", row(**whole, repaired=report.failing - report.remaining, fails=report.remaining))]
+    for name, sets in modules.items():
+        accepted = sets.get("accepted")
+        before.append((name, row(accepted=accepted, warning=sets.get("warning"), fails=sets.get("fails"))))
+        left = {"warning": sets.get("still warning"), "fails": sets.get("still fails")}
+        after.append((name, row(accepted=accepted, repaired=sets.get("repaired"), **left)))
     return [("Before", before), ("After", after)] if report.transformed else [("Modules against batch sizes", before)]
 
 

@@ -86,6 +86,7 @@ def _layers(report: Results, regions: Regions) -> dict[str, dict[str, SizeSet]]:
         return {
             "unchecked": regions.checked.grid.everything - regions.checked.points,
             "warning": union(f.region.points for f in warnings if f.region and not (is_after and f.fixed)),
+            "accepted": regions.accepted.points if regions.accepted else SizeSet(),
             "undecided": regions.undecided.points,
             "repaired": regions.failing.points - failing,
             "fails": failing,

@@ -6,32 +6,57 @@ import re
 
 from tabulate import tabulate
 
-from . import words
+from . import groups, words
+from .gate import Gate
 from .model import Results
 
 
-def render(report: Results) -> str:
-    blocks = [
-        f"## fxguard: {_escape(report.model)}",
-        f"**{_escape(words.verdict(report))}** {_escape(words.scope(report))}",
-    ]
-    blocks.append("\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in words.summary(report)))
-    blocks += map(_escape, report.notes)
-    for finding in report.findings:
-        label = finding.code + " (warning)" * (finding.severity == "warning")
-        blocks.append(f"### {_escape(label)} {_escape(words.headline(finding, report))}")
-        blocks.append(f"{_escape(str(finding.location))}: {_escape(words.place(finding, report))}")
-        if code := words.printable(dict(finding.source).get(finding.location.line, "").strip()):
-            blocks.append(_fenced(code, "python"))
-        blocks.append(
-            "\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in words.remarks(finding, report))
-        )
-        if lines := words.changed_lines(finding):
-            blocks.append(_fenced("\n".join(lines), "diff"))
-    if report.parity:
+def render(report: Results, verbose: bool = False) -> str:
+    return _joined([f"## fxguard: {_escape(report.model)}", *_body(report, verbose)])
+
+
+def render_gate(gate: Gate, verbose: bool = False) -> str:
+    rows = [[_escape(entry.name), entry.outcome, _escape(entry.verdict)] for entry in gate.entries]
+    table = tabulate(rows, ("model", "outcome", "verdict"), "github", disable_numparse=True)
+    blocks = ["# fxguard", f"**{gate.verdict}**", table, *map(_escape, words.unmatched(gate.unmatched))]
+    for name, report in gate.worth_showing(verbose):
+        blocks += [f"## {_escape(name)}", *_body(report, verbose)]
+    return _joined(blocks)
+
+
+def _body(report: Results, verbose: bool) -> list[str]:
+    blocks = [f"**{_escape(words.verdict(report))}** {_escape(words.scope(report))}", _listed(words.summary(report))]
+    blocks += map(_escape, words.notes(report))
+    for group in groups.of(report, verbose):
+        blocks += _group(group, report)
+    if report.parity and (verbose or not report.parity_holds):
         rows = [list(map(_escape, row)) for row in words.parity_rows(report)]
         blocks.append(f"### Parity on {_escape(report.device)} (relative error/tolerance)")
         blocks.append(tabulate(rows, words.PARITY_HEADERS, "github", disable_numparse=True))
+    elif report.parity:
+        blocks.append(_escape(words.parity_summary(report)))
+    return blocks
+
+
+def _group(group: groups.Group, report: Results) -> list[str]:
+    finding = group.first
+    blocks = [f"### {_escape(words.label(finding))} {_escape(group.headline)}"]
+    blocks.append(_escape(": ".join(filter(None, (words.lead(finding), words.place(finding, report))))))
+    before, call, after = words.code(finding)
+    if call or after:
+        underline = " " * len(before) + "^" * len(call)
+        blocks.append(_fenced(f"{before}{call}{after}\n{underline}".rstrip(), "python"))
+    blocks.append(_listed([*words.remarks(finding, report), *(("also", other) for other in group.others)]))
+    if lines := words.changed_lines(finding):
+        blocks.append(_fenced("\n".join(lines), "diff"))
+    return blocks
+
+
+def _listed(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in rows)
+
+
+def _joined(blocks: list[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -26,6 +26,21 @@ class Undecided(SizeSet):
 
 
 @dataclass(frozen=True)
+class Change:
+    """New text for one expression in a source file."""
+
+    file: str
+    line: int
+    column: int  # in characters, from 0
+    old: str
+    new: str
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file, self.line)
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause of failure. Sites that share a cause, a line and sizes are one finding."""
 
@@ -57,6 +72,18 @@ class Finding:
     occasion: str = ""  # what is special about that sample, or at which step of which epoch that sequence ends
     axis: str = BATCH_AXIS  # the one that `sizes` are of
     region: Region | None = None  # its points, where other axes are checked too
+    columns: tuple[int, int] | None = None  # where the faulty call starts and ends on its line, in characters from 0
+    at_its_line: bool = True  # False if no line names the layer, and `location` only passes the call on
+    built: Location | None = None  # the project's own line that builds the layer, or the library's module
+    accepted: str = ""  # by what
+    accepted_in_source: bool = False  # by a comment
+    changes: tuple[Change, ...] = ()  # what `fxguard fix` would write
+    not_edited: str = ""  # why there are none, for a kind of fault that it can fix
+
+    @property
+    def is_excused(self) -> bool:
+        """It is still there, and fails nothing."""
+        return bool(self.accepted) and not self.fixed
 
 
 @dataclass(frozen=True)
@@ -112,6 +139,7 @@ class Regions:
     undecided: Region
     inferred: Region
     reason: str = ""  # why points are undecided
+    accepted: Region | None = None  # None in a stored report that has none
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,6 +165,10 @@ class Results:
     scope: str = ""  # empty in a stored report that has none
     example_size: int = 0  # 0 in a report that has no example
     regions: Regions | None = None  # if other axes were checked too
+    accepted: SizeSet = field(default_factory=SizeSet)
+    matched: tuple[str, ...] = ()  # the acceptances that accept a finding, in words
+    unmatched: tuple[str, ...] = ()  # and those that accept none
+    explanations: tuple[tuple[str, str], ...] = ()  # each code among the findings, with its rule's page
 
     @property
     def parity_holds(self) -> bool:
@@ -154,3 +186,7 @@ def fails_anywhere(report: Results) -> bool:
 
 def undecided_anywhere(report: Results) -> bool:
     return bool(report.undecided or (report.regions and report.regions.undecided))
+
+
+def accepted_anywhere(report: Results) -> bool:
+    return bool(report.accepted or (report.regions and report.regions.accepted))

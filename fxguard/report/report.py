@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import html as html_text
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..batches import positive
-from ..core.files import atomic
+from ..core.files import write_text
 from ..errors import UsageError
 from ..grid import BATCH_AXIS
-from . import html, markdown, sarif, storage, text
+from . import diff, html, markdown, sarif, storage, text
 from .model import Results
 from .suffixes import SUFFIXES
 
-_RENDERERS = {
-    "text": lambda report: text.render(report) + "\n",
+_RENDERERS: dict[str, Callable[[Results, bool], str]] = {
+    "text": lambda report, verbose: text.render(report, verbose=verbose) + "\n",
     "markdown": markdown.render,
-    "json": storage.dumps,
-    "sarif": sarif.render,
+    "json": lambda report, _: storage.dumps(report),
+    "sarif": lambda report, _: sarif.render(report),
     "html": html.render,
 }
 
@@ -45,7 +46,7 @@ class Report(Results):
         point = {name: positive(size, name) for name, size in given.items()}
         known: Any = regions if lengths else self
         where: Any = point if lengths else point[BATCH_AXIS]
-        if where in known.remaining:
+        if where in known.remaining or where in (known.accepted or ()):
             return "fails"
         if where in known.undecided or where not in known.checked:
             return "undecided"
@@ -53,11 +54,19 @@ class Report(Results):
             return "repaired" if self.parity_holds else "fails"
         return "works"
 
-    def render(self, format: str = "text") -> str:
-        """The report as "text", "markdown", "json", "sarif" or "html"."""
+    def render(self, format: str = "text", *, verbose: bool = False) -> str:
+        """The report as "text", "markdown", "json", "sarif" or "html".
+
+        With `verbose`, no findings are grouped and the whole parity table is shown.
+        """
         if format not in _RENDERERS:
             raise UsageError(f"unknown format {format!r}: pass one of {', '.join(_RENDERERS)}")
-        return _RENDERERS[format](self)
+        return _RENDERERS[format](self, verbose)
+
+    def diff(self) -> str:
+        """The edits of `fxguard fix` as a patch, or nothing. Only that command verifies them."""
+        changes = [change for finding in self.findings if not finding.accepted for change in finding.changes]
+        return diff.unified(diff.revise(changes))
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Write the report atomically, by default in the format that the file's suffix names."""
@@ -66,9 +75,7 @@ class Report(Results):
             raise UsageError(
                 f"cannot tell a format from {str(path)!r}: pass format, or end it in {', '.join(SUFFIXES)}"
             )
-        content = self.render(format).encode("utf-8", "backslashreplace")
-        with atomic(path) as stream:
-            stream.write(content)
+        write_text(path, self.render(format))
 
     def to_json(self) -> str:
         return storage.dumps(self)
@@ -82,7 +89,7 @@ class Report(Results):
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's styles and the notebook's leave each other alone."""
-        height = min(420 + 230 * len(self.findings) + 36 * len(self.parity), 900)
+        height = min(420 + 230 * len(self.findings), 900)
         page = html_text.escape(html.render(self))
         style = f"width:100%;height:{height}px;border:0"
         return f'<iframe sandbox srcdoc="{page}" style="{style}" title="fxguard report"></iframe>'

@@ -21,7 +21,18 @@ R = TypeVar("R", bound=Results)
 
 
 def dumps(report: Results) -> str:
-    data = {"format_version": FORMAT_VERSION, "fxguard_version": __version__, "ok": report.ok, **_encode(report)}
+    return spell(encode(report))
+
+
+def encode(report: Results) -> dict[str, Any]:
+    return {**heading(report.ok), **_encode(report)}
+
+
+def heading(ok: bool) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "fxguard_version": __version__, "ok": ok}
+
+
+def spell(data: dict[str, Any]) -> str:
     return json.dumps(data, indent=2, allow_nan=False) + "\n"
 
 
@@ -30,6 +41,8 @@ def loads(cls: type[R], text: str | bytes) -> R:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         if data["format_version"] > FORMAT_VERSION:
             raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
+        if "models" in data:
+            raise UsageError('this file has several models: read the "report" of each entry under "models"')
         return _decode(cls, data)
     except UsageError:
         raise
@@ -47,7 +60,8 @@ def _encode(value: Any) -> Any:
             **({"reason": value.reason} if isinstance(value, Undecided) else {}),
         }
     if dataclasses.is_dataclass(value):
-        return {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        stored = [field.name for field in dataclasses.fields(value) if field.compare]
+        return {name: _encode(getattr(value, name)) for name in stored}
     if isinstance(value, tuple):
         return list(map(_encode, value))
     return "inf" if value == math.inf else value

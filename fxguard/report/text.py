@@ -3,50 +3,95 @@
 from __future__ import annotations
 
 import textwrap
+from typing import NamedTuple
 
+from rich.cells import cell_len
 from tabulate import tabulate
 
-from . import words
-from .model import Results
+from . import groups, words
+from .gate import PASSES, Gate
+from .model import Finding, Results
 
 WIDTH = 80
+_GUTTER = "   |  "
+_CUT = "..."
+_GREEN, _RED, _YELLOW = "1;32", "1;31", "1;33"
 
 
-def render(report: Results, colour: bool = False) -> str:
-    def paint(text: str, style: str) -> str:
-        return f"\033[{style}m{text}\033[0m" if colour else text
+class Style(NamedTuple):
+    colour: bool = False
+    verbose: bool = False
 
-    blocks = [_wrap(f"{report.model}: {words.setting(report)}", "", "  ")]
-    for finding in report.findings:
-        label = finding.code + " warning:" * (finding.severity == "warning")
-        head = _wrap(f"{label} {words.headline(finding, report)}", "", "  ")
-        lines = [
-            paint(label, "1;32" if finding.fixed else "1;31" if finding.severity == "error" else "1;33")
-            + head[len(label) :]
-        ]
-        lines.append(_wrap(f"{finding.location}  {words.place(finding, report)}", "  --> ", "      "))
-        code = dict(finding.source).get(finding.location.line, "").strip()
-        lines += [textwrap.shorten(words.printable(code), WIDTH - 6, placeholder=" ...").join(("   |  ", ""))] * bool(
-            code
-        )
-        lines += [_wrap(f"{name}: {text}", "  ", "    ") for name, text in words.remarks(finding, report)]
-        lines += [_wrap(line, "    ", "        ") for line in words.changed_lines(finding)]
-        blocks.append("\n".join(lines))
+    def paint(self, text: str, colour: str) -> str:
+        return f"\033[{colour}m{text}\033[0m" if self.colour else text
+
+
+def render(report: Results, colour: bool = False, verbose: bool = False, name: str = "") -> str:
+    style = Style(colour, verbose)
+    blocks = [wrap(f"{name or report.model}: {words.setting(report)}")]
+    blocks += [_group(group, report, style) for group in groups.of(report, verbose)]
     if report.parity:
-        rows = [[words.printable(cell) for cell in row] for row in words.parity_rows(report)]
-        widths = [12 if report.regions else None, None, 20, None, None, None, None]
-        headers = [*words.PARITY_HEADERS[:2], "against", *words.PARITY_HEADERS[3:-1], ""]
-        table = tabulate(rows, headers, disable_numparse=True, maxcolwidths=widths)
-        blocks.append(f"Parity on {report.device} (relative error/tolerance)\n{table}")
+        blocks.append(
+            _parity_table(report) if verbose or not report.parity_holds else wrap(words.parity_summary(report))
+        )
     pad = max(len(name) for name, _ in words.summary(report)) + 2
-    blocks.append("\n".join(_wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
-    blocks += ["\n".join(_wrap(note, "", "  ") for note in report.notes)] * bool(report.notes)
-    blocks += [_wrap(report.scope, "", "  ")] * bool(report.scope)
-    blocks.append(paint(_wrap(words.verdict(report), "", "  "), "1;32" if report.ok else "1;31"))
-    return "\n\n".join(blocks)
+    blocks.append("\n".join(wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
+    blocks += ["\n".join(map(wrap, words.notes(report))), wrap(report.scope)]
+    blocks.append(style.paint(wrap(words.verdict(report)), _GREEN if report.ok else _RED))
+    return "\n\n".join(filter(None, blocks))
 
 
-def _wrap(text: str, first: str, rest: str) -> str:
+def render_gate(gate: Gate, colour: bool = False, verbose: bool = False) -> str:
+    style, rule = Style(colour, verbose), "-" * (WIDTH - 2)
+    blocks = [f"{render(report, colour, verbose, name)}\n\n{rule}" for name, report in gate.worth_showing(verbose)]
+    pad = max(len(entry.outcome) for entry in gate.entries) + 2
+    rows = []
+    for entry in gate.entries:
+        outcome = style.paint(entry.outcome, _GREEN if entry.outcome == PASSES else _RED)
+        row = wrap(f"{entry.name}: {entry.verdict}", " " * pad, " " * (pad + 2))
+        rows.append(outcome + row[len(entry.outcome) :])
+    blocks += ["\n".join(rows), "\n".join(map(wrap, words.unmatched(gate.unmatched)))]
+    blocks.append(style.paint(gate.verdict, _GREEN if gate.ok else _RED))
+    return "\n\n".join(filter(None, blocks))
+
+
+def _group(group: groups.Group, report: Results, style: Style) -> str:
+    finding = group.first
+    label = words.label(finding)
+    colour = _GREEN if finding.fixed else _RED if label == finding.code else _YELLOW
+    lines = [style.paint(label, colour) + wrap(f"{label} {group.headline}")[len(label) :]]
+    lines.append(wrap("  ".join(filter(None, (words.lead(finding), words.place(finding, report)))), "  --> ", " " * 6))
+    lines += _code(finding, colour, style)
+    lines += [wrap(f"{name}: {text}", "  ", "    ") for name, text in words.remarks(finding, report)]
+    lines += [wrap(line, "    ", " " * 8) for line in words.changed_lines(finding)]
+    lines += [wrap(other, "  --> ", " " * 6) for other in group.others]
+    return "\n".join(lines)
+
+
+def _code(finding: Finding, colour: str, style: Style) -> list[str]:
+    """The line with its faulty call underlined. A line that is too long loses what lies farthest from the call."""
+    before, call, after = words.code(finding)
+    room = WIDTH - len(_GUTTER)
+    if len(before + call) > room - len(_CUT) and before:
+        kept = max(room - len(call) - 2 * len(_CUT), 0)
+        before = _CUT + before[len(before) - kept :]
+    line = before + call + after
+    if len(line) > room:
+        line = line[: room - len(_CUT)] + _CUT
+        call = call[: room - len(_CUT) - len(before)]
+    underline = " " * cell_len(before) + style.paint("^" * cell_len(call), colour)
+    return [_GUTTER + text for text in (line, underline if call else "") if text]
+
+
+def _parity_table(report: Results) -> str:
+    rows = [[words.printable(cell) for cell in row] for row in words.parity_rows(report)]
+    widths = [12 if report.regions else None, None, 20, None, None, None, None]
+    headers = [*words.PARITY_HEADERS[:2], "against", *words.PARITY_HEADERS[3:-1], ""]
+    table = tabulate(rows, headers, disable_numparse=True, maxcolwidths=widths)
+    return f"Parity on {report.device} (relative error/tolerance)\n{table}"
+
+
+def wrap(text: str, first: str = "", rest: str = "  ") -> str:
     # Two columns are spare, for an ellipsis that a narrow code page spells with three dots.
     return textwrap.fill(
         words.printable(text), WIDTH - 2, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..batches import runs_of
 from ..grid import spell_point
 from ..sizes import SizeSet
-from .model import Difference, Finding, Regions, Results, fails_anywhere, undecided_anywhere
+from .model import Difference, Finding, Regions, Results, accepted_anywhere, fails_anywhere, undecided_anywhere
 from .region import Region, describe
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
@@ -58,19 +60,45 @@ def _nearest(finding: Finding, regions: Regions) -> str:
     return f"in place of {spell_point(start)}: {'; '.join(found)}" if found else ""
 
 
+def label(finding: Finding) -> str:
+    if finding.is_excused:
+        return f"{finding.code} accepted:"
+    return f"{finding.code} warning:" if finding.severity == "warning" else finding.code
+
+
+def modules(finding: Finding, report: Results) -> str:
+    text = finding.module or report.model
+    if finding.module and finding.module_type:
+        text += f" ({finding.module_type})"
+    return f"{text} and {len(finding.modules) - 1} more" if len(finding.modules) > 1 else text
+
+
 def place(finding: Finding, report: Results) -> str:
-    others = len(finding.modules) - 1
-    parts = [finding.module or report.model]
-    parts[0] += f" ({finding.module_type})" if finding.module and finding.module_type else ""
-    parts[0] += f" and {others} more" * (others > 0)
+    parts = [modules(finding, report)]
     parts.append(f"node {finding.node}" if finding.node else "")
     parts += [finding.detail, " and ".join("training" if mode == "train" else mode for mode in finding.modes)]
     return ", ".join(filter(None, parts))
 
 
+def lead(finding: Finding) -> str:
+    """What stands before `place`."""
+    return str(finding.location) if finding.at_its_line else ""
+
+
+def code(finding: Finding) -> tuple[str, str, str]:
+    """The finding's line: what comes before the faulty call, the call, and the rest."""
+    line = dict(finding.source).get(finding.location.line, "")
+    start, end = finding.columns or (0, 0)
+    before, call, after = line[:start].lstrip(), line[start:end], line[end:].rstrip()
+    return printable(before), printable(call), printable(after if call else after.lstrip())
+
+
 def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     """The labelled lines under a finding."""
-    lines = [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
+    lines = [] if finding.at_its_line else [("reached from", str(finding.location))]
+    if finding.built and finding.built != finding.location:
+        lines.append(("built at", str(finding.built)))
+    lines += [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
     if len(finding.modules) > 1:
         lines.append(("also in", ", ".join(finding.modules[1:7]) + ", …" * (len(finding.modules) > 7)))
     if finding.sequence:
@@ -87,8 +115,13 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("not repaired", finding.not_repaired))
     elif finding.repair and not report.transformed:
         lines.append(("can be repaired", finding.repair))
-    lines.append(("suggestion", "" if finding.fixed else finding.suggestion))
-    return [(label, text) for label, text in lines if text]
+    if finding.is_excused:
+        lines.append(("accepted", finding.accepted))
+    elif finding.changes:
+        lines.append(("suggestion", f"{finding.suggestion}; fxguard fix makes that edit"))
+    elif not finding.fixed:
+        lines += [("suggestion", finding.suggestion), ("not edited", finding.not_edited)]
+    return [(name, text) for name, text in lines if text]
 
 
 def _sequence(sizes: tuple[int, ...]) -> str:
@@ -114,6 +147,14 @@ def changed_lines(finding: Finding) -> list[str]:
     return [printable(line) for line in (*removed, *(f"+ {line}" for line in after if line not in before))]
 
 
+def notes(report: Results) -> list[str]:
+    return [*report.notes, *unmatched(report.unmatched)]
+
+
+def unmatched(acceptances: Iterable[str]) -> list[str]:
+    return [f"No finding matches {acceptance}." for acceptance in acceptances]
+
+
 def scope(report: Results) -> str:
     return report.scope or f"Checked {setting(report)}."
 
@@ -134,6 +175,8 @@ def summary(report: Results) -> list[tuple[str, str]]:
     rows = [("failing", spelt("failing"))]
     if report.transformed:
         rows = [("failing before", spelt("failing")), ("failing after", spelt("remaining"))]
+    if accepted_anywhere(report):
+        rows.append(("accepted", spelt("accepted")))
     if undecided_anywhere(report):
         rows.append(
             ("undecided", undecided(report) if report.regions else f"{report.undecided}: {report.undecided.reason}")
@@ -159,7 +202,33 @@ def verdict(report: Results) -> str:
     sets = report.regions or report
     safe = "Repaired: safe" if report.failing or sets.failing else "Safe"
     doubt = f", though {len(sets.inferred):,} of them only by inference" if sets.inferred else ""
+    if accepted_anywhere(report):
+        return f"Accepted findings fail {_anywhere(report, 'accepted')}. Otherwise {safe.lower()}{doubt}."
     return f"{safe} at every size checked{doubt}."
+
+
+def parity_summary(report: Results) -> str:
+    """For a table in which nothing failed."""
+    compared = [entry for entry in report.parity if not entry.skipped]
+    parts = [part for entry in compared for part in (entry.outputs, entry.gradients, entry.buffers) if part]
+    worst = max(parts, key=lambda part: part.error / part.tolerance if part.error else 0, default=None)
+    sentences = []
+    if worst is not None:
+        devices = " and ".join(dict.fromkeys(entry.device for entry in compared))
+        against = "; ".join(dict.fromkeys(entry.against for entry in compared))
+        sizes = SizeSet(entry.size for entry in compared)
+        sentences.append(f"Parity holds on {devices} in {counted(len(compared), 'comparison')}, at batch {sizes}.")
+        sentences.append(f"Compared with: {against}.")
+        sentences.append(f"Largest error/tolerance: {_difference(worst)}." if worst.error else "All are exact.")
+    skipped: dict[str, list[int]] = {}
+    for entry in (entry for entry in report.parity if entry.skipped):
+        skipped.setdefault(entry.note, []).append(entry.size)
+    sentences += [f"Parity at batch {SizeSet(sizes)} was {note}." for note, sizes in skipped.items()]
+    return " ".join(sentences)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..core import private
-from ..core.location import Location
+from ..core.location import Location, Span
 from ..emit.calls import call_at, original_code
 from ..emit.patch import RepairedMethod
 from ..emit.sites import Frame, home_of, steps_of
@@ -26,6 +26,7 @@ from .step import take_step
 from .stepper import Caller
 
 _blamed: list[Location | None] = []
+_positions: dict[int, tuple[CodeType, list[Any]]] = {}  # by id; each entry keeps its code alive
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TRUSTED = frozenset({"torch", "numpy", "optree", "gmpy2", *sys.stdlib_module_names})
@@ -45,6 +46,16 @@ def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     standard = (file.startswith(_STANDARD) and "site-packages" not in file) or file.startswith("<frozen")
     return not (standard or file.startswith((_TORCH, "<eval_with_key")) or _is_ours(frame))
+
+
+def _location(frame: FrameType, offset: int, line: int) -> Location:
+    code = frame.f_code
+    if sys.version_info < (3, 11):
+        return Location(code.co_filename, line)
+    if id(code) not in _positions:
+        _positions[id(code)] = code, list(code.co_positions())
+    position = _positions[id(code)][1][offset // 2]  # an instruction has two bytes
+    return Location(code.co_filename, line, None if None in position else Span(*position))
 
 
 def is_users_module(name: str) -> bool:
@@ -89,7 +100,7 @@ def caller() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return _location(frame, frame.f_lasti, frame.f_lineno) if frame else None
 
 
 def raised_at(error: BaseException) -> Location | None:
@@ -164,7 +175,7 @@ class Locator:
             _, users, passes_through, is_repair = self._kinds.get(id(frame.f_code)) or self._classify(frame)
             self.in_repair |= is_repair and not chain
             if users and location is None:
-                location = Location(frame.f_code.co_filename, entry[2])
+                location = _location(*entry)
             if owner is None and not passes_through:
                 chain.append(entry)
                 owner = self._owner(frame)

@@ -2,75 +2,40 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import contents, tree
-from ..core.tree import Inputs
+from ..core import tree
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
 from ..diagnose.nodes import with_graphs
 from ..diagnose.rounds import Diagnosis, diagnose
-from ..emit.emit import Graphs, emit
-from ..emit.patch import install
-from ..errors import UsageError, describe
+from ..emit.emit import Graphs
+from ..errors import UsageError
 from ..grid import spell
 from ..repair import Function, Plan, Repair
 from ..report.model import Difference, Parity
-from ..run import machine, placement, quiet_trainer
-from ..run.program import Program, own_copy
-from ..run.step import Watcher, lead_up, take_step
-from ..run.stepper import Stepper, is_outside
+from ..run import machine, placement
+from ..run.program import Program
 from ..sizes import union
 from ..sweep.sweep import Sweep
 from . import closeness
 from .cases import is_silent, wanted
+from .outcome import PARTS, Check, run
 
 _NO_TIME = "time ran out; raise time_limit"
-_PARTS = ("outputs", "gradients", "buffers")
 _IN_PLACE = Graphs(obstacle="is repaired in place", keeps_root_class=True)
 #: The forms that a model is given if it fails with graphs, in the order in which they are tried.
 _PLAINER = (
     Graphs(obstacle="gave a graph that failed the parity check, or shares a model with one that did"),
     Graphs(obstacle="is in a model that keeps its class, since it failed parity as a subclass", keeps_root_class=True),
 )
-
-
-@dataclass(frozen=True)
-class _Check:
-    program: Program  # without repairs
-    case: Case
-    original_is_wrong: bool  # even if it raises nothing and stays finite
-    tf32: bool  # whether the model has ops that run in TF32
-    graphs: Graphs | None
-    rehearsal: bool = False
-
-    @functools.cached_property
-    def inputs(self) -> Inputs:
-        """Made once, since an example function may draw from a generator of its own."""
-        return self.program.inputs(self.case)
-
-    @functools.cached_property
-    def earlier_inputs(self) -> list[Inputs]:
-        return self.program.earlier_inputs(self.case)
-
-
-@dataclass
-class _Outcome:
-    parts: dict[str, dict[Any, Any]] = field(default_factory=dict)
-    error: str = ""
-
-    @property
-    def has_nan(self) -> bool:
-        return any(t.isnan().any() for t in tree.tensors(self.parts))
 
 
 class _WrongForm(Exception):
@@ -157,7 +122,7 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
             yield swept, program
 
 
-def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_Check | Parity]:
+def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Check | Parity]:
     if swept.runner.reference is None:
         yield _skipped(program, Case(program.example.size), "the model cannot run here")
         return
@@ -168,10 +133,10 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[_C
         elif not is_needed and program.clock.left <= 0:
             yield _skipped(program, case, _NO_TIME)
         else:
-            yield _Check(program, case, is_wrong, tf32, diagnosis.graphs)
+            yield Check(program, case, is_wrong, tf32, diagnosis.graphs)
     repairs = [c.fault.repair for c in diagnosis.claims if c.training == swept.training and c.key in diagnosis.plan]
     if any(repair and repair.rehearsal() for repair in repairs):
-        yield _Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
+        yield Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
 
 
 def _skipped(program: Program, case: Case, why: str) -> Parity:
@@ -190,62 +155,7 @@ class _Reference(Repair):
         return tree.map_tensors(self.jitter, result) if self.jitter else result
 
 
-def _run(check: _Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> _Outcome:
-    program, case = check.program, check.case
-    program.announce(case.size, case.lengths)
-    earlier = check.earlier_inputs
-
-    def step(model: nn.Module, inputs: Inputs, weights: Any) -> _Outcome:
-        leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
-        if program.training and not any(p.requires_grad for p in leaves.values()):
-            floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
-            leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
-            inputs = tree.map_tensors(torch.clone, inputs)
-        if emitted:
-            model = _emitted(model, plan, check.graphs)
-        else:
-            install(model, plan)
-        with contextlib.ExitStack() as stack:
-            try:
-                for _, repair in contexts:
-                    stack.enter_context(repair.during_parity())
-            except Exception as raised:
-                return _Outcome(error=describe(raised))
-            if error := lead_up(model, map(own_copy, earlier), case):
-                return _Outcome(error=error)
-            output, error = take_step(model, inputs, case, Watcher())
-        if error:
-            return _Outcome(error=error)
-        outputs: dict[Any, Any] = {
-            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))
-        }
-        outputs.update(contents.results(output))
-        parts = {
-            "outputs": {"type": type(output).__name__, **outputs},
-            "gradients": {name: p.grad for name, p in leaves.items() if p.grad is not None},
-            "buffers": dict(model.named_buffers()),
-        }
-        return _Outcome(tree.map_tensors(_comparable, parts))
-
-    return program.execute(case, step, check.inputs, is_original=not plan)
-
-
-def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
-    if not isinstance(model, Stepper):
-        return emit(model, plan, graphs)
-    patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
-    install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
-    model.model = patched
-    quiet_trainer.quieten(model)
-    return model
-
-
-def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor.to_dense()
-
-
-def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
+def _compare(check: Check, plan: Plan, trusted: Plan = ()) -> Parity:
     """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
     try:
         with machine.watching():
@@ -254,7 +164,7 @@ def _compare(check: _Check, plan: Plan, trusted: Plan = ()) -> Parity:
         return _skipped(check.program, check.case, "out of memory")
 
 
-def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
+def _compare_or_run_out(check: Check, plan: Plan, trusted: Plan) -> Parity:
     program, case = check.program, check.case
     if check.rehearsal:
         plan = [(site, repair.rehearsal() or repair) for site, repair in plan]
@@ -263,11 +173,11 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     def references(repairs: Plan, jitter: Function | None = None) -> Plan:
         return [(site, _Reference(repair, jitter)) for site, repair in repairs]
 
-    want = None if check.original_is_wrong or not all(r.exact for _, r in everything) else _run(check, ())
+    want = None if check.original_is_wrong or not all(r.exact for _, r in everything) else run(check, ())
     original = want is not None and not want.error and not (want.has_nan and everything)
     if want is None or not original:
-        want = _run(check, references(everything), contexts=everything)
-    got = _run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
+        want = run(check, references(everything), contexts=everything)
+    got = run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
     against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
     mode = "train" if program.training else "eval"
     entry = Parity(
@@ -283,21 +193,20 @@ def _compare_or_run_out(check: _Check, plan: Plan, trusted: Plan) -> Parity:
     # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
     rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
     floor = 0.0 if original and program.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
-    errors = {part: closeness.error(got.parts[part], want.parts[part], part == "gradients") for part in _PARTS}
-    tolerances = dict.fromkeys(_PARTS, floor)
+    errors = got.errors(want)
+    tolerances = dict.fromkeys(PARTS, floor)
     if any(floor < error < math.inf for error in errors.values()):
         # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.
         jitter = functools.partial(closeness.jittered, tf32=check.tf32)
-        noisy = _run(check, ()) if original else _run(check, references(everything, jitter), contexts=everything)
-        for part in _PARTS if not noisy.error else ():
-            noise = closeness.error(noisy.parts[part], want.parts[part], part == "gradients")
+        noisy = run(check, ()) if original else run(check, references(everything, jitter), contexts=everything)
+        for part, noise in noisy.errors(want).items() if not noisy.error else ():
             tolerances[part] = max(floor, min(16 * noise, max(0.02, 32 * rounding)))
-    compared = [part for part in _PARTS if want.parts[part] or got.parts[part]]
+    compared = [part for part in PARTS if want.parts[part] or got.parts[part]]
     differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
     return replace(entry, **differences)
 
 
-def _note(check: _Check) -> str:
+def _note(check: Check) -> str:
     case = check.case
     if case.force:
         return case.note or "a value forced"
@@ -310,7 +219,7 @@ def _note(check: _Check) -> str:
     return "rows of the example rearranged" if case.rows else ""
 
 
-def _culprits(check: _Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
+def _culprits(check: Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
     """The repairs that fail this check by themselves, or all of them if it takes several."""
     plan = diagnosis.plan
     if entry.against == "the original" and not _compare(check, ()).ok:

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxguard.rules import Call, Evidence, Failure, Fault, Repair, Rewrite, Role, Rule, Site, Study, UsageError, union
+from fxguard.rules import Call, Evidence, Failure, Fault, Repair, Rewrite, Role, Rule, Site, Study, union
 
-from . import stray
+from . import advice, stray
 from .fused_search import identify
+from .layers import require_known_gradient
 from .repairs import SafeBatchNorm, SafeGroupNorm, SafeNormModule, bind, is_single, traced_batch_norm, traced_group_norm
 
 
@@ -33,6 +34,9 @@ class BatchNorm(Rule):
     trained at batch 1 needs. `"stop"` gives zeros, which suits a stray last batch: its gradient is not centred like
     the others', and can halve accuracy just before validation. `"auto"`, the default, stops it if the layer saw a
     real batch within its last 8 training calls.
+
+    To do without a patch, build the layer from `fxguard.nn`, whose `BatchNorm1d`, `2d` and `3d` have this repair in
+    them.
     """
 
     code = "FXG101"
@@ -42,13 +46,13 @@ class BatchNorm(Rule):
     gradient: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.gradient not in ("auto", "pass", "stop"):
-            raise UsageError(f"batch-norm.gradient must be 'auto', 'pass' or 'stop', got {self.gradient!r}")
+        require_known_gradient(self.gradient, "batch-norm.gradient")
 
     def find(self, study: Study) -> Iterator[Fault]:
         for fault in self._faults(study):
-            if axis := study.other_axis(fault.sizes):
-                fault.suggestion = f"use a larger {axis}, {fault.suggestion}"
+            axis = study.other_axis(fault.sizes)
+            otherwise = f"use a larger {axis}" if axis else "set drop_last=True"
+            fault.suggestion, fault.edits = advice.of(study, fault, otherwise)
             yield fault
 
     def _faults(self, study: Study) -> Iterator[Fault]:
@@ -136,10 +140,7 @@ _MESSAGES = {False: "BatchNorm sees one value per channel", True: "GroupNorm see
 
 
 def _fault(place: Call | Failure, repair: Repair, **fields: Any) -> Fault:
-    suggestion = "set drop_last=True, or use a normalisation that does not span the batch"
-    return Fault.at(
-        place, message=_MESSAGES[isinstance(repair, SafeGroupNorm)], repair=repair, suggestion=suggestion, **fields
-    )
+    return Fault.at(place, message=_MESSAGES[isinstance(repair, SafeGroupNorm)], repair=repair, **fields)
 
 
 def _over_all_replicas(study: Study) -> Iterator[Fault]:
@@ -157,7 +158,6 @@ def _over_all_replicas(study: Study) -> Iterator[Fault]:
                 call,
                 sizes,
                 _MESSAGES[False],
-                suggestion="set drop_last=True",
                 whole_batch=True,
                 evidence=Evidence.PREDICTED,
             )

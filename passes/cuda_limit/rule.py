@@ -83,7 +83,7 @@ class CudaLimit(limits.LimitRule):
         stuck = sizes & call.where(
             lambda at: smallest_piece(call.name, demand.quantity, given, _as_floats(at)) > limit.most
         )
-        advice = f"use a smaller {limits.what_to_shrink(study, sizes)}, or split the call"
+        advice = f"{limits.way_below(study, sizes)}, or split the call"
         yield fault(sizes - stuck, f"{advice}; {_FAST_PATH_ADVICE}" if has_fast_path else advice, repair)
         yield fault(stuck, "split the call yourself, since fxguard cannot cut it small enough")
 

@@ -2,10 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Failure, Fault, Kind, Repair, Rule, Site, Study, Value, union
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Repair, Rule, Site, Study, Value, union
 
 from ..shared.arguments import requested_shape
 from ..shared.forcing import forced_runs
+from . import edits
 from .counts import unguarded_divisions
 from .loss_terms import drops_out_of_a_loss, reaches_output
 from .repairs import FAR, EmptyExtreme, EmptyLoss, EmptyMean, EmptyRatio, EmptyView, FarExtreme, NoRows, implied_length
@@ -28,6 +29,7 @@ class EmptySelection(Rule):
 
     The repairs: a view gets the shape that it has with rows; a kernel with no rows in gives no rows out, and zero
     gradients. An empty `max` has no right value, and is repaired only where that value reaches no output.
+    `fxguard fix` turns a view that keeps the rows into `flatten` or `unflatten`.
 
     An empty mean, or a sum over a count of zero, becomes zero only where that leaves a term out of a loss: it comes
     from the weights, is only scaled and added to other terms, and ends in a single number that the model returns.
@@ -46,12 +48,14 @@ class EmptySelection(Rule):
             first = next(filter(_is_about_no_rows, failures), None)
             if first is not None:
                 natural = [failure for failure in failures if not failure.run.case.force]
+                repair = _repair(study, first)
                 yield Fault.at(
                     first,
                     union(failure.sizes for failure in natural) or study.sizes,
                     f"An empty selection reaches {_callee(first).replace('/=', '/').replace('/', 'a division')}",
-                    repair=_repair(study, first),
+                    repair=repair,
                     suggestion=_SUGGESTION + (_NO_ZERO if _is_a_mean(first) else ""),
+                    edits=edits.for_no_rows(study, first, repair, _callee(first) in _DIVISIONS),
                     explains=natural or failures,
                     warning=not natural,
                 )
@@ -59,7 +63,8 @@ class EmptySelection(Rule):
             if call.site not in by_site:
                 suggestion = "clamp the count to at least 1, or skip this when it is zero"
                 message = "A mask that holds nowhere would reach a division"
-                yield Fault.at(call, study.sizes, message, suggestion=suggestion, warning=True, run=None)
+                clamped = [Edit(call, edits.with_clamped_count)]
+                yield Fault.at(call, study.sizes, message, suggestion=suggestion, edits=clamped, warning=True, run=None)
 
 
 def _callee(failure: Failure) -> str:

@@ -160,6 +160,7 @@ def _fault(study: Study, call: Call, mistake: Mistake, evidence: Evidence) -> Fa
         sizes,
         mistake.message,
         suggestion=mistake.suggestion,
+        edits=mistake.edits,
         warning=mistake.warning,
         evidence=evidence,
         run=None,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fxguard.rules import Call, Role, Run, Study, Value
+from fxguard.rules import Call, Edit, Role, Run, Study, Value, Written
 
 from ..shared.axes import batch_axes, only_batch_axis
 from .calm import RECURRENT
@@ -31,6 +31,7 @@ class Mistake(NamedTuple):
     suggestion: str
     warning: bool = False  # it may well be meant
     is_never_meant: bool = False  # so it is worth a warning even where no output can show it
+    edits: Sequence[Edit] = ()
 
 
 def mistakes(study: Study, run: Run) -> dict[Call, Mistake]:
@@ -38,8 +39,14 @@ def mistakes(study: Study, run: Run) -> dict[Call, Mistake]:
     found = {call: mistake for call in run.calls if call.outputs and (mistake := _along_the_batch(study, call))}
     for call in _position_tables(study, run):
         suggestion = f"index it by the axis of the positions, as in table[: x.size(1)]; {_OR_BATCH_DIM}"
-        found[call] = Mistake("A table of positions is indexed by the sample's row", suggestion)
+        edit = Edit(call, _by_position, f"write {{}}; {_OR_BATCH_DIM}")
+        found[call] = Mistake("A table of positions is indexed by the sample's row", suggestion, edits=[edit])
     return found
+
+
+def _by_position(written: Written) -> Written:
+    index = written.operand(1).text
+    return written.with_operand(1, "", re.sub(r"(\.size\(|\.shape\[)0", r"\g<1>1", index))
 
 
 def may_interleave(study: Study, call: Call) -> bool:
@@ -65,14 +72,17 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     name = call.name
     if name in (*_SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
         suggestion = f"give it the axis of the classes, such as dim=-1; {_OR_BATCH_DIM}"
-        return Mistake(f"{name}() runs across the samples", suggestion)
+        edits = _along_the_last_axis(call, _GUMBEL_DIM if name == "gumbel_softmax" else 1)
+        return Mistake(f"{name}() runs across the samples", suggestion, edits=edits)
     if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
-        return Mistake(f"{name}() runs across the samples", "give it another axis, unless that is meant", warning=True)
+        suggestion = "give it another axis, unless that is meant"
+        edits = _along_the_last_axis(call, 2 if name == "normalize" else 1)
+        return Mistake(f"{name}() runs across the samples", suggestion, warning=True, edits=edits)
     if name == ATTENTION and _is_batch(study, call, 1, 0):
-        return _time_first("Attention")
+        return _time_first(study, call, "Attention")
     if name in RECURRENT and call.inputs[0].rank == 3:
         is_batch_first = call.argument(_BATCH_FIRST, "batch_first") is True
-        return _time_first("A recurrence") if _is_batch(study, call, 0, int(is_batch_first)) else None
+        return _time_first(study, call, "A recurrence") if _is_batch(study, call, 0, int(is_batch_first)) else None
     if name.removesuffix("_cell") in RECURRENT and not batch_axes(study, call, call.inputs[0]) and _loops(study, call):
         suggestion = f"loop over the axis of time, as in x.unbind(1); {_OR_BATCH_DIM}"
         return Mistake("A recurrence steps from sample to sample", suggestion, is_never_meant=True)
@@ -86,9 +96,21 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     return None
 
 
-def _time_first(what: str) -> Mistake:
+def _along_the_last_axis(call: Call, position: int) -> list[Edit]:
+    words = f"write {{}}; {_OR_BATCH_DIM}"
+    return [
+        Edit(call, lambda written: written.with_operand(position, "dim", -1), words),
+        Edit(Edit.LAYER, lambda written: written.with_operand(0, "dim", -1), words),
+    ]
+
+
+def _time_first(study: Study, call: Call, what: str) -> Mistake:
+    def turned(written: Written) -> Written:
+        return written.with_operand(-1, "batch_first", not study.module(call.site.module).batch_first)
+
     suggestion = f"change the layer's batch_first; {_OR_BATCH_DIM}"
-    return Mistake(f"{what} takes the batch for a sequence", suggestion, is_never_meant=True)
+    edit = Edit(Edit.LAYER, turned, f"write {{}}; {_OR_BATCH_DIM}")
+    return Mistake(f"{what} takes the batch for a sequence", suggestion, is_never_meant=True, edits=[edit])
 
 
 def _is_batch(study: Study, call: Call, position: int, axis: object) -> bool:

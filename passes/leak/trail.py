@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from fxguard.rules import Call, Run, Study, Value, tree
+from fxguard.rules import Call, Edit, Run, Study, Value, Written, tree
 
 from ..shared.axes import BatchAxis, batch_axes, only_batch_axis
 from .owners import Owners, Profiles, owners
@@ -141,5 +141,12 @@ def _tiling(values: list[Value]) -> tuple[Call, Mistake] | None:
         while source is not None and source.name not in TILING and source.inputs:
             source = next((v.source for v in source.inputs if v.source and v.shape[:1] == value.shape[:1]), None)
         if source is not None and source.name in TILING:
-            return source, _TILED
+            return source, _TILED._replace(edits=[Edit(source, functools.partial(_interleaved, source))])
     return None
+
+
+def _interleaved(call: Call, written: Written) -> Written:
+    x, result = call.inputs[0], call.outputs[0]
+    if x.rank != result.rank or x.shape[1:] != result.shape[1:]:
+        raise LookupError("it repeats other axes too")
+    return written.operand(0, "input").then(f".repeat_interleave({written.operand(1)}, dim=0)")

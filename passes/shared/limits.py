@@ -126,6 +126,9 @@ class LimitRule(Rule):
         return table(self.limits)
 
 
-def what_to_shrink(study: Study, sizes: SizeSet) -> str:
+def way_below(study: Study, sizes: SizeSet) -> str:
+    """How to stay clear of the sizes that pass a limit."""
+    if study.grid is None:
+        return f"keep the batch below {sizes.first:,}" + (" on each replica" if study.batches.replicas > 1 else "")
     axis = study.other_axis(sizes)
-    return f"batch or {axis}" if axis else "batch"
+    return f"use a smaller batch or {axis}" if axis else "use a smaller batch"

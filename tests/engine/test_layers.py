@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
     "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
-    "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
-    "__main__", "__init__",
+    "source", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
+    "passes", "nn", "__main__", "__init__",
 ]  # fmt: skip
-ANALYSIS = [f"fxguard.{name}" for name in ("run", "sweep", "diagnose", "verify", "report")]
+ANALYSIS = [f"fxguard.{name}" for name in ("source", "run", "sweep", "diagnose", "verify", "report")]
 
 
 def files(folder):
@@ -72,4 +72,4 @@ def test_a_saved_model_loads_none_of_the_analysis():
     assert done.returncode == 0, done.stderr
     count, loaded = json.loads(done.stdout)
     assert count > 0 and "fxguard.passes.tail_split" in loaded
-    assert [name for name in (*ANALYSIS, "networkx", "jinja2", "tabulate") if name in loaded] == []
+    assert [name for name in (*ANALYSIS, "networkx", "jinja2", "tabulate", "parso") if name in loaded] == []

@@ -1,0 +1,138 @@
+"""The commands `check` and `report`: run each model, and give one set of outputs and one exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..core.files import atomic, write_text
+from ..errors import UsageError
+from ..report import gate, html, markdown, sarif, text
+from ..report.gate import Entry, Gate
+from ..report.report import Report
+from ..report.suffixes import SUFFIXES
+from . import console
+from .supervisor import Worker, WorkerError
+from .targets import Command, Target
+
+#: The first outcome that any model has gives the status.
+_STATUSES = {
+    gate.NOT_CHECKED: console.USAGE, gate.FAILS: console.FAILS, gate.UNDECIDED: console.UNDECIDED,
+    gate.PASSES: console.SAFE,
+}  # fmt: skip
+_GATE_RENDERERS: dict[str, Callable[[Gate, bool], str]] = {
+    "text": lambda result, verbose: text.render_gate(result, verbose=verbose) + "\n",
+    "markdown": markdown.render_gate,
+    "json": lambda result, _: result.to_json(),
+    "sarif": lambda result, _: sarif.render_gate(result),
+    "html": html.render_gate,
+}
+
+
+def run(names: Sequence[str], values: dict[str, Any], repair: bool) -> None:
+    with console.errors(values["debug"]):
+        command = Command(values)
+        targets = command.targets(names, repair)
+        _require_usable_paths(command.values, targets)
+        # An acceptance for every model may be there for one that was not named.
+        excused = set(map(str, command.config.defaults.accept)) if names else set()
+        if len(names) == len(targets) == 1:
+            status = _run_one(targets[0], command.values, excused)
+        else:
+            status = _run_several(targets, command.values, excused)
+    sys.exit(status)
+
+
+def status_of(*entries: Entry) -> int:
+    outcomes = {entry.outcome for entry in entries}
+    return next(status for outcome, status in _STATUSES.items() if outcome in outcomes)
+
+
+def _run_one(target: Target, values: dict[str, Any], excused: set[str]) -> int:
+    request, save = target.request, values.get("save")
+    with contextlib.suppress(console.Abandon), contextlib.ExitStack() as files:
+        if save:  # the worker fills a hidden file, which takes the real name only once it is whole
+            request = replace(request, save=files.enter_context(atomic(save)).name)
+        with Worker() as worker, internal_errors():
+            report, unsaved, _ = worker.run(request)
+        report = _without_mention_of(excused, report)
+        _give(report, values)
+        status = status_of(Entry(target.name, report))
+        if save and (unsaved or not report.parity_holds):
+            click.echo(f"fxguard: {save} was not written: {unsaved or 'parity is broken'}", err=True)
+            status = status or console.USAGE
+            raise console.Abandon
+    return status
+
+
+def _run_several(targets: Sequence[Target], values: dict[str, Any], excused: set[str]) -> int:
+    if values.get("save"):
+        raise UsageError("--save writes one model: name just that one")
+    entries = []
+    with Worker(limits_building=True) as worker:
+        for name, request, listed_at in targets:
+            entry = Entry(name, listed_at=listed_at)
+            try:
+                entry = replace(entry, report=_without_mention_of(excused, worker.run(request).report))
+            except UsageError as error:
+                entry = replace(entry, error=str(error), is_bad_usage=True)
+            except WorkerError as error:
+                entry = replace(entry, error=_about_an_internal(error))
+            entries.append(entry)
+    _give(Gate.of(entries), values)
+    return status_of(*entries)
+
+
+@contextlib.contextmanager
+def internal_errors() -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        console.fail(_about_an_internal(error), console.UNDECIDED)
+
+
+def _about_an_internal(error: WorkerError) -> str:
+    return f"internal error: {error}. Run again with --debug for the traceback"
+
+
+def _without_mention_of(acceptances: set[str], report: Report) -> Report:
+    return replace(report, unmatched=tuple(each for each in report.unmatched if each not in acceptances))
+
+
+def _require_usable_paths(values: dict[str, Any], targets: Sequence[Target]) -> None:
+    written = [*dict.fromkeys(path for path in values["outputs"] if path != "-"), *filter(None, [values.get("save")])]
+    for path in written:
+        console.require_writable(path)
+    weights = {os.path.join(request.folder, request.weights) for _, request, _ in targets if request.weights}
+    distinct = set(map(os.path.abspath, written)) - set(map(os.path.abspath, weights))
+    if len(distinct) < len(written):
+        raise UsageError("--output, --save and --weights must name different files")
+
+
+def _give(result: Report | Gate, values: dict[str, Any]) -> None:
+    """Write each output, and print the text unless standard output is to have another format."""
+    verbose, files = values["verbose"], [path for path in values["outputs"] if path != "-"]
+
+    def render(format: str) -> str:
+        return (
+            _GATE_RENDERERS[format](result, verbose)
+            if isinstance(result, Gate)
+            else result.render(format, verbose=verbose)
+        )
+
+    for path in files:
+        write_text(path, render(values["format"] or SUFFIXES.get(Path(path).suffix.lower(), "text")))
+    format = values["format"] if not files or "-" in values["outputs"] else None
+    if format not in (None, "text"):
+        console.show(render(format).rstrip("\n"), format)
+    elif isinstance(result, Gate):
+        console.show(text.render_gate(result, console.has_colour(), verbose))
+    else:
+        console.show(text.render(result, console.has_colour(), verbose))

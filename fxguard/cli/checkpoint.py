@@ -1,0 +1,73 @@
+"""Read a checkpoint file without running any code from it."""
+
+from __future__ import annotations
+
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import UsageError, describe
+from . import libraries
+
+SAVE_THE_WEIGHTS = (
+    "fxguard runs no code from a checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
+)
+_LFS_POINTER, _ZIP = b"version https://git-lfs", b"PK\x03\x04"
+_SAFETENSORS_LENGTH = 8  # bytes, which give the length of the JSON that follows them
+# torch can list the classes in a file only since it writes zip archives. These are the usual ones in older files.
+_USUAL_CLASSES = (
+    "argparse.Namespace", "numpy.dtype", "numpy.ndarray", "collections.defaultdict",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)  # fmt: skip
+
+
+class Skipped:
+    """Stands in for an object beside the weights, whose own class is never imported or called."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _AnyDict:
+    """Stands in for a subclass of dict, which may hold the weights."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return OrderedDict()
+
+
+def read(path: str) -> Any:
+    if not Path(path).is_file():
+        raise UsageError(f"there is no file {path!r}")
+    with open(path, "rb") as stream:
+        start = stream.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise UsageError(f"{path!r} is a Git LFS pointer, and not the weights: fetch them with `git lfs pull`")
+    truncated = UsageError(f"{path!r} is truncated or damaged, as after a copy or a save that did not finish")
+    if len(start) <= _SAFETENSORS_LENGTH or (start.startswith(_ZIP) and not zipfile.is_zipfile(path)):
+        raise truncated
+    if start[_SAFETENSORS_LENGTH:].startswith(b"{"):
+        safetensors = libraries.require("safetensors")
+        try:
+            return libraries.require("safetensors.torch").load_file(path)
+        except safetensors.SafetensorError as error:
+            raise truncated from error
+    try:
+        return _unpickled(path, is_zip=start.startswith(_ZIP))
+    except Exception as error:
+        if isinstance(error, EOFError) or "unexpected EOF" in str(error):
+            raise truncated from error
+        cause = describe(error.__context__ or error)
+        raise UsageError(f"cannot read {path!r} safely as a state dict ({cause}): {SAVE_THE_WEIGHTS}") from error
+
+
+def _unpickled(path: str, is_zip: bool) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _USUAL_CLASSES
+    stand_ins: list[Any] = [(_AnyDict if name.lower().endswith("dict") else Skipped, name) for name in names]
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,0 +1,179 @@
+"""In the worker: try the source edits that a check offers, and keep those that hold. Nothing is written here."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from ..diagnose import findings
+from ..diagnose.job import prepare
+from ..diagnose.rounds import Diagnosis, diagnose
+from ..errors import UsageError, describe
+from ..report import diff, words
+from ..report.diff import Revision
+from ..report.model import Finding
+from ..report.report import Report
+from ..run import machine
+from ..run.sandbox import isolated
+from ..sizes import SizeSet, union
+from ..verify import versions
+from . import importing, serving
+from .request import Edits, Request, Send
+from .sources import Loaded
+
+
+class _Objection(Exception):
+    """Why an edit is not made."""
+
+
+@dataclass
+class _Original:
+    """One model before any edit."""
+
+    request: Request
+    report: Report
+    state: Mapping[str, Any]
+    recorded: list[versions.Recorded]
+
+
+@dataclass
+class _Progress:
+    report: Report  # of the source with the edits so far
+    revisions: dict[str, Revision] = field(default_factory=dict)
+    made: list[Finding] = field(default_factory=list)
+    declined: dict[object, str] = field(default_factory=dict)  # the reason, by `_identity`
+
+    @property
+    def pending(self) -> list[Finding]:
+        return [finding for finding in _fixable(self.report) if _identity(finding) not in self.declined]
+
+
+def fix(request: Request, send: Send) -> tuple[Report, Edits]:
+    """The report is of the source with the edits."""
+    with serving.built(request, send) as loaded, isolated():
+        diagnosis, report = _check(loaded)
+        original = _original(request, loaded, diagnosis, report, is_compared=bool(_fixable(report)))
+    files = {os.path.realpath(change.file) for finding in _fixable(report) for change in finding.changes}
+    others, unheard = _models_that_import(files, request.others, send)
+    progress, is_one_by_one = _Progress(report), False
+    while pending := progress.pending:
+        tried = pending[:1] if is_one_by_one else pending
+        try:
+            _adopt(progress, tried, original, others, files, send)
+        except _Objection as objection:
+            if len(tried) == 1:
+                progress.declined[_identity(tried[0])] = str(objection)
+            is_one_by_one = True
+    return _outcome(progress, unheard)
+
+
+def _adopt(
+    progress: _Progress, tried: list[Finding], original: _Original, others: list[_Original], files: set[str], send: Send
+) -> None:
+    changes = [change for finding in tried for change in finding.changes]
+    if others and not files.issuperset(os.path.realpath(change.file) for change in changes):
+        raise _Objection("it showed only after the other edits, so run fxguard fix again")
+    try:
+        revisions = diff.revise(changes, progress.revisions)
+    except (UsageError, OSError) as error:
+        raise _Objection(str(error)) from None
+    report = _verified(original, revisions, send)
+    before, after = _tally(progress.report.findings), _tally(report.findings)
+    if any(after[key] > before[key] - count for key, count in _tally(tried).items()):
+        raise _Objection("the finding is still there after the edit")
+    if any(finding.sizes and not finding.sizes - report.undecided for finding in tried):
+        raise _Objection(f"after the edit the model is undecided {words.undecided(report)}")
+    for other in others:
+        try:
+            _verified(other, revisions, send)
+        except _Objection as objection:
+            raise _Objection(f"{other.request.model} shares the file, and {objection}") from None
+    progress.report, progress.revisions = report, revisions
+    progress.made += tried
+
+
+def _verified(original: _Original, revisions: Mapping[str, Revision], send: Send) -> Report:
+    """Build the model from the edited source, check it, and compare it with the original."""
+    edited = {file: revision.new for file, revision in revisions.items()}
+    try:
+        with serving.built(original.request, send, edited) as loaded, isolated():
+            if original.state:  # a seed does not reach every generator
+                loaded.model.load_state_dict(original.state)
+            diagnosis, report = _check(loaded)
+            objection = _newly_unsafe(original.report, report) or versions.difference(original.recorded, diagnosis)
+    except (Exception, machine.OutOfMemory, machine.OwnError) as error:
+        objection = f"it cannot be checked: {error if isinstance(error, UsageError) else describe(error)}"
+    if objection:
+        raise _Objection(f"after the edit {objection}")
+    return report
+
+
+def _check(loaded: Loaded) -> tuple[Diagnosis, Report]:
+    options: Any = loaded.options
+    diagnosis = diagnose(prepare(loaded.model, loaded.example, options), prove_again=False)
+    if diagnosis.lost:
+        raise UsageError(f"no edit can be verified after {diagnosis.lost}")
+    return diagnosis, findings.build(diagnosis)
+
+
+def _original(request: Request, loaded: Loaded, diagnosis: Diagnosis, report: Report, is_compared: bool) -> _Original:
+    state = loaded.model.state_dict()
+    is_lazy = any(map(nn.parameter.is_lazy, state.values()))
+    return _Original(request, report, {} if is_lazy else state, list(versions.record(diagnosis)) if is_compared else [])
+
+
+def _models_that_import(files: set[str], requests: Sequence[Request], send: Send) -> tuple[list[_Original], list[str]]:
+    """Also gives a remark on each model that cannot be asked."""
+    found, unheard = [], []
+    for request in requests if files else ():
+        try:
+            with serving.built(request, send) as loaded, isolated():
+                if files.intersection(importing.project_modules().values()):
+                    found.append(_original(request, loaded, *_check(loaded), is_compared=True))
+        except UsageError as error:
+            unheard.append(f"The edits were not tried on {request.model}: {error}")
+    return found, unheard
+
+
+def _newly_unsafe(before: Report, after: Report) -> str:
+    def unsafe(report: Report) -> tuple[SizeSet, SizeSet]:
+        regions = report.regions
+        parts = (regions.failing, regions.undecided, regions.accepted) if regions else ()
+        points = union(part.points for part in parts if part)
+        return report.failing | report.undecided | report.accepted, points
+
+    (old_sizes, old_points), (new_sizes, new_points) = unsafe(before), unsafe(after)
+    if new_sizes - old_sizes:
+        return f"it is no longer safe at batch {new_sizes - old_sizes}"
+    return "it is no longer safe at some lengths" if new_points - old_points else ""
+
+
+def _fixable(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.changes and not finding.accepted]
+
+
+def _identity(finding: Finding) -> object:
+    """It outlasts other edits, which may move the line."""
+    return finding.code, finding.module, tuple((change.file, change.old, change.new) for change in finding.changes)
+
+
+def _tally(found: Sequence[Finding]) -> Counter[tuple[str, str]]:
+    return Counter((finding.code, module) for finding in found for module in finding.modules)
+
+
+def _outcome(progress: _Progress, unheard: list[str]) -> tuple[Report, Edits]:
+    left = [
+        replace(finding, changes=(), not_edited=reason)
+        if (reason := progress.declined.get(_identity(finding)))
+        else finding
+        for finding in progress.report.findings
+    ]
+    made = [f"{finding.location}: {finding.code}: {finding.suggestion}" for finding in progress.made]
+    declined = [f"{f.location}: {f.code} is not fixed: {f.not_edited}" for f in left if f.not_edited and not f.accepted]
+    edits = Edits(progress.revisions, tuple(dict.fromkeys(made)), tuple(dict.fromkeys((*declined, *unheard))))
+    return replace(progress.report, findings=tuple(left)), edits

@@ -1,0 +1,87 @@
+"""In the worker: build one request's model, and check or repair it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import api
+from ..diagnose.options import validate
+from ..emit.imports import AfterImports
+from ..errors import ExampleRejected, UsageError, describe
+from ..report.report import Report
+from ..run import machine
+from ..run.locate import blaming, definition
+from . import importing, sources
+from .request import Request, Send
+from .sources import Loaded
+
+
+def check(request: Request, send: Send) -> tuple[Report, str]:
+    """The report, and why the model was not saved if it could not be."""
+    with built(request, send) as loaded:
+        options: Any = loaded.options
+        if request.repair:
+            patched, report = api.transform(loaded.model, loaded.example, inplace=request.inplace, **options)
+        else:
+            report = api.check(loaded.model, loaded.example, **options)
+        send("finishing")
+        report = replace(report, notes=(*report.notes, *loaded.notes))
+        if request.save and report.parity_holds:
+            try:
+                torch.save(AfterImports(importing.needed_to_load(), patched), request.save)
+            except Exception as error:
+                return report, f"the patched model cannot be saved: {describe(error)}"
+        return report, ""
+
+
+@contextlib.contextmanager
+def built(request: Request, send: Send, edited: Mapping[str, bytes] | None = None) -> Iterator[Loaded]:
+    """The model with all its options, for as long as its modules are imported. `edited` stands in for those files."""
+    send("building")
+    with importing.fresh(request.folder, request.roots, edited):
+        options = dict(request.options, rules=list(map(importing.attribute, request.rules)))
+        options.update(sources.step_options(request))
+        validate(options)  # before the model is built, which may take minutes
+        loaded = sources.load(request)
+        loaded.options.update(options)
+        place = definition(type(loaded.model).forward, loaded.origin)
+        replicas = loaded.options.get("replicas", 1)
+        send("built", model=type(loaded.model).__name__, file=place.file, line=place.line, replicas=replicas)
+        try:
+            with blaming(loaded.origin):
+                yield loaded
+        except ExampleRejected as error:
+            raise UsageError(f"{error}{_about_shapes(request)}") from error
+
+
+def stock_layers() -> list[tuple[object, str, object]]:
+    """What a model's file may replace in torch, and would so replace for every later model."""
+    layers = [value for value in vars(nn).values() if isinstance(value, type) and issubclass(value, nn.Module)]
+    entries = [(owner, name, value) for owner in (nn, nn.functional) for name, value in vars(owner).items()]
+    return [*entries, *((layer, "forward", layer.forward) for layer in layers)]
+
+
+def is_spoilt(stock: list[tuple[object, str, object]]) -> bool:
+    """Whether the next model needs a new process."""
+    try:
+        machine.ask(torch.device("cuda") if torch.cuda.is_initialized() else None)
+    except machine.DeviceLost:
+        return True
+    return any(getattr(owner, name, None) is not value for owner, name, value in stock)
+
+
+def _about_shapes(request: Request) -> str:
+    text = f" The inputs were {'; '.join(map(str, request.inputs))}." if request.inputs else ""
+    for spec in [s for s in request.inputs if not s.marked and len(s.shape) > 2][:1]:
+        lengths = [str(n) for n in spec.shape if n is not None]
+        text += (
+            f" A shape without B is one sample, and the batch axis is added to it: if the {lengths[0]} in "
+            f"{spec.text!r} is already the batch, write {'x'.join(['B', *lengths[1:]])}."
+        )
+    return text

@@ -1,0 +1,106 @@
+"""Apply a fault's edits to the user's source text, for a suggestion or for `fxguard fix`."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..contract.edits import Edit, Target
+from ..contract.faults import Fault
+from ..core.project import is_installed
+from ..errors import describe
+from ..report.model import Change, Finding
+from ..source import syntax
+from ..source.syntax import Expression
+from .places import Place
+
+DIFFERENT_EDITS = "the instances of this line need different edits"
+_NOT_FOUND = "the source does not show which call it is"
+
+
+class Edited(NamedTuple):
+    suggestion: str
+    changes: tuple[Change, ...] = ()  # only those of a fix
+    obstacle: str = ""  # why a fix has none
+
+
+def apply(fault: Fault, place: Place) -> Edited:
+    obstacle = ""
+    for edit in fault.edits:
+        try:
+            changes = _changes(edit, _targets(edit, fault, place))
+        except Exception as error:  # an edit is advice, so a rule's slip in one spoils no verdict
+            reason = str(error) if type(error) is LookupError else f"its rule raised {describe(error)}"
+            obstacle = reason if edit.is_fix else obstacle
+            continue
+        is_in_a_library = any(is_installed(change.file) for change in changes)
+        if edit.is_fix:
+            obstacle = "it is in an installed library" if is_in_a_library else ""
+        elif is_in_a_library:
+            continue
+        is_writable = edit.is_fix and not is_in_a_library
+        return Edited(_in_words(edit, changes, place), tuple(changes) if is_writable else (), obstacle)
+    return Edited(fault.suggestion, (), obstacle)
+
+
+def without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
+    """An expression that is to become two things is left as it is."""
+    texts: dict[Change, set[str]] = {}
+    for change in (change for finding in findings for change in finding.changes):
+        texts.setdefault(replace(change, new=""), set()).add(change.new)
+
+    def settled(finding: Finding) -> Finding:
+        for change in finding.changes:
+            if len(wanted := texts[replace(change, new="")]) > 1:
+                reason = f"{DIFFERENT_EDITS}: {' and '.join(map(_on_one_line, sorted(wanted)))}"
+                return replace(finding, changes=(), not_edited=reason)
+        return finding
+
+    return list(map(settled, findings))
+
+
+def _targets(edit: Edit, fault: Fault, place: Place) -> list[Expression]:
+    found: Sequence[Expression | None]
+    if edit.target is Target.LAYER:
+        found = [place.constructor]
+    elif edit.target is Target.RESULTS:
+        file = syntax.read(fault.location.file)
+        forward = file.function_at(fault.location.line) if file and not place.built else None
+        found = [Expression(file, node) for node in syntax.returned(forward)] if file and forward else []
+    else:
+        call = edit.target
+        file = syntax.read(call.location.file)
+        name = "apply" if inspect.isclass(call.function) else call.name  # of an autograd Function
+        running = file.running_at(call.location, name) if file else None
+        if running and isinstance(running.node, ast.Call) and syntax.callee_name(running.node) != name:
+            raise LookupError(f"{call.name}() is called from within {syntax.callee_name(running.node) or 'that call'}")
+        found = [running]
+    if not found or None in found:
+        raise LookupError(_NOT_FOUND)
+    return list(filter(None, found))
+
+
+def _changes(edit: Edit, targets: list[Expression]) -> list[Change]:
+    changes = [
+        Change(target.file.path, target.node.lineno, target.column, target.text, str(edit.write(target.written())))
+        for target in targets
+    ]
+    if all(change.new == change.old for change in changes):
+        raise LookupError(_NOT_FOUND)
+    return [change for change in changes if change.new != change.old]
+
+
+def _in_words(edit: Edit, changes: Sequence[Change], place: Place) -> str:
+    texts = []
+    for change in changes:
+        lines = range(change.line, change.line + change.old.count("\n") + 1)
+        is_here = change.file == place.location.file and place.location.line in lines
+        texts.append(f"`{_on_one_line(change.new)}`" + ("" if is_here else f" at {change.location}"))
+    return edit.words.replace("{}", " and ".join(texts), 1)
+
+
+def _on_one_line(text: str) -> str:
+    return ast.unparse(ast.parse(f"({text})")) if "\n" in text else text

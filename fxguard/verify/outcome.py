@@ -1,0 +1,114 @@
+"""Run one case for a comparison, and keep its outputs, gradients and buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..contract.records import Case
+from ..core import contents, tree
+from ..core.tree import Inputs
+from ..emit.emit import Graphs, emit
+from ..emit.patch import install
+from ..errors import describe
+from ..repair import Plan
+from ..run import quiet_trainer
+from ..run.program import Program, own_copy
+from ..run.step import Watcher, lead_up, take_step
+from ..run.stepper import Stepper, is_outside
+from . import closeness
+
+PARTS = ("outputs", "gradients", "buffers")
+
+
+@dataclass(frozen=True)
+class Check:
+    program: Program  # without repairs
+    case: Case
+    original_is_wrong: bool  # even if it raises nothing and stays finite
+    tf32: bool  # whether the model has ops that run in TF32
+    graphs: Graphs | None
+    rehearsal: bool = False
+    twin: Check | None = None  # of another version of the model, whose inputs this one is to get
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """Made once, since an example function may draw from a generator of its own."""
+        return self.twin.inputs if self.twin else self.program.inputs(self.case)
+
+    @functools.cached_property
+    def earlier_inputs(self) -> list[Inputs]:
+        return self.twin.earlier_inputs if self.twin else self.program.earlier_inputs(self.case)
+
+
+@dataclass
+class Outcome:
+    parts: dict[str, dict[Any, Any]] = field(default_factory=dict)
+    error: str = ""
+
+    @property
+    def has_nan(self) -> bool:
+        return any(t.isnan().any() for t in tree.tensors(self.parts))
+
+    def errors(self, want: Outcome) -> dict[str, float]:
+        return {part: closeness.error(self.parts[part], want.parts[part], part == "gradients") for part in PARTS}
+
+
+def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> Outcome:
+    program, case = check.program, check.case
+    program.announce(case.size, case.lengths)
+    earlier = check.earlier_inputs
+
+    def step(model: nn.Module, inputs: Inputs, weights: Any) -> Outcome:
+        leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
+        if program.training and not any(p.requires_grad for p in leaves.values()):
+            floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
+            leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
+            inputs = tree.map_tensors(torch.clone, inputs)
+        if emitted:
+            model = _emitted(model, plan, check.graphs)
+        else:
+            install(model, plan)
+        with contextlib.ExitStack() as stack:
+            try:
+                for _, repair in contexts:
+                    stack.enter_context(repair.during_parity())
+            except Exception as raised:
+                return Outcome(error=describe(raised))
+            if error := lead_up(model, map(own_copy, earlier), case):
+                return Outcome(error=error)
+            output, error = take_step(model, inputs, case, Watcher())
+        if error:
+            return Outcome(error=error)
+        outputs: dict[Any, Any] = {
+            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))
+        }
+        outputs.update(contents.results(output))
+        parts = {
+            "outputs": {"type": type(output).__name__, **outputs},
+            "gradients": {name: p.grad for name, p in leaves.items() if p.grad is not None},
+            "buffers": dict(model.named_buffers()),
+        }
+        return Outcome(tree.map_tensors(_comparable, parts))
+
+    return program.execute(case, step, check.inputs, is_original=not plan)
+
+
+def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
+    if not isinstance(model, Stepper):
+        return emit(model, plan, graphs)
+    patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
+    install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
+    model.model = patched
+    quiet_trainer.quieten(model)
+    return model
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return torch.nested.to_padded_tensor(tensor, 0.0) if tensor.is_nested else tensor.to_dense()
