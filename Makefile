@@ -5,7 +5,7 @@ WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark docs
+.PHONY: demo test lint gate test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
@@ -18,6 +18,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+gate: $(VENV)/.ready
+	$(BIN)/fxguard check
+
 test-libraries: $(VENV)/.models
 	$(BIN)/pytest -m libraries tests/integration
 	$(BIN)/pytest tests/passes -k divisor_cliff
@@ -25,7 +28,7 @@ test-libraries: $(VENV)/.models
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
-	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/axes tests/cuda tests/passes tests/models_zoo tests/integration
+	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/source tests/axes tests/cuda tests/passes tests/models_zoo tests/integration
 
 # The code that reads and edits bytecode, on each supported Python from conda-forge. Needs micromamba, but no torch.
 test-pythons: $(PYTHONS:%=.venv-%/.bare)

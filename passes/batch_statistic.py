@@ -56,12 +56,10 @@ class _UnitSpread(Repair):
     """Gives what follows a deviation of one, with a gradient of zero."""
 
     def __call__(self, module: Any, call: Any, /, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        def finite(statistic: torch.Tensor) -> torch.Tensor:
-            return statistic.detach().nan_to_num(1.0) + input.sum() * 0
-
         result = call(input, *args, **kwargs)
-        is_single = input.numel() == tree.tensors(result)[0].numel()
-        return tree.map_tensors(finite, result) if is_single else result
+        if input.numel() != tree.tensors(result)[0].numel():
+            return result
+        return tree.map_tensors(lambda statistic: input.reshape(statistic.shape) * 0 + 1, result)
 
 
 def _is_over_one_value(call: Call) -> bool:

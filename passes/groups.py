@@ -68,7 +68,8 @@ class Groups(Rule):
 
 
 def _fault(study: Study, call: Call, sizes: SizeSet, message: str = _UNEVEN, **fields: Any) -> Fault:
-    step = common_step(study.sizes - sizes - union(failure.sizes for failure in study.failures))
+    working = study.sizes - sizes - union(failure.sizes for failure in study.failures)
+    step = common_step(working.above(sizes.first))
     if step == 1:
         suggestion = "use a multiple with drop_last=True, or handle the remainder"
         return Fault.at(call, sizes, message, suggestion=suggestion, **fields)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -14,6 +16,15 @@ def seeded():
 def empty_backend_report():
     """The backend keeps its findings for the whole process."""
     fxguard.backend_report(clear=True)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return tmp_path
 
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickletools
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -15,7 +16,8 @@ from . import libraries
 SAVE_THE_WEIGHTS = (
     "fxguard runs no code from a checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
 )
-_LFS_POINTER, _ZIP = b"version https://git-lfs", b"PK\x03\x04"
+_LFS_POINTER, _ZIP, _PICKLE = b"version https://git-lfs", b"PK\x03\x04", b"\x80\x02\x8a"  # the last is torch's old format
+_PICKLES = 5  # in that format, before the tensors' bytes
 _SAFETENSORS_LENGTH = 8  # bytes, which give the length of the JSON that follows them
 # torch can list the classes in a file only since it writes zip archives. These are the usual ones in older files.
 _USUAL_CLASSES = (
@@ -60,7 +62,7 @@ def read(path: str) -> Any:
     try:
         return _unpickled(path, is_zip=start.startswith(_ZIP))
     except Exception as error:
-        if isinstance(error, EOFError) or "unexpected EOF" in str(error):
+        if start.startswith(_PICKLE) and (_ends_in_a_pickle(path) or "unexpected EOF" in str(error)):
             raise truncated from error
         cause = describe(error.__context__ or error)
         raise UsageError(f"cannot read {path!r} safely as a state dict ({cause}): {SAVE_THE_WEIGHTS}") from error
@@ -71,3 +73,13 @@ def _unpickled(path: str, is_zip: bool) -> Any:
     stand_ins: list[Any] = [(_AnyDict if name.lower().endswith("dict") else Skipped, name) for name in names]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _ends_in_a_pickle(path: str) -> bool:
+    with open(path, "rb") as stream:
+        try:
+            for _ in range(_PICKLES):
+                list(pickletools.genops(stream))
+        except ValueError:
+            return True
+    return False

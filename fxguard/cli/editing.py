@@ -115,7 +115,7 @@ def _verified(original: _Original, revisions: Mapping[str, Revision], send: Send
 
 def _check(loaded: Loaded) -> tuple[Diagnosis, Report]:
     options: Any = loaded.options
-    diagnosis = diagnose(prepare(loaded.model, loaded.example, options), prove_again=False)
+    diagnosis = diagnose(prepare(loaded.model, loaded.example, options), prove_again=True)  # so every repair is in it
     if diagnosis.lost:
         raise UsageError(f"no edit can be verified after {diagnosis.lost}")
     return diagnosis, findings.build(diagnosis)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 _OPERATIONS = frozenset({"arith_expr", "term", "comparison", "and_expr", "xor_expr", "expr", "shift_expr", "power"})
 _LISTS = frozenset({"arglist", "testlist_comp", "dictorsetmaker"})
-_NEED_NO_BRACKETS = frozenset({"name", "atom", "atom_expr"})
+_NEED_NO_BRACKETS = frozenset({"name", "keyword", "atom", "atom_expr"})
 
 
 class _Part(NamedTuple):

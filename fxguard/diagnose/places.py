@@ -11,6 +11,7 @@ from ..contract.faults import Fault
 from ..core.location import Location
 from ..core.project import is_installed
 from ..emit.names import original_class
+from ..run.locate import OUR_LAYERS
 from ..run.stepper import is_outside
 from ..source import builders, syntax
 from ..source.syntax import Expression
@@ -70,7 +71,7 @@ class Places:
         """Whether the module's forward is torch's or ours, so that no line of it is worth showing."""
         module = self._modules.get(path)
         forward = inspect.getattr_static(original_class(module), "forward", None) if module is not None else None
-        return str(getattr(forward, "__module__", "")).startswith(("torch.", "fxguard.passes."))
+        return str(getattr(forward, "__module__", "")).startswith(("torch.", OUR_LAYERS))
 
 
 def _running(fault: Fault) -> Expression | None:

@@ -117,7 +117,7 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("can be repaired", finding.repair))
     if finding.is_excused:
         lines.append(("accepted", finding.accepted))
-    elif finding.changes:
+    elif finding.changes and not finding.accepted:
         lines.append(("suggestion", f"{finding.suggestion}; fxguard fix makes that edit"))
     elif not finding.fixed:
         lines += [("suggestion", finding.suggestion), ("not edited", finding.not_edited)]

@@ -25,6 +25,7 @@ from ..repair import Repair, Site, Step
 from .step import take_step
 from .stepper import Caller
 
+OUR_LAYERS = "fxguard.passes.batch_norm.layers"  # those of `fxguard.nn`, which count as torch's own do
 _blamed: list[Location | None] = []
 _positions: dict[int, tuple[CodeType, list[Any]]] = {}  # by id; each entry keeps its code alive
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -198,7 +199,8 @@ class Locator:
         users = is_users(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
-        is_plumbing = _is_ours(frame) and original_code(code) is not Caller.forward.__code__  # it owns sites
+        owns_sites = original_code(code) is Caller.forward.__code__ or home_of(frame) == OUR_LAYERS
+        is_plumbing = _is_ours(frame) and not owns_sites
         passes_through = in_repair or is_plumbing or home_of(frame).startswith(_CONDUITS)
         kind = self._kinds[id(code)] = code, users, passes_through, in_repair
         return kind

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch.nn.functional as F
@@ -40,9 +41,9 @@ def safe_batch_norm(layer: Any, x: Tensor) -> Tensor:
         layer.num_batches_tracked.add_(1)
         momentum = 1 / float(layer.num_batches_tracked) if momentum is None else momentum
     by_batch = layer.training or mean is None
-    return layer.repair(
-        layer, F.batch_norm, x, mean, var, layer.weight, layer.bias, by_batch, momentum or 0.0, layer.eps
-    )
+    # With torch's own arguments, so that another repair can go around this call as around the stock layer's.
+    batch_norm = functools.partial(layer.repair, layer, F.batch_norm)
+    return batch_norm(x, mean, var, layer.weight, layer.bias, by_batch, momentum or 0.0, layer.eps)
 
 
 class BatchNorm1d(_Safe, nn.BatchNorm1d):

@@ -128,7 +128,7 @@ class LimitRule(Rule):
 
 def way_below(study: Study, sizes: SizeSet) -> str:
     """How to stay clear of the sizes that pass a limit."""
-    if study.grid is None:
-        return f"keep the batch below {sizes.first:,}" + (" on each replica" if study.batches.replicas > 1 else "")
+    if study.grid is None and (below := study.sizes.up_to(sizes.first - 1)):
+        return f"use a batch of at most {below.last:,}" + (" on each replica" if study.batches.replicas > 1 else "")
     axis = study.other_axis(sizes)
     return f"use a smaller batch or {axis}" if axis else "use a smaller batch"

@@ -53,7 +53,7 @@ def functional(written: Written) -> str:
 
 def in_pieces(call: Call | None, rows: Rows | None, most: int, words: str) -> list[Edit]:
     """A kernel's call as a loop over pieces of its rows."""
-    if call is None or rows is None or rows.counts or rows.results != (0,) or len(call.outputs) != 1:
+    if call is None or rows is None or rows.counts or rows.results != (0,):
         return []
 
     def write(written: Written) -> str:

@@ -12,6 +12,7 @@ from fxguard.cli import sources
 from fxguard.cli.main import main
 from fxguard.cli.request import Request
 from fxguard.errors import UsageError
+from projects import run as fxguard
 
 MODELS = """
 import os, time, torch
@@ -39,22 +40,12 @@ def broken(): raise KeyError("no config")
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
+def models(project, tmp_path, monkeypatch):
     (tmp_path / "my_nets.py").write_text(MODELS)
     (tmp_path / "bad_import.py").write_text("import not_installed_anywhere")
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     yield
     sys.modules.pop("my_nets", None)
-
-
-def fxguard(line, **env):
-    done = subprocess.run(
-        [sys.executable, "-m", "fxguard", *line.split()], capture_output=True, env={**os.environ, **env}
-    )
-    assert b"Traceback" not in done.stderr, done.stderr.decode()
-    return done.returncode, done.stdout.decode(env.get("PYTHONIOENCODING", "utf-8")), done.stderr.decode()
 
 
 def test_help_does_not_import_torch():

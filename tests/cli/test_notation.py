@@ -50,7 +50,7 @@ def test_a_bad_input_is_refused(text):
         ("256", 256),
         ("1-256", [range(1, 257)]),
         ("1..256", [range(1, 257)]),
-        ("1, 2,117", [range(n, n + 1) for n in (1, 2, 117)]),
+        ("1, 2, 117", [range(n, n + 1) for n in (1, 2, 117)]),
     ],
 )
 def test_sizes(text, sizes):
@@ -64,3 +64,20 @@ def test_sizes(text, sizes):
 def test_bad_sizes_are_refused(text, words):
     with pytest.raises(UsageError, match=words):
         notation.sizes(text)
+
+
+@pytest.mark.parametrize("text", ["65,536", "1-65,536", "1, 65,536", "16,384", "2,500,000", "1,000"])
+def test_a_comma_that_may_mark_thousands_is_ambiguous(text):
+    with pytest.raises(UsageError, match="ambiguous"):
+        notation.sizes(text)
+
+
+@pytest.mark.parametrize("text", ["65, 536", "64,128", "1,2,117", "100,200,300"])
+def test_a_list_that_can_be_nothing_else_is_read(text):
+    assert [sizes.start for sizes in notation.sizes(text)] == list(map(int, text.split(",")))
+
+
+@pytest.mark.parametrize("text", ["3x8,4x8", "3,8x8"])
+def test_a_shape_with_both_x_and_commas_is_ambiguous(text):
+    with pytest.raises(UsageError, match="ambiguous"):
+        notation.inputs([text], None)
