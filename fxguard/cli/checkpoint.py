@@ -16,7 +16,11 @@ from . import libraries
 SAVE_THE_WEIGHTS = (
     "fxguard runs no code from a checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
 )
-_LFS_POINTER, _ZIP, _PICKLE = b"version https://git-lfs", b"PK\x03\x04", b"\x80\x02\x8a"  # the last is torch's old format
+_LFS_POINTER, _ZIP, _PICKLE = (
+    b"version https://git-lfs",
+    b"PK\x03\x04",
+    b"\x80\x02\x8a",
+)  # the last is torch's old format
 _PICKLES = 5  # in that format, before the tensors' bytes
 _SAFETENSORS_LENGTH = 8  # bytes, which give the length of the JSON that follows them
 # torch can list the classes in a file only since it writes zip archives. These are the usual ones in older files.

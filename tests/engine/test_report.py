@@ -60,6 +60,13 @@ def test_text_fits_80_columns_and_holds_no_control_code(report, nasty):
     assert "failing before:  above 64 unless a multiple of 64" in str(report) and "Parity is broken" in str(nasty)
 
 
+@pytest.mark.parametrize("format", ["text", "markdown"])
+def test_parity_is_a_summary_unless_it_fails_or_more_is_asked_for(report, nasty, format):
+    table = "(relative error/tolerance)"
+    assert table not in report.render(format) and "Parity holds on cpu in" in report.render(format)
+    assert table in report.render(format, verbose=True) and table in nasty.render(format)
+
+
 def test_users_text_stays_text_in_markdown(nasty):
     markdown_it = pytest.importorskip("markdown_it")
     text = nasty.render("markdown")

@@ -35,3 +35,8 @@ def test_every_repair_class_is_pinned():
 def test_the_saved_zoo_still_gives_its_results():
     for name, (model, inputs, expected) in torch.load(STORED / "models-1.pt", weights_only=False).items():
         torch.testing.assert_close(model(*inputs), expected, rtol=1e-4, atol=1e-5, msg=name)
+
+
+def test_a_model_of_our_layers_that_the_command_line_saved_still_gives_its_result():
+    content, x, expected = torch.load(STORED / "saved-by-path-1.pt", weights_only=False)
+    torch.testing.assert_close(load(content)(x), expected)

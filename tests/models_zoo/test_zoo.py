@@ -1,5 +1,6 @@
 import copy
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 import cpu_data_parallel
 import fxguard
 from fxguard import models_zoo
+from fxguard.cli import config
 from fxguard.core import tree
 from fxguard.diagnose import registry
 from grids import agrees
@@ -182,3 +184,8 @@ def test_the_detectors_replicas_can_be_gathered(training):
 def test_every_rule_that_needs_no_library_has_a_model():
     shown = {models_zoo.load(name).code for name in models_zoo.names()} | {"FXG403"}  # point_cloud shows it too
     assert {rule.code for rule in registry.installed()} - shown == {"FXG001", "FXG404"}
+
+
+def test_the_repositorys_own_gate_lists_every_model():
+    listed = {section.model for section in config.read(str(Path(__file__).parents[2] / "pyproject.toml")).models}
+    assert listed == {f"models_zoo/{name}.py:build" for name in models_zoo.names()}

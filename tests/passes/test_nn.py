@@ -58,7 +58,7 @@ def test_a_check_finds_nothing_in_it():
 
 def test_its_limits_on_cuda_are_still_found_and_repaired():
     model = nn.Sequential(fxguard.nn.BatchNorm1d(2)).half()
-    options = {"batch": [2, 900_000], "target": "cuda", "device": "cpu", "mode": "train"}
+    options = {"batch": [2, 880_802], "target": "cuda", "device": "cpu", "mode": "train"}
     _, report = fxguard.transform(model, torch.randn(3, 2, 2).half(), **options)
     assert [(finding.code, finding.fixed) for finding in report.findings] == [("FXG403", True)]
 
