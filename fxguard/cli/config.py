@@ -66,7 +66,7 @@ def _model(entry: Any, where: str) -> Section:
     for key in table.keys() & _OF_THE_OUTPUT.keys():
         raise UsageError(f"{where}: {key!r} is for all models together, so move it up under [tool.fxguard]")
     section = _section(table, _OF_A_MODEL, "model", where)
-    if not isinstance(table.get("model"), str):
+    if not isinstance(table.get("model"), str) or not table["model"].strip():
         raise UsageError(f'{where}: it needs a key such as model = "nets.py:build"')
     return replace(section, model=_with_slashes(table["model"].strip()))
 

@@ -57,7 +57,8 @@ def read_settings(file: Path) -> Settings | None:
     except UnicodeDecodeError as error:
         raise UsageError(f"{file} is not in UTF-8, as TOML must be: save it in that encoding") from error
     except tomli.TOMLDecodeError as error:
-        raise UsageError(f"{file} is not valid TOML: {error}") from error
+        line = error.doc.split("\n")[error.lineno - 1]
+        raise UsageError(f"{file} is not valid TOML: {error}: {line!r}") from error  # this shows a no-break space
     tools = document.get("tool")
     table = tools.get("fxguard") if isinstance(tools, dict) else None
     if table is not None and not isinstance(table, dict):

@@ -77,6 +77,7 @@ def test_a_key_means_what_its_flag_does(flags, keys):
         (f"{ONE}batch = '65,536'", "pyproject.toml:2, nets.py:build: '65,536' is ambiguous"),
         (f"{ONE}accept = [{{ cod = 'FXG101' }}]", "the nearest is 'code'"),
         ("[tool.fxguard]\nbatch = 1-8", r"not valid TOML.*line 2"),
+        ("[tool.fxguard]\nbatch =\xa08", r"batch =\\xa08"),
         ("[tool.other]", "name a model"),
     ],
 )

@@ -74,22 +74,19 @@ def test_one_worker_checks_every_model_and_each_has_its_own_modules():
     assert all(model in Path(name).read_text("utf-8") for model in models for name in ("all.md", "all.html"))
 
 
-def test_a_model_that_dies_or_hangs_does_not_stop_the_rest():
+def test_no_model_stops_the_rest_or_leaves_them_anything():
     write("nets.py", MODELS)
     write("layers.py", HEAD.format(""))
-    status, out, _ = run("check nets.py:Dies nets.py:hangs nets.py:headed -i 4 -b 4 --timeout 2 -f json")
-    dies, hangs, last = json.loads(out)["models"]
-    assert status == 2 and "hangs before its first run" in hangs["error"]
-    assert "kills the interpreter" in dies["report"]["findings"][0]["message"]
-    assert last["report"]["findings"][0]["code"] == "FXG201"
-
-
-def test_no_model_is_judged_by_what_an_earlier_one_left_behind():
     write("patches.py", "nn.BatchNorm1d.forward = lambda self, x: x\nmodel = nn.BatchNorm1d(4)")
     write("registers.py", "assert not hasattr(torch, 'mine')\ntorch.mine = 1\nmodel = other = nn.BatchNorm1d(4)")
-    listed("patches.py:model", "registers.py:model", "registers.py:other")
-    _, out, _ = run("check -f json")
-    assert [entry["outcome"] for entry in json.loads(out)["models"]] == ["passes", "fails", "fails"]
+    listed("patches.py:model", "registers.py:model", "registers.py:other", "nets.py:Dies", "nets.py:hangs")
+    with open("pyproject.toml", "a") as file:
+        file.write('timeout = 0.1\n[[tool.fxguard.models]]\nmodel = "nets.py:absent"')
+    status, out, _ = run("check -f json")
+    *others, dies, hangs, last = json.loads(out)["models"]
+    assert status == 2 and [entry["outcome"] for entry in others] == ["passes", "fails", "fails"]
+    assert "kills the interpreter" in dies["report"]["findings"][0]["message"]
+    assert "hangs before its first run" in hangs["error"] and "no attribute 'absent'" in last["error"]
 
 
 def sarif(*lines, **options):
