@@ -1,8 +1,8 @@
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fxguard.rules import Edit, Fault, Repair, Rule, Site, Study, Value, Written, runtime, tree
+
+_NUMBER = re.compile(r"-?\d[\d.e-]*|True|False")
 
 
 class ScalarsTo1d(Repair):
@@ -116,7 +118,7 @@ def _with_1d_results(scalars: dict[tree.Path, list[Any]], rank: int, written: Wr
         dtype = {"float": torch.float32, "int": torch.int64, "bool": torch.bool}[_kind(leaves)]
         if any(isinstance(leaf, Value) and leaf.dtype == torch.float64 for leaf in leaves):
             dtype = torch.float64
-        if item.text == "None":
+        if not _gives_the_scalar(item, leaves):
             return item
         if all(leaf is None or (isinstance(leaf, Value) and leaf.dtype == dtype) for leaf in leaves):
             return item.then(f".reshape({shape})")
@@ -128,9 +130,31 @@ def _with_1d_results(scalars: dict[tree.Path, list[Any]], rank: int, written: Wr
 
     edited = written
     for path, leaves in scalars.items():
-        with contextlib.suppress(KeyError):
+        try:
+            functools.reduce(Written.item, path, written)
+        except LookupError:
+            if written.returns == 1:
+                raise LookupError(f"the return does not list {tree.spell('output', path)}") from None
+        else:
             edited = edited.with_item(path, functools.partial(as_1d, leaves))
     return edited
+
+
+def _gives_the_scalar(item: Written, leaves: list[Any]) -> bool:
+    """A forward may return a loss from one branch, and logits or None from another that no run has taken."""
+    made_at = {
+        leaf.source.location.line for leaf in leaves if isinstance(leaf, Value) and _is_scalar(leaf) and leaf.source
+    }
+    origins = item.origins()
+    computed = [origin for origin in origins if not _NUMBER.fullmatch(origin.text)]
+    if len(computed) == 1 and item.returns == 1 and computed[0].text != "None":
+        return True
+    seen = [origin for origin in computed if made_at.intersection(origin.lines)]
+    if len(seen) == len(computed) == len({origin.lines for origin in computed}):
+        return True
+    if seen or len(computed) < len(origins) or item.returns == 1:
+        raise LookupError(f"`{item}` may be something other than that scalar, in a branch that was not run")
+    return False
 
 
 def _is_scalar(leaf: Any) -> bool:

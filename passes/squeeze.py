@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fxguard.rules import Call, Edit, Fault, Location, PatchError, Repair, Rule, Run, Site, Study, Written
 
 from .shared.forcing import forced_runs
-from .shared.writing import instances, one_for_all
+from .shared.writing import instances, one_for_all, spellings
 
 
 class KeepAxes(Repair):
@@ -228,16 +228,21 @@ def _with_named_axes(study: Study, call: Call, written: Written) -> Written:
             wishes.append([from_the_end, axes])
         elif axes:
             wishes.append([axes, from_the_end])
-    if not wishes:  # it never drops an axis that should go
-        return written.operand(0, "input").then("")
+    if not wishes:  # no axis goes now, but one may in a model that is built with other lengths
+        spare = tuple(d for d in sorted(_asked_by(call)) if d not in kept[0][1])
+        if not spare and call.name == "squeeze_":
+            raise LookupError("it only ever drops an axis that varies, so take it out")
+        if not spare:
+            return written.operand(0, "input").then("")
+        wishes = [[(axis,) for axis in spellings(spare[0], kept[0][0])] if len(spare) == 1 else [spare]]
 
     def is_harmless(axes: tuple[int, ...]) -> bool:
         return all(-rank <= axis < rank and axis % rank not in varying for rank, varying in kept for axis in axes)
 
-    harmless = [list(filter(is_harmless, spellings)) for spellings in wishes]
+    harmless = [list(filter(is_harmless, each)) for each in wishes]
     if not all(harmless):
         raise LookupError("the instances of this line need different edits: one must keep an axis that another drops")
-    return written.with_arguments(_spell(one_for_all(harmless, lambda axes: f"{call.name}({_spell(axes)})")))
+    return written.with_arguments("dim", _spell(one_for_all(harmless, lambda axes: f"{call.name}({_spell(axes)})")))
 
 
 def _spell(axes: tuple[int, ...]) -> str:

@@ -5,6 +5,7 @@ import torch
 
 import fxguard
 import pretend_gpu
+from fxguard.cli import importing
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(importing, "_earlier", [])  # as in a new worker
     return tmp_path
 
 

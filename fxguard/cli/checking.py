@@ -77,8 +77,8 @@ def _run_several(targets: Sequence[Target], values: dict[str, Any], excused: set
         raise UsageError("--save writes one model: name just that one")
     entries = []
     with Worker(limits_building=True) as worker:
-        for name, request, listed_at in targets:
-            entry = Entry(name, listed_at=listed_at)
+        for name, request, section in targets:
+            entry = Entry(name, listed_at=section.location)
             try:
                 entry = replace(entry, report=_without_mention_of(excused, worker.run(request).report))
             except UsageError as error:

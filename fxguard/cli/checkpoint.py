@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import pickletools
 import zipfile
 from collections import OrderedDict
@@ -40,13 +41,6 @@ class Skipped:
         pass
 
 
-class _AnyDict:
-    """Stands in for a subclass of dict, which may hold the weights."""
-
-    def __new__(cls, *args: Any) -> Any:
-        return OrderedDict()
-
-
 def read(path: str) -> Any:
     if not Path(path).is_file():
         raise UsageError(f"there is no file {path!r}")
@@ -73,10 +67,23 @@ def read(path: str) -> Any:
 
 
 def _unpickled(path: str, is_zip: bool) -> Any:
+    """torch puts items only into a real dict or list, and its error shows which class has to be one."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _USUAL_CLASSES
-    stand_ins: list[Any] = [(_AnyDict if name.lower().endswith("dict") else Skipped, name) for name in names]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True)
+    stand_ins: dict[str, type] = {name: type(name, (Skipped,), {}) for name in names}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            complaint = str(error.__context__ or error)
+            blamed = [name for name, kind in stand_ins.items() if issubclass(kind, Skipped) and str(kind) in complaint]
+            if not blamed:
+                raise
+            stand_ins[blamed[0]] = _making(OrderedDict if "SETITEM" in complaint else list)
+
+
+def _making(container: type) -> type:
+    return type("Container", (), {"__new__": lambda *_: container()})
 
 
 def _ends_in_a_pickle(path: str) -> bool:

@@ -22,7 +22,7 @@ _OF_THE_OUTPUT = flags.by_key(*flags.OF_THE_OUTPUT)
 _TAKE_A_TABLE = ("arg", "set", "axis")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Section:
     """The defaults, or one listed model."""
 

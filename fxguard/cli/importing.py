@@ -33,6 +33,7 @@ _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is
 _MAIN_GUARD = 'move that code under `if __name__ == "__main__":`'
 _folders: list[str] = []  # that were put on the path for the present model
 _aliases: dict[str, str] = {}  # the names that its files got in place of their own, which were taken
+_earlier: list[set[str]] = []  # the packages that were imported when each model of this process began
 
 
 class _Trains(BaseException):
@@ -42,7 +43,8 @@ class _Trains(BaseException):
 @contextlib.contextmanager
 def fresh(folder: str, roots: Sequence[str], edited: Mapping[str, bytes] | None = None) -> Iterator[None]:
     """Whatever is imported from the project inside is forgotten afterwards. `edited` stands in for those files."""
-    packages = {name.partition(".")[0] for name in sys.modules}
+    packages = {name for name in sys.modules if "." not in name}
+    _earlier.append(packages)
     start = os.getcwd()
     with mock.patch.object(sys, "path", [*sys.path, *roots]), mock.patch.dict(os.environ), settings.restored():
         os.chdir(folder)
@@ -164,6 +166,11 @@ def _refusing_to_train() -> Iterator[None]:
 
 
 def _add_to_path(*folders: Path) -> None:
+    left_behind = _earlier[-1] - _earlier[0] if _earlier else ()
+    for name, folder in itertools.product(left_behind, folders):
+        if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
+            # The supervisor answers this with a new worker.
+            raise UsageError(f"an earlier model has imported another {name} than the one in {folder}")
     sys.path[:0] = map(str, folders)
     _folders.extend(map(str, folders))
 

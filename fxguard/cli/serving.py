@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .. import api
+from ..core import private
 from ..diagnose.options import validate
 from ..emit.imports import AfterImports
 from ..errors import ExampleRejected, UsageError, describe
@@ -60,20 +61,30 @@ def built(request: Request, send: Send, edited: Mapping[str, bytes] | None = Non
             raise UsageError(f"{error}{_about_shapes(request)}") from error
 
 
-def stock_layers() -> list[tuple[object, str, object]]:
-    """What a model's file may replace in torch, and would so replace for every later model."""
+def torchs_own() -> dict[tuple[object, str], object]:
+    """What a model's file may replace or add in torch, and would so leave for every later model."""
     layers = [value for value in vars(nn).values() if isinstance(value, type) and issubclass(value, nn.Module)]
-    entries = [(owner, name, value) for owner in (nn, nn.functional) for name, value in vars(owner).items()]
-    return [*entries, *((layer, "forward", layer.forward) for layer in layers)]
+    found: dict[tuple[object, str], object] = {(layer, "forward"): layer.forward for layer in layers}
+    found.update({("hook", str(id(hook))): hook for hook in private.global_module_hooks()})
+    for owner in (nn, nn.functional, torch, torch.Tensor):
+        functions = {name: value for name, value in vars(owner).items() if callable(value)}
+        # Dynamo wraps some of torch's functions when it is imported.
+        found.update({(owner, name): _unwrapped(value) for name, value in functions.items()})
+    return found
 
 
-def is_spoilt(stock: list[tuple[object, str, object]]) -> bool:
-    """Whether the next model needs a new process."""
+def _unwrapped(function: Any) -> object:
+    is_torchs = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return _unwrapped(function.__wrapped__) if is_torchs and hasattr(function, "__wrapped__") else function
+
+
+def is_spoilt(before: dict[tuple[object, str], object]) -> bool:
+    """Whether the next model needs a new process. `before` is what `torchs_own` gave."""
     try:
         machine.ask(torch.device("cuda") if torch.cuda.is_initialized() else None)
     except machine.DeviceLost:
         return True
-    return any(getattr(owner, name, None) is not value for owner, name, value in stock)
+    return any(before.get(key) is not value for key, value in torchs_own().items())
 
 
 def _about_shapes(request: Request) -> str:

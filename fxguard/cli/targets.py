@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from ..core.location import Location
 from ..errors import UsageError
 from . import arguments, config
 from .config import Config, Section
@@ -28,7 +27,7 @@ _NO_MODELS = (
 class Target(NamedTuple):
     name: str  # in the summary
     request: Request
-    listed_at: Location | None
+    section: Section
 
 
 class Command:
@@ -55,7 +54,7 @@ class Command:
 
     def beside(self, target: Target) -> list[Target]:
         """The other listed models, each with its own flags."""
-        others = [section for section in self.config.models if section.location != target.listed_at]
+        others = [section for section in self.config.models if section is not target.section]
         return [self._target(section, False, {}) for section in others]
 
     def _entries(self, name: str) -> list[Section]:
@@ -68,11 +67,13 @@ class Command:
         try:
             request = arguments.request({**self._layered(section, folder, typed), "model": section.model}, repair)
         except UsageError as error:
-            raise UsageError(f"{section.location}, {name}: {error}" if section.location else str(error)) from None
+            raise UsageError(
+                f"{name}, which is listed at {section.location}: {error}" if section.location else str(error)
+            ) from None
         accept = [*(replace(each, model=name) for each in section.accept), *self.config.defaults.accept]
         roots = (str(self.config.folder),) if self.config.file else ()
         request = replace(request, options={**request.options, "accept": accept}, folder=str(folder), roots=roots)
-        return Target(name, request, section.location)
+        return Target(name, request, section)
 
     def _name(self, section: Section) -> str:
         twins = [other for other in self.config.models if other.model == section.model]

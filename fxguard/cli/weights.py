@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import string
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..errors import UsageError
+from ..errors import UsageError, describe
 from . import checkpoint
 
-_COMPILED = "_orig_mod."  # torch.compile puts it before the keys of what it wraps, at any depth
+#: What torch.compile and the parallel wrappers put before the keys of what they wrap, at any depth.
+_WRAPPED = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 #: Where a file has several copies of the weights, the one whose whole path is made of these is the model itself.
-_USUAL_WORDS = frozenset({"state_dict", "model_state_dict", "model_state", "model", "module", "net", "network"})
+_USUAL_WORDS = frozenset({"state_dict", "model_state_dict", "model_state", "model", "net", "network"})
+_VERSIONS = "_metadata"  # an attribute of a state dict
 _MOST_NAMES = 4
 _LONGEST_DETAIL = 500
 
@@ -25,7 +28,7 @@ class _Match(NamedTuple):
 
     place: str  # the keys and the prefix that lead to the weights, joined by dots
     state: dict[str, Any]  # all that lies there, under the model's own keys
-    fits: int  # how many of those have the model's shapes
+    versions: dict[str, Any] | None  # torch's record of each module's format, under the model's own paths
 
 
 def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
@@ -36,39 +39,57 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
     if not matches:
         kind = "a whole object" if isinstance(content, checkpoint.Skipped) else f"a {type(content).__name__}"
         raise UsageError(f"{path!r} holds {kind}, and no state dict: {checkpoint.SAVE_THE_WEIGHTS}")
-    match = _chosen(matches, path, key)
+    match = _chosen(matches, wanted, path, key)
     children = {name.partition(".")[0] for name in wanted}
-    foreign = [name for name in match.state if match.fits and _belongs_elsewhere(name, children)]
-    state = {name: value for name, value in match.state.items() if name not in foreign}
+    is_the_models = bool(match.state.keys() & wanted.keys())
+    foreign = [name for name in match.state if is_the_models and _belongs_elsewhere(name, children)]
+    state = _with_tied({name: value for name, value in match.state.items() if name not in foreign}, wanted)
+    # A file that has no record, as safetensors has none, is in today's format if it has today's keys.
+    versions = match.versions or (getattr(wanted, _VERSIONS, None) if state.keys() == wanted.keys() else None)
+    setattr(state, _VERSIONS, versions)
     try:
-        model.load_state_dict(_with_tied(state, wanted))
-    except RuntimeError as error:
-        detail = " ".join(" ".join(str(error).splitlines()[1:]).split())
+        model.load_state_dict(state)
+    except Exception as error:
+        detail = " ".join(" ".join(str(error).splitlines()[1:]).split()) or describe(error)
         raise UsageError(f"the weights in {path!r} do not match the model: {detail[:_LONGEST_DETAIL]}") from error
     note = f"Weights: {match.place} in {path}." if match.place else f"Weights: {path}."
     return [f"{note} The model has no use for {_listed(foreign)}." if foreign else note]
 
 
-def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each mapping that holds tensors by name, at any depth."""
+def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Each mapping that holds tensors, at any depth."""
     if isinstance(node, Mapping) and any(isinstance(value, torch.Tensor) for value in node.values()):
-        yield place, {name.replace(_COMPILED, ""): value for name, value in node.items() if isinstance(name, str)}
+        yield place, node
     items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, (list, tuple)) else ()
     for name, value in items:
         yield from _state_dicts(value, f"{place}{name}.")
 
 
-def _matches(place: str, state: dict[str, Any], wanted: Mapping[str, Any]) -> Iterator[_Match]:
-    """The file may have a prefix that the model lacks, and the model, if it is a wrapper, one that the file lacks."""
-    own = {name.replace(_COMPILED, ""): name for name in wanted}
-    wrappers = {"", *(f"{name.partition('.')[0]}." for name in own if "." in name and not name[0].isdecimal())}
-    for wrapper in sorted(wrappers):
-        for prefix in _prefixes(state, {name.removeprefix(wrapper) for name in own if name.startswith(wrapper)}):
-            names = {name: wrapper + name.removeprefix(prefix) for name in state if name.startswith(prefix)}
-            found = {own.get(new, new): state[old] for old, new in names.items()}
-            fits = sum(_has_its_shape(value, wanted[name]) for name, value in found.items() if name in wanted)
-            if fits or not (prefix or wrapper):
-                yield _Match(f"{place}{prefix}".rstrip("."), found, fits)
+def _matches(place: str, stored: Mapping[Any, Any], wanted: Mapping[str, Any]) -> Iterator[_Match]:
+    """The file may have a prefix that the model lacks, or the model one that the file lacks, as a head's model has."""
+    versions = getattr(stored, _VERSIONS, None)
+    if stored.keys() == wanted.keys():
+        yield _Match(place.rstrip("."), dict(stored), versions)
+        return
+    state = {_bare(name): value for name, value in stored.items() if isinstance(name, str)}
+    own = {_bare(name): name for name in wanted}
+    own_paths = {_bare(f"{path}.".lstrip(".")): path for path in getattr(wanted, _VERSIONS, {})}
+    children = sorted({f"{name.partition('.')[0]}." for name in own if "." in name and not name[0].isdecimal()})
+    for prefix, child in (*((prefix, "") for prefix in _prefixes(state, set(own))), *(("", each) for each in children)):
+        found = _renamed(state, prefix, child, own)
+        if found.keys() & wanted.keys() or not (prefix or child):
+            paths = {_bare(f"{path}.".lstrip(".")): version for path, version in (versions or {}).items()}
+            yield _Match(f"{place}{prefix}".rstrip("."), found, _renamed(paths, prefix, child, own_paths) or None)
+
+
+def _bare(name: str) -> str:
+    return _WRAPPED.sub("", name)
+
+
+def _renamed(entries: Mapping[str, Any], prefix: str, child: str, own: Mapping[str, str]) -> dict[str, Any]:
+    """Those under the prefix, with the child in its place, and spelt as the model spells them."""
+    names = {name: child + name.removeprefix(prefix) for name in entries if name.startswith(prefix)}
+    return {own.get(new, new): entries[old] for old, new in names.items()}
 
 
 def _prefixes(state: Mapping[str, Any], endings: set[str]) -> list[str]:
@@ -87,19 +108,26 @@ def _has_its_shape(value: Any, own: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.shape == own.shape
 
 
-def _chosen(matches: list[_Match], path: str, key: str | None) -> _Match:
-    most = max(match.fits for match in matches)
-    places = _listed([match.place for match in matches if match.fits == most and match.place])
+def _chosen(matches: list[_Match], wanted: Mapping[str, Any], path: str, key: str | None) -> _Match:
+    """Shapes count last: if the file's own model does not fit, its teacher's weights must not be taken instead."""
+
+    def rank(match: _Match) -> tuple[int, bool, bool, int]:
+        names = match.state.keys() & wanted.keys()
+        fitting = sum(_has_its_shape(match.state[name], wanted[name]) for name in names)
+        return len(names), match.place == key, _is_usual(match.place), fitting
+
+    most = max(rank(match)[0] for match in matches)
+    places = _listed([match.place for match in matches if rank(match)[0] == most and match.place])
     if key is not None:
         matches = [match for match in matches if f".{key.strip('.')}." in f".{match.place}."]
         if not matches:
             raise UsageError(f"{path!r} has no weights under {key!r}: pass {places or 'no --weights-key'}")
-        most = max(match.fits for match in matches)
-    best = [match for match in matches if match.fits == most]
-    best = [match for match in best if match.place == key or _is_usual(match.place)] or best
-    if most and not all(_is_equal(best[0].state, other.state) for other in best[1:]):
+    best = max(matches, key=rank)
+    if most and not all(
+        _is_equal(best.state, other.state) for other in matches if other is not best and rank(other) == rank(best)
+    ):
         raise UsageError(f"{path!r} has several copies of the weights: choose among {places} with --weights-key")
-    return best[0]
+    return best
 
 
 def _is_usual(place: str) -> bool:
@@ -116,10 +144,10 @@ def _belongs_elsewhere(name: str, children: set[str]) -> bool:
     return name.partition(".")[0].rstrip(string.digits) not in {child.rstrip(string.digits) for child in children}
 
 
-def _with_tied(state: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+def _with_tied(state: dict[str, Any], wanted: Mapping[str, Any]) -> OrderedDict[str, Any]:
     """safetensors stores a tensor that the model has twice under one of its names."""
-    stored = {id(wanted[name]): value for name, value in state.items() if name in wanted}
-    return {**{name: stored[id(own)] for name, own in wanted.items() if id(own) in stored}, **state}
+    stored = {id(wanted[name]): value for name, value in state.items() if isinstance(wanted.get(name), torch.Tensor)}
+    return OrderedDict({name: stored[id(own)] for name, own in wanted.items() if id(own) in stored} | state)
 
 
 def _listed(names: list[str]) -> str:

@@ -51,7 +51,7 @@ def _answer(request: Request, send: Send) -> None:
     try:
         from . import editing, serving  # and with them torch
 
-        stock = serving.stock_layers()
+        stock = serving.torchs_own()
         if request.fix:
             (report, edits), unsaved = editing.fix(request, send), ""
         else:

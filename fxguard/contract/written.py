@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,18 @@ class _Part(NamedTuple):
     key: Any = None  # its keyword, or its key in a dict
 
 
+class Origin(NamedTuple):
+    """An expression that a value may come from."""
+
+    text: str
+    lines: range
+
+
+def arms(node: ast.expr) -> list[ast.expr]:
+    """What a conditional expression chooses among. Any other is its own one arm."""
+    return [*arms(node.body), *arms(node.orelse)] if isinstance(node, ast.IfExp) else [node]
+
+
 @dataclass(frozen=True)
 class Written:
     """A method raises LookupError if the part that it needs is not written out, as behind `*args`.
@@ -33,6 +46,10 @@ class Written:
     text: str
     imports: frozenset[str] = frozenset()  # the names that its file imports
     parameters: tuple[str, ...] = ()  # of the function around it, without `self`
+    #: For `Edit.RESULTS`: what each variable of that function is set to, and how many `return`s it has.
+    assignments: tuple[tuple[str, Origin], ...] = ()
+    returns: int = 1
+    lines: range = range(0)  # of the whole expression that this is, or is a part of
 
     def __str__(self) -> str:
         return self.text
@@ -53,9 +70,11 @@ class Written:
         end = arguments[-1].end if arguments else len(self.text) - 1
         return self._spliced(end, end, f"{', ' if arguments else ''}{keyword}={text}")
 
-    def with_arguments(self, text: object) -> Written:
-        """The call on the same tensor, with these arguments in place of its others."""
+    def with_arguments(self, keyword: str, text: object) -> Written:
+        """The call on the same tensor, with this argument in place of its others, by keyword only if need be."""
         arguments = self._arguments()
+        if not self._receiver() and arguments[0].key:
+            return self.with_operand(-1, keyword, text)
         others = arguments if self._receiver() else arguments[1:]
         if others:
             start = self._offset(_items(self._brackets("("))[-len(others)].start_pos)
@@ -63,8 +82,6 @@ class Written:
         if self._receiver():
             opening = self._offset(self._brackets("(").children[0].end_pos)
             return self._spliced(opening, opening, text)
-        if arguments[0].key:
-            raise LookupError("its tensor is passed by keyword")
         return self._spliced(arguments[0].end, arguments[0].end, f", {text}")
 
     def with_callee(self, text: str) -> Written:
@@ -81,6 +98,16 @@ class Written:
             return self._like(str(change(self)))
         part = self._item_at(path[0])
         return self._spliced(part.start, part.end, self.item(path[0]).with_item(path[1:], change))
+
+    def origins(self) -> list[Origin]:
+        """Through conditional expressions and the variable's assignments, less those that only update it."""
+        found = []
+        for arm in map(ast.unparse, arms(ast.parse(f"({self.text})", mode="eval").body)):
+            assigned = [origin for name, origin in self.assignments if name == arm]
+            found += [each for each in assigned if arm not in re.findall(r"[\w.]+", each.text)] or [
+                Origin(arm, self.lines)
+            ]
+        return found
 
     def then(self, text: str) -> Written:
         """With an attribute, a method call or an index after it."""

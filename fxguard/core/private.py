@@ -576,3 +576,9 @@ def _options_for(backend: Any, compiler: Any) -> dict[str, Any] | None:
         )
         compiler = next(filter(None, inner), None)
     return None
+
+
+def global_module_hooks() -> list[Any]:
+    """Those that run for every module."""
+    tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
+import tokenize
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,12 +88,38 @@ def _targets(edit: Edit, fault: Fault, place: Place) -> list[Expression]:
 
 def _changes(edit: Edit, targets: list[Expression]) -> list[Change]:
     changes = [
-        Change(target.file.path, target.node.lineno, target.column, target.text, str(edit.write(target.written())))
+        Change(target.file.path, target.node.lineno, target.column, target.text, _new_text(edit, target))
         for target in targets
     ]
     if all(change.new == change.old for change in changes):
         raise LookupError(_NOT_FOUND)
     return [change for change in changes if change.new != change.old]
+
+
+def _new_text(edit: Edit, target: Expression) -> str:
+    """It keeps every comment of the old text, and can stand wherever that could."""
+    old, new = target.text, str(edit.write(target.written()))
+    if "\n" not in old:
+        return new
+    if lost := list((Counter(_comments(old)) - Counter(_comments(new))).elements()):
+        line = target.file.lines[target.node.lineno - 1]
+        line_break = "\n" + line.removesuffix(line.lstrip())
+        opening = new[:-1] if new.endswith(")") else f"({new}"
+        new = f"{opening}  {line_break.join(lost)}{line_break})"
+    return f"({new})" if _stands_alone(old) and not _stands_alone(new) else new
+
+
+def _comments(text: str) -> list[str]:
+    tokens = tokenize.generate_tokens(io.StringIO(f"({text})").readline)
+    return [token.string for token in tokens if token.type == tokenize.COMMENT]
+
+
+def _stands_alone(text: str) -> bool:
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        return False
+    return True
 
 
 def _in_words(edit: Edit, changes: Sequence[Change], place: Place) -> str:

@@ -41,7 +41,10 @@ class Places:
     def of(self, fault: Fault) -> Place:
         key = fault.site, fault.location, fault.location.span
         if key not in self._known:
-            self._known[key] = self._find(fault)
+            try:
+                self._known[key] = self._find(fault)
+            except RecursionError:  # generated source may nest too deeply to be read
+                self._known[key] = Place(Location(fault.location.file, fault.location.line))
         return self._known[key]
 
     def _find(self, fault: Fault) -> Place:
@@ -59,9 +62,9 @@ class Places:
             return Place(location, running, built=built)
         builder = builders.find(self.model, path, self.origin)
         constructor = builder.expression if builder and builder.is_exact else None
-        names_the_layer = running is not None and syntax.callee_name(running.node) == path.rpartition(".")[2]
+        callee, names = syntax.callee_name(running.node) if running else None, path.split(".")
         is_users_call = not is_origin and not is_installed(location.file)
-        if names_the_layer or (is_users_call and constructor is None):
+        if callee == names[-1] or (is_users_call and constructor is None and (callee in names or builder is None)):
             return Place(location, running, constructor, built)
         if builder is None:
             return Place(location, is_telling=False)

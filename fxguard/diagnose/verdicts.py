@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..contract.cover import Failure
 from ..contract.records import Kind
 from ..sizes import SizeSet, union
 from .claims import Claim
+from .job import Job
 from .rounds import Diagnosis, Round
 
 Doubt = tuple[SizeSet, str]
@@ -56,16 +56,15 @@ def _behind_accepted(diagnosis: Diagnosis, measure: Measure) -> Iterator[Doubt]:
     """An accepted fault that is still there in the last round has ended each run, or spoilt its values."""
     last = diagnosis.rounds[-1]
     for claim in last.claims:
-        if claim.accepted and not claim.fault.warning and any(_hides_code(f, last) for f in claim.fault.explains):
+        if claim.accepted and not claim.fault.warning and _hides_code(claim, diagnosis.job):
             where = f"the accepted {claim.rule.code} at {diagnosis.job.places.of(claim.fault).location}"
             yield measure.of_claim(claim), f"what follows {where} cannot run there, so check only sizes that you use"
 
 
-def _hides_code(failure: Failure, last: Round) -> bool:
-    if failure.kind not in _HIDE_WHAT_FOLLOWS:
-        return False
-    if failure.call is None or failure.in_backward or failure.run.case.before:
-        return True
-    covers = (cover for swept in last.sweeps if swept.training == failure.run.trace.training for cover in swept.covers)
-    last_calls = {cover.trace.calls[-1].key for cover in covers if cover.symptom is None and cover.trace.calls}
-    return last_calls != {failure.call.key}
+def _hides_code(claim: Claim, job: Job) -> bool:
+    """Nothing follows only the call whose result the model's own forward returns."""
+    fault, expression = claim.fault, job.places.of(claim.fault).expression
+    is_outermost = job.stepper is None and not fault.site.module and len(fault.site.steps) == 1
+    is_last = is_outermost and fault.site.method == "forward" and expression is not None and expression.is_returned
+    hiding = [failure for failure in fault.explains if failure.kind in _HIDE_WHAT_FOLLOWS]
+    return any(not is_last or failure.site != fault.site or failure.run.case.before for failure in hiding)

@@ -24,7 +24,7 @@ class Revision(NamedTuple):
     new: bytes
 
 
-class _Splice(NamedTuple):
+class Splice(NamedTuple):
     start: int
     end: int
     text: str
@@ -47,7 +47,7 @@ def _changed(content: bytes, changes: list[Change]) -> bytes:
     text = content.decode(encoding)
     if text.encode(encoding) != content:
         raise UsageError(f"{changes[0].location.short_file} cannot be written back byte for byte in {encoding}")
-    made: list[_Splice] = []
+    made: list[Splice] = []
     for change in changes:
         splices = list(_splices(text, change))
         if any(new.start < old.end and old.start < new.end for new in splices for old in made):
@@ -58,8 +58,7 @@ def _changed(content: bytes, changes: list[Change]) -> bytes:
     return text.encode(encoding)
 
 
-def _splices(text: str, change: Change) -> Iterator[_Splice]:
-    """Only the characters that differ, so that an expression inside this one can be changed too."""
+def _splices(text: str, change: Change) -> Iterator[Splice]:
     ends = list(_LINE_END.finditer(text))
     line_starts = [0, *(end.end() for end in ends)]
     start = line_starts[min(change.line, len(line_starts)) - 1] + change.column
@@ -67,9 +66,15 @@ def _splices(text: str, change: Change) -> Iterator[_Splice]:
     old, new = (version.replace("\n", line_end) for version in (change.old, change.new))
     if not text.startswith(old, start):
         raise UsageError(f"{change.location} has changed since it was checked: check again")
+    for low, high, piece in differences(old, new):
+        yield Splice(start + low, start + high, piece)
+
+
+def differences(old: str, new: str) -> Iterator[Splice]:
+    """Only the characters that differ, so that an expression inside this one can be changed too."""
     for kind, low, high, new_low, new_high in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if kind != "equal":
-            yield _Splice(start + low, start + high, new[new_low:new_high])
+            yield Splice(low, high, new[new_low:new_high])
 
 
 def unified(revisions: Mapping[str, Revision]) -> str:

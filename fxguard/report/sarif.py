@@ -13,12 +13,13 @@ from urllib.parse import quote
 from ..core.location import Location
 from ..core.project import is_installed, repository_root
 from ..version import __version__
-from . import words
+from . import diff, words
 from .gate import Entry, Gate
 from .model import Change, Finding, Results, undecided_anywhere
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 _LONGEST_DESCRIPTION = 1024  # GitHub's limit
+_REGION = ("startLine", "startColumn", "endLine", "endColumn")
 _ROOT = "%SRCROOT%"
 
 
@@ -145,20 +146,20 @@ def _result(finding: Finding, entry: Entry, anchor: Location, root: Path) -> dic
 
 
 def _changes(finding: Finding, root: Path) -> list[dict[str, Any]]:
-    by_file: dict[str, list[Change]] = {}
+    by_file: dict[str, list[dict[str, Any]]] = {}
     for change in finding.changes:
-        by_file.setdefault(change.file, []).append(change)
-    return [
-        {"artifactLocation": _artifact(file, root), "replacements": list(map(_replacement, changes))}
-        for file, changes in by_file.items()
-    ]
+        by_file.setdefault(change.file, []).extend(_replacements(change))
+    return [{"artifactLocation": _artifact(file, root), "replacements": parts} for file, parts in by_file.items()]
 
 
-def _replacement(change: Change) -> dict[str, Any]:
-    lines = (" " * change.column + change.old).split("\n")
-    start = {"startLine": change.line, "startColumn": change.column + 1}
-    end = {"endLine": change.line + len(lines) - 1, "endColumn": len(lines[-1]) + 1}
-    return {"deletedRegion": {**start, **end}, "insertedContent": {"text": change.new}}
+def _replacements(change: Change) -> Iterator[dict[str, Any]]:
+    def position(offset: int) -> tuple[int, int]:
+        lines = (" " * change.column + change.old[:offset]).split("\n")
+        return change.line + len(lines) - 1, len(lines[-1]) + 1
+
+    for start, end, text in diff.differences(change.old, change.new):
+        region = dict(zip(_REGION, (*position(start), *position(end)), strict=True))
+        yield {"deletedRegion": region, "insertedContent": {"text": text}}
 
 
 def _message(text: str) -> dict[str, str]:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
+from ..contract.written import arms
 from ..core.location import Location
 from ..core.project import is_installed
 from ..emit.names import original_class
@@ -24,6 +26,9 @@ from .syntax import Expression, callee_name, dotted_name
 _MOST_STEPS = 16  # helpers may call each other in a circle
 _RETURN_THEIR_MODULE = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "train", "eval"})
 _TORCH = "torch."
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MAKE_NO_LAYER = frozenset({"OrderedDict", "range", "len", "zip", "enumerate", "str", "int", "format", "min", "max"})
+_DEEPEST = 5  # levels of a path that one assignment may spell out
 
 
 class Builder(NamedTuple):
@@ -46,12 +51,16 @@ def find(model: nn.Module, path: str, origin: Location | None, in_project: bool 
         if not isinstance(child, nn.Module):  # the model adds it while it runs
             return None
         steps.append(_Step(name, child))
-    for depth in reversed(range(len(steps) - 1)):
-        search = _Search(original_class(steps[depth].module), in_project)
-        if found := search.in_class(steps[depth:]):
-            return found
-    search, start = _Search(nn.Module, in_project), _model_at(origin)
-    return search.follow(start, steps) if start and search.may_read(start.file.path) else None
+    found, start = None, _model_at(origin)
+    for depth in range(-1, len(steps) - 1):  # the model as a whole, and then the class of each module on the way
+        search = _Search(original_class(steps[depth].module) if depth >= 0 else nn.Module, in_project)
+        if depth >= 0:
+            found = search.in_class(steps[depth:]) or found
+        elif start and search.may_read(start.file.path):
+            found = search.follow(start, steps)
+        if search.met_a_replacement:  # so what the classes further in have built is gone
+            break
+    return found
 
 
 def _model_at(origin: Location | None) -> Expression | None:
@@ -74,6 +83,7 @@ class _Search:
     def __init__(self, owner: type, in_project: bool) -> None:
         self.owner, self.in_project = owner, in_project
         self.steps_left = _MOST_STEPS
+        self.met_a_replacement = False
 
     def may_read(self, file: str) -> bool:
         return not (self.in_project and is_installed(file))
@@ -81,23 +91,27 @@ class _Search:
     def in_class(self, steps: Sequence[_Step]) -> Builder | None:
         for cls in (cls for cls in self.owner.__mro__ if not cls.__module__.startswith(_TORCH)):
             methods = list(filter(None, map(self._definition, vars(cls).values())))
-            values = [value for file, method in methods for value in _assigned(file, method, f"self.{steps[1].name}")]
+            depth, values = _assigned_below("self", methods, steps)
             if values:
-                values = _those_that_may_build(values, steps[1].module)
-                return self.follow(values[0], steps[1:]) if len(values) == 1 else None
+                self.met_a_replacement |= depth > 1
+                values = _those_that_may_build(values, steps[depth].module)
+                return self.follow(values[0], steps[depth:]) if len(values) == 1 else None
             for file, method in methods:
                 for call in filter(_is_super_init, syntax.own_nodes(method)):
-                    if isinstance(steps[0].module, nn.Sequential) and (item := _item(call, steps[1].name)):
-                        return self.follow(Expression(file, item), steps[1:])
-            if found := _only_call_of(steps[-1].module, methods):  # as with `add_module`
-                return found
+                    if found := self._in_container(Expression(file, cast(ast.Call, call)), "self", steps):
+                        return found
         return None
 
     def follow(self, start: Expression, steps: Sequence[_Step]) -> Builder | None:
         file, node = start
         self.steps_left -= 1
-        if not self.steps_left > 0:
+        if self.steps_left <= 0:
             return None
+        if isinstance(node, ast.Name):  # as in `model.fc = ...`
+            depth, values = _assigned_below(node.id, [(file, file.scope_around(node.lineno))], steps)
+            if values:
+                self.met_a_replacement = True
+                return self.follow(values[-1], steps[depth:])
         if inner := _unwrapped(start):
             return self.follow(inner, steps)
         if not isinstance(node, ast.Call):
@@ -105,18 +119,29 @@ class _Search:
         if callee_name(node) == _class_name(steps[0].module):
             if len(steps) == 1:
                 return Builder(start, is_exact=True)
-            if isinstance(steps[0].module, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
-                if item := _item(node, steps[1].name):
-                    return self.follow(Expression(file, item), steps[1:]) or Builder(start, is_exact=False)
-                is_filled_here = file.scope_around(node.lineno) is not file.tree
-                scope = file.scope_around(node.lineno) if is_filled_here else node
-                return _only_call_of(steps[-1].module, [(file, scope)]) or Builder(start, is_exact=False)
+            if isinstance(steps[0].module, _CONTAINERS):
+                return self._in_container(start, _name_given_to(start), steps) or Builder(start, is_exact=False)
         elif helper := self._helper(start):
             results = [Expression(helper[0], result) for result in syntax.returned(helper[1])]
             found = self.follow(results[0], steps) if len(results) == 1 else None
-            if found and found.is_exact:
+            if found and (found.is_exact or self.met_a_replacement):
                 return found
+        elif hasattr(nn, callee_name(node)):  # another module has since taken this one's place
+            return None
         return Builder(start, is_exact=False)
+
+    def _in_container(self, constructor: Expression, name: str, steps: Sequence[_Step]) -> Builder | None:
+        """`name` is what the code around its constructor calls the container."""
+        item = _item(constructor.node, steps[1].name) if isinstance(steps[0].module, _CONTAINERS) else None
+        if item is not None:
+            return self.follow(Expression(constructor.file, item), steps[1:])
+        calls = _calls_that_fill(constructor, name)
+        classes = set(map(_class_name, steps[0].module.modules()))
+        names = list(map(callee_name, calls))
+        is_plain = all(each in classes or each in _MAKE_NO_LAYER or hasattr(nn, each) for each in names)
+        if not is_plain or names.count(_class_name(steps[-1].module)) != 1:
+            return None
+        return Builder(Expression(constructor.file, calls[names.index(_class_name(steps[-1].module))]), is_exact=True)
 
     def _helper(self, call: Expression) -> tuple[syntax.File, syntax.Function] | None:
         assert isinstance(call.node, ast.Call)
@@ -158,25 +183,15 @@ def _unwrapped(expression: Expression) -> Expression | None:
     return values[0] if len(values) == 1 else None
 
 
-def _assigned(file: syntax.File, scope: ast.AST, name: str) -> Iterator[Expression]:
-    for node in syntax.own_nodes(scope):
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                pairs = [(target, node.value)]
-                if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-                    pairs = list(zip(target.elts, node.value.elts, strict=False))
-                yield from (Expression(file, value) for each, value in pairs if dotted_name(each) == name)
+def _assigned(file: syntax.File, scope: ast.AST, name: str) -> list[Expression]:
+    return [Expression(file, value) for target, value in syntax.assignments(scope) if target == name]
 
 
 def _those_that_may_build(values: list[Expression], module: nn.Module) -> list[Expression]:
     """Of the values that one attribute is given in several branches."""
-    values = [Expression(file, arm) for file, node in values for arm in _arms(node)]
+    values = [Expression(file, arm) for file, node in values for arm in arms(node)]
     named = [value for value in values if callee_name(value.node) == _class_name(module)]
     return named or [value for value in values if not isinstance(value.node, ast.Constant)]
-
-
-def _arms(node: ast.expr) -> list[ast.expr]:
-    return [*_arms(node.body), *_arms(node.orelse)] if isinstance(node, ast.IfExp) else [node]
 
 
 def _item(container: ast.AST, name: str) -> ast.expr | None:
@@ -198,14 +213,44 @@ def _item(container: ast.AST, name: str) -> ast.expr | None:
     return items[int(name)] if int(name) < len(items) else None
 
 
-def _only_call_of(layer: nn.Module, scopes: Sequence[tuple[syntax.File, ast.AST]]) -> Builder | None:
-    calls = [
-        Expression(file, node)
-        for file, scope in scopes
-        for node in ast.walk(scope)
-        if isinstance(node, ast.Call) and callee_name(node) == _class_name(layer)
+def _calls_that_fill(constructor: Expression, name: str) -> list[ast.Call]:
+    """Those in the statements that add to the container, or to a list that its constructor is given."""
+    file, node = constructor
+    arguments = [
+        argument.value if isinstance(argument, ast.Starred) else argument for argument in getattr(node, "args", ())
     ]
-    return Builder(calls[0], is_exact=True) if len(calls) == 1 else None
+    holders = {name, *map(dotted_name, arguments)} - {""}
+    parts: list[ast.AST] = list(arguments)
+    for statement in syntax.own_nodes(file.scope_around(node.lineno)):
+        if isinstance(statement, ast.Call) and isinstance(statement.func, ast.Attribute):
+            parts += statement.args if dotted_name(statement.func.value) in holders else ()
+        elif isinstance(statement, ast.AugAssign) and dotted_name(statement.target) in holders:
+            parts.append(statement.value)
+    for holder in holders - {name}:
+        parts += [value.node for value in _assigned(file, file.scope_around(node.lineno), holder)]
+    return [inner for part in parts for inner in ast.walk(part) if isinstance(inner, ast.Call)]
+
+
+def _name_given_to(value: Expression) -> str:
+    pairs = syntax.assignments(value.file.scope_around(value.node.lineno))
+    return next((target for target, node in pairs if node is value.node), "")
+
+
+def _assigned_below(
+    name: str, scopes: Sequence[tuple[syntax.File, ast.AST]], steps: Sequence[_Step]
+) -> tuple[int, list[Expression]]:
+    """The deepest part of the path that is assigned through this name, as by `name.head[2] = ...`, and its values."""
+    spellings, found = {name}, (0, list[Expression]())
+    for depth, (parent, step) in enumerate(itertools.pairwise(steps), 1):
+        endings = [f".{step.name}", f"[{step.name!r}]"]
+        if step.name.isdecimal() and isinstance(parent.module, _CONTAINERS):
+            endings = [f"[{step.name}]", f"[{int(step.name) - len(parent.module)}]"]
+        spellings = {spelling + ending for spelling in spellings for ending in endings} if depth <= _DEEPEST else set()
+        values = [
+            value for file, scope in scopes for each in sorted(spellings) for value in _assigned(file, scope, each)
+        ]
+        found = (depth, values) if values else found
+    return found
 
 
 def _is_super_init(node: ast.AST) -> bool:
@@ -217,5 +262,5 @@ def _class_name(module: nn.Module) -> str:
 
 
 def _globals_of(file: str) -> dict[str, Any]:
-    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    spaces = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
     return next((space for space in spaces if space.get("__file__") == file), {})

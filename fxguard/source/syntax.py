@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..contract.written import Written
+from ..contract.written import Origin, Written, arms
 from ..core.location import Location, Span
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -103,11 +103,23 @@ class Expression(NamedTuple):
         lines[-1] = lines[-1][: self.file.characters(span.end_line, span.end_column)]
         return "\n".join(lines)[self.column :]
 
+    @property
+    def is_returned(self) -> bool:
+        scope = self.file.scope_around(self.line)
+        return not isinstance(scope, ast.Module) and self.node in returned(scope)
+
     def written(self) -> Written:
         scope = self.file.scope_around(self.line)
-        parameters = [] if isinstance(scope, ast.Module) else [*scope.args.posonlyargs, *scope.args.args]
-        names = tuple(parameter.arg for parameter in parameters if parameter.arg != "self")
-        return Written(self.text, self.file.imports, names)
+        if isinstance(scope, ast.Module):
+            return Written(self.text, self.file.imports)
+        parameters = [parameter.arg for parameter in (*scope.args.posonlyargs, *scope.args.args)]
+        own = {node.id for node in own_nodes(scope) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        imports = self.file.imports - {*parameters, *own}
+        origins = [
+            (name, Origin(ast.unparse(arm), lines_of(arm))) for name, value in assignments(scope) for arm in arms(value)
+        ]
+        inputs = tuple(name for name in parameters if name != "self")
+        return Written(self.text, imports, inputs, tuple(origins), len(returned(scope)), lines_of(self.node))
 
     def _method(self) -> ast.Attribute | None:
         return self.node.func if isinstance(self.node, ast.Call) and isinstance(self.node.func, ast.Attribute) else None
@@ -123,7 +135,7 @@ def read(path: str) -> File | None:
 def _parsed(path: str, text: str) -> File | None:
     try:
         return File(path, text.split("\n"), ast.parse(text)) if text else None
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError):
         return None
 
 
@@ -133,6 +145,20 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
         yield child
         if not isinstance(child, _NEW_SCOPES):
             yield from own_nodes(child)
+
+
+@functools.lru_cache(maxsize=256)
+def assignments(scope: ast.AST) -> list[tuple[str, ast.expr]]:
+    """Each target as text, with its value."""
+    found = []
+    for node in own_nodes(scope):
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                pairs = [(target, node.value)]
+                if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    pairs = list(zip(target.elts, node.value.elts, strict=False))
+                found += [(ast.unparse(each), value) for each, value in pairs]
+    return found
 
 
 def returned(function: Function) -> list[ast.expr]:
@@ -159,6 +185,10 @@ def first_line(node: ast.stmt) -> int:
 
 def last_line(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
+
+
+def lines_of(node: ast.expr) -> range:
+    return range(node.lineno, last_line(node) + 1)
 
 
 def _span(node: ast.expr) -> Span:

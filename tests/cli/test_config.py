@@ -74,7 +74,7 @@ def test_a_key_means_what_its_flag_does(flags, keys):
         (f"{ONE}mode = 'test'", "mode: 'test' is not one of"),
         (f"{ONE}replicas = 1.5", "replicas: '1.5' is not a valid integer"),
         (f"{ONE}drop-last = 'false'", "true or false"),
-        (f"{ONE}batch = '65,536'", "pyproject.toml:2, nets.py:build: '65,536' is ambiguous"),
+        (f"{ONE}batch = '65,536'", "listed at pyproject.toml:2: '65,536' is ambiguous"),
         (f"{ONE}accept = [{{ cod = 'FXG101' }}]", "the nearest is 'code'"),
         ("[tool.fxguard]\nbatch = 1-8", r"not valid TOML.*line 2"),
         ("[tool.fxguard]\nbatch =\xa08", r"batch =\\xa08"),
@@ -120,3 +120,10 @@ def test_the_configuration_can_be_named_or_left_out():
     assert batches == [5, 6, None]
     with pytest.raises(click.BadParameter):
         targets("a:b --config missing.toml")
+
+
+def test_models_on_one_line_are_told_apart():
+    write("pyproject.toml", '[tool.fxguard]\nmodels = ["a:first", "a:second"]')
+    with check.make_context("check", []) as context:
+        command = Command(dict(context.params))
+        assert [other.name for other in command.beside(command.targets(["a:first"], False)[0])] == ["a:second"]

@@ -31,7 +31,7 @@ def under(prefix, state=STATE):
     return {prefix + key: value for key, value in state.items()}
 
 
-class AttributeDict(dict):
+class Node(dict):
     pass
 
 
@@ -43,10 +43,12 @@ class CallsAFunction:
 FORMS = {
     "stacked prefixes": under("module._orig_mod."),
     "a compiled child": {key.replace(".", "._orig_mod."): value for key, value in STATE.items()},
-    "Lightning": {"state_dict": {**under("net."), "loss.weight": torch.ones(3)}, "hparams": AttributeDict(lr=1)},
+    "Lightning": {"state_dict": {**under("net."), "loss.weight": torch.ones(3)}, "hparams": Node(lr=1)},
     "a loss beside them": {**STATE, "criterion.weight": torch.ones(3)},
     "objects": {"weights": STATE, "args": argparse.Namespace(lr=0.1), "best": np.float64(0.9), "curve": np.ones(2)},
     "an average too": {"ema": OTHER, "model": STATE, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+    "containers": Node(model=STATE, history=collections.deque([1, 2]), groups=collections.defaultdict(list, a=[1])),
+    "a parallel child": {key.replace("fc1.", "fc1.module."): value for key, value in STATE.items()},
     "a list": [{"step": 1}, {"generator": under("module.")}],
     "code": {"model": STATE, "hook": CallsAFunction()},
 }
@@ -64,6 +66,36 @@ def test_the_old_format_and_a_wrapped_model():
     torch.save(FORMS["objects"], "old.pt", _use_new_zipfile_serialization=False)
     weights.load(model := nn.DataParallel(net()), "old.pt")
     same(model.module.state_dict(), STATE, exact=True)
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *args):
+        self.loaded_as = metadata.get("version")
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: nn.ModuleDict({"net": nn.DataParallel(model)})])
+def test_a_layer_is_told_the_version_that_the_file_has(wrap):
+    old = nn.Sequential(Versioned(2, 2))
+    old[0]._version = 1
+    torch.save(wrap(old).state_dict(), "a.pt")
+    weights.load(model := nn.Sequential(Versioned(2, 2)), "a.pt")
+    assert model[0].loaded_as == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"model": under("fc.", nn.Linear(2, 5).state_dict()), "ema": under("fc.", nn.Linear(2, 2).state_dict())},
+        under("head.", nn.Linear(2, 2).state_dict()),
+    ],
+)
+def test_other_weights_are_not_taken_because_they_fit(content):
+    torch.save(content, "a.pt")
+    with pytest.raises(UsageError, match="do not match"):
+        weights.load(nn.ModuleDict({"fc": nn.Linear(2, 2)}), "a.pt")
 
 
 def test_what_was_left_out_is_noted():

@@ -34,8 +34,11 @@ def fix(asked=None):
         ("self.fc(x).squeeze()", "self.fc(x).squeeze(-1)"),
         ("torch.squeeze(x[:, None])", "torch.squeeze(x[:, None], 1)"),
         ("x[..., None, None].squeeze()", "x[..., None, None].squeeze((2, 3))"),
-        ("x.exp().squeeze()", "x.exp()"),
-        ("torch.squeeze(x + 1) * 2", "(x + 1) * 2"),
+        ("x.exp().squeeze()", "x.exp().squeeze(-1)"),
+        ("torch.squeeze(x + 1, 0) * 2", "(x + 1) * 2"),
+        ("torch.squeeze(x.exp()\n.sin(), 0)", "(x.exp()\n.sin())"),
+        ("torch.squeeze(  # keep\nx, 0)", "(x  # keep\n        )"),
+        ("(F := x[:, :1]) is not None and F.squeeze()", "(F := x[:, :1]) is not None and F.squeeze(-1)"),
         ("torch.cross(x[:, :3], x[:, 1:])", "torch.cross(x[:, :3], x[:, 1:], dim=-1)"),
         ("x[(x[:, 0] > 0.5).nonzero().squeeze()].sum(1).sum()", "x[(x[:, 0] > 0.5).nonzero().squeeze(1)].sum(1).sum()"),
         ("(k := x[x[:, 0] > 0.5]).view(len(k), -1).sum()", "(k := x[x[:, 0] > 0.5]).flatten(1).sum()"),
@@ -68,6 +71,27 @@ def test_the_edit_is_what_a_person_would_write(old, new):
 def test_a_scalar_output_becomes_1d(lines, new):
     path = forward(*lines)
     assert fix(request(replicas=2))[0].ok and path.read_text().endswith(f"{new[0]}\n")
+
+
+def test_only_the_returns_that_give_the_scalar_are_edited():
+    lines = ["y = self.fc(x)", "if not self.training:", "    return y", "if hasattr(self, 'off'):", "    return x"]
+    wanted = forward(*lines, "return y.mean().reshape(1)").read_text()
+    path = forward(*lines, "return y.mean()")
+    fix(request(replicas=2, mode="train"))
+    assert path.read_text() == wanted
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["return x if hasattr(self, 'off') else self.fc(x).mean()"],
+        ["loss = None", "if not hasattr(self, 'off'):", "    loss = self.fc(x).mean()", "return x, loss"],
+    ],
+)
+def test_a_result_that_may_be_no_scalar_is_declined(lines):
+    forward(*lines)
+    _, edits = fix(request(replicas=2))
+    assert not edits.revisions and "in a branch that was not run" in edits.declined[0]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import yaml
 
 import fxguard
 from fxguard import Report
+from fxguard.cli import importing, serving
 from fxguard.cli.main import main
 from projects import forward, imported, run, write
 
@@ -78,7 +80,7 @@ def test_no_model_stops_the_rest_or_leaves_them_anything():
     write("nets.py", MODELS)
     write("layers.py", HEAD.format(""))
     write("patches.py", "nn.BatchNorm1d.forward = lambda self, x: x\nmodel = nn.BatchNorm1d(4)")
-    write("registers.py", "assert not hasattr(torch, 'mine')\ntorch.mine = 1\nmodel = other = nn.BatchNorm1d(4)")
+    write("registers.py", "import os\nassert not hasattr(os, 'x')\nos.x = 1\nmodel = other = nn.BatchNorm1d(4)")
     listed("patches.py:model", "registers.py:model", "registers.py:other", "nets.py:Dies", "nets.py:hangs")
     with open("pyproject.toml", "a") as file:
         file.write('timeout = 0.1\n[[tool.fxguard.models]]\nmodel = "nets.py:absent"')
@@ -87,6 +89,24 @@ def test_no_model_stops_the_rest_or_leaves_them_anything():
     assert status == 2 and [entry["outcome"] for entry in others] == ["passes", "fails", "fails"]
     assert "kills the interpreter" in dies["report"]["findings"][0]["message"]
     assert "hangs before its first run" in hangs["error"] and "no attribute 'absent'" in last["error"]
+
+
+@pytest.mark.parametrize("owner", [torch, torch.Tensor, torch.nn.functional])
+def test_a_worker_is_spoilt_by_a_patch_of_torch_or_a_global_hook(owner, monkeypatch):
+    before = serving.torchs_own()
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert serving.is_spoilt(before)
+    assert not serving.is_spoilt(before)
+    monkeypatch.setattr(owner, "relu", print, raising=False)
+    assert serving.is_spoilt(before)
+
+
+def test_a_package_that_an_earlier_model_imported_does_not_stand_in_for_the_projects_own(monkeypatch):
+    monkeypatch.setattr(importing, "_earlier", [set(sys.modules) - {"yaml"}])
+    write("vendored/yaml/__init__.py", "")
+    forward("return x", name="vendored/net.py")
+    with importing.fresh(".", ()), pytest.raises(fxguard.UsageError, match="another yaml"):
+        importing.attribute("vendored/net.py:Net")
 
 
 def sarif(*lines, **options):
@@ -103,8 +123,9 @@ def test_sarif_has_what_code_scanning_needs():
     assert place["artifactLocation"]["uri"] == "src/my%20nets/net.py"
     (replacement,) = fixable["fixes"][0]["artifactChanges"][0]["replacements"]
     line = Path("src/my nets/net.py").read_text("utf-8").splitlines()[11]
-    parts = [line[r["startColumn"] - 1 : r["endColumn"] - 1] for r in (place["region"], replacement["deletedRegion"])]
-    assert parts == ["squeeze()", "self.fc(x).squeeze()"] and replacement["insertedContent"]["text"].endswith("(-1)")
+    assert line[place["region"]["startColumn"] - 1 : place["region"]["endColumn"] - 1] == "squeeze()"
+    start, end = (replacement["deletedRegion"][key] - 1 for key in ("startColumn", "endColumn"))
+    assert (line[:start] + replacement["insertedContent"]["text"] + line[end:]).strip() == "é = self.fc(x).squeeze(-1)"
     assert (accepted["level"], accepted["suppressions"][0]["kind"]) == ("note", "inSource")
     rule = run["tool"]["driver"]["rules"][0]
     assert (

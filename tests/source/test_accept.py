@@ -93,6 +93,7 @@ def test_what_cannot_run_behind_an_accepted_finding_is_undecided():
     assert not report.ok and not report.failing and list(report.undecided) == [1, 3, 5, 7]
     assert "accepted FXG303 at net.py:12" in report.undecided.reason
     assert check("return x.view(-1, 2, 4)  # fxguard: ignore[FXG303]").ok
+    assert check("y = x[1]  # fxguard: ignore[FXG001]", "return y, 1 / (len(x) - 1)").undecided
 
 
 def test_an_acceptance_is_for_its_modules_alone():

@@ -65,6 +65,33 @@ def test_a_layer_that_its_line_names_stays_there():
     assert f"`fxguard.nn.BatchNorm1d(4, eps=0.1)` at net.py:{finding.built.line}" in finding.suggestion
 
 
+@pytest.mark.parametrize("other", ["self.neck = nn.BatchNorm1d(4)", "layers.append(nn.BatchNorm1d(4))"])
+def test_one_layers_line_is_not_taken_for_anothers(other):
+    text = f"""
+        class Net(nn.Module):
+            def __init__(self, norm=nn.BatchNorm1d):
+                super().__init__()
+                layers = [norm(4)]
+                {other}  # fxguard: ignore[FXG101]
+                self.body = nn.Sequential(*layers)
+    """
+    path = write("net.py", text)
+    path.write_text(path.read_text() + RUN)
+    report = fxguard.check(imported(path).Net(), X, **OPTIONS)
+    assert not report.ok and report.findings[0].module == "body.0"
+    assert shown(report.findings[0]) == "nn.Sequential(*layers)"
+
+
+@pytest.mark.parametrize("target", ["body", "body[-1]"])
+def test_a_layer_that_was_swapped_in_is_shown_where_that_was_done(target):
+    text = "class Base(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+    text += f"        self.body = nn.Sequential(nn.ReLU())\n{RUN}"
+    text += "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n        base = Base()\n"
+    text += f"        base.{target} = nn.Sequential(nn.BatchNorm1d(4))\n        self.base = base\n{RUN}"
+    (finding,) = fxguard.check(imported(write("net.py", text)).Net(), X, **OPTIONS).findings
+    assert shown(finding) == "nn.BatchNorm1d(4)"
+
+
 def library_model():
     text = "class Net(nn.Module):\n    def __init__(self, *layers):\n        super().__init__()\n"
     text += "        for i, layer in enumerate(layers):\n            setattr(self, f'layer{i}', layer)\n" + RUN

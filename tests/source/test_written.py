@@ -38,12 +38,13 @@ def test_an_argument_is_replaced_or_added(text, new):
         ("x.squeeze()", "x.squeeze(1)"),
         ("x.squeeze(0, 1)", "x.squeeze(1)"),
         ("x.squeeze(dim=(0, 1))", "x.squeeze(1)"),
+        ("torch.squeeze(input=x)", "torch.squeeze(input=x, dim=1)"),
         ("torch.squeeze(f(x))", "torch.squeeze(f(x), 1)"),
         ("torch.squeeze(x, dim=0)", "torch.squeeze(x, 1)"),
     ],
 )
 def test_all_arguments_but_the_tensor_are_replaced(text, new):
-    assert written(text).with_arguments(1).text == new
+    assert written(text).with_arguments("dim", 1).text == new
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_an_item_is_changed_where_it_is_listed(text, path, new):
     assert written(text).with_item(path, lambda item: item.then(".T")).text == new
 
 
-@pytest.mark.parametrize("text", ["x.squeeze(*dims)", "x.squeeze(**options)", "torch.squeeze(input=x)", "x"])
+@pytest.mark.parametrize("text", ["x.squeeze(*dims)", "x.squeeze(**options)", "x"])
 def test_what_is_not_written_out_is_not_guessed(text):
     with pytest.raises(LookupError):
-        written(text).with_arguments(1)
+        written(text).with_arguments("dim", 1)
