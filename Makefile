@@ -22,7 +22,7 @@ gate: $(VENV)/.ready
 	$(BIN)/fxguard check
 
 test-libraries: $(VENV)/.models
-	$(BIN)/pytest -m libraries tests/integration
+	$(BIN)/pytest -m libraries tests/integration tests/cli
 	$(BIN)/pytest tests/passes -k divisor_cliff
 
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.

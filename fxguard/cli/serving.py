@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 from .. import api
 from ..core import private
+from ..core.project import is_installed
 from ..diagnose.options import validate
 from ..emit.imports import AfterImports
 from ..errors import ExampleRejected, UsageError, describe
@@ -68,14 +70,14 @@ def torchs_own() -> dict[tuple[object, str], object]:
     found.update({("hook", str(id(hook))): hook for hook in private.global_module_hooks()})
     for owner in (nn, nn.functional, torch, torch.Tensor):
         functions = {name: value for name, value in vars(owner).items() if callable(value)}
-        # Dynamo wraps some of torch's functions when it is imported.
         found.update({(owner, name): _unwrapped(value) for name, value in functions.items()})
     return found
 
 
 def _unwrapped(function: Any) -> object:
-    is_torchs = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-    return _unwrapped(function.__wrapped__) if is_torchs and hasattr(function, "__wrapped__") else function
+    """Dynamo and Lightning wrap some of torch's functions when they are imported, and leave what those do."""
+    is_a_librarys = isinstance(function, FunctionType) and is_installed(function.__code__.co_filename)
+    return _unwrapped(function.__wrapped__) if is_a_librarys and hasattr(function, "__wrapped__") else function
 
 
 def is_spoilt(before: dict[tuple[object, str], object]) -> bool:

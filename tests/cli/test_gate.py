@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -166,3 +167,10 @@ def test_the_hook_runs_the_gate_for_source_and_configuration():
     program, command = hook["entry"].split()
     assert program == "fxguard" and command in main.commands and not hook["pass_filenames"]
     assert [bool(re.search(hook["files"], name)) for name in ("a/b.py", "pyproject.toml", "README.md")] == [1, 1, 0]
+
+
+@pytest.mark.libraries
+def test_importing_the_usual_libraries_spoils_no_worker():
+    pytest.importorskip("lightning")
+    code = "from fxguard.cli import serving as s; b = s.torchs_own(); import lightning, timm; assert not s.is_spoilt(b)"
+    subprocess.run([sys.executable, "-c", code], check=True)
