@@ -7,6 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="code objects have no columns")
 HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n\n"
 
 

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,10 +11,9 @@ import fxguard
 from fxguard.cli import editing, fixing, notation
 from fxguard.cli.request import Request
 from fxguard.report.diff import Revision
-from projects import forward, imported, run, write
+from projects import forward, imported, needs_columns, run, write
 
 pytestmark = pytest.mark.usefixtures("project")
-needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="code objects have no columns")
 
 
 def request(model="net.py:Net", shape="4", **options):

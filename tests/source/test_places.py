@@ -1,13 +1,11 @@
 """Which line a finding shows, and how it reads."""
 
-import sys
-
 import pytest
 import torch
 from torch import nn
 
 import fxguard
-from projects import forward, imported, write
+from projects import forward, imported, needs_columns, write
 
 pytestmark = pytest.mark.usefixtures("project")
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
@@ -40,7 +38,7 @@ def test_a_layer_that_no_line_names_is_shown_where_it_is_built(how):
     assert "`fxguard.nn.BatchNorm1d(4)`" in finding.suggestion
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="code objects have no columns")
+@needs_columns
 def test_a_sequential_of_the_callers_is_not_blamed_on_the_call_of_fxguard():
     model = nn.Sequential(
         nn.BatchNorm1d(4),

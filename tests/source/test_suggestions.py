@@ -7,7 +7,7 @@ import torch
 
 import fxguard
 from fxguard import models_zoo
-from projects import forward, imported
+from projects import forward, imported, needs_columns
 
 pytestmark = pytest.mark.usefixtures("project")
 X = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
@@ -20,7 +20,7 @@ X = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
         ("torch.topk(x, k=3, dim=0)", "torch.topk(x, k=min(3, x.size(0)), dim=0)"),
         ("x.std(0)", "x.std(0, correction=0)"),
         ("x.var(0, unbiased=True)", "x.var(0, unbiased=False)"),
-        ("self.fc(x) - x[:, 0]", "self.fc(x).squeeze(-1) - x[:, 0]"),
+        pytest.param("self.fc(x) - x[:, 0]", "self.fc(x).squeeze(-1) - x[:, 0]", marks=needs_columns),
         ("F.mse_loss(x[:, 0], self.fc(x))", "F.mse_loss(x[:, 0], self.fc(x).squeeze(-1))"),
         ("x.view(4, -1)", "x.view(x.size(0), -1)"),
         ("x.reshape((4, 2, 2))", "x.reshape((x.size(0), 2, 2))"),
@@ -50,7 +50,11 @@ def test_the_suggested_edit_mends_the_line(old, new):
         ),
         ("discriminator", "multiple of 4 with drop_last=True, or handle the rows after `maps[: len(maps) // 4 * 4]`"),
         ("lstm_tagger", "`words.new_zeros(1, words.size(0), 6)`"),
-        ("momentum_queue", "`self.queue[torch.arange(start, start + len(key)) % len(self.queue)]`"),
+        pytest.param(
+            "momentum_queue",
+            "`self.queue[torch.arange(start, start + len(key)) % len(self.queue)]`",
+            marks=needs_columns,
+        ),
         ("sentiment", "`nn.LSTM(width, width, batch_first=True)` at"),
         ("unet", "F.interpolate(x, scale_factor=2), size=skip.shape[2:])"),
         ("video_scan", "`torch.cat([Scan.apply(part) for part in tracks.split("),
