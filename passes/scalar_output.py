@@ -120,7 +120,8 @@ def _with_1d_results(scalars: dict[tree.Path, list[Any]], rank: int, written: Wr
             dtype = torch.float64
         if not _gives_the_scalar(item, leaves):
             return item
-        if all(leaf is None or (isinstance(leaf, Value) and leaf.dtype == dtype) for leaf in leaves):
+        has_its_type = all(leaf is None or (isinstance(leaf, Value) and leaf.dtype == dtype) for leaf in leaves)
+        if has_its_type and not any(_NUMBER.fullmatch(origin.text) for origin in item.origins()):
             return item.then(f".reshape({shape})")
         if "torch" not in item.imports or not item.parameters:
             raise LookupError(

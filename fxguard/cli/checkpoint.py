@@ -17,11 +17,8 @@ from . import libraries
 SAVE_THE_WEIGHTS = (
     "fxguard runs no code from a checkpoint, so save the weights alone, with torch.save(model.state_dict(), path)"
 )
-_LFS_POINTER, _ZIP, _PICKLE = (
-    b"version https://git-lfs",
-    b"PK\x03\x04",
-    b"\x80\x02\x8a",
-)  # the last is torch's old format
+_LFS_POINTER, _ZIP = b"version https://git-lfs", b"PK\x03\x04"
+_OLD_FORMAT = b"\x80\x02\x8a"  # how torch's files began before they were zip archives
 _PICKLES = 5  # in that format, before the tensors' bytes
 _SAFETENSORS_LENGTH = 8  # bytes, which give the length of the JSON that follows them
 # torch can list the classes in a file only since it writes zip archives. These are the usual ones in older files.
@@ -60,7 +57,7 @@ def read(path: str) -> Any:
     try:
         return _unpickled(path, is_zip=start.startswith(_ZIP))
     except Exception as error:
-        if start.startswith(_PICKLE) and (_ends_in_a_pickle(path) or "unexpected EOF" in str(error)):
+        if start.startswith(_OLD_FORMAT) and (_ends_in_a_pickle(path) or "unexpected EOF" in str(error)):
             raise truncated from error
         cause = describe(error.__context__ or error)
         raise UsageError(f"cannot read {path!r} safely as a state dict ({cause}): {SAVE_THE_WEIGHTS}") from error

@@ -20,7 +20,6 @@ from ..source import syntax
 from ..source.syntax import Expression
 from .places import Place
 
-DIFFERENT_EDITS = "the instances of this line need different edits"
 _NOT_FOUND = "the source does not show which call it is"
 
 
@@ -35,17 +34,15 @@ def apply(fault: Fault, place: Place) -> Edited:
     for edit in fault.edits:
         try:
             changes = _changes(edit, _targets(edit, fault, place))
+            suggestion = _in_words(edit, changes, place)
         except Exception as error:  # an edit is advice, so a rule's slip in one spoils no verdict
             reason = str(error) if type(error) is LookupError else f"its rule raised {describe(error)}"
             obstacle = reason if edit.is_fix else obstacle
             continue
-        is_in_a_library = any(is_installed(change.file) for change in changes)
-        if edit.is_fix:
-            obstacle = "it is in an installed library" if is_in_a_library else ""
-        elif is_in_a_library:
-            continue
-        is_writable = edit.is_fix and not is_in_a_library
-        return Edited(_in_words(edit, changes, place), tuple(changes) if is_writable else (), obstacle)
+        if not any(is_installed(change.file) for change in changes):
+            return Edited(suggestion, tuple(changes) if edit.is_fix else ())
+        if edit.is_fix:  # it is worth passing on to the library's authors
+            return Edited(suggestion, (), "it is in an installed library")
     return Edited(fault.suggestion, (), obstacle)
 
 
@@ -58,7 +55,8 @@ def without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
     def settled(finding: Finding) -> Finding:
         for change in finding.changes:
             if len(wanted := texts[replace(change, new="")]) > 1:
-                reason = f"{DIFFERENT_EDITS}: {' and '.join(map(_on_one_line, sorted(wanted)))}"
+                listed = " and ".join(map(_on_one_line, sorted(wanted)))
+                reason = f"the instances of this line need different edits: {listed}"
                 return replace(finding, changes=(), not_edited=reason)
         return finding
 

@@ -71,6 +71,14 @@ def test_a_scalar_output_becomes_1d(lines, new):
     assert fix(request(replicas=2))[0].ok and path.read_text().endswith(f"{new[0]}\n")
 
 
+def test_a_number_in_a_branch_that_was_not_run_becomes_a_tensor_too():
+    path = forward("if hasattr(self, 'off'):", "    return 0", "return self.fc(x).mean()")
+    fix(request(replicas=2))
+    model = imported(path).Net()
+    model.off = True
+    assert model(torch.ones(2, 4)).tolist() == [0.0]
+
+
 def test_only_the_returns_that_give_the_scalar_are_edited():
     lines = ["y = self.fc(x)", "if not self.training:", "    return y", "if hasattr(self, 'off'):", "    return x"]
     wanted = forward(*lines, "return y.mean().reshape(1)").read_text()
