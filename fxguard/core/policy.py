@@ -145,6 +145,7 @@ class Policy:
     # Parity.
     parity_bytes: int = 4 * GIB
     parity_cost: int = 600_000  # for one run
+    outlined_bytes: int = 32 * MIB  # of activations; a larger run is compared in outline, if that can vouch for it
     repairs_blamed_singly: int = 8  # of one kind; more are withdrawn together
 
     # Advice.

@@ -582,3 +582,7 @@ def global_module_hooks() -> list[Any]:
     """Those that run for every module."""
     tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
     return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)

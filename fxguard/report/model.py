@@ -98,6 +98,10 @@ class Difference:
         return self.error <= self.tolerance
 
 
+#: Ends the note of a comparison in which the calls were compared, and only the repairs were computed.
+IN_OUTLINE = "in outline"
+
+
 @dataclass(frozen=True)
 class Parity:
     """The patched model against a reference, at one size that a replica sees and in one mode."""

@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from ..batches import runs_of
 from ..grid import spell_point
 from ..sizes import SizeSet
-from .model import Difference, Finding, Regions, Results, accepted_anywhere, fails_anywhere, undecided_anywhere
+from .model import (
+    IN_OUTLINE,
+    Difference,
+    Finding,
+    Regions,
+    Results,
+    accepted_anywhere,
+    fails_anywhere,
+    undecided_anywhere,
+)
 from .region import Region, describe
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
@@ -220,6 +229,8 @@ def parity_summary(report: Results) -> str:
         sentences.append(f"Parity holds on {devices} in {counted(len(compared), 'comparison')}, at batch {sizes}.")
         sentences.append(f"Compared with: {against}.")
         sentences.append(f"Largest error/tolerance: {_difference(worst)}." if worst.error else "All are exact.")
+    if outlined := sum(entry.note.endswith(IN_OUTLINE) for entry in compared):
+        sentences.append(f"{outlined} in outline: the calls are the same, and any repair that acts ran alone.")
     skipped: dict[str, list[int]] = {}
     for entry in (entry for entry in report.parity if entry.skipped):
         skipped.setdefault(entry.note, []).append(entry.size)

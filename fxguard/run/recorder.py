@@ -47,6 +47,15 @@ class NeedsData(BaseException):
     trace: Trace | None = None  # as far as it got
 
 
+def named(function: Any) -> tuple[str, bool]:
+    """The name of what a function mode is shown, and whether it counts as a call. A look at a shape does not."""
+    name = getattr(function, "__name__", "")
+    if name != "__get__":
+        return name, name not in _METADATA
+    attribute = getattr(function.__self__, "__name__", "")
+    return attribute, attribute in _VIEW_ATTRIBUTES
+
+
 class Recorder(TorchFunctionMode, Watcher):
     """Records a forward. A subclass may add a backward, or make the calls in another way."""
 
@@ -117,13 +126,10 @@ class Recorder(TorchFunctionMode, Watcher):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        is_attribute = name == "__get__"
-        if is_attribute:
-            name = getattr(func.__self__, "__name__", "")
+        name, is_call = named(func)
         if name in _READS_A_SIZE:
             self.locator.note_namespace(sys._getframe())
-        if name in _METADATA or self._inside is not None or (is_attribute and name not in _VIEW_ATTRIBUTES):
+        if not is_call or self._inside is not None:
             return func(*args, **kwargs)
         return self._record(func, name, func, args, kwargs)
 

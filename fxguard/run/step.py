@@ -59,10 +59,10 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
     return Outcome(output)
 
 
-def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case) -> str:
+def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case, watcher: Watcher | None = None) -> str:
     """Take the steps that come before a case's own. Gives the error of one that fails."""
     for inputs in earlier:
-        if error := take_step(model, inputs, Case(case.size, seed=case.seed), Watcher()).error:
+        if error := take_step(model, inputs, Case(case.size, seed=case.seed), watcher or Watcher()).error:
             return error
         nn.Module.zero_grad(model)
     return ""

@@ -13,6 +13,11 @@ from ..core import tree
 
 TF32_ROUNDING = 2.0**-11  # it keeps ten bits of the fraction
 
+_LEAST_ROUNDINGS = 8
+_USUAL_TOLERANCE, _MOST_ROUNDINGS = 1e-5, 1e5  # the first is for fp32, and the second keeps fp64 stricter than that
+_NOISE_MARGIN = 16  # how far past the reference's own noise a difference may go
+_MOST_ERROR, _MOST_COARSE_ROUNDINGS = 0.02, 32  # however noisy it is; the second is for the 16-bit types
+
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _PRODUCTS = frozenset({
     "linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "addmm_", "addbmm", "baddbmm",
@@ -44,6 +49,16 @@ def uses_tf32(calls: Iterable[Call]) -> bool:
 
 def rounding(tensor: torch.Tensor, tf32: bool) -> float:
     return TF32_ROUNDING if tf32 and tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps
+
+
+def least_tolerance(rounding: float) -> float:
+    """Between two routes to one result."""
+    return max(_LEAST_ROUNDINGS * rounding, min(_MOST_ROUNDINGS * rounding, _USUAL_TOLERANCE))
+
+
+def tolerance(noise: float, rounding: float = 0.0) -> float:
+    """For a reference that is `noise` away from itself when it runs again."""
+    return min(_NOISE_MARGIN * noise, max(_MOST_ERROR, _MOST_COARSE_ROUNDINGS * rounding))
 
 
 def jittered(tensor: torch.Tensor, tf32: bool) -> torch.Tensor:

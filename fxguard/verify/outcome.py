@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import contents, tree
+from ..core import contents, private, tree
 from ..core.tree import Inputs
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
@@ -22,6 +23,8 @@ from ..run.program import Program, own_copy
 from ..run.step import Watcher, lead_up, take_step
 from ..run.stepper import Stepper, is_outside
 from . import closeness
+from .known_calls import KnownCalls, NoOutline
+from .outline import Alone, Outline
 
 PARTS = ("outputs", "gradients", "buffers")
 
@@ -35,6 +38,7 @@ class Check:
     graphs: Graphs | None
     rehearsal: bool = False
     twin: Check | None = None  # of another version of the model, whose inputs this one is to get
+    known_calls: KnownCalls | None = None  # with these, the model runs in outline
 
     @functools.cached_property
     def inputs(self) -> Inputs:
@@ -60,8 +64,11 @@ class Outcome:
 
 
 def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> Outcome:
+    """With `emitted`, the model is built as `transform` delivers it. Each repair in `contexts` sets up the run."""
     program, case = check.program, check.case
     program.announce(case.size, case.lengths)
+    if check.known_calls:
+        return _run_in_outline(check, check.known_calls, plan, emitted, contexts)
     earlier = check.earlier_inputs
 
     def step(model: nn.Module, inputs: Inputs, weights: Any) -> Outcome:
@@ -70,33 +77,66 @@ def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) ->
             floats = [t for t in tree.tensors(inputs) if t.is_floating_point() and t.is_leaf]
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
             inputs = tree.map_tensors(torch.clone, inputs)
-        if emitted:
-            model = _emitted(model, plan, check.graphs)
-        else:
-            install(model, plan)
-        with contextlib.ExitStack() as stack:
-            try:
-                for _, repair in contexts:
-                    stack.enter_context(repair.during_parity())
-            except Exception as raised:
-                return Outcome(error=describe(raised))
-            if error := lead_up(model, map(own_copy, earlier), case):
-                return Outcome(error=error)
-            output, error = take_step(model, inputs, case, Watcher())
+        model = _repaired(model, plan, emitted, check.graphs)
+        output, error = _take_steps(model, map(own_copy, earlier), inputs, case, contexts, Watcher())
         if error:
             return Outcome(error=error)
-        outputs: dict[Any, Any] = {
-            path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))
-        }
-        outputs.update(contents.results(output))
         parts = {
-            "outputs": {"type": type(output).__name__, **outputs},
+            "outputs": _outputs(output),
             "gradients": {name: p.grad for name, p in leaves.items() if p.grad is not None},
             "buffers": dict(model.named_buffers()),
         }
         return Outcome(tree.map_tensors(_comparable, parts))
 
     return program.execute(case, step, check.inputs, is_original=not plan)
+
+
+def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, contexts: Plan) -> Outcome:
+    """Raises NoOutline."""
+    outline = Outline(known)
+    if check.original_is_wrong:
+        plan = [(site, Alone(repair, outline)) for site, repair in plan]
+    *earlier, last = [tree.map_tensors(outline.blank_for, each) for each in (*check.earlier_inputs, check.inputs)]
+    with check.program.faked(outline.blank_for, last) as (model, inputs):
+        if any(map(private.has_backward_hooks, model.modules())):
+            raise NoOutline
+        model = _repaired(model, plan, emitted, check.graphs)
+        output, error = _take_steps(model, earlier, inputs, check.case, contexts, outline)
+        if error:
+            raise NoOutline
+        trained = [outline.number(weight) for weight in model.parameters() if weight.requires_grad]
+        return Outcome({
+            "outputs": {**tree.map_tensors(outline.number, _outputs(output)), "calls": outline.calls, **outline.values},
+            "gradients": {"weights": sorted(trained), **outline.gradients} if check.program.training else {},
+            "buffers": {name: outline.content(buffer) for name, buffer in model.named_buffers()},
+        })  # fmt: skip
+
+
+def _take_steps(
+    model: nn.Module, earlier: Iterable[Inputs], inputs: Inputs, case: Case, contexts: Plan, watcher: Watcher
+) -> tuple[Any, str]:
+    """The output of the case's own step, or an error."""
+    with contextlib.ExitStack() as stack:
+        try:
+            for _, repair in contexts:
+                stack.enter_context(repair.during_parity())
+        except Exception as raised:
+            return None, describe(raised)
+        if error := lead_up(model, earlier, case, watcher):
+            return None, error
+        return take_step(model, inputs, case, watcher)
+
+
+def _outputs(output: Any) -> dict[Any, Any]:
+    constants = {path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))}
+    return {"type": type(output).__name__, **constants, **contents.results(output)}
+
+
+def _repaired(model: nn.Module, plan: Plan, emitted: bool, graphs: Graphs | None) -> nn.Module:
+    if emitted:
+        return _emitted(model, plan, graphs)
+    install(model, plan)
+    return model
 
 
 def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:

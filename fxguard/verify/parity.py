@@ -20,14 +20,16 @@ from ..emit.emit import Graphs
 from ..errors import UsageError
 from ..grid import spell
 from ..repair import Function, Plan, Repair
-from ..report.model import Difference, Parity
+from ..report.model import IN_OUTLINE, Difference, Parity
 from ..run import machine, placement
 from ..run.program import Program
 from ..sizes import union
 from ..sweep.sweep import Sweep
 from . import closeness
 from .cases import is_silent, wanted
+from .known_calls import NoOutline
 from .outcome import PARTS, Check, run
+from .outlining import Outlining
 
 _NO_TIME = "time ran out; raise time_limit"
 _IN_PLACE = Graphs(obstacle="is repaired in place", keeps_root_class=True)
@@ -81,11 +83,14 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
     silent = any(claim.key in diagnosis.plan and is_silent(claim.fault) for claim in diagnosis.claims)
     for swept, program in _programs(diagnosis, notes):
         failing = union(failure.sizes for failure in swept.failures if silent)
+        outlining = Outlining(diagnosis, swept)
         for check in _checks(diagnosis, swept, program):
             if isinstance(check, Parity):
                 table.append(check)
                 continue
-            entry = _compare(check, diagnosis.repairs)
+            entry = _passed_in_outline(outlining.outlined(check), diagnosis.repairs) or _compare(
+                check, diagnosis.repairs
+            )
             if not entry.ok and check.case.size in failing and not check.original_is_wrong:
                 # A size that fails for one choice of rows may hide a silent fault for another.
                 check = replace(check, original_is_wrong=True)
@@ -100,6 +105,17 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
                 point = spell(entry.size, entry.lengths)
                 return table, dict.fromkeys(culprits, f"at {point} in {entry.mode} mode{where} {why}")
     return table, {}
+
+
+def _passed_in_outline(check: Check | None, plan: Plan) -> Parity | None:
+    """An outline can only pass. Whether a repair is wrong is left to full runs."""
+    try:
+        entry = check and _compare(check, plan)
+    except NoOutline:
+        return None
+    if entry is None or entry.skipped or not entry.ok:
+        return None
+    return replace(entry, note="; ".join(filter(None, (entry.note, IN_OUTLINE))))
 
 
 def _plainer_than(graphs: Graphs | None) -> Sequence[Graphs]:
@@ -192,7 +208,7 @@ def _compare_or_run_out(check: Check, plan: Plan, trusted: Plan) -> Parity:
     floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
     # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
     rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
-    floor = 0.0 if original and program.device.type == "cpu" else max(8 * rounding, min(1e5 * rounding, 1e-5))
+    floor = 0.0 if original and program.device.type == "cpu" else closeness.least_tolerance(rounding)
     errors = got.errors(want)
     tolerances = dict.fromkeys(PARTS, floor)
     if any(floor < error < math.inf for error in errors.values()):
@@ -200,7 +216,7 @@ def _compare_or_run_out(check: Check, plan: Plan, trusted: Plan) -> Parity:
         jitter = functools.partial(closeness.jittered, tf32=check.tf32)
         noisy = run(check, ()) if original else run(check, references(everything, jitter), contexts=everything)
         for part, noise in noisy.errors(want).items() if not noisy.error else ():
-            tolerances[part] = max(floor, min(16 * noise, max(0.02, 32 * rounding)))
+            tolerances[part] = max(floor, closeness.tolerance(noise, rounding))
     compared = [part for part in PARTS if want.parts[part] or got.parts[part]]
     differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
     return replace(entry, **differences)

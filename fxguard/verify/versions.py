@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from ..diagnose.rounds import Diagnosis
 from ..grid import spell
+from . import closeness
 from .cases import wanted
 from .outcome import Check, Outcome, run
-
-_NOISE_MARGIN = 16  # as in parity: how far past the model's own run-to-run noise a difference may go
-_MOST_ERROR = 0.02  # a model that is noisier than this cannot show that an edit is right
 
 
 class Recorded(NamedTuple):
@@ -52,6 +50,6 @@ def difference(recorded: Sequence[Recorded], edited: Diagnosis) -> str:
         if got.error:
             return f"{where} it raises {got.error}"
         for part, error in got.errors(want).items():
-            if error > min(_NOISE_MARGIN * noise[part], _MOST_ERROR):
+            if error > closeness.tolerance(noise[part]):
                 return f"{where} its {part} differ from those of the {'repaired model' if is_repaired else 'original'}"
     return ""
