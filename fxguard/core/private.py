@@ -121,6 +121,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
         return tensor.untyped_storage()
 
 
+def unwatched(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For fxguard's own look at a tensor, which function modes would make ten times as slow. A subclass has its say."""
+    is_stock = type(tensor) in (torch.Tensor, nn.Parameter)
+    return torch._C.DisableTorchFunction() if is_stock else contextlib.nullcontext()
+
+
 class OpWatcher(TorchDispatchMode):
     """A dispatch mode that lets operators such as `cond` and `flex_attention` pass."""
 

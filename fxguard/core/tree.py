@@ -33,7 +33,7 @@ class Name(str):
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for a leaf."""
-    if isinstance(node, (torch.Tensor, Leaf, torch.Size, str, int, float)):
+    if node is None or isinstance(node, (torch.Tensor, Leaf, torch.Size, str, int, float)):
         return None
     if isinstance(node, (tuple, list)):
         return list(enumerate(node))
@@ -76,7 +76,13 @@ def at(node: Any, path: Path) -> Any:
 
 
 def tensors(node: Any) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
+    if isinstance(node, torch.Tensor):
+        return [node]
+    found = []
+    for _, item in children(node) or ():
+        if type(item) not in _ATOMS:
+            found += tensors(item)
+    return found
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = (), whole: type | None = None) -> Any:

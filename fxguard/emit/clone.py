@@ -105,6 +105,8 @@ class _Cloner:
         return result
 
     def table(self, name: str, table: Any) -> Any:
+        if type(table) in _CONTAINERS and not table:  # each module has a dozen, so they are most of the work
+            return type(table)()
         if name == private.BUFFERS and table:
             return BufferView(table)
         result = copy.copy(self.container(table, 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,9 +73,13 @@ def can_be_non_finite(tensor: torch.Tensor) -> bool:
 def is_finite(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
-    if not isinstance(value, torch.Tensor) or not can_be_non_finite(value):
+    if not isinstance(value, torch.Tensor):
         return True
-    return bool(value.detach().sum().isfinite() or value.isfinite().all())  # the sum needs no memory
+    with private.unwatched(value):
+        if not can_be_non_finite(value):
+            return True
+        total = value.data.sum()  # which needs no memory
+        return cmath.isfinite(total.item()) or bool(value.isfinite().all())
 
 
 def _has_nan(value: Any) -> bool:

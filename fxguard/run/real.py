@@ -128,16 +128,22 @@ class _RealRecorder(Recorder):
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = kwargs.get("out", args[0] if args else None)
-        if not isinstance(target, torch.Tensor) or not is_plain(target) or target.is_inference():
-            return run(*args, **kwargs)
-        state = self.state.get(private.storage_id(target)) if private.has_storage(target) else None
-        if state is None:
+        state = self._state_under(target) if isinstance(target, torch.Tensor) else ""
+        if not state:
             return run(*args, **kwargs)
         version = private.version(target)
         result = run(*args, **kwargs)
         if private.version(target) != version:
-            call.overwrites = state[0]
+            call.overwrites = state
         return result
+
+    def _state_under(self, tensor: torch.Tensor) -> str:
+        """The name of the model's tensor that shares this one's memory, if one does."""
+        with private.unwatched(tensor):
+            if not is_plain(tensor) or tensor.is_inference() or not private.has_storage(tensor):
+                return ""
+        name, _ = self.state.get(private.storage_id(tensor), ("", None))
+        return name
 
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)

@@ -252,18 +252,19 @@ class Recorder(TorchFunctionMode, Watcher):
         return Dim(hint, self._formulas[formula]) if formula.free_symbols else int(hint)
 
     def _register(self, tensor: torch.Tensor, source: Call | None, origin: tuple[Role, str]) -> Value:
-        shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
-        shape = () if shapeless else tuple(map(self._length, tensor.shape))
-        value = Value(shape, tensor.dtype, source, *origin, device=tensor.device)
-        value.requires_grad = tensor.requires_grad if self._tracks_gradients else None
-        if not shapeless and tensor.layout == torch.strided:
-            value.strides = tuple(step if type(step) is int else None for step in tensor.stride())
+        with private.unwatched(tensor):
+            shapeless = tensor.is_nested or nn.parameter.is_lazy(tensor)
+            shape = () if shapeless else tuple(map(self._length, tensor.shape))
+            value = Value(shape, tensor.dtype, source, *origin, device=tensor.device)
+            value.requires_grad = tensor.requires_grad if self._tracks_gradients else None
+            if not shapeless and tensor.layout == torch.strided:
+                value.strides = tuple([step if type(step) is int else None for step in tensor.stride()])
         if source and shape and not source.name.startswith(_WRITES_ROWS):
             is_selection = source in self.reads[-1:] and source.selects
             value.selected = is_selection or any(v.selected and v.shape[0] == shape[0] for v in source.inputs)
         if source and not source.in_place:
             self.bytes += _bytes(value)
-        if tensor.dtype == torch.bool:
+        if value.dtype == torch.bool:
             self._keep_mask(value, tensor)
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value

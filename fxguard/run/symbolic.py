@@ -184,12 +184,12 @@ class Invoker:
         if key is None or not call.inputs or changes_input:
             return run(*args, **kwargs)
         key = call.function, key  # deep models repeat the same few calls, whose guards are already in place
-        if key not in self.known:
-            result = run(*args, **kwargs)
-            if isinstance(result, torch.Tensor) and private.is_plain_fake(result) and not result.requires_grad:
-                self.known[key] = None if args and result is args[0] else self.fakes.alias(result)
-            return result
-        return args[0] if self.known[key] is None else self.fakes.alias(self.known[key])
+        if key in self.known:
+            return args[0] if self.known[key] is None else tree.map_tensors(self.fakes.alias, self.known[key])
+        result = run(*args, **kwargs)
+        if _can_be_reused(result):
+            self.known[key] = None if args and result is args[0] else tree.map_tensors(self.fakes.alias, result)
+        return result
 
     def on_any_device(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Some ops, such as `grid_sample`, have no fake form on CUDA. That for the CPU gives the same shapes."""
@@ -265,6 +265,14 @@ class Invoker:
             return None
         answers = {twin.result if (twin := run.by_key.get(call.key)) else None for run in self.real}
         return answers.pop() if len(answers) == 1 else None
+
+
+def _can_be_reused(result: Any) -> bool:
+    """Whether this is a tensor, or a tuple of them and of None as attention returns, with no more to it than shapes."""
+    parts = [part for part in result if part is not None] if type(result) is tuple else [result]
+    return all(
+        isinstance(part, torch.Tensor) and private.is_plain_fake(part) and not part.requires_grad for part in parts
+    )
 
 
 def _fixed(value: Value) -> tuple[int | None, ...]:

@@ -122,9 +122,10 @@ class Weights:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is no more than a shape over a block of memory."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+    if type(tensor) not in (Tensor, nn.Parameter):
         return False
-    return not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    with private.unwatched(tensor):
+        return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 class _WriteGuard(private.OpWatcher):

@@ -50,6 +50,13 @@ class Check:
         return self.twin.earlier_inputs if self.twin else self.program.earlier_inputs(self.case)
 
 
+@dataclass(frozen=True)
+class _Whole(tree.Leaf):
+    """A long list that holds no tensor, and so need not be searched for any."""
+
+    items: list[Any]
+
+
 @dataclass
 class Outcome:
     parts: dict[str, dict[Any, Any]] = field(default_factory=dict)
@@ -106,7 +113,7 @@ def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, 
             raise NoOutline
         trained = [outline.number(weight) for weight in model.parameters() if weight.requires_grad]
         return Outcome({
-            "outputs": {**tree.map_tensors(outline.number, _outputs(output)), "calls": outline.calls, **outline.values},
+            "outputs": {**tree.map_tensors(outline.number, _outputs(output)), "calls": _Whole(outline.calls), **outline.values},
             "gradients": {"weights": sorted(trained), **outline.gradients} if check.program.training else {},
             "buffers": {name: outline.content(buffer) for name, buffer in model.named_buffers()},
         })  # fmt: skip
