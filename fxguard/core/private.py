@@ -290,17 +290,18 @@ class Fakes:
 
     def __init__(self, may_be_one: bool = False) -> None:
         """Unless a symbol `may_be_one`, it is taken to be at least 2 with no guard."""
-        from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+        from torch._subclasses.fake_tensor import FakeTensor
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self._env = ShapeEnv(duck_shape=False, specialize_zero_one=not may_be_one, should_record_events=False)
-        self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._mode = _fake_mode()(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._class = FakeTensor
 
     def axis(self, name: str, hint: int) -> torch.SymInt:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
+        self._mode.cache_enabled = False  # an entry costs more than its call, and no later run has the same symbols
         source = ConstantSource(name)
         symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC)
         size: Any = self._env.create_symintnode(symbol, hint=hint, source=source)
@@ -343,6 +344,26 @@ class Fakes:
                 yield
         finally:
             log.disabled, _local.fake = silenced, outer
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    class Unprofiled(FakeTensorMode):
+        """A run's profiler looks for the model's calls to compiled code. Here it would only slow torch and sympy."""
+
+        def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+            profiler = sys.getprofile()
+            if not callable(profiler) or is_foreign_operator(func):
+                return super().dispatch(func, *args, **kwargs)
+            sys.setprofile(None)
+            try:
+                return super().dispatch(func, *args, **kwargs)
+            finally:
+                sys.setprofile(profiler)
+
+    return Unprofiled
 
 
 def _as_meta(fake: Any) -> torch.Tensor:
