@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -93,7 +94,8 @@ def _candidates(runs: list[Run]) -> list[_Rows]:
                     found = sizes.setdefault(rows, set())
                     found.add(run.size)
                     if not run.real and not run.inferred:
-                        found.update(list(run.sizes - run.where(lambda at: rows.differ(run, at)))[:_LEAST_SIZES])
+                        alike = run.sizes - run.where(lambda at: rows.differ(run, at))
+                        found.update(itertools.islice(alike, _LEAST_SIZES))
     return [rows for rows, found in sizes.items() if len(found) >= _LEAST_SIZES]
 
 

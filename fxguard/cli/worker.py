@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import json
 import logging
 import os
@@ -32,9 +33,19 @@ def main() -> None:
     progress.setLevel(logging.DEBUG)
     progress.propagate = False
     with contextlib.suppress(EOFError, KeyboardInterrupt):
+        _import_torch()
         while True:
             _answer(pickle.load(requests), send)
             gc.collect()  # the next model may need this one's memory
+
+
+def _import_torch() -> None:
+    """An import makes many objects and no garbage, so collections meanwhile are a tenth of its time for nothing."""
+    gc.disable()
+    with contextlib.suppress(Exception):  # the first request will report it
+        importlib.import_module("fxguard.cli.serving")
+    gc.freeze()
+    gc.enable()
 
 
 class _Progress(logging.Handler):

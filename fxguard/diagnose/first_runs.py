@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..contract.listener import Listener
 from ..contract.records import Case, Trace, values_in
 from ..core import contents
 from ..core.tree import Inputs, children
@@ -17,7 +18,7 @@ from ..errors import UsageError, UsageTypeError
 from ..run.example import Example
 from ..run.placement import Placement
 from ..run.program import Program
-from ..run.real import run_real
+from ..run.real import run_real, run_with_listener
 from ..run.step import ForwardOnly, take_step
 from ..run.stepper import LOSS, Step, Stepped
 from ..run.steps import LossStep
@@ -72,15 +73,18 @@ def choose_example(program: Program, examples: list[Example]) -> Example:
     def run(example: Example, size: int) -> Trace:
         return run_real(replace(program, example=example), Case(size))
 
+    def run_forward(example: Example, size: int) -> Trace:
+        return run_with_listener(replace(program, example=example), Case(size), Listener(), clock=None)
+
     if examples[0].function:
         return next((example for example in examples if not run(example, example.size).error), examples[0])
     # A list of tensors holds samples, unless the model takes a longer first axis and ignores the list's length.
     as_samples, as_batches = examples
-    longer = run(as_samples, as_samples.size + 1)
+    longer = run_forward(as_samples, as_samples.size + 1)
     lengths = [v.shape[0] for _, v in values_in(longer.output) if v.rank] + [len(children(longer.output) or ())]
     if not longer.error and (longer.size in lengths or not any(v.rank for _, v in values_in(longer.output))):
         return as_samples
-    return as_samples if run(as_batches, as_batches.size + 1).error else as_batches
+    return as_samples if run_forward(as_batches, as_batches.size + 1).error else as_batches
 
 
 def require_a_loss(program: Program, step: Step, modes: tuple[bool, ...]) -> None:

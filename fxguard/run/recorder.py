@@ -33,6 +33,10 @@ _METADATA = frozenset({
     "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
     "__len__", "__hash__", "__set__", "element_size", "get_device", "_set_grad_enabled", "device", "storage_offset",
 })  # fmt: skip
+_SAME_AT_EVERY_SIZE = frozenset({
+    "dim", "ndim", "ndimension", "dtype", "is_floating_point", "is_complex", "device", "is_cuda", "is_nested", "layout",
+    "requires_grad", "_set_grad_enabled",
+})  # fmt: skip
 _VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _TO_PYTHON = frozenset({
     "__bool__", "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__", "equal", "allclose",
@@ -80,7 +84,7 @@ class Recorder(TorchFunctionMode, Watcher):
         self.results: dict[tree.Path, Value] = {}
         self.error: Symptom | None = None
         self.extension: str | None = None
-        self.needs_data = self.drew_in_python = self.skipped_backward = False
+        self.needs_data = self.drew_in_python = self.skipped_backward = self.read_a_size = False
         self.bytes = self._weight_bytes = 0
 
         self._origins = {id(t): (Role.PARAMETER, name) for name, t in model.named_parameters()}
@@ -102,7 +106,7 @@ class Recorder(TorchFunctionMode, Watcher):
             self.error, extension=self.extension, needs_data=self.needs_data,
             namespaces=list(self.locator.namespaces.values()),
             thorough=self.samples is not None, drew_in_python=self.drew_in_python,
-            skipped_backward=self.skipped_backward, bytes=self.bytes, cost=cost,
+            skipped_backward=self.skipped_backward, read_a_size=self.read_a_size, bytes=self.bytes, cost=cost,
             seconds=time.perf_counter() - self._start, **fields,
         )  # fmt: skip
 
@@ -129,9 +133,13 @@ class Recorder(TorchFunctionMode, Watcher):
         name, is_call = named(func)
         if name in _READS_A_SIZE:
             self.locator.note_namespace(sys._getframe())
-        if not is_call or self._inside is not None:
+        if self._inside is not None:
             return func(*args, **kwargs)
-        return self._record(func, name, func, args, kwargs)
+        if is_call:
+            return self._record(func, name, func, args, kwargs)
+        if name not in _SAME_AT_EVERY_SIZE and not (args and isinstance(args[0], nn.Parameter)):
+            self.read_a_size = True
+        return func(*args, **kwargs)
 
     def _function(self, cls: type, forward: Any, context: tuple[Any, ...], args: tuple[Any, ...], kwargs: Any) -> Any:
         # A Function that is handed code to run, as a checkpoint is, is no kernel: look inside it.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,19 +21,13 @@ from ..sizes import SizeSet
 from .machine import OutOfMemory
 from .program import Program
 from .recorder import NeedsData, Recorder
+from .row_wise import ROW_WISE, keeps_rows
 from .shadows import shadowed_builtins
 from .step import take_step
 
 #: Gives a kernel's result on fake arguments without calling it.
 Boundary = Callable[[Call, private.Fakes, tuple[Any, ...], dict[str, Any]], Any]
 
-# Their result's first axis is their inputs', and the rest of it does not depend on that axis.
-_ROW_WISE = frozenset({
-    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "batch_norm",
-    "group_norm", "layer_norm", "linear", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "relu",
-    "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh", "dropout", "add", "add_",
-    "sub", "mul", "mul_",
-})  # fmt: skip
 _CUTTING = {"unbind": 1, "split": 2, "chunk": 2}  # the position of `dim`
 _LOGICAL = frozenset({"any", "all", "equal", "allclose"})
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -204,7 +197,7 @@ class Invoker:
 
     def shortcut(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call's result by a quicker way than torch's, or None."""
-        return self.as_in_real_run(call, args) if call.name in _ROW_WISE else None
+        return self.as_in_real_run(call, args) if call.name in ROW_WISE else None
 
     def as_in_real_run(self, call: Call, args: tuple[Any, ...]) -> Any:
         """What the same call returned in an earlier run, with this run's first axis.
@@ -212,23 +205,21 @@ class Invoker:
         This saves torch's symbolic arithmetic, and a convolution's guard at 16 rows, where it picks another kernel.
         """
         x, twin = call.argument(0, ""), self.template.by_key.get(call.key) if self.template else None
-        if not isinstance(x, Value) or x.rank < 2 or twin is None or not isinstance(twin.result, Value):
+        if not isinstance(x, Value) or not x.rank or twin is None or not _same_constants(call, twin):
             return None
-        if call.name == "layer_norm" and len(call.argument(1, "normalized_shape")) == x.rank:
+        rows, result = x.shape[0], twin.result
+        if not isinstance(rows, Dim) or not _is_multiple(rows.formula):
             return None
-        rows, then, result = x.shape[0], twin.inputs[0].shape[0], twin.result
-        if not isinstance(rows, Dim) or not _is_multiple(rows.formula) or then < 2 or result.shape[:1] != (then,):
-            return None
-        if not _same_constants(call, twin) or result.strides[:1] != (math.prod(result.shape[1:]),):
-            return None
+        with_rows = set()
         for value, old in zip(call.inputs, twin.inputs, strict=True):
-            batched = value.rank == x.rank and getattr(value.shape[0], "formula", None) == rows.formula
-            if _fixed(value)[batched:] != old.shape[batched:]:
+            has_rows = value.rank == x.rank and getattr(value.shape[0], "formula", None) == rows.formula
+            start = 1 if has_rows else 0
+            if (_fixed(value)[start:], value.dtype, value.strides) != (old.shape[start:], old.dtype, old.strides):
                 return None
-            if (value.dtype, value.strides) != (old.dtype, old.strides):
-                return None
-            if not batched and not _ignores_rows(call, value, x):
-                return None
+            if has_rows:
+                with_rows.add(old)
+        if not keeps_rows(twin, with_rows.__contains__):
+            return None
         if twin.in_place:
             return args[0]
         key = rows.formula, result.shape, result.strides, result.dtype
@@ -294,13 +285,6 @@ def _same_constants(call: Call, twin: Call) -> bool:
 
     mine, theirs = (dict(tree.leaves((c.args, c.kwargs))) for c in (call, twin))
     return list(mine) == list(theirs) and all(map(same, mine.values(), theirs.values()))
-
-
-def _ignores_rows(call: Call, weight: Value, x: Value) -> bool:
-    """Whether an operand without the batch axis also leaves that axis alone."""
-    if call.name.startswith("conv"):
-        return weight.rank <= x.rank  # otherwise the input has no batch axis, and its first one is channels
-    return call.name == "linear" or weight.rank < x.rank or (weight.rank == x.rank and weight.shape[0] == 1)
 
 
 def _signature(node: Any) -> Any:

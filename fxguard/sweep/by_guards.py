@@ -39,6 +39,8 @@ def cover_symbolically(ledger: Ledger) -> bool:
                 continue
             if not (real.symptom if real.size in expected else _agree(ledger, symbolic, real)):
                 raise NeedsData(f"the run at batch {real.size} contradicts the shapes")
+            if _part_ways(symbolic, real):
+                ledger.inferred |= symbolic.sizes
     ledger.hidden += hidden
     # A real run that raised in a kernel has not seen the kernels after it.
     seen = union(c.sizes for c in ledger.covers if not (c.symptom and c.symptom.call and c.symptom.call.is_kernel))
@@ -87,6 +89,13 @@ def _agree(ledger: Ledger, symbolic: Cover, real: Cover) -> bool:
         uses = [(kernel, kernel.rows_in(call) or 1) for call in calls if (kernel := kernels.of(call)) and kernel.axes]
         return any(kernel.probe(rows).label not in (None, UNKNOWN) for kernel, rows in uses)
     return bool(symbolic.symptom) == bool(symptom)
+
+
+def _part_ways(symbolic: Cover, real: Cover) -> bool:
+    """Whether the real run made calls that the proof never saw, as where a library asks if it is being traced."""
+    if symbolic.symptom or real.symptom or real.case != symbolic.case:
+        return False
+    return not {call.site for call in real.trace.calls} <= {call.site for call in symbolic.trace.calls}
 
 
 def _worth_running(ledger: Ledger, classes: list[Cover]) -> Iterator[int]:

@@ -14,6 +14,7 @@ from ..run import symbolic
 from ..run.program import Program
 from ..run.real import Samples, run_with_listener
 from ..run.repeats import run_fairly
+from ..run.row_wise import proof_by_rows
 from ..run.silent import silent_symptom
 from ..sizes import SizeSet
 from .footprint import Footprint, largest_where
@@ -70,10 +71,16 @@ class Runner:
     def run_symbolic(self, hint: int, sizes: SizeSet) -> Cover:
         trace = next((trace for trace in self.symbolic if hint in trace.valid_for), None)
         if trace is None:
-            is_new_path = Case(hint) not in self.real
-            trace = symbolic.run_symbolic(self.program, hint, sizes, self.evidence(), self.boundary(), is_new_path)
+            trace = self._prove(hint, sizes)
             self.symbolic.append(trace)
         return self.cover(trace)
+
+    def _prove(self, hint: int, sizes: SizeSet) -> Trace:
+        real = self.real.get(Case(hint))
+        # With a plan, the real run may be an earlier round's, which met none of the repairs.
+        if real and not self.program.plan and (proof := proof_by_rows(self.program, real, sizes)):
+            return proof
+        return symbolic.run_symbolic(self.program, hint, sizes, self.evidence(), self.boundary(), guarded=real is None)
 
     def trial(self, case: Case, plan: Plan) -> Cover:
         """A run with extra repairs, which is not kept."""

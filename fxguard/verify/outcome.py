@@ -112,8 +112,9 @@ def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, 
         if error:
             raise NoOutline
         trained = [outline.number(weight) for weight in model.parameters() if weight.requires_grad]
+        returned = tree.map_tensors(outline.number, _outputs(output))
         return Outcome({
-            "outputs": {**tree.map_tensors(outline.number, _outputs(output)), "calls": _Whole(outline.calls), **outline.values},
+            "outputs": {**returned, "calls": _Whole(outline.calls), **outline.values},
             "gradients": {"weights": sorted(trained), **outline.gradients} if check.program.training else {},
             "buffers": {name: outline.content(buffer) for name, buffer in model.named_buffers()},
         })  # fmt: skip

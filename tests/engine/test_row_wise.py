@@ -1,0 +1,77 @@
+"""A model that treats each row alike is proven from its real run, and no other model is."""
+
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses import FakeTensor
+
+import fxguard
+from fxguard.run import symbolic
+from fxguard.sweep import runner
+from support import EXAMPLE, Net
+
+
+def check(model, example=EXAMPLE):
+    return fxguard.check(model, example, batch=100_000, mode="train", device="cpu")
+
+
+def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
+    def shapes(trace):
+        return [[[getattr(n, "formula", n) for n in v.shape] for v in (*c.inputs, *c.outputs)] for c in trace.calls]
+
+    def compared(program, real, sizes, prove=runner.proof_by_rows):
+        proofs.append((prove(program, real, sizes), symbolic.run_symbolic(program, real.size, sizes)))
+        return proofs[-1][0]
+
+    proofs = []
+    monkeypatch.setattr(runner, "proof_by_rows", compared)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(16, 4))
+    assert check(model, torch.randn(4, 3, 4, 4)).ok
+    [(ours, torchs)] = proofs
+    assert shapes(ours) == shapes(torchs) and ours.valid_for.last == 100_000
+
+
+@pytest.mark.parametrize(
+    ("body", "first_failure"),
+    [
+        (lambda m, x: m.fc(x) if x.numel() < 280_000 else 1 / 0, 70_000),
+        (lambda m, x: m.fc(x) + m.fc.weight, 2),
+        (lambda m, x: F.layer_norm(m.fc(x), (4, 4)), 1),
+        (lambda m, x: m.fc(x).flatten() + m.fc.weight.flatten(), 1),
+    ],
+    ids=["numel", "a weight as long as the batch", "a norm over the batch", "flattened"],
+)
+def test_a_model_that_can_tell_sizes_apart_is_not_taken_for_one(body, first_failure):
+    report = check(Net(body))
+    assert 100_000 in report.failing | report.undecided and first_failure in report.failing | report.undecided
+
+
+def test_torchs_compiler_is_not_imported_for_it():
+    script = (
+        "import sys, torch, fxguard\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))\n"
+        "print(fxguard.check(model, torch.randn(2, 4)).failing, 'torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1 False\n"
+
+
+def test_a_path_that_only_fake_tensors_take_proves_nothing():
+    report = check(Net(lambda m, x: m.fc(x) if isinstance(x, FakeTensor) else m.fc(x).view(len(x), -1)))
+    assert "0 proven from shapes" in " ".join(str(report).split())
+
+
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_freeze_count()
+    check(nn.Linear(4, 4))
+    assert gc.get_freeze_count() <= before
+    gc.freeze()
+    try:
+        check(nn.Linear(4, 4))
+        assert gc.get_freeze_count() > before + 10_000
+    finally:
+        gc.unfreeze()
