@@ -164,6 +164,13 @@ def run_backward(outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Ten
     )
 
 
+def gradients_at(outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor], edges: Sequence[Any]) -> Any:
+    """`torch.autograd.grad`, for the same reason. An edge that no gradient reaches gives None."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(cotangents), False, False, tuple(edges), allow_unreachable=True, accumulate_grad=False
+    )
+
+
 @contextlib.contextmanager
 def own_parametrization_cache() -> Iterator[None]:
     """`parametrize.cached` goes by the id of a module, which a later copy may have too."""

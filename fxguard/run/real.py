@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -20,19 +20,11 @@ from . import finite, machine, settings, step
 from .program import Program, own_copy
 from .recorder import Recorder
 from .state import State
+from .trunk import NeedsWholeBackward, Trunk, has_tame_backward
 from .weights import Weights, is_plain
 
 #: The real arguments of a run's kernel calls.
 Samples = dict[CallKey, Inputs]
-
-# Ops whose backward takes every size that their forward takes, and has no pole where the forward is finite.
-_TAME = frozenset({
-    "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear", "matmul", "embedding", "batch_norm", "group_norm",
-    "layer_norm", "relu", "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh",
-    "dropout", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate", "pad", "add", "add_", "sub", "mul",
-    "mean", "cat", "view", "reshape", "flatten", "permute", "transpose", "contiguous", "expand", "unsqueeze", "chunk",
-    "unbind", "__getitem__", "softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "_assert",
-})  # fmt: skip
 
 
 def run_real(
@@ -44,12 +36,13 @@ def run_real(
     is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None,
     noise: float = 0.0,
     clock: Clock | None = None,
+    seen: Collection[Site] = (),
 ) -> Trace:
     """With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks.
 
     A brief run skips a long backward that can show nothing which the backward at another size would not. `is_bad`
     marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
-    equal. With a `clock` it may raise OutOfTime.
+    equal. With a `clock` it may raise OutOfTime. The backward stops at any trunk that the `seen` sites make up.
     """
     program.announce(case.size, case.lengths)
     earlier = program.earlier_inputs(case)
@@ -63,6 +56,8 @@ def run_real(
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
         recorder.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        if seen and not recorder.needs_data and not any(map(private.has_backward_hooks, model.modules())):
+            recorder.trunk = Trunk(seen)
         changes = State(model).watch(recorder) if samples is not None else None
         output, error = step.take_step(model, inputs, case, recorder)
         if error:
@@ -74,6 +69,10 @@ def run_real(
         digest = [_digest(t, program.policy.digest_values) for t in dense]
         return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest, leaves=leaves)
 
+    try:
+        return program.execute(case, record)
+    except NeedsWholeBackward:
+        seen = ()
     return program.execute(case, record)
 
 
@@ -119,6 +118,7 @@ def _in_recorded_order(node: Any) -> list[torch.Tensor]:
 class _RealRecorder(Recorder):
     brief = False
     noise = 0.0
+    trunk: Trunk | None = None
 
     def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__(program, model, case)
@@ -127,6 +127,14 @@ class _RealRecorder(Recorder):
         self.state = _state_by_storage(model)
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.trunk:
+            return self.trunk.follow(
+                call, _in_recorded_order((args, kwargs)), lambda: self._make(call, run, args, kwargs)
+            )
+        return self._make(call, run, args, kwargs)
+
+    def _make(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call, and note whether it writes to the model's state."""
         target = kwargs.get("out", args[0] if args else None)
         state = self._state_under(target) if isinstance(target, torch.Tensor) else ""
         if not state:
@@ -150,9 +158,14 @@ class _RealRecorder(Recorder):
         with machine.own_code():
             self.drew_in_python = self.draws != _python_draws()
             is_long = self.bytes > self.policy.skipped_backward_bytes
-            self.skipped_backward = self.brief and is_long and all(map(_has_tame_backward, self.calls))
-        if not self.skipped_backward:
-            with self.profiling():
+            self.skipped_backward = self.brief and is_long and all(map(has_tame_backward, self.calls))
+        if self.skipped_backward:
+            return
+        with self.profiling():
+            if self.trunk and self.trunk.is_intact:
+                self.skipped_backward = True
+                self.trunk.run_backward_up_to_it(output)
+            else:
                 step.backward(output)
 
 
@@ -184,10 +197,6 @@ def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
 def _python_draws() -> Any:
     """Changes when Python's or numpy's generator is used."""
     return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
-
-
-def _has_tame_backward(call: Call) -> bool:
-    return call.name in _TAME and not call.is_kernel and all(v.dtype != torch.float16 for v in call.outputs)
 
 
 def _digest(tensor: torch.Tensor, most: int) -> torch.Tensor:

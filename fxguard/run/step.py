@@ -69,39 +69,42 @@ def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case, watcher: Wa
 
 
 def backward(output: Any) -> None:
-    """Backward from a step's loss, or else from every output.
+    outputs, cotangents = starts_of_backward(output)
+    if outputs:
+        private.run_backward(outputs, cotangents)
 
-    Outputs get uneven weights, so that gradients through a normalisation do not cancel.
+
+def starts_of_backward(output: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """A step's loss, or else every output; and their gradients.
+
+    Outputs get uneven ones, so that gradients through a normalisation do not cancel.
     """
     if isinstance(output, Stepped):
-        _backward_from_loss(output)
-        return
+        losses = _losses(output)
+        return losses, [torch.full_like(tensor, 1 / max(tensor.numel(), 1)) for tensor in losses]
     with machine.own_code():
         tensors = contents.results(output).values()
         live = [t for t in tensors if t.requires_grad and t.layout == torch.strided and not t.is_nested]
-        weights = [cotangent(t) for t in live]
-    if live:
-        private.run_backward(live, weights)
+        return live, [cotangent(t) for t in live]
 
 
-def _backward_from_loss(stepped: Stepped) -> None:
+def _losses(stepped: Stepped) -> list[torch.Tensor]:
     """A loss of None skips the batch. Of several tensors, the single numbers are the losses if there are any."""
     if stepped[LOSS] is None or not stepped.needs_backward:
-        return
+        return []
     live = [tensor for tensor in contents.results(stepped[LOSS]).values() if tensor.requires_grad]
     if not live:
         kind = (
             "tensor that no weight reaches" if tree.tensors(stepped[LOSS]) else f"Python {type(stepped[LOSS]).__name__}"
         )
         raise RuntimeError(f"the loss is a {kind}, so it has no backward")
-    losses = [tensor for tensor in live if tensor.numel() == 1] or live
-    private.run_backward(losses, [torch.full_like(tensor, 1 / max(tensor.numel(), 1)) for tensor in losses])
+    return [tensor for tensor in live if tensor.numel() == 1] or live
 
 
 def backward_from_means(output: Any) -> None:
     """Backward that takes the memory that a real loss would."""
     if isinstance(output, Stepped):
-        _backward_from_loss(output)
+        backward(output)
         return
     losses = [t.float().mean() for t in contents.results(output).values() if t.requires_grad]
     if losses:

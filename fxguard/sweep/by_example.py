@@ -86,7 +86,9 @@ def _needs_own_backward(example: Cover, one_row: Cover) -> bool:
 def _learn_kernels(ledger: Ledger) -> None:
     runner, first, n = ledger.runner, ledger.reference, ledger.reference.size
     samples = runner.samples.get(first, {})
-    for size in dict.fromkeys((ledger.policy.second_size(n), n + 1, n - 1, n // 2, 2 * n, 1)):
+    # One more sample of a list is probed in any case, and twice as many may not fit in memory.
+    second = n + 1 if ledger.example.lists and n <= ledger.policy.small_batch else ledger.policy.second_size(n)
+    for size in dict.fromkeys((second, n + 1, n - 1, n // 2, 2 * n, 1)):
         if size and not all(runner.kernels.of(first.by_key[key]) for key in samples):
             with contextlib.suppress(OutOfMemory):  # a smaller size serves as well
                 other = ledger.run(size, thorough=True)

@@ -74,6 +74,8 @@ class _Prober:
         limits = [self.runner.largest_to_probe()]
         if len(ledger.sizes) <= self.policy.few_sizes:
             limits.append(self.runner.largest_within(self.policy.few_sizes_bytes, ledger.sizes.last))
+        if ledger.example.lists:  # a detector's images are large, and with fewer there is no verdict
+            limits.append(self.policy.shown_at_for_lists)
         self.largest_real = max(ledger.example.size, *limits)
 
     def probe(self, size: int) -> Probe:

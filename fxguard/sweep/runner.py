@@ -9,7 +9,7 @@ from ..contract.cover import Basis, Cover
 from ..contract.listener import Listener
 from ..contract.records import Case, Trace
 from ..core.clock import Clock
-from ..repair import Plan
+from ..repair import Plan, Site
 from ..run import symbolic
 from ..run.program import Program
 from ..run.real import Samples, run_with_listener
@@ -57,11 +57,23 @@ class Runner:
         if case not in self.real or (thorough and not self.real[case].thorough):
             samples: Samples | None = {} if thorough else None
             clock = self._clock_for(case) if timed else None
-            trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief)
+            seen = self._seen_in_backward(case)
+            trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief, seen)
             self.ran |= [case.size]
             if samples:
                 self.samples[trace] = samples
         return self.cover(self.real[case])
+
+    def _seen_in_backward(self, case: Case) -> set[Site]:
+        """The sites whose backward this case may leave out, if they are tame. It is worth that in a long run alone."""
+        reference, is_on_cpu = self.reference, self.program.device.type == "cpu"  # a GPU's kernels have size limits
+        if reference is None or not reference.training or not reference.reads or not is_on_cpu:
+            return set()
+        if reference.error or reference.non_finite or reference.skipped_backward:
+            return set()
+        if case.size == 1 or case.samples or case.before or reference.bytes <= self.policy.skipped_backward_bytes:
+            return set()
+        return {call.site for call in reference.calls}
 
     def run_without_data(self, size: int) -> Cover:
         if size not in self.concrete:

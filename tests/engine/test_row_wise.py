@@ -37,18 +37,25 @@ def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("body", "first_failure"),
+    "body",
     [
-        (lambda m, x: m.fc(x) if x.numel() < 280_000 else 1 / 0, 70_000),
-        (lambda m, x: m.fc(x) + m.fc.weight, 2),
-        (lambda m, x: F.layer_norm(m.fc(x), (4, 4)), 1),
-        (lambda m, x: m.fc(x).flatten() + m.fc.weight.flatten(), 1),
+        lambda m, x: m.fc(x) if x.numel() < 280_000 else 1 / 0,
+        lambda m, x: m.fc(x) + m.fc.weight,
+        lambda m, x: F.layer_norm(m.fc(x), (4, 4)),
+        lambda m, x: m.fc(x)[:, :1].flatten(),
+        lambda m, x: m.fc(x).cumsum(0),
+        lambda m, x: m.fc(x) + m.offset,
     ],
-    ids=["numel", "a weight as long as the batch", "a norm over the batch", "flattened"],
+    ids=["numel", "a weight as long as the batch", "a norm over the batch", "an index", "a sum", "an unknown tensor"],
 )
-def test_a_model_that_can_tell_sizes_apart_is_not_taken_for_one(body, first_failure):
-    report = check(Net(body))
-    assert 100_000 in report.failing | report.undecided and first_failure in report.failing | report.undecided
+def test_no_other_model_is_taken_for_one(body, monkeypatch):
+    def noted(*args, prove=runner.proof_by_rows):
+        proofs.append(prove(*args))
+
+    proofs = []
+    monkeypatch.setattr(runner, "proof_by_rows", noted)
+    fxguard.check(Net(body, offset=torch.ones(4)), EXAMPLE, batch=5, mode="train", device="cpu")
+    assert proofs and not any(proofs)
 
 
 def test_torchs_compiler_is_not_imported_for_it():
