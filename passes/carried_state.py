@@ -29,7 +29,7 @@ class CarriedState(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.later_failures:
             names = failure.run.trace.leaves
-            listed = ", ".join(names[:_MOST_NAMES]) + ", …" * (len(names) > _MOST_NAMES)
+            listed = ", ".join([*names[:_MOST_NAMES], "…"] if len(names) > _MOST_NAMES else names)
             message, suggestion = _account(failure, study)
             detail = f"steps change {listed}"
             call = failure.call

@@ -61,7 +61,9 @@ class Gather(Rule):
 
 def _nodes(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, Any]]:
     yield path, node
-    for key, item in () if _always_wrong(node) else tree.children(node) or ():
+    if _always_wrong(node):
+        return
+    for key, item in tree.children(node) or ():
         yield from _nodes(item, (*path, key))
 
 

@@ -126,7 +126,9 @@ class LargeBatchNorm(limits.LimitRule):
     def rewrite(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], target: str) -> Rewrite | None:
         if target == "cuda" and node.target in (F.batch_norm, traced_batch_norm):
             x, _, _, _, _, training, _, _ = bind(*args, **kwargs)
-            for name, limit, factors in self._applicable(x) if training else ():
+            if not training:
+                return None
+            for name, limit, factors in self._applicable(x):
                 if name in _OVERFLOWS and gradients.flows_through_node(node) and math.prod(factors) > limit.most:
                     return Rewrite(self._repair(), limit.message)
         return None

@@ -50,20 +50,25 @@ def _is_unexplained(claim: Claim) -> bool:
 
 def _as_on_the_line(claim: Claim, line: Sequence[Claim], space: Space) -> Iterator[Claim]:
     """A rule that looks at the batch alone also explains its failure at the other lengths of the same batch sizes."""
-    for other in line if _is_unexplained(claim) else ():
-        is_cause = not other.rule.any_axis and not other.fault.warning and _symptoms(other) & _symptoms(claim)
-        if is_cause and (points := claim.points & space.at_any_length(other.sizes)):
-            fault = replace(other.fault, sizes=claim.fault.sizes, run=claim.fault.run, explains=claim.fault.explains)
-            yield replace(claim, rule=other.rule, fault=fault, sizes=space.on_the_line(points), points=points)
-            rest = claim.points - points
-            claim = replace(claim, sizes=space.on_the_line(rest), points=rest)
+    if _is_unexplained(claim):
+        for other in line:
+            is_cause = not other.rule.any_axis and not other.fault.warning and _symptoms(other) & _symptoms(claim)
+            if is_cause and (points := claim.points & space.at_any_length(other.sizes)):
+                fault = replace(
+                    other.fault, sizes=claim.fault.sizes, run=claim.fault.run, explains=claim.fault.explains
+                )
+                yield replace(claim, rule=other.rule, fault=fault, sizes=space.on_the_line(points), points=points)
+                rest = claim.points - points
+                claim = replace(claim, sizes=space.on_the_line(rest), points=rest)
     if claim.points:
         yield claim
 
 
 def _as_in_the_grid(claim: Claim, of_grid: Sequence[Claim]) -> Claim:
     """A loader's longest sample fails for the reason that the grid has for its length."""
-    for other in of_grid if _is_unexplained(claim) else ():
+    if not _is_unexplained(claim):
+        return claim
+    for other in of_grid:
         if not other.fault.warning and _symptoms(other) & _symptoms(claim):
             own = claim.fault
             return replace(

@@ -42,7 +42,9 @@ def that_fit_the_signature(model: nn.Module, readings: list[Reading]) -> list[Re
 
 
 def first_that_runs(program: Program, readings: list[Reading], places: Callable[[Inputs], list[Placement]]) -> Reading:
-    for reading in readings if len(readings) > 1 and not program.is_meta else ():
+    if len(readings) == 1 or program.is_meta:
+        return readings[0]
+    for reading in readings:
         example = reading.examples[0]
         for size in dict.fromkeys((example.size, *_OTHER_SIZES)):
             with contextlib.suppress(UsageError):  # the loader makes no batch of this size

@@ -106,7 +106,9 @@ class Nodes:
         shapes = self.diagnosis.shapes
         failing: dict[fx.Node, SizeSet] = {}
         for claim in self.diagnosis.claims:
-            for _, node in () if claim.fault.warning else self._nodes_around(claim.fault):
+            if claim.fault.warning:
+                continue
+            for _, node in self._nodes_around(claim.fault):
                 failing[node] = claim.sizes | failing.get(node, ())
         for path, module in graphs.items():
             for node in private.graph_of(module).nodes:

@@ -80,8 +80,9 @@ def _shapes_in_one_mode(runner: Runner, paths: list[str], arguments: Mapping[str
     _run_for_real(interpreting_into(second), sizes[1])
     shapes = _merged(first, second, functools.partial(_multiple_of, BATCH_AXIS, sizes))
     stretch = runner.program.example.stretch
-    for axis, length in stretch.lengths.items() if stretch else ():
-        assert stretch is not None
+    if stretch is None:
+        return shapes
+    for axis, length in stretch.lengths.items():
         longer = Shapes()
         with contextlib.suppress(UsageError):  # an example function need not make a length that was not asked for
             _run_for_real(interpreting_into(longer), size, tuple({**stretch.lengths, axis: 2 * length}.items()))

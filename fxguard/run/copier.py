@@ -258,8 +258,9 @@ class Copier:
         if array.nbytes > _LARGE_ARRAY:
             gc.collect()  # an earlier run's copy may be waiting in a cycle
         result = self._keep(array, array.copy(order="K"))
-        for index in np.ndindex(array.shape) if array.dtype == object else ():
-            result[index] = self.copy(array[index])
+        if array.dtype == object:
+            for index in np.ndindex(array.shape):
+                result[index] = self.copy(array[index])
         return result
 
     def _copy_attributes(self, value: Any, result: Any) -> None:

@@ -33,8 +33,9 @@ def non_finite(
     if spoilt:
         from_the_start = {product for product, value in _state(original) if product in spoilt and not is_finite(value)}
         found.update({product: nan for product, nan in spoilt.items() if product not in from_the_start})
-    is_scaled = isinstance(model, Stepper) and model.scales_gradients
-    for name, parameter in () if is_scaled else model.named_parameters():
+    if isinstance(model, Stepper) and model.scales_gradients:
+        return found
+    for name, parameter in model.named_parameters():
         if not is_finite(parameter.grad):
             found[Product(f"the gradient of {name}", Role.PARAMETER, _owner(name))] = _has_nan(parameter.grad)
     return found

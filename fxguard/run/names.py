@@ -116,7 +116,9 @@ class Names:
             )
 
     def add_class(self, cls: type) -> None:
-        for base in cls.__mro__ if self._is_new(cls, "bases") else ():
+        if not self._is_new(cls, "bases"):
+            return
+        for base in cls.__mro__:
             if not base.__flags__ & _IMMUTABLE_TYPE and not is_library(base.__module__) and self._is_new(base, "body"):
                 self._add_attributes(base)
             elif is_library(base.__module__) and self._is_new(base, "overridden"):

@@ -27,7 +27,9 @@ def package_of(module: nn.Module) -> Any:
 
 def quieten(model: nn.Module) -> None:
     """Give each LightningModule in a run's copy a trainer of its own."""
-    for module in model.modules() if any(name in sys.modules for name in PACKAGES) else ():
+    if not any(name in sys.modules for name in PACKAGES):
+        return
+    for module in model.modules():
         if package := package_of(module):
             attached = vars(module).get(TRAINER)
             trainer = QuietTrainer(attached or _blank_trainer(package), module, package)

@@ -133,8 +133,9 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
         for at, item in enumerate(node):
             yield f"[{at}]", item, functools.partial(_put_in_list, node, at) if isinstance(node, list) else None
     else:
-        for key, item in vars(node).items() if type(node).__dictoffset__ else ():
-            yield f".{key}", item, functools.partial(operator.setitem, vars(node), key)
+        if type(node).__dictoffset__:
+            for key, item in vars(node).items():
+                yield f".{key}", item, functools.partial(operator.setitem, vars(node), key)
         for slot in slots_of(type(node)):
             with contextlib.suppress(AttributeError):  # it is not set
                 yield f".{slot.__name__}", slot.__get__(node), functools.partial(slot.__set__, node)

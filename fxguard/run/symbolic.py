@@ -80,8 +80,9 @@ def fake_inputs(program: Program, fakes: private.Fakes, batch: Any, lengths: Map
         if not isinstance(leaf, torch.Tensor):
             return leaf
         shape = [batch if d == example.axes.get(path) else n for d, n in enumerate(leaf.shape)]
-        for dim, span in stretch.spans.get(path, {}).items() if stretch else ():
-            shape[dim] = span.at(lengths or {})
+        if stretch:
+            for dim, span in stretch.spans.get(path, {}).items():
+                shape[dim] = span.at(lengths or {})
         channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
         order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
         return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), strides_of(shape, order))

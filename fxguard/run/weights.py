@@ -113,7 +113,9 @@ class Weights:
 
     def before_compiled_code(self, at_hand: list[Any]) -> None:
         """Raise Spoilt if a lent tensor is among a function's local values, or is a weight of one."""
-        for value in at_hand if self.lent else ():
+        if not self.lent:
+            return
+        for value in at_hand:
             for tensor in value.parameters(recurse=False) if isinstance(value, nn.Module) else tree.tensors(value):
                 self.writable(tensor)
         if self.spoilt:

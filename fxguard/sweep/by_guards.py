@@ -132,7 +132,9 @@ def _named_sizes(ledger: Ledger) -> Iterator[int]:
 def _with_a_length_of_one(trace: Trace, sizes: np.ndarray) -> list[int]:
     """For each length that follows the batch, the first two sizes at which it is one or none; or a divisor, zero."""
     found = set()
-    for formula in telling_lengths(trace.calls) if len(sizes) else ():
+    if not len(sizes):
+        return []
+    for formula in telling_lengths(trace.calls):
         is_short = np.broadcast_to(evaluate(formula, {BATCH: sizes}) <= 1, sizes.shape)
         found.update(sizes[is_short][:2].tolist())
     return sorted(found)

@@ -38,8 +38,9 @@ def run_picks(ledger: Ledger, data: Data, is_split: bool) -> list[Trial]:
                 seen.add(chosen)
                 budget -= _run(ledger, data, trial)
             lengths += [trial] if pick.is_about_length else []
-    for size in ledger.sizes if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes else ():
-        _require_collating(ledger, data, size)
+    if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes:
+        for size in ledger.sizes:
+            _require_collating(ledger, data, size)
     ledger.other_data = ""
     if not is_split:
         _excuse_sizes_of_one_batch(ledger, data)

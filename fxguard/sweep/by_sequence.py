@@ -148,7 +148,9 @@ class _Follower:
 
     def follow_lengths(self, first: int, trials: Sequence[Trial]) -> None:
         """A cache may be sized by the length of the first batch too."""
-        for case, sizes in trials if first and self.runner.can_run(first) else ():
+        if not first or not self.runner.can_run(first):
+            return
+        for case, sizes in trials:
             if sizes & self.sizes and case in self.runner.real and not self.runner.run(case).symptom:
                 cover = self.runner.trial(replace(case, before=(first,)), ())
                 if cover.symptom and cover.symptom.kind is not Kind.STATE:

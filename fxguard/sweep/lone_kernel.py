@@ -292,7 +292,9 @@ class LoneKernel(Kernel):
     @cached_property
     def _heeds_last_row(self) -> bool:
         """At some row count. The example's own may be one that loses its tail."""
-        for rows in dict.fromkeys((self.rows, 2 * self.rows, self.policy.shown_at - 1)) if self.rows > 1 else ():
+        if self.rows <= 1:
+            return False
+        for rows in dict.fromkeys((self.rows, 2 * self.rows, self.policy.shown_at - 1)):
             with contextlib.suppress(_KernelError):
                 if not ignores_last_row(self, rows):
                     return True

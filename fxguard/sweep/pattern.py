@@ -22,6 +22,7 @@ UNKNOWN = "unknown"
 # Code treats small sizes, and the sizes at and just past a power of two, apart from others.
 _LIKELY = (1, 2, 3, 4, 5, 7, 8, 9, 13, *(2**k + d for k in range(4, 25) for d in (0, 1)))
 _IF_CHEAP = (6, 10, 11, 12, 15, 20, 21, 24, 31, 48, 63, 96, 100, 117, 127, 255, 1000)
+_CHANGES_OF_ONE_INTERVAL = 2  # where it starts, and where it ends
 
 
 class Probe(NamedTuple):
@@ -171,17 +172,25 @@ class _Search:
             self.take(sum(gap) // 2)
         for edge, _ in self.changes()[:1]:  # the last good size is often a step
             self.take(*(size for size in (2 * edge, 2 * edge + 1, 3 * edge) if size <= self.top))
-        changes = self.changes()
-        long_periods = {n - d for n in self.probes for d in (0, 1) if n > policy.short_periods}
-        for period in sorted({*range(2, policy.short_periods + 1), *long_periods}) if len(changes) > 2 else ():
-            for start in (0, 1, *(a for a, _ in changes[: policy.exact_boundaries])):
-                if cycle := _cycle({n: label for n, label in self.probes.items() if n > start}, period):
-                    return Pattern(dict(self.probes), start, cycle, confirmed=True, open_ended=True)
+        if periodic := self.fit_a_cycle():
+            return periodic
         while gap := next(((a, b) for a, b in self.changes() if b - a > 1), None):
             if len(self.changes()) > policy.most_boundaries:
                 return None
             self.take(sum(gap) // 2)
         return Pattern(dict(self.probes), confirmed=True, open_ended=True)
+
+    def fit_a_cycle(self) -> Pattern | None:
+        """The one with the shortest period that agrees with every probe past some start."""
+        policy, changes = self.policy, self.changes()
+        if len(changes) <= _CHANGES_OF_ONE_INTERVAL:
+            return None
+        long_periods = {n - d for n in self.probes for d in (0, 1) if n > policy.short_periods}
+        for period in sorted({*range(2, policy.short_periods + 1), *long_periods}):
+            for start in (0, 1, *(a for a, _ in changes[: policy.exact_boundaries])):
+                if cycle := _cycle({n: label for n, label in self.probes.items() if n > start}, period):
+                    return Pattern(dict(self.probes), start, cycle, confirmed=True, open_ended=True)
+        return None
 
     def fresh_sizes(self, pattern: Pattern) -> list[int]:
         """Unprobed sizes that would expose the pattern if it were wrong."""

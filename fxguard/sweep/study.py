@@ -111,9 +111,10 @@ class _SweepStudy(Study):
     def trial(self, case: Case, plan: Plan) -> Cover:
         with own_code():
             all_fit = len(plan) > 1 and fits(self.runner.program.model, plan)
-        for site, _ in () if all_fit else plan:
-            if not self.can_repair(site):
-                raise PatchError(f"no repair can be tried there: {self.runner.program.obstacle(site)}")
+        if not all_fit:
+            for site, _ in plan:
+                if not self.can_repair(site):
+                    raise PatchError(f"no repair can be tried there: {self.runner.program.obstacle(site)}")
         with own_code():
             return self.runner.trial(case, plan)
 

@@ -72,7 +72,7 @@ def _frozen(argument: Any) -> Hashable:
     if isinstance(argument, (torch.Tensor, Value)):
         return Layout.of(argument)
     if isinstance(argument, _CONSTANTS):
-        return type(argument), repr(argument)  # which tells 0.0 from -0.0, and takes NaN for itself
+        return repr(argument)  # which tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself
     if isinstance(argument, slice):
         return slice, _frozen((argument.start, argument.stop, argument.step))
     if isinstance(argument, (tuple, list)):

@@ -1,17 +1,11 @@
-"""Compare the patched model with the original, or where the original fails, with each repair's own reference."""
+"""Make each comparison that a diagnosis calls for, and withdraw the repairs that fail one."""
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-
-from torch import nn
 
 from ..contract.records import Case
-from ..core import tree
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
 from ..diagnose.nodes import with_graphs
@@ -19,16 +13,16 @@ from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs
 from ..errors import UsageError
 from ..grid import spell
-from ..repair import Function, Plan, Repair
-from ..report.model import IN_OUTLINE, Difference, Parity
+from ..repair import Repair
+from ..report.model import Parity
 from ..run import machine, placement
 from ..run.program import Program
 from ..sizes import union
 from ..sweep.sweep import Sweep
 from . import closeness
 from .cases import is_silent, wanted
-from .known_calls import NoOutline
-from .outcome import PARTS, Check, run
+from .comparison import ORIGINAL, compare, passed_in_outline, skipped
+from .outcome import Check
 from .outlining import Outlining
 
 _NO_TIME = "time ran out; raise time_limit"
@@ -80,42 +74,47 @@ def _verify_in_a_form_that_holds(diagnosis: Diagnosis) -> tuple[Diagnosis, list[
 def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[Key, str]]:
     """The parity table, and the repairs that must be withdrawn, each with what gave it away. It adds to `notes`."""
     table = []
-    silent = any(claim.key in diagnosis.plan and is_silent(claim.fault) for claim in diagnosis.claims)
     for swept, program in _programs(diagnosis, notes):
-        failing = union(failure.sizes for failure in swept.failures if silent)
         outlining = Outlining(diagnosis, swept)
         for check in _checks(diagnosis, swept, program):
-            if isinstance(check, Parity):
+            if isinstance(check, Parity):  # it is skipped
                 table.append(check)
                 continue
-            entry = _passed_in_outline(outlining.outlined(check), diagnosis.repairs) or _compare(
-                check, diagnosis.repairs
-            )
-            if not entry.ok and check.case.size in failing and not check.original_is_wrong:
-                # A size that fails for one choice of rows may hide a silent fault for another.
+            if (outlined := outlining.outlined(check)) and (entry := passed_in_outline(outlined, diagnosis.repairs)):
+                table.append(entry)
+                continue
+            entry = compare(check, diagnosis.repairs)
+            if not entry.ok and _may_be_silently_wrong(check, diagnosis, swept):
                 check = replace(check, original_is_wrong=True)
-                entry = _compare(check, diagnosis.repairs)
-            for form in () if entry.ok else _plainer_than(check.graphs):
-                if _compare(replace(check, graphs=form), diagnosis.repairs).ok:
-                    raise _WrongForm(form)
+                entry = compare(check, diagnosis.repairs)
             table.append(entry)
-            if not entry.ok and (culprits := _culprits(check, diagnosis, entry)):
-                why = entry.note or f"it differs from {entry.against}"
-                where = "" if program.device == diagnosis.job.placement.device else f" on {program.device}"
-                point = spell(entry.size, entry.lengths)
-                return table, dict.fromkeys(culprits, f"at {point} in {entry.mode} mode{where} {why}")
+            if not entry.ok and (wrong := _blame(check, diagnosis, entry)):
+                return table, wrong
     return table, {}
 
 
-def _passed_in_outline(check: Check | None, plan: Plan) -> Parity | None:
-    """An outline can only pass. Whether a repair is wrong is left to full runs."""
-    try:
-        entry = check and _compare(check, plan)
-    except NoOutline:
-        return None
-    if entry is None or entry.skipped or not entry.ok:
-        return None
-    return replace(entry, note="; ".join(filter(None, (entry.note, IN_OUTLINE))))
+def _may_be_silently_wrong(check: Check, diagnosis: Diagnosis, swept: Sweep) -> bool:
+    """Whether the original is in doubt here, though no fault names the case.
+
+    A size that fails for one choice of rows may hide a silent fault for another, and one that was not asked for was
+    never judged.
+    """
+    has_silent_fault = any(claim.key in diagnosis.plan and is_silent(claim.fault) for claim in diagnosis.claims)
+    judged = diagnosis.job.batches.local | [check.program.example.size]
+    known_to_work = judged - union(failure.sizes for failure in swept.failures)
+    return has_silent_fault and check.case.size not in known_to_work and not check.original_is_wrong
+
+
+def _blame(check: Check, diagnosis: Diagnosis, entry: Parity) -> dict[Key, str]:
+    """The repairs that a failed check is due to, each with the reason. Raises _WrongForm if it is due to the graphs."""
+    for form in _plainer_than(check.graphs):
+        if compare(replace(check, graphs=form), diagnosis.repairs).ok:
+            raise _WrongForm(form)
+    why = entry.note or f"it differs from {entry.against}"
+    device = check.program.device
+    where = "" if device == diagnosis.job.placement.device else f" on {device}"
+    reason = f"at {spell(entry.size, entry.lengths)} in {entry.mode} mode{where} {why}"
+    return dict.fromkeys(_culprits(check, diagnosis, entry), reason)
 
 
 def _plainer_than(graphs: Graphs | None) -> Sequence[Graphs]:
@@ -129,7 +128,9 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
     job, sweeps = diagnosis.job, diagnosis.rounds[0].sweeps
     for swept in sweeps:
         yield swept, job.program(swept.training)
-    for swept in sweeps if job.parity_on_gpu else ():
+    if not job.parity_on_gpu:
+        return
+    for swept in sweeps:
         program, obstacle = job.program(swept.training).at_first_of(placement.on_gpu(job.example.inputs))
         if obstacle:
             mode = "training" if swept.training else "eval"
@@ -140,14 +141,14 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
 
 def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Check | Parity]:
     if swept.runner.reference is None:
-        yield _skipped(program, Case(program.example.size), "the model cannot run here")
+        yield skipped(program, Case(program.example.size), "the model cannot run here")
         return
     tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)
     for case, is_needed, is_wrong, fits in wanted(diagnosis, swept):
         if not fits:
-            yield _skipped(program, case, "too large to run here")
+            yield skipped(program, case, "too large to run here")
         elif not is_needed and program.clock.left <= 0:
-            yield _skipped(program, case, _NO_TIME)
+            yield skipped(program, case, _NO_TIME)
         else:
             yield Check(program, case, is_wrong, tf32, diagnosis.graphs)
     repairs = [c.fault.repair for c in diagnosis.claims if c.training == swept.training and c.key in diagnosis.plan]
@@ -155,102 +156,23 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Ch
         yield Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
 
 
-def _skipped(program: Program, case: Case, why: str) -> Parity:
-    mode = "train" if program.training else "eval"
-    return Parity(case.size, mode, str(program.device), "nothing", note=f"skipped: {why}", lengths=case.lengths)
-
-
-class _Reference(Repair):
-    """Runs a repair's reference. `jitter` puts its result off by a few roundings, as any right rewrite's may be."""
-
-    def __init__(self, repair: Repair, jitter: Function | None = None) -> None:
-        self.repair, self.jitter = repair, jitter
-
-    def __call__(self, module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
-        result = self.repair.reference(module, call, *args, **kwargs)
-        return tree.map_tensors(self.jitter, result) if self.jitter else result
-
-
-def _compare(check: Check, plan: Plan, trusted: Plan = ()) -> Parity:
-    """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
-    try:
-        with machine.watching():
-            return _compare_or_run_out(check, plan, trusted)
-    except machine.OutOfMemory:
-        return _skipped(check.program, check.case, "out of memory")
-
-
-def _compare_or_run_out(check: Check, plan: Plan, trusted: Plan) -> Parity:
-    program, case = check.program, check.case
-    if check.rehearsal:
-        plan = [(site, repair.rehearsal() or repair) for site, repair in plan]
-    everything = [*plan, *trusted]
-
-    def references(repairs: Plan, jitter: Function | None = None) -> Plan:
-        return [(site, _Reference(repair, jitter)) for site, repair in repairs]
-
-    want = None if check.original_is_wrong or not all(r.exact for _, r in everything) else run(check, ())
-    original = want is not None and not want.error and not (want.has_nan and everything)
-    if want is None or not original:
-        want = run(check, references(everything), contexts=everything)
-    got = run(check, [*plan, *references(trusted)], emitted=True, contexts=() if original else everything)
-    against = "the original" if original else ", ".join(dict.fromkeys(r.compared_with for _, r in everything))
-    mode = "train" if program.training else "eval"
-    entry = Parity(
-        case.size, mode, str(program.device), against or "the original", note=_note(check), lengths=case.lengths
-    )
-    if want.error and got.error:
-        return _skipped(program, case, "the model still fails here")
-    if want.error or got.error:
-        side = "the reference" if want.error else "the patched model"
-        return replace(entry, outputs=Difference(math.inf, 0.0), note=f"{side} raises {want.error or got.error}")
-
-    floats = [t for t in tree.tensors(want.parts) if t.is_floating_point()]
-    # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
-    rounding = max((closeness.rounding(t, check.tf32 and not original) for t in floats), default=0.0)
-    floor = 0.0 if original and program.device.type == "cpu" else closeness.least_tolerance(rounding)
-    errors = got.errors(want)
-    tolerances = dict.fromkeys(PARTS, floor)
-    if any(floor < error < math.inf for error in errors.values()):
-        # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.
-        jitter = functools.partial(closeness.jittered, tf32=check.tf32)
-        noisy = run(check, ()) if original else run(check, references(everything, jitter), contexts=everything)
-        for part, noise in noisy.errors(want).items() if not noisy.error else ():
-            tolerances[part] = max(floor, closeness.tolerance(noise, rounding))
-    compared = [part for part in PARTS if want.parts[part] or got.parts[part]]
-    differences: dict[str, Any] = {part: Difference(errors[part], tolerances[part]) for part in compared}
-    return replace(entry, **differences)
-
-
-def _note(check: Check) -> str:
-    case = check.case
-    if case.force:
-        return case.note or "a value forced"
-    if check.rehearsal:
-        return "made to act at this size"
-    if case.before:
-        return f"after a batch of {case.before[-1]}"
-    if case.samples:
-        return f"with sample {case.suspect}"
-    return "rows of the example rearranged" if case.rows else ""
-
-
 def _culprits(check: Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
     """The repairs that fail this check by themselves, or all of them if it takes several."""
     plan = diagnosis.plan
-    if entry.against == "the original" and not _compare(check, ()).ok:
+    if entry.against == ORIGINAL and not compare(check, ()).ok:
         return []  # the copy differs with no repair in it
 
     def fails(keys: Sequence[Key]) -> bool:
         chosen = [(key[0], plan[key]) for key in keys]
         others = [(key[0], repair) for key, repair in plan.items() if key not in keys]
-        return not _compare(check, chosen, [] if entry.against == "the original" else others).ok
+        return not compare(check, chosen, [] if entry.against == ORIGINAL else others).ok
 
-    lacking = [key for key in plan if key[1].reference is Repair.reference]
+    if lacking := [key for key in plan if key[1].reference is Repair.reference]:
+        return lacking
     found: list[Key] = []
-    for kind in dict.fromkeys(key[1] for key in plan) if not lacking else ():
+    for kind in dict.fromkeys(key[1] for key in plan):
         keys = [key for key in plan if key[1] is kind]
         if fails(keys):
             singly = keys if 1 < len(keys) <= check.program.policy.repairs_blamed_singly else []
             found += [key for key in singly if fails([key])] or keys
-    return lacking or found or list(plan)
+    return found or list(plan)

@@ -83,13 +83,14 @@ class SafeBatchNorm(Repair):
     def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, mean, var, weight, bias, training, _, eps = self._bind(args, kwargs)
         if not training or x.numel() != x.shape[1]:
-            self.history += "R" * training
+            if training:
+                self.history += "R"
             return call(*args, **kwargs)
         y = x.double().flatten()
         if mean is None:
             y = y - y
         else:
-            stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
+            stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-stray.MEMORY :])
             self.history += "s"
             y = ((y.detach() if stopped else y) - mean.double()) / (var.double() + eps).sqrt()
             if self.counts:
@@ -166,8 +167,9 @@ class SafeNormModule(Repair):
 
     def reference(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         training, single = module.training, x.shape.numel() == len(module.running_mean.flatten())
-        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
-        self.history += "Rs"[single] * training
+        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-stray.MEMORY :])
+        if training:
+            self.history += "s" if single else "R"
         if single and training and not _learns_its_eval_path(module, x, args, kwargs):
             raise ValueError("its eval path does more than use the running statistics in place of the batch's")
         module.training = training and not single

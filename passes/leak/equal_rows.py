@@ -124,11 +124,13 @@ class _Comparison:
     def _leaking_run(self, size: int) -> Run | None:
         rows = _SMALL + tuple(random.Random(0).choices(_SMALL, k=size - len(_SMALL)))
         run, outputs = self._listen(rows)
-        for path, axis in self.axes if run else ():
+        if run is None:
+            return None
+        for path, axis in self.axes:
             tensor = outputs.get(path)
             if tensor is None or tensor.dim() != len(self.small_shapes[path]) or tensor.shape[axis] != size:
                 continue
-            if run and not _are_alike(tensor, axis, rows) and not _means_to_mix(self.study, run, path):
+            if not _are_alike(tensor, axis, rows) and not _means_to_mix(self.study, run, path):
                 return run
         return None
 

@@ -56,7 +56,9 @@ class _Substitute(TorchFunctionMode):
     def swap(self, value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(self.swap, value))
-        for old, new in self.pairs if isinstance(value, Tensor) else ():
+        if not isinstance(value, Tensor):
+            return value
+        for old, new in self.pairs:
             # Parity may run on another device than the sweep did.
             if (value.dtype, value.shape) == (old.dtype, old.shape) and torch.equal(value, old.to(value.device)):
                 return new.to(value.device, copy=True)

@@ -1,6 +1,7 @@
 """A large model's later runs leave out the backward of its first layers, and still find each fault in backward."""
 
 import pytest
+import torch
 from torch import nn
 
 import fxguard

@@ -252,3 +252,9 @@ def test_no_rows_for_a_kernel_that_keeps_statistics_is_withdrawn():
     model, example, _ = selecting(lambda m, y, k: Tracking.apply(y[k], m.top))
     model.register_buffer("top", torch.ones(()))
     assert_withdrawn("NoRows", model, example, {"mode": "eval"})
+
+
+def test_a_right_repair_is_kept_though_the_size_before_its_first_was_not_asked_for():
+    model, example, options = CASES["WideBatchNorm"][0]()
+    patched, report = transform(model, example, {**options, "batch": [2, 90], "mode": "train"})
+    assert "WideBatchNorm" in repairs(patched) and report.ok, report
