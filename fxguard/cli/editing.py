@@ -133,8 +133,11 @@ def _models_that_import(files: set[str], requests: Sequence[Request], send: Send
     for request in requests if files else ():
         try:
             with serving.built(request, send) as loaded, isolated():
-                if files.intersection(importing.project_modules().values()):
-                    found.append(_original(request, loaded, *_check(loaded), is_compared=True))
+                if files.isdisjoint(importing.project_modules().values()):
+                    continue
+                if request.meta:  # it has no values to compare
+                    raise UsageError("it is listed with meta = true")
+                found.append(_original(request, loaded, *_check(loaded), is_compared=True))
         except UsageError as error:
             unheard.append(f"The edits were not tried on {request.model}: {error}")
     return found, unheard

@@ -31,7 +31,7 @@ def run(model: str, values: dict[str, Any]) -> None:
             raise UsageError("a zoo model is part of fxguard, whose files are never edited: copy it, and fix the copy")
         if target.request.meta:
             raise UsageError("an edit cannot be verified on the meta device: take meta out of the configuration")
-        others = tuple(other.request for other in command.beside(target) if not other.request.meta)
+        others = tuple(other.request for other in command.beside(target))
         with Worker() as worker, checking.internal_errors():
             report, _, edits = worker.run(replace(target.request, fix=True, others=others))
         status = checking.status_of(Entry(model, report))

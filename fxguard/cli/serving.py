@@ -46,7 +46,7 @@ def check(request: Request, send: Send) -> tuple[Report, str]:
 @contextlib.contextmanager
 def built(request: Request, send: Send, edited: Mapping[str, bytes] | None = None) -> Iterator[Loaded]:
     """The model with all its options, for as long as its modules are imported. `edited` stands in for those files."""
-    send("building")
+    send("building", model=request.model)
     with importing.fresh(request.folder, request.roots, edited):
         options = dict(request.options, rules=list(map(importing.attribute, request.rules)))
         options.update(sources.step_options(request))

@@ -122,7 +122,8 @@ class _Watch:
     """What the worker is doing, and how long that may take."""
 
     def __init__(self, request: Request, limits_building: bool) -> None:
-        self.request, self.limits_building = request, limits_building
+        self.request, self.limits_building = request, limits_building or bool(request.others)
+        self.model = request.model  # or for `fix`, the other listed model that is being tried
         self.is_building = False
         self.built: dict[str, Any] = {}
         self.size: int | None = None  # of the run that is under way
@@ -141,6 +142,7 @@ class _Watch:
             self.built = message
         else:
             self.size, self.is_building = None, kind == "building"
+            self.model = message.get("model", self.model)
 
     def patience(self) -> float | None:
         """The first run also pays for imports; after it, a run is judged against the slowest so far."""
@@ -156,16 +158,12 @@ class _Watch:
     def hung(self) -> Report:
         waited = f"no result after {self.patience():.0f} s"
         if self.size is None:
-            raise _HangsWhileBuilt(
-                f"{self.request.model} hangs before its first run ({waited}); --timeout gives it longer"
-            )
+            raise _HangsWhileBuilt(f"{self.model} hangs before its first run ({waited}); --timeout gives it longer")
         return _stopped(self.request, self.built, self.size, f"The model hangs ({waited}){self.lengths}")
 
     def died(self, ending: str) -> Report:
         if self.size is None:
-            raise (WorkerError if self.built else UsageError)(
-                f"the interpreter died ({ending}) with {self.request.model}"
-            )
+            raise (WorkerError if self.built else UsageError)(f"the interpreter died ({ending}) with {self.model}")
         return _stopped(
             self.request, self.built, self.size, f"The model kills the interpreter ({ending}){self.lengths}"
         )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fxguard
-from fxguard.cli import editing, fixing, notation
+from fxguard.cli import editing, fixing, notation, supervisor
 from fxguard.cli.request import Request
 from fxguard.report.diff import Revision
 from projects import forward, imported, needs_columns, run, write
@@ -173,6 +173,14 @@ def test_an_edit_that_breaks_another_listed_model_is_declined():
     assert not edits.revisions and "net.py:other shares the file" in edits.declined[0]
 
 
+def test_a_listed_model_on_the_meta_device_is_mentioned_if_it_shares_the_file():
+    forward("return self.fc(x).squeeze()")
+    forward("return x", name="apart.py")
+    others = tuple(replace(request(model), meta=True) for model in ("net.py:Net", "apart.py:Net"))
+    _, edits = fix(replace(request(), others=others))
+    assert edits.made and edits.declined == ("The edits were not tried on net.py:Net: it is listed with meta = true",)
+
+
 def test_a_loss_outside_the_model_is_fixed():
     path = write("net.py", "def loss(y, target):\n    return (y.squeeze().softmax(0)[0] + target).sum()")
     path.write_text(
@@ -225,3 +233,21 @@ def test_the_command_prints_the_reports_diff_and_then_writes_it():
     assert path.read_bytes() == old.replace(b"squeeze()", b"squeeze(-1)")
     subprocess.run(["git", "apply", "--reverse"], input=patch.encode(), check=True)
     assert path.read_bytes() == old
+
+
+def test_a_listed_model_that_hangs_while_it_is_built_is_named():
+    forward("return self.fc(x).squeeze()")
+    forward("return x", name="apart.py")
+    asked = replace(request(), others=(request("apart.py:Net"),), timeout=2)
+    watch, hangs = supervisor._Watch(asked, limits_building=False), []
+
+    def send(kind, **fields):
+        """What the supervisor would say, were this the worker's last message."""
+        watch.see({"kind": kind, **fields})
+        if watch.patience():
+            with pytest.raises(fxguard.UsageError) as raised:
+                watch.hung()
+            hangs.append(str(raised.value))
+
+    editing.fix(asked, send)
+    assert "apart.py:Net hangs before its first run (no result after 10 s); --timeout gives it longer" in hangs
