@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .errors import UsageError, UsageTypeError
-from .sizes import LARGEST, Array, SizeSet
+from .sizes import Array, SizeSet, require_within_limit
 
 #: Steps in their order, as sizes, each with the number of steps in a row that have it.
 Runs = tuple[tuple[int, int], ...]
@@ -133,6 +133,5 @@ def sizes_from(given: Any, name: str, shown: Any = None) -> SizeSet:
 
 def _size(value: Any, name: str) -> int:
     size = positive(value, f"each size in {name}")
-    if size > LARGEST:  # refused at once, even in an endless iterable
-        raise UsageError(f"{name} size {size:,} is past the limit of {LARGEST:,} (2**24): pass a smaller range")
+    require_within_limit(size, name)  # at once, even in an endless iterable
     return size

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .errors import UsageError
-from .sizes import LARGEST, Array, Mask, SizeSet, from_mask, to_mask
+from .sizes import LARGEST, PAST_THE_LIMIT, Array, Mask, SizeSet, from_mask, to_mask
 
 BATCH_AXIS = "batch"
 #: A size for each axis but the batch, by its name.
@@ -133,7 +133,7 @@ def require_small_enough(sizes: Mapping[str, SizeSet]) -> None:
     if count > LARGEST:
         product = " by ".join(f"{len(each):,} of {name}" for name, each in sizes.items())
         raise UsageError(
-            f"the grid has {count:,} points ({product}), which is past the limit of {LARGEST:,} (2**24): pass fewer "
+            f"the grid has {count:,} points ({product}), which {PAST_THE_LIMIT}: pass fewer "
             "batch sizes, a range with a step, or one name for dimensions that are always equal"
         )
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from .errors import UsageError
 
 LARGEST = 2**24
+PAST_THE_LIMIT = f"is past the limit of {LARGEST:,} (2**24)"
 Array = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -161,8 +162,13 @@ def to_mask(sizes: SizeSet, length: int) -> Mask:
 def _require_supported(smallest: int, largest: int) -> None:
     if smallest < 1:
         raise UsageError(f"batch sizes must be positive, got {smallest}: pass sizes from 1 up, such as batch=256")
-    if largest > LARGEST:
-        raise UsageError(f"batch size {largest:,} is past the limit of {LARGEST:,} (2**24): pass a smaller range")
+    require_within_limit(largest, "batch")
+
+
+def require_within_limit(size: int, name: str) -> None:
+    """`name` is that of the argument, for the error."""
+    if size > LARGEST:
+        raise UsageError(f"{name} size {size:,} {PAST_THE_LIMIT}: pass a smaller range")
 
 
 def _pack(sizes: Iterable[int]) -> int:

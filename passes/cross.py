@@ -75,6 +75,6 @@ def _meant_axis(study: Study, call: Call) -> int:
 def _with_its_axis(study: Study, call: Call, written: Written) -> Written:
     calls = list(instances(study, call))
     if any(each.argument(2, "dim") is not None for _, each in calls):
-        raise LookupError("the instances of this line need different edits: some are given their dim")
+        raise Edit.conflict("some are given their dim")
     wishes = [spellings(_meant_axis(mode, each), each.inputs[0].rank) for mode, each in calls]
     return written.with_operand(2, "dim", one_for_all(wishes, "dim={}".format))

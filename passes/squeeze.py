@@ -241,7 +241,7 @@ def _with_named_axes(study: Study, call: Call, written: Written) -> Written:
 
     harmless = [list(filter(is_harmless, each)) for each in wishes]
     if not all(harmless):
-        raise LookupError("the instances of this line need different edits: one must keep an axis that another drops")
+        raise Edit.conflict("one must keep an axis that another drops")
     return written.with_arguments("dim", _spell(one_for_all(harmless, lambda axes: f"{call.name}({_spell(axes)})")))
 
 

@@ -30,10 +30,12 @@ from ..run.locate import caller, raised_at
 from ..source import syntax
 
 _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is a training loop
+_MOST_NAMES = 12  # that an error offers
 _MAIN_GUARD = 'move that code under `if __name__ == "__main__":`'
 _folders: list[str] = []  # that were put on the path for the present model
 _aliases: dict[str, str] = {}  # the names that its files got in place of their own, which were taken
-_earlier: list[set[str]] = []  # the packages that were imported when each model of this process began
+_first_packages: set[str] = set()  # those that were imported when this process began its first model
+_left_behind: set[str] = set()  # those that earlier models have imported since, and that were not forgotten
 
 
 class _Trains(BaseException):
@@ -44,7 +46,10 @@ class _Trains(BaseException):
 def fresh(folder: str, roots: Sequence[str], edited: Mapping[str, bytes] | None = None) -> Iterator[None]:
     """Whatever is imported from the project inside is forgotten afterwards. `edited` stands in for those files."""
     packages = {name for name in sys.modules if "." not in name}
-    _earlier.append(packages)
+    if not _first_packages:
+        _first_packages.update(packages)
+    _left_behind.clear()
+    _left_behind.update(packages - _first_packages)
     start = os.getcwd()
     with mock.patch.object(sys, "path", [*sys.path, *roots]), mock.patch.dict(os.environ), settings.restored():
         os.chdir(folder)
@@ -103,23 +108,29 @@ def _standing_in(edited: Mapping[str, bytes]) -> Iterator[None]:
 def attribute(reference: str) -> Any:
     """The object that `package.module:name` or `path/to/file.py:name` names."""
     where, _, name = reference.rpartition(":")
-    value: Any = _module(where)
-    for part in name.split("."):
-        if not hasattr(value, part):
-            known = [n for n, v in getattr(value, "__dict__", {}).items() if callable(v) and not n.startswith("_")]
-            raise UsageError(f"{where} has no attribute {name!r}; it has {', '.join(known[:12]) or 'nothing callable'}")
-        value = getattr(value, part)
-    return value
+    return _look_up(_module(where), where, name)
 
 
-def assignment_of(reference: str) -> Location:
-    """The last line that gives the name its value, or else the first of its file."""
+def attribute_with_location(reference: str) -> tuple[Any, Location]:
+    """Also the last line that gives the name its value, or else the first of its file."""
     where, _, name = reference.rpartition(":")
-    path = getattr(_module(where), "__file__", None) or where
+    module = _module(where)
+    path = getattr(module, "__file__", None) or where
     file = syntax.read(path) if not is_installed(path) else None
     assignments = [node for node in file.tree.body if isinstance(node, ast.Assign)] if file else []
     lines = [node.lineno for node in assignments if name in map(syntax.dotted_name, node.targets)]
-    return Location(path, lines[-1] if lines else 1)
+    return _look_up(module, where, name), Location(path, lines[-1] if lines else 1)
+
+
+def _look_up(module: ModuleType, where: str, name: str) -> Any:
+    value: Any = module
+    for part in name.split("."):
+        if not hasattr(value, part):
+            known = [n for n, v in getattr(value, "__dict__", {}).items() if callable(v) and not n.startswith("_")]
+            offer = ", ".join(known[:_MOST_NAMES]) or "nothing callable"
+            raise UsageError(f"{where} has no attribute {name!r}; it has {offer}")
+        value = getattr(value, part)
+    return value
 
 
 def with_place(error: BaseException) -> str:
@@ -166,8 +177,7 @@ def _refusing_to_train() -> Iterator[None]:
 
 
 def _add_to_path(*folders: Path) -> None:
-    left_behind = _earlier[-1] - _earlier[0] if _earlier else ()
-    for name, folder in itertools.product(left_behind, folders):
+    for name, folder in itertools.product(_left_behind, folders):
         if (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
             # The supervisor answers this with a new worker.
             raise UsageError(f"an earlier model has imported another {name} than the one in {folder}")

@@ -126,12 +126,11 @@ def _is_plain_attribute(source: str, name: str) -> bool:
 
 
 def _from_code(reference: str, args: list[Any], kwargs: dict[str, Any]) -> Loaded:
-    value = attribute(reference)
+    value, origin = importing.attribute_with_location(reference)
     if isinstance(value, nn.Module):
         if args or kwargs:
             raise UsageError(f"{reference} is already a model, so it takes no --arg")
-        return Loaded(value, origin=importing.assignment_of(reference))
-    origin = importing.assignment_of(reference)
+        return Loaded(value, origin=origin)
     if callable(value):
         origin = definition(value.__init__ if inspect.isclass(value) else value, origin)
         value = _called(reference, value, args, kwargs)

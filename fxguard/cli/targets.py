@@ -15,7 +15,7 @@ from . import arguments, config
 from .config import Config, Section
 from .request import Request
 
-_REFERENCES = ("model", "loader", "loss", "step", "rules")
+_REFERENCES = ("loader", "loss", "step", "rules")
 #: A flag that is given at one level sets these aside at the levels below it, since they could not go together.
 _REPLACES = {"inputs": ("loader", "dims"), "loader": ("inputs", "example_size"), "loss": ("step",), "step": ("loss",)}
 _NO_MODELS = (

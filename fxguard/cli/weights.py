@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import UsageError, describe
+from ..report import words
 from . import checkpoint
 
 #: What torch.compile and the parallel wrappers put before the keys of what they wrap, at any depth.
@@ -53,7 +54,7 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
         detail = " ".join(" ".join(str(error).splitlines()[1:]).split()) or describe(error)
         raise UsageError(f"the weights in {path!r} do not match the model: {detail[:_LONGEST_DETAIL]}") from error
     note = f"Weights: {match.place} in {path}." if match.place else f"Weights: {path}."
-    return [f"{note} The model has no use for {_listed(foreign)}." if foreign else note]
+    return [f"{note} The model has no use for {words.listed(foreign, _MOST_NAMES)}." if foreign else note]
 
 
 def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
@@ -117,7 +118,7 @@ def _chosen(matches: list[_Match], wanted: Mapping[str, Any], path: str, key: st
         return len(names), match.place == key, _is_usual(match.place), fitting
 
     most = max(rank(match)[0] for match in matches)
-    places = _listed([match.place for match in matches if rank(match)[0] == most and match.place])
+    places = words.listed([match.place for match in matches if rank(match)[0] == most and match.place], _MOST_NAMES)
     if key is not None:
         matches = [match for match in matches if f".{key.strip('.')}." in f".{match.place}."]
         if not matches:
@@ -148,8 +149,3 @@ def _with_tied(state: dict[str, Any], wanted: Mapping[str, Any]) -> OrderedDict[
     """safetensors stores a tensor that the model has twice under one of its names."""
     stored = {id(wanted[name]): value for name, value in state.items() if isinstance(wanted.get(name), torch.Tensor)}
     return OrderedDict({name: stored[id(own)] for name, own in wanted.items() if id(own) in stored} | state)
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

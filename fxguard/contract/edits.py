@@ -28,3 +28,8 @@ class Edit:
     #: True if this is the one right behaviour, so that `fxguard fix` may write it. `write` then declines by raising
     #: LookupError with the reason.
     is_fix: bool = False
+
+    @staticmethod
+    def conflict(detail: str) -> LookupError:
+        """What `write` raises for a line that runs in several places, which no one edit suits."""
+        return LookupError(f"the instances of this line need different edits: {detail}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -59,8 +58,7 @@ class Accepting:
 
 
 def _comments(path: str) -> Sequence[Acceptance]:
-    linecache.checkcache(path)
-    text = "".join(linecache.getlines(path))
+    text = syntax.text_of(path)
     return acceptances.comments(path, text) if "fxguard" in text.lower() and syntax.read(path) else ()
 
 

@@ -55,9 +55,8 @@ def without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
     def settled(finding: Finding) -> Finding:
         for change in finding.changes:
             if len(wanted := texts[replace(change, new="")]) > 1:
-                listed = " and ".join(map(_on_one_line, sorted(wanted)))
-                reason = f"the instances of this line need different edits: {listed}"
-                return replace(finding, changes=(), not_edited=reason)
+                conflict = Edit.conflict(" and ".join(map(_on_one_line, sorted(wanted))))
+                return replace(finding, changes=(), not_edited=str(conflict))
         return finding
 
     return list(map(settled, findings))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..batches import runs_of
 from ..grid import spell_point
@@ -21,6 +21,7 @@ from .region import Region, describe
 
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
 _MOST_ROWS = 12
+_MOST_MODULES = 6  # besides the first
 _MOST_RUNS = 5  # of equal sizes, in a sequence
 
 
@@ -109,7 +110,7 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
         lines.append(("built at", str(finding.built)))
     lines += [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
     if len(finding.modules) > 1:
-        lines.append(("also in", ", ".join(finding.modules[1:7]) + ", …" * (len(finding.modules) > 7)))
+        lines.append(("also in", _cut_short(finding.modules[1:], _MOST_MODULES)))
     if finding.sequence:
         lines.append(("steps", "; ".join(filter(None, (_sequence(finding.sequence), finding.occasion)))))
     else:
@@ -145,8 +146,12 @@ def _rows(rows: tuple[int, ...]) -> str:
         return f"row {rows[0]} of the example shows it" if rows else ""
     if len(set(rows)) == 1:
         return f"a batch of {len(rows)} rows like row {rows[0]} of the example shows it"
-    listed = ", ".join(map(str, rows[:_MOST_ROWS])) + ", …" * (len(rows) > _MOST_ROWS)
-    return f"a batch of the example's rows {listed} shows it"
+    return f"a batch of the example's rows {_cut_short(rows, _MOST_ROWS)} shows it"
+
+
+def _cut_short(items: Sequence[object], most: int) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown}, …" if len(items) > most else shown
 
 
 def changed_lines(finding: Finding) -> list[str]:
@@ -240,6 +245,12 @@ def parity_summary(report: Results) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """As in "a, b and 3 more"."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:

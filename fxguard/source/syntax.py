@@ -127,8 +127,13 @@ class Expression(NamedTuple):
 
 def read(path: str) -> File | None:
     """None if there is no such text, as in a REPL, or if it is no Python any more."""
+    return _parsed(path, text_of(path))
+
+
+def text_of(path: str) -> str:
+    """As a traceback would show it now. Empty if there is none."""
     linecache.checkcache(path)
-    return _parsed(path, "".join(linecache.getlines(path)))
+    return "".join(linecache.getlines(path))
 
 
 @functools.lru_cache(maxsize=64)

@@ -26,7 +26,7 @@ def one_for_all(wishes: Sequence[Sequence[T]], spell: Callable[[T], str]) -> T:
         if all(spelling in others for others in wishes):
             return spelling
     wanted = dict.fromkeys(spell(spellings[0]) for spellings in wishes)
-    raise LookupError(f"the instances of this line need different edits: {' and '.join(wanted)}")
+    raise Edit.conflict(" and ".join(wanted))
 
 
 def spellings(axis: int, rank: int) -> list[int]:

@@ -103,7 +103,7 @@ def test_a_worker_is_spoilt_by_a_patch_of_torch_or_a_global_hook(owner, monkeypa
 
 
 def test_a_package_that_an_earlier_model_imported_does_not_stand_in_for_the_projects_own(monkeypatch):
-    monkeypatch.setattr(importing, "_earlier", [set(sys.modules) - {"yaml"}])
+    monkeypatch.setattr(importing, "_first_packages", set(sys.modules) - {"yaml"})
     write("vendored/yaml/__init__.py", "")
     forward("return x", name="vendored/net.py")
     with importing.fresh(".", ()), pytest.raises(fxguard.UsageError, match="another yaml"):
