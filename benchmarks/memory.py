@@ -12,7 +12,35 @@ from torchvision.models import get_model
 import fxguard
 from fxguard.core import tree
 
-MODELS = {"resnet50": {}, "deeplabv3_resnet50": {"weights_backbone": None}, "vit_b_16": {}}
+
+class Experts(nn.Module):
+    """Sends each image to one of two ResNets. Its shapes follow its data, so fake tensors cannot run it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.experts = nn.ModuleList(get_model("resnet18") for _ in range(2))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        is_bright = images.mean((1, 2, 3)) > 0
+        logits = images.new_zeros(len(images), 1000)
+        for expert, chosen in zip(self.experts, (is_bright, ~is_bright), strict=True):
+            if chosen.any():
+                logits[chosen] = expert(images[chosen])
+        return logits
+
+
+MODELS = {
+    "resnet50": lambda: get_model("resnet50"),
+    "deeplabv3_resnet50": lambda: get_model("deeplabv3_resnet50", weights_backbone=None),
+    "vit_b_16": lambda: get_model("vit_b_16"),
+    "two resnet18 as experts": Experts,
+}
+
+
+def images(size: int, device: str = "cpu") -> torch.Tensor:
+    """Bright and dark by turns."""
+    brightness = 0.5 - torch.arange(size, device=device) % 2
+    return torch.randn(size, 3, 224, 224, device=device).add_(brightness.view(-1, 1, 1, 1))
 
 
 def wide(frozen=False):
@@ -40,7 +68,7 @@ def measured_peak(name, size, device):
     """The allocator's own peak over two Adam steps, from building the model on."""
 
     def work():
-        model, x = get_model(name, **MODELS[name]).to(device), torch.randn(size, 3, 224, 224, device=device)
+        model, x = MODELS[name]().to(device), images(size, device)
         optimizer = torch.optim.Adam(model.parameters(), foreach=True)
         for _ in range(2):
             train(model, x, optimizer)
@@ -57,10 +85,9 @@ def measured_peak(name, size, device):
 
 
 def estimates(device, memory):
-    for name, options in MODELS.items():
-        example = torch.randn(2, 3, 224, 224)
+    for name, build in MODELS.items():
         report = fxguard.check(
-            get_model(name, **options), example, batch=[2], mode="train", device=device, memory=memory, optimizer="adam"
+            build(), images(2), batch=[2], mode="train", device=device, memory=memory, optimizer="adam"
         )
         size = report.memory.largest_batch
         ratio = report.memory.peak / measured_peak(name, size, device)

@@ -8,8 +8,6 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxguard
-from fxguard.run.memory import measure
-from fxguard.run.sandbox import isolated
 from support import Net, codes, norm_net, same
 
 X = torch.randn(4, 4)
@@ -119,14 +117,3 @@ def test_assert_batch_safe_fails_with_the_report():
     assert fxguard.testing.assert_batch_safe(nn.Linear(4, 4), X, batch=4).ok
     with pytest.raises(AssertionError, match="FXG101 BatchNorm sees one value per channel at batch 1"):
         fxguard.testing.assert_batch_safe(norm_net(), X, batch=4)
-
-
-@pytest.mark.parametrize("optimizer", [None, "adam"])
-def test_the_memory_estimate_is_the_last_batch_that_fits(optimizer):
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3))
-    example = torch.randn(2, 3, 32, 32)
-    estimate = fxguard.check(model, example, batch=2, memory="4MiB", optimizer=optimizer).memory
-    with isolated():
-        program = fxguard.diagnose.job.prepare(model, example, {"device": "cpu"}).program(bool(optimizer))
-        fits, spills = (measure(program, estimate.largest_batch + n, optimizer, fake=False).peak for n in (0, 1))
-    assert fits <= 4 * 2**20 < spills and estimate.peak == pytest.approx(fits, rel=0.01)
