@@ -32,8 +32,8 @@ class BatchNorm(Rule):
 
     The setting `gradient` says what flows back to the single value. `"pass"` lets the gradient through, which a layer
     trained at batch 1 needs. `"stop"` gives zeros, which suits a stray last batch: its gradient is not centred like
-    the others', and can halve accuracy just before validation. `"auto"`, the default, stops it if the layer saw a
-    real batch within its last 8 training calls.
+    the others', is several times as large, and can undo the training just before validation. `"auto"`, the default,
+    stops it if the layer saw a real batch within its last 8 training calls. docs/batch-norm.md has the measurements.
 
     To do without a patch, build the layer from `fxguard.nn`, whose `BatchNorm1d`, `2d` and `3d` have this repair in
     them.
