@@ -50,6 +50,8 @@ benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/axes.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/batch_norm.py
+	$(BIN)/python benchmarks/other_tools.py
 	$(BIN)/python benchmarks/architectures.py
 
 docs: $(VENV)/.ready
