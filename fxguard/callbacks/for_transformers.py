@@ -79,8 +79,10 @@ class _StepOfTrainer(Step):
         return getattr(type(self.trainer), self.describe(training))
 
     def left_out(self, model: nn.Module) -> list[str]:
-        is_own = _has_own_training_step(self.trainer)
-        return ["callbacks", "code that waits for a later global_step", *["the trainer's own training_step"] * is_own]
+        parts = ["callbacks", "code that waits for a later global_step"]
+        if _has_own_training_step(self.trainer):
+            parts.append("the trainer's own training_step")
+        return parts
 
     def __call__(self, model: nn.Module, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         batch, trainer = copy.copy(args[0]), copy.copy(self.trainer)  # `compute_loss` may take the labels out

@@ -78,7 +78,8 @@ class Guard:
         model = private.uncompiled(model)
         own = self._outcome(model, task)
         outcomes = _of_all_ranks(own)
-        self.reports += [own.report] if own.report else []
+        if own.report:
+            self.reports.append(own.report)
         reports = [outcome.report for outcome in outcomes if outcome.report]
         for report in reports:
             if fails_anywhere(report) or not report.parity_holds:
@@ -139,8 +140,8 @@ def _united(plans: list[Plan]) -> Plan:
 def _tell(task: Task, reports: list[Report], obstacle: str) -> None:
     if obstacle:
         warnings.warn(f"fxguard did not check {task.name}: {obstacle}", RuntimeWarning, stacklevel=2)
-    for report in [report for report in reports if undecided_anywhere(report)][:1]:
-        message = f"fxguard left {task.name} undecided {words.undecided(report)}"
+    if undecided := next(filter(undecided_anywhere, reports), None):
+        message = f"fxguard left {task.name} undecided {words.undecided(undecided)}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    for report in [report for report in reports if report.findings][:1]:
-        _log.warning("fxguard checked %s.\n\n%s", task.name, report)
+    if with_findings := next((report for report in reports if report.findings), None):
+        _log.warning("fxguard checked %s.\n\n%s", task.name, with_findings)

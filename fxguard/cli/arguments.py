@@ -75,7 +75,7 @@ def _batch(flags: dict[str, Any]) -> dict[str, Any]:
     if flags["dataset_size"]:
         if not isinstance(sizes, int):
             raise UsageError("--dataset-size needs the run's one batch size: pass --batch, such as --batch 128")
-        ranks = flags["replicas"] or 1 if flags["distributed"] else 1
+        ranks = (flags["replicas"] or 1) if flags["distributed"] else 1
         options["batch"] = Epoch(flags["dataset_size"], sizes, flags["drop_last"], ranks)
     elif flags["drop_last"]:
         raise UsageError("--drop-last describes an epoch: pass --dataset-size too")

@@ -63,8 +63,8 @@ def _model(entry: Any, where: str) -> Section:
     table = {"model": entry} if isinstance(entry, str) else entry
     if not isinstance(table, dict):
         raise UsageError(f'{where}: write a table with a key such as model = "nets.py:build", not {entry!r}')
-    for key in table.keys() & _OF_THE_OUTPUT.keys():
-        raise UsageError(f"{where}: {key!r} is for all models together, so move it up under [tool.fxguard]")
+    if misplaced := [key for key in table if key in _OF_THE_OUTPUT]:
+        raise UsageError(f"{where}: {misplaced[0]!r} is for all models together, so move it up under [tool.fxguard]")
     section = _section(table, _OF_A_MODEL, "model", where)
     if not isinstance(table.get("model"), str) or not table["model"].strip():
         raise UsageError(f'{where}: it needs a key such as model = "nets.py:build"')

@@ -129,8 +129,10 @@ def _original(request: Request, loaded: Loaded, diagnosis: Diagnosis, report: Re
 
 def _models_that_import(files: set[str], requests: Sequence[Request], send: Send) -> tuple[list[_Original], list[str]]:
     """Also gives a remark on each model that cannot be asked."""
+    if not files:
+        return [], []
     found, unheard = [], []
-    for request in requests if files else ():
+    for request in requests:
         try:
             with serving.built(request, send) as loaded, isolated():
                 if files.isdisjoint(importing.project_modules().values()):

@@ -71,8 +71,9 @@ def project_modules() -> dict[str, str]:
     for name, module in list(sys.modules.items()):
         space = vars(module) if isinstance(module, ModuleType) else {}
         file, spec = space.get("__file__"), space.get("__spec__")
-        folders = [] if file or spec is None else list(spec.submodule_search_locations or ())
-        place = file if isinstance(file, str) and file.endswith(".py") else folders[0] if folders else None
+        place = file if isinstance(file, str) and file.endswith(".py") else None
+        if not file and spec is not None:  # a package with no __init__.py
+            place = next(iter(spec.submodule_search_locations or ()), None)
         if place and not is_installed(place):
             found[name] = os.path.realpath(place)
     return found

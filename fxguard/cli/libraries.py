@@ -24,6 +24,9 @@ _MEANINGS = {
     **dict.fromkeys(("frames", "t", "time"), (("frames",), ("length",))),
 }
 _IMAGES = "batch _ height width"
+_TEXT_LENGTH, _MOST_WORDS = 16, 100
+_SPECIAL_TOKENS = 3  # the lowest ids usually pad, start or end a text
+_CLIP_LENGTH = 16000  # a second of speech
 
 
 class Built(NamedTuple):
@@ -128,24 +131,23 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     side = getattr(vision, "image_size", 224)
     shapes = {
         "pixel_values": lambda: (getattr(vision, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side)),
-        "input_values": lambda: (16000,),
+        "input_values": lambda: (_CLIP_LENGTH,),
         "input_features": lambda: (config.num_mel_bins, 2 * config.max_source_positions),
     }
-    names = [
-        model.main_input_name,
-        *["decoder_input_ids"] * ("decoder_input_ids" in inspect.signature(model.forward).parameters),
-    ]
+    names = [model.main_input_name]
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        names.append("decoder_input_ids")
     if hasattr(config, "text_config") and hasattr(model, "text_model"):
         names = ["input_ids", "pixel_values"]
     if not all(n in shapes or n.endswith("input_ids") for n in names):
         return Built(model)
-    words = min(getattr(config, "vocab_size", 100), 100)
+    words = min(getattr(config, "vocab_size", _MOST_WORDS), _MOST_WORDS)
+
+    def tokens(size: int) -> torch.Tensor:
+        return torch.randint(min(_SPECIAL_TOKENS, words - 1), words, (size, _TEXT_LENGTH))
 
     def example(size: int) -> Any:
-        return {
-            n: torch.rand(size, *shapes[n]()) if n in shapes else torch.randint(min(3, words - 1), words, (size, 16))
-            for n in names
-        }
+        return {n: torch.rand(size, *shapes[n]()) if n in shapes else tokens(size) for n in names}
 
     patterns = {"pixel_values": _IMAGES, "input_features": "batch _ length", "decoder_input_ids": "batch _"}
     return Built(model, example, {name: patterns.get(name, "batch length") for name in names})

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import UsageError
 from ..sizes import LARGEST
 
+_BEFORE_A_NAME = r"(?=[A-Za-z_]\w*\s*=)"  # as in `mask=`
 _BATCH = ("b", "n", "batch", "-1", "none", "?")
 _DTYPES = {
     **{name: name for name in ("float16", "bfloat16", "float32", "float64", "bool")},
@@ -75,7 +76,8 @@ def axes(texts: list[str], specs: list[InputSpec]) -> dict[str, int | list[range
     """By name, spelt as in the shapes. If there are shapes, they must have just these axes."""
     in_shapes = {length.lower(): length for spec in specs for length in spec.shape if isinstance(length, str)}
     found = {}
-    for piece in (piece for text in texts for piece in re.split(r"[,;\s]\s*(?=[A-Za-z_]\w*\s*=)", text.strip())):
+    pieces = [piece for text in texts for piece in re.split(rf"[,;\s]\s*{_BEFORE_A_NAME}", text.strip())]
+    for piece in pieces:
         name, _, rest = (part.strip() for part in piece.partition("="))
         if not name.isidentifier() or not rest:
             raise UsageError(f"cannot read --axis {piece!r}: write NAME=SIZES, as in S=32-512")
@@ -88,7 +90,7 @@ def axes(texts: list[str], specs: list[InputSpec]) -> dict[str, int | list[range
             raise UsageError(f"the axis {name!r} is given twice")
         found[name] = sizes(rest, name)
     for spec in specs:
-        for name in (length for length in spec.shape if isinstance(length, str) and length not in found):
+        if name := next((length for length in spec.shape if isinstance(length, str) and length not in found), ""):
             raise UsageError(
                 f"{name!r} in {spec.text!r} is an axis with no sizes: pass them, as in --axis {name}=32-512, or write "
                 "a number in its place"
@@ -98,16 +100,19 @@ def axes(texts: list[str], specs: list[InputSpec]) -> dict[str, int | list[range
 
 def inputs(texts: list[str], batch_dim: int | None) -> list[InputSpec]:
     # Between inputs: a semicolon, the start of a name, or a gap after a complete shape.
-    gap = r";|[,\s]\s*(?=[A-Za-z_]\w*\s*=)|(?<=[)\]])\s*,?\s*(?=[(\[])"
-    pieces = [piece.strip() for text in texts for piece in re.split(gap, text)]
-    pieces = [
-        p for piece in pieces for p in (piece.split() if re.fullmatch(r"\S*\w[x:]\w\S*(\s+\w\S*)+", piece) else [piece])
-    ]
+    gap = rf";|[,\s]\s*{_BEFORE_A_NAME}|(?<=[)\]])\s*,?\s*(?=[(\[])"
+    parts = [part.strip() for text in texts for part in re.split(gap, text)]
+    pieces = [piece for part in parts for piece in _at_spaces(part)]
     found = [_input(piece.rstrip(","), batch_dim) for piece in pieces if piece or len(pieces) == 1]
     names = [spec.name for spec in found if spec.name]
     if len(set(names)) < len(names):
         raise UsageError(f"the input {max(names, key=names.count)!r} is given twice")
     return found
+
+
+def _at_spaces(text: str) -> list[str]:
+    """`3x8 4x8` is two shapes, where `3 8` and `3 x 8` are one."""
+    return text.split() if re.fullmatch(r"\S*\w[x:]\w\S*(\s+\w\S*)+", text) else [text]
 
 
 def _input(text: str, batch_dim: int | None) -> InputSpec:
@@ -123,7 +128,8 @@ def _input(text: str, batch_dim: int | None) -> InputSpec:
     if not shape or shape.count(None) > 1 or (name and not name.strip().isidentifier()):
         raise UsageError(f"cannot read {text!r} as an input: write 3x224x224, Bx3x224x224 or input_ids=128:int64")
     dtype, below, fixed = "float32", 2, False
-    for suffix in (s.lower().removeprefix("torch.") for s in suffixes):
+    for written in suffixes:
+        suffix = written.lower().removeprefix("torch.")
         if suffix == "fixed":
             fixed = True
         elif suffix.isdecimal() and int(suffix):

@@ -91,7 +91,7 @@ def is_spoilt(before: dict[tuple[object, str], object]) -> bool:
 
 def _about_shapes(request: Request) -> str:
     text = f" The inputs were {'; '.join(map(str, request.inputs))}." if request.inputs else ""
-    for spec in [s for s in request.inputs if not s.marked and len(s.shape) > 2][:1]:
+    if spec := next((s for s in request.inputs if not s.marked and len(s.shape) > 2), None):
         lengths = [str(n) for n in spec.shape if n is not None]
         text += (
             f" A shape without B is one sample, and the batch axis is added to it: if the {lengths[0]} in "

@@ -92,7 +92,9 @@ class Command:
 
 
 def _unset(value: Any) -> Any:
-    return () if isinstance(value, tuple) else False if isinstance(value, bool) else None
+    if isinstance(value, tuple):
+        return ()
+    return False if isinstance(value, bool) else None
 
 
 def _from(folder: Path, name: str, value: Any) -> Any:

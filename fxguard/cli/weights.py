@@ -61,9 +61,10 @@ def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any,
     """Each mapping that holds tensors, at any depth."""
     if isinstance(node, Mapping) and any(isinstance(value, torch.Tensor) for value in node.values()):
         yield place, node
-    items = node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, (list, tuple)) else ()
-    for name, value in items:
-        yield from _state_dicts(value, f"{place}{name}.")
+    if isinstance(node, (Mapping, list, tuple)):
+        items = node.items() if isinstance(node, Mapping) else enumerate(node)
+        for name, value in items:
+            yield from _state_dicts(value, f"{place}{name}.")
 
 
 def _matches(place: str, stored: Mapping[Any, Any], wanted: Mapping[str, Any]) -> Iterator[_Match]:
@@ -76,7 +77,8 @@ def _matches(place: str, stored: Mapping[Any, Any], wanted: Mapping[str, Any]) -
     own = {_bare(name): name for name in wanted}
     own_paths = {_bare(f"{path}.".lstrip(".")): path for path in getattr(wanted, _VERSIONS, {})}
     children = sorted({f"{name.partition('.')[0]}." for name in own if "." in name and not name[0].isdecimal()})
-    for prefix, child in (*((prefix, "") for prefix in _prefixes(state, set(own))), *(("", each) for each in children)):
+    readings = [(prefix, "") for prefix in _prefixes(state, set(own))] + [("", child) for child in children]
+    for prefix, child in readings:
         found = _renamed(state, prefix, child, own)
         if found.keys() & wanted.keys() or not (prefix or child):
             paths = {_bare(f"{path}.".lstrip(".")): version for path, version in (versions or {}).items()}
@@ -124,9 +126,8 @@ def _chosen(matches: list[_Match], wanted: Mapping[str, Any], path: str, key: st
         if not matches:
             raise UsageError(f"{path!r} has no weights under {key!r}: pass {places or 'no --weights-key'}")
     best = max(matches, key=rank)
-    if most and not all(
-        _is_equal(best.state, other.state) for other in matches if other is not best and rank(other) == rank(best)
-    ):
+    rivals = [other for other in matches if other is not best and rank(other) == rank(best)]
+    if most and not all(_is_equal(best.state, rival.state) for rival in rivals):
         raise UsageError(f"{path!r} has several copies of the weights: choose among {places} with --weights-key")
     return best
 

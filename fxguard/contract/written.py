@@ -104,9 +104,8 @@ class Written:
         found = []
         for arm in map(ast.unparse, arms(ast.parse(f"({self.text})", mode="eval").body)):
             assigned = [origin for name, origin in self.assignments if name == arm]
-            found += [each for each in assigned if arm not in re.findall(r"[\w.]+", each.text)] or [
-                Origin(arm, self.lines)
-            ]
+            fresh = [each for each in assigned if arm not in re.findall(r"[\w.]+", each.text)]
+            found += fresh or [Origin(arm, self.lines)]
         return found
 
     def then(self, text: str) -> Written:

@@ -103,7 +103,9 @@ def _find_calls(body: Bytecode) -> Iterator[_Call]:
 def _loaded_name(load: Instr | None) -> str:
     arg: Any = load.arg if load is not None else None
     arg = arg[-1] if isinstance(arg, tuple) and arg else arg
-    return arg if isinstance(arg, str) else arg.name if hasattr(arg, "name") and not isinstance(arg, int) else "()"
+    if isinstance(arg, str):
+        return arg
+    return arg.name if hasattr(arg, "name") and not isinstance(arg, int) else "()"
 
 
 # Keyed by id, since code objects compare by content. Each entry keeps its code alive.

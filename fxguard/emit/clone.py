@@ -110,7 +110,9 @@ class _Cloner:
         if name == private.BUFFERS and table:
             return BufferView(table)
         result = copy.copy(self.container(table, 0))
-        for key, hook in table.items() if name in private.CALL_HOOKS else ():
+        if name not in private.CALL_HOOKS:
+            return result
+        for key, hook in table.items():
             # torch finds its own hooks, such as pruning's, by their type.
             is_torchs = type(hook).__module__.startswith("torch.")
             if result[key] is hook and not is_torchs and type(hook) is not InheritedHook:

@@ -100,8 +100,9 @@ class PatchedModule(Unregistered, fx.GraphModule):
         if any(carries_repairs(module) or swapped_layers(module) for module in self.modules()):
             refuse_scripting()
         twin = clone(self)
-        for table in (vars(module)[name] for module in twin.modules() for name in private.CALL_HOOKS):
-            InheritedHook.unwrap_all(table)
+        for module in twin.modules():
+            for name in private.CALL_HOOKS:
+                InheritedHook.unwrap_all(vars(module)[name])
         return getattr(twin, "__prepare_scriptable__", lambda: twin)()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -183,10 +184,11 @@ def adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
     """Make `built` the module's graph."""
     base, state = type_before_parametrizations(module), vars(module)
     added = {key: value for key, value in private.graph_module_state().items() if not _has_own(module, key)}
-    if meta is not None and meta.of_module is not None:
-        added["meta"] = dict(meta.of_module)
-    for node in built.graph.nodes if meta else ():
-        node.meta = {**meta.of_nodes.get(node.name, {}), **node.meta}  # type: ignore[union-attr]
+    if meta is not None:
+        if meta.of_module is not None:
+            added["meta"] = dict(meta.of_module)
+        for node in built.graph.nodes:
+            node.meta = {**meta.of_nodes.get(node.name, {}), **node.meta}
     cls = derive(base, _class_body(module, base, built), PatchedModule)
     object.__setattr__(module, "__class__", parametrized_as(module, cls))
     state.update({**added, ADDED: tuple(added), private.GRAPH: built.graph})

@@ -30,12 +30,14 @@ def carries_repairs(layer: nn.Module) -> bool:
 
 def layer_repairs(layer: nn.Module) -> list[Repair]:
     """The repairs that the layer's node stands for: those of one of torch's layers, or of a class derived from one."""
+    if isinstance(layer, fx.GraphModule):
+        return []
     has_stock_forward = any(
         base.__module__.startswith("torch.nn.") and "forward" in vars(base) and base not in (nn.Module, nn.Sequential)
         for base in type(layer).__mro__
     )
     repairs: list[Repair] = []
-    for repair in [] if isinstance(layer, fx.GraphModule) else repairs_in(layer):
+    for repair in repairs_in(layer):
         repairs += repair.repairs if isinstance(repair, InAnyLayer) else [repair]
     if is_stock(layer):
         return repairs

@@ -50,8 +50,9 @@ def gives_super_its_own_class(cls: type) -> bool:
     """Whether a method has `super(type(self), self)` or the like, which never ends in a subclass."""
     own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
     methods = [inspect.unwrap(value) for base in own for value in vars(base).values() if type(value) is FunctionType]
-    for code in (getattr(method, "__code__", None) for method in methods if method.__name__ != "__init__"):
-        if code is not None and "super" in code.co_names:
+    for method in methods:
+        code = getattr(method, "__code__", None)
+        if method.__name__ != "__init__" and code is not None and "super" in code.co_names:
             steps = [step for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")]
             if any(a.argval == "super" and b.argval in ("type", "__class__") for a, b in itertools.pairwise(steps)):
                 return True

@@ -109,7 +109,8 @@ class Tracer:
             if has_default and not is_literal(parameter.default):
                 raise Untraceable(f"has a default for `{name}` that fx cannot write")
             # In fx's code no parameter is keyword-only, so each after the first with a default needs one.
-            default = (parameter.default,) if has_default else (None,) if default else ()
+            if has_default or default:
+                default = (parameter.default if has_default else None,)
             node = self.placeholders[name] = self.graph.create_node("placeholder", name, default)
             if name in _NEEDED_BY_THE_CODE or (node.name != name and node.name in parameters):
                 raise Untraceable(f"has a parameter `{name}`, which the graph's code would mix up with something else")

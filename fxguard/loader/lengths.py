@@ -17,6 +17,7 @@ from ..core.policy import Policy
 from ..grid import BATCH_AXIS, Grid
 from ..sizes import Array, Mask, SizeSet
 from .data import Data
+from .extremes import Shapes
 from .samples import LoaderRaised
 
 Place = tuple[tree.Path, int]  # a tensor of the batch, and one of its dimensions
@@ -98,7 +99,9 @@ class Varying:
         # The chance that all of n samples are among the shortest k is about (k / count) ** n.
         shortest = ordered[np.ceil(len(ordered) * policy.least_chance ** (1 / sizes)).astype(int) - 1]
         longest = np.full(sizes.shape, ordered[-1])
-        for position, size in enumerate(sizes.tolist()) if self._own_batches else ():
+        if not self._own_batches:
+            return shortest, longest
+        for position, size in enumerate(sizes.tolist()):
             if size in self.data.order.sizes:
                 own = [lengths[column] for lengths in self._own_batches.get(size, ())]
                 shortest[position], longest[position] = min(own, default=1), max(own, default=0)
@@ -107,8 +110,11 @@ class Varying:
     @cached_property
     def _own_batches(self) -> dict[int, list[Array]]:
         """By size, the lengths of the batches that the loader is known to yield."""
-        rows, found = {index: row for row, index in enumerate(self.samples)}, dict[int, list[Array]]()
-        for batch in () if self.data.order.is_free else self.data.order.batches:
+        if self.data.order.is_free:
+            return {}
+        rows = {index: row for row, index in enumerate(self.samples)}
+        found: dict[int, list[Array]] = {}
+        for batch in self.data.order.batches:
             if all(index in rows for index in batch):
                 found.setdefault(len(batch), []).append(self.lengths[[rows[index] for index in batch]].max(0))
         return found
@@ -124,11 +130,11 @@ def _at_or_above(seen: Mask, dim: int) -> Mask:
 def varying(data: Data, policy: Policy) -> Varying | None:
     """None if no length varies, or if it is not plain how a batch comes by its lengths."""
     usual = next((shapes for shapes, samples in data.shapes.items() if data.pool[0] in samples), ())
-    places = [(path, dim) for path, shape in usual for dim in range(len(shape))]
+    places = _places(usual)
     samples, rows = list[Any](), list[list[int]]()
     for shapes, indices in data.shapes.items():
         lengths = [length for _, shape in shapes for length in shape]
-        if [(path, dim) for path, shape in shapes for dim in range(len(shape))] == places and all(lengths):
+        if _places(shapes) == places and all(lengths):
             samples += indices
             rows += [lengths] * len(indices)
     columns: dict[tuple[int, ...], list[Place]] = {}
@@ -140,6 +146,10 @@ def varying(data: Data, policy: Policy) -> Varying | None:
     groups = list(columns.values())
     found = Varying(data, dict(zip(_names(groups, dict(usual)), groups, strict=True)), samples, np.array([*columns]).T)
     return _tried_out(found)
+
+
+def _places(shapes: Shapes) -> list[Place]:
+    return [(path, dim) for path, shape in shapes for dim in range(len(shape))]
 
 
 def _names(groups: list[list[Place]], shapes: dict[tree.Path, tuple[int, ...]]) -> list[str]:

@@ -30,9 +30,10 @@ class Measure(NamedTuple):
 def of_tensor(tensor: torch.Tensor) -> Iterator[Measure]:
     count = tensor.numel()
     yield from of_length(count)
-    for axis, length in enumerate(tensor.shape if sum(n > 1 for n in tensor.shape) > 1 else ()):
-        yield Measure(LENGTH, MOST, length, "has the longest axis in {}, of {shape}", axis)
-        yield Measure(LENGTH, LEAST, length, "has the shortest axis in {}, of {shape}", axis)
+    if sum(length > 1 for length in tensor.shape) > 1:  # with one axis, the count is its length
+        for axis, length in enumerate(tensor.shape):
+            yield Measure(LENGTH, MOST, length, "has the longest axis in {}, of {shape}", axis)
+            yield Measure(LENGTH, LEAST, length, "has the shortest axis in {}, of {shape}", axis)
     if not count:
         return
     low, high = _bounds(tensor)

@@ -131,7 +131,8 @@ def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock:
             if number and part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(number)
         for batch in itertools.islice(sampler, most):
-            batches += [plain] if (plain := [_plain(index) for index in batch]) else []
+            if plain := [_plain(index) for index in batch]:
+                batches.append(plain)
             indices -= max(len(plain), 1)
             if indices <= 0 or (clock.left <= 0 and len(batches) > _ALWAYS_READ):
                 return batches, False

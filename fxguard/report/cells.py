@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -46,6 +47,19 @@ class Side:
         cells = np.unique(np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(int)).tolist()
         labels = [self.sizes[-1] if cell == len(self) - 1 else self.sizes[self.edges[cell]] for cell in cells]
         return [(100 * (cell + 0.5) / len(self), f"{label:,}") for cell, label in zip(cells, labels, strict=True)]
+
+
+class Fill(enum.IntEnum):
+    """How many of a cell's sizes are in a set."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+
+def fills(counts: Array, totals: Array) -> Array:
+    """The `Fill` of each cell."""
+    return np.select([counts == totals, counts > 0], [Fill.ALL, Fill.SOME], Fill.NONE)
 
 
 def runs(items: Iterable[T]) -> Iterator[tuple[T, int, int]]:

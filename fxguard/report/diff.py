@@ -37,8 +37,10 @@ def revise(changes: Iterable[Change], earlier: Mapping[str, Revision] | None = N
         by_file.setdefault(os.path.realpath(change.file), []).append(change)
     revisions = dict(earlier or {})
     for file, own in by_file.items():
-        old, current = revisions.get(file) or [Path(file).read_bytes()] * 2
-        revisions[file] = Revision(old, _changed(current, own))
+        if file not in revisions:
+            content = Path(file).read_bytes()
+            revisions[file] = Revision(content, content)
+        revisions[file] = Revision(revisions[file].old, _changed(revisions[file].new, own))
     return revisions
 
 

@@ -13,13 +13,14 @@ import numpy as np
 from ..grid import BATCH_AXIS
 from ..sizes import SizeSet
 from . import groups, words
-from .cells import Side, runs
+from .cells import Fill, Side, fills, runs
 from .gate import Gate
 from .maps import maps
-from .model import Difference, Results
+from .model import Difference, Finding, Results
 
 _MOST_COLUMNS, _SINGLE_COLUMNS, _WIDE_COLUMNS = 257, 16, 111
 _ROWS, _TICKS = 24, 7
+_AT_TOLERANCE, _PER_DECADE, _SHORTEST_BAR = 80, 20, 2.0  # percent of the room for a parity bar
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _section(name: str, report: Results, verbose: bool) -> dict[str, Any]:
 def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, list[_Span]]]]]:
     modules: dict[str, dict[str, SizeSet]] = {}
     for finding in report.findings:
-        state = "warning" if finding.severity == "warning" else "accepted" if finding.is_excused else "fails"
+        state = _state_of(finding)
         for name in finding.modules:
             name = name or report.model
             layers = modules.setdefault(name if name in modules or len(modules) < _ROWS else "(others)", {})
@@ -94,20 +95,27 @@ def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, li
     return [("Before", before), ("After", after)] if report.transformed else [("Modules against batch sizes", before)]
 
 
+def _state_of(finding: Finding) -> str:
+    if finding.severity == "warning":
+        return "warning"
+    return "accepted" if finding.is_excused else "fails"
+
+
 def _spans(state: str, sizes: SizeSet, side: Side) -> Iterator[_Span]:
     hits = np.concatenate([[0], np.cumsum(np.isin(side.sizes, sizes.array()))])
     counts, widths = np.diff(hits[side.edges]), np.diff(side.edges)
-    for fill, start, stop in runs((counts > 0).astype(int) + (counts == widths)):
-        if fill:
+    for fill, start, stop in runs(fills(counts, widths)):
+        if fill == Fill.ALL:
+            yield _Span(start, stop - start, state, f"{state}: {side.extent(start, stop)}")
+        elif fill == Fill.SOME:
             low, high = side.edges[start], side.edges[stop]
-            share = "" if fill == 2 else f" ({hits[high] - hits[low]} of {high - low} sizes)"
-            title = f"{state}: {side.extent(start, stop)}{share}"
-            yield _Span(start, stop - start, state if fill == 2 else f"{state} some", title)
+            share = f"{hits[high] - hits[low]} of {high - low} sizes"
+            yield _Span(start, stop - start, f"{state} some", f"{state}: {side.extent(start, stop)} ({share})")
 
 
 def _share(part: Difference) -> float:
-    """The bar's length in percent: a log scale that reaches the tolerance, from four decades below it, at 80."""
+    """The bar's length in percent: the error over the tolerance, on a log scale."""
     if not part.error:
         return 0.0
     ratio = part.error / part.tolerance if part.tolerance else math.inf
-    return min(max(80 + 20 * math.log10(ratio), 2.0), 100.0)
+    return min(max(_AT_TOLERANCE + _PER_DECADE * math.log10(ratio), _SHORTEST_BAR), 100.0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..grid import BATCH_AXIS, Axis, Grid
 from ..sizes import Mask, SizeSet, union
-from .cells import Side, runs
+from .cells import Fill, Side, fills, runs
 from .model import Regions, Results
 
 _MOST_BATCH_ROWS, _MOST_ROWS, _MOST_COLUMNS = 20, 100, 640
@@ -105,11 +105,10 @@ def _plane(grid: Grid, points: SizeSet, fixed: dict[str, int]) -> Mask:
 
 def _patches(state: str, plane: Mask, rows: Side, columns: Side) -> Iterator[Patch]:
     counts = np.add.reduceat(np.add.reduceat(plane, rows.edges[:-1], 0, int), columns.edges[:-1], 1)
-    is_full = counts == np.outer(np.diff(rows.edges), np.diff(columns.edges))
-    fills = (counts > 0).astype(int) + is_full
-    for row, top, bottom in runs(map(tuple, fills.tolist())):
+    totals = np.outer(np.diff(rows.edges), np.diff(columns.edges))
+    for row, top, bottom in runs(map(tuple, fills(counts, totals).tolist())):
         for fill, left, right in runs(row):
-            if fill:
-                some = "" if is_full[top, left] else " some"
-                title = f"{state}{some and ' in part'}: {rows.extent(top, bottom)}, {columns.extent(left, right)}"
-                yield Patch(left, len(rows) - bottom, right - left, bottom - top, state + some, title)
+            if fill != Fill.NONE:
+                style, label = (state, state) if fill == Fill.ALL else (f"{state} some", f"{state} in part")
+                title = f"{label}: {rows.extent(top, bottom)}, {columns.extent(left, right)}"
+                yield Patch(left, len(rows) - bottom, right - left, bottom - top, style, title)

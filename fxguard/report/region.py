@@ -117,7 +117,8 @@ def _as_one_box(grid: Grid, points: SizeSet, care: SizeSet) -> str:
 def _as_a_product(grid: Grid, points: SizeSet, care: SizeSet) -> str:
     """A kernel's limit is on a product of sizes."""
     inside, outside = grid.mask(points), grid.mask(care - points)
-    for powers in itertools.product((1, 0), *[range(1, _MOST_POWER + 1)] * (len(grid.names) - 1)):
+    choices = [(1, 0) if name == BATCH_AXIS else range(1, _MOST_POWER + 1) for name in grid.names]
+    for powers in itertools.product(*choices):
         factors = [name for name, power in zip(grid.names, powers, strict=True) for _ in range(power)]
         product = np.broadcast_to(math.prod(grid.coordinates[name].astype(float) for name in factors), grid.shape)
         if product[inside].min() > product[outside].max():
@@ -136,11 +137,10 @@ def _clause(grid: Grid, box: Box, care: SizeSet) -> str:
             continue
         holds, what = _condition(sizes, grid.sizes_on(name, care))
         is_alone = joint == "when" and name == list(box)[-1]
-        parts.append(
-            f"unless {name} is {what}"
-            if is_alone and not holds
-            else f"{joint} {name} is {'' if holds else 'not '}{what}"
-        )
+        if holds:
+            parts.append(f"{joint} {name} is {what}")
+        else:
+            parts.append(f"unless {name} is {what}" if is_alone else f"{joint} {name} is not {what}")
         joint = "and"
     return " ".join(parts)
 

@@ -24,6 +24,7 @@ _RENDERERS: dict[str, Callable[[Results, bool], str]] = {
     "sarif": lambda report, _: sarif.render(report),
     "html": html.render,
 }
+_FRAME_HEIGHT, _FINDING_HEIGHT, _TALLEST_FRAME = 420, 230, 900  # pixels, in a notebook
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,7 +90,7 @@ class Report(Results):
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's styles and the notebook's leave each other alone."""
-        height = min(420 + 230 * len(self.findings), 900)
+        height = min(_FRAME_HEIGHT + _FINDING_HEIGHT * len(self.findings), _TALLEST_FRAME)
         page = html_text.escape(html.render(self))
         style = f"width:100%;height:{height}px;border:0"
         return f'<iframe sandbox srcdoc="{page}" style="{style}" title="fxguard report"></iframe>'

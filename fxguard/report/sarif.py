@@ -118,7 +118,8 @@ def _result(finding: Finding, entry: Entry, anchor: Location, root: Path) -> dic
     report = entry.report
     assert report is not None
     lines = [words.headline(finding, report), words.place(finding, report)]
-    lines += [] if anchor == finding.location else [f"in: {finding.location}"]
+    if anchor != finding.location:
+        lines.append(f"in: {finding.location}")
     lines += [f"{name}: {text}" for name, text in words.remarks(finding, report)]
     modules = [{"fullyQualifiedName": name or report.model, "kind": "module"} for name in finding.modules]
     columns = finding.columns if anchor == finding.location else None

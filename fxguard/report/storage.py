@@ -53,12 +53,10 @@ def loads(cls: type[R], text: str | bytes) -> R:
 def _encode(value: Any) -> Any:
     if isinstance(value, Region):
         return value.to_json()
+    if isinstance(value, Undecided):
+        return {**_encode(SizeSet(value)), "reason": value.reason}
     if isinstance(value, SizeSet):
-        return {
-            "text": str(value),
-            **value.to_json(),
-            **({"reason": value.reason} if isinstance(value, Undecided) else {}),
-        }
+        return {"text": str(value), **value.to_json()}
     if dataclasses.is_dataclass(value):
         stored = [field.name for field in dataclasses.fields(value) if field.compare]
         return {name: _encode(getattr(value, name)) for name in stored}

@@ -58,7 +58,7 @@ def render_gate(gate: Gate, colour: bool = False, verbose: bool = False) -> str:
 def _group(group: groups.Group, report: Results, style: Style) -> str:
     finding = group.first
     label = words.label(finding)
-    colour = _GREEN if finding.fixed else _RED if label == finding.code else _YELLOW
+    colour = _colour_of(finding)
     lines = [style.paint(label, colour) + wrap(f"{label} {group.headline}")[len(label) :]]
     lines.append(wrap("  ".join(filter(None, (words.lead(finding), words.place(finding, report)))), "  --> ", " " * 6))
     lines += _code(finding, colour, style)
@@ -66,6 +66,12 @@ def _group(group: groups.Group, report: Results, style: Style) -> str:
     lines += [wrap(line, "    ", " " * 8) for line in words.changed_lines(finding)]
     lines += [wrap(other, "  --> ", " " * 6) for other in group.others]
     return "\n".join(lines)
+
+
+def _colour_of(finding: Finding) -> str:
+    if finding.fixed:
+        return _GREEN
+    return _YELLOW if finding.is_excused or finding.severity == "warning" else _RED
 
 
 def _code(finding: Finding, colour: str, style: Style) -> list[str]:

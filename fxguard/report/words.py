@@ -11,6 +11,7 @@ from .model import (
     IN_OUTLINE,
     Difference,
     Finding,
+    Parity,
     Regions,
     Results,
     accepted_anywhere,
@@ -158,7 +159,8 @@ def changed_lines(finding: Finding) -> list[str]:
     """As a diff has them."""
     before, after = finding.code_before.splitlines(), finding.code_after.splitlines()
     removed = [f"- {line}" for line in before if line not in after]
-    return [printable(line) for line in (*removed, *(f"+ {line}" for line in after if line not in before))]
+    added = [f"+ {line}" for line in after if line not in before]
+    return list(map(printable, removed + added))
 
 
 def notes(report: Results) -> list[str]:
@@ -177,8 +179,10 @@ def setting(report: Results) -> str:
     others = report.regions.checked.grid.axes[1:] if report.regions else ()
     sizes = " by ".join((f"batch {report.checked}", *(f"{axis.name} {axis.sizes}" for axis in others)))
     parts = [sizes, " and ".join(report.modes), f"on {report.device}"]
-    parts += [f"{report.replicas} replicas"] * (report.replicas > 1)
-    parts += [f"limits of {report.target}"] * (not report.device.startswith(report.target))
+    if report.replicas > 1:
+        parts.append(f"{report.replicas} replicas")
+    if not report.device.startswith(report.target):
+        parts.append(f"limits of {report.target}")
     return ", ".join(filter(None, parts))
 
 
@@ -237,8 +241,9 @@ def parity_summary(report: Results) -> str:
     if outlined := sum(entry.note.endswith(IN_OUTLINE) for entry in compared):
         sentences.append(f"{outlined} in outline: the calls are the same, and any repair that acts ran alone.")
     skipped: dict[str, list[int]] = {}
-    for entry in (entry for entry in report.parity if entry.skipped):
-        skipped.setdefault(entry.note, []).append(entry.size)
+    for entry in report.parity:
+        if entry.skipped:
+            skipped.setdefault(entry.note, []).append(entry.size)
     sentences += [f"Parity at batch {SizeSet(sizes)} was {note}." for note, sizes in skipped.items()]
     return " ".join(sentences)
 
@@ -254,26 +259,26 @@ def listed(names: Sequence[str], most: int) -> str:
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:
-    return [
-        (
-            ", ".join((str(entry.size), *(f"{name} {length}" for name, length in entry.lengths))),
-            entry.mode if entry.device == report.device else f"{entry.mode}, {entry.device}",
-            entry.note if entry.skipped else "; ".join(filter(None, (entry.against, entry.note))),
-            *map(_difference, (entry.outputs, entry.gradients, entry.buffers)),
-            "skip" if entry.skipped else "ok" if entry.ok else "FAIL",
-        )
-        for entry in report.parity
-    ]
+    return [_parity_row(entry, report.device) for entry in report.parity]
+
+
+def _parity_row(entry: Parity, usual_device: str) -> tuple[str, ...]:
+    lengths = [f"{name} {length}" for name, length in entry.lengths]
+    mode = entry.mode if entry.device == usual_device else f"{entry.mode}, {entry.device}"
+    if entry.skipped:
+        against, result = entry.note, "skip"
+    else:
+        against, result = "; ".join(filter(None, (entry.against, entry.note))), "ok" if entry.ok else "FAIL"
+    differences = map(_difference, (entry.outputs, entry.gradients, entry.buffers))
+    return ", ".join([str(entry.size), *lengths]), mode, against, *differences, result
 
 
 def _difference(part: Difference | None) -> str:
     if part is None:
         return "-"
-    return (
-        "exact"
-        if not part.error
-        else f"{part.error:.0e}/{part.tolerance:.0e}".replace("e-0", "e-").replace("0e+00", "0")
-    )
+    if not part.error:
+        return "exact"
+    return f"{part.error:.0e}/{part.tolerance:.0e}".replace("e-0", "e-").replace("0e+00", "0")
 
 
 def _bytes(count: int) -> str:

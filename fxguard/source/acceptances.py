@@ -77,7 +77,9 @@ def comments(file: str, text: str) -> tuple[Acceptance, ...]:
     """Those in a file's text, which must be Python."""
     found = []
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        for match in _COMMENT.finditer(token.string) if token.type == tokenize.COMMENT else ():
+        if token.type != tokenize.COMMENT:
+            continue
+        for match in _COMMENT.finditer(token.string):
             reason, place = match["reason"].strip(" \t:-"), Location(file, token.start[0])
             found += [Acceptance(code, reason=reason, comment=place) for code in _codes(match["codes"] or "") or [""]]
     return tuple(found)

@@ -89,7 +89,9 @@ class _Search:
         return not (self.in_project and is_installed(file))
 
     def in_class(self, steps: Sequence[_Step]) -> Builder | None:
-        for cls in (cls for cls in self.owner.__mro__ if not cls.__module__.startswith(_TORCH)):
+        for cls in self.owner.__mro__:
+            if cls.__module__.startswith(_TORCH):
+                continue
             methods = list(filter(None, map(self._definition, vars(cls).values())))
             depth, values = _assigned_below("self", methods, steps)
             if values:
@@ -223,7 +225,8 @@ def _calls_that_fill(constructor: Expression, name: str) -> list[ast.Call]:
     parts: list[ast.AST] = list(arguments)
     for statement in syntax.own_nodes(file.scope_around(node.lineno)):
         if isinstance(statement, ast.Call) and isinstance(statement.func, ast.Attribute):
-            parts += statement.args if dotted_name(statement.func.value) in holders else ()
+            if dotted_name(statement.func.value) in holders:
+                parts += statement.args
         elif isinstance(statement, ast.AugAssign) and dotted_name(statement.target) in holders:
             parts.append(statement.value)
     for holder in holders - {name}:
@@ -241,11 +244,11 @@ def _assigned_below(
 ) -> tuple[int, list[Expression]]:
     """The deepest part of the path that is assigned through this name, as by `name.head[2] = ...`, and its values."""
     spellings, found = {name}, (0, list[Expression]())
-    for depth, (parent, step) in enumerate(itertools.pairwise(steps), 1):
+    for depth, (parent, step) in enumerate(itertools.pairwise(steps[: _DEEPEST + 1]), 1):
         endings = [f".{step.name}", f"[{step.name!r}]"]
         if step.name.isdecimal() and isinstance(parent.module, _CONTAINERS):
             endings = [f"[{step.name}]", f"[{int(step.name) - len(parent.module)}]"]
-        spellings = {spelling + ending for spelling in spellings for ending in endings} if depth <= _DEEPEST else set()
+        spellings = {spelling + ending for spelling in spellings for ending in endings}
         values = [
             value for file, scope in scopes for each in sorted(spellings) for value in _assigned(file, scope, each)
         ]

@@ -54,7 +54,8 @@ class File:
         """The call or operation at a location. Without a span, it must be the line's one call of that name."""
         if span := location.span:
             # In a chain of methods over several lines, Python starts the span at the method's name.
-            found = [node for node in self._operations if _span(node)[1::2] == span[1::2]]
+            end = span.end_line, span.end_column
+            found = [node for node in self._operations if (last_line(node), node.end_col_offset) == end]
             found = [node for node in found if _span(node) == span] or [n for n in found if isinstance(n, ast.Call)]
         else:
             calls = [node for node in self._operations if name and callee_name(node) == name]
@@ -173,7 +174,9 @@ def returned(function: Function) -> list[ast.expr]:
 def callee_name(node: ast.AST) -> str:
     """The `cross` of `torch.cross(a, b)`. Empty for what is no call of a name."""
     callee = node.func if isinstance(node, ast.Call) else None
-    return callee.attr if isinstance(callee, ast.Attribute) else callee.id if isinstance(callee, ast.Name) else ""
+    if isinstance(callee, ast.Attribute):
+        return callee.attr
+    return callee.id if isinstance(callee, ast.Name) else ""
 
 
 def dotted_name(node: ast.AST) -> str:
