@@ -1,34 +1,91 @@
 """The examples in the README and the manual run as written."""
 
+import doctest
 import inspect
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 import fxguard
+from fxguard.cli import editing, serving, supervisor
 from fxguard.cli.main import main
 from fxguard.diagnose import registry
 from fxguard.diagnose.options import Options
+from fxguard.errors import describe
+from projects import needs_columns
 from two_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECIPES = ROOT / "docs" / "recipes.md"
+RECIPES, TUTORIAL = ROOT / "docs" / "recipes.md", ROOT / "docs" / "tutorial.md"
+SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL)]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != RECIPES], ids=lambda p: p.name)
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in SCRIPTS if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(blocks(page, "python")), "utf-8")
     assert "fxguard" in runpy.run_path("example.py")
+    if (shown := blocks(page, "text")) and sys.version_info >= (3, 11):  # 3.10 underlines no call
+        assert_shows("".join(shown), capsys.readouterr().out)
+
+
+def assert_shows(shown, printed):
+    """`...` stands for any text."""
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+def serve_here(worker, request):
+    """In place of `Worker.run`, which would import torch again for each command."""
+    if request.fix:
+        report, edits = editing.fix(request, lambda *_, **__: None)
+        return supervisor.Answer(report, edits=edits)
+    return supervisor.Answer(*serving.check(request, lambda *_, **__: None))
+
+
+def output_of(command, capsys):
+    program, *words = shlex.split(command)
+    if program == "fxguard":
+        return CliRunner().invoke(main, words).stdout
+    try:
+        runpy.run_path(*words)
+    except ValueError as error:
+        return f"Traceback\n{describe(error)}\n"
+    finally:
+        sys.modules.pop("net", None)
+    return capsys.readouterr().out
+
+
+@needs_columns
+def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
+    monkeypatch.setattr(supervisor.Worker, "run", serve_here)
+    monkeypatch.syspath_prepend(project)
+    net, train, transform = blocks(TUTORIAL, "python")
+    Path("net.py").write_text(net)
+    Path("train.py").write_text(train)
+    Path("patched.py").write_text(train.replace("optimizer = ", f"import fxguard\n{transform}optimizer = "))
+    assert output_of("python patched.py", capsys) == "finished the epoch\n"
+
+    def follow(session):
+        for step in session.split("$ ")[1:]:
+            command, _, shown = step.partition("\n")
+            assert_shows(shown, output_of(command, capsys))
+
+    *before_the_edit, after_the_edit = blocks(TUTORIAL, "console")
+    follow("".join(before_the_edit))
+    Path("net.py").write_text(
+        "import fxguard.nn\n" + Path("net.py").read_text().replace("nn.Batch", "fxguard.nn.Batch")
+    )
+    follow(after_the_edit)
 
 
 def recipe(title, folder):
