@@ -24,6 +24,7 @@ from ..loader import data as loaders
 from ..loader.data import Data
 from ..loader.order import Order, is_loader
 from ..repair import Repair, Site
+from ..report.words import listed
 from ..run import lightning, locate, machine, placement, sandbox, steps
 from ..run.example import Example
 from ..run.memory import Budget
@@ -258,8 +259,7 @@ def _isolate(program: Program) -> list[str]:
     program.written.update(exposed)
     if not shared:
         return []
-    more = f" and {len(shared) - _MOST_NAMES} more" if len(shared) > _MOST_NAMES else ""
-    return [f"Not isolated, so a run that uses one may have changed it: {', '.join(shared[:_MOST_NAMES])}{more}."]
+    return [f"Not isolated, so a run that uses one may have changed it: {listed(shared, _MOST_NAMES)}."]
 
 
 def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:
