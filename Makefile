@@ -47,6 +47,7 @@ fuzz: $(VENV)/.ready
 
 benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/detectors.py
 	$(BIN)/python benchmarks/axes.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/memory.py
