@@ -222,13 +222,13 @@ class Trace:
     non_finite: Mapping[Product, bool] = field(default_factory=dict)  # True for NaN, and False for infinity
     stored_nans: Sequence[Any] = ()  # Values and floats left in the attributes
     digest: Sequence[torch.Tensor] = ()  # a sample of each output's values
-    extension: str | None = None  # compiled code that the run called
+    extension: str | None = None  # compiled code that the run called, if it was thorough enough to see that
     needs_data: bool = False  # it did something that fake tensors must not or cannot
     namespaces: Sequence[dict[str, Any]] = ()  # the globals of the user's code
     valid_for: SizeSet = field(default_factory=SizeSet)  # of a symbolic run: the sizes that meet its guards
     thorough: bool = False  # it looked for compiled code, and kept its masks
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
-    skipped_backward: bool = False  # all of it, or that of the trunk
+    skipped_backward: bool = False  # it left out all of its backward, or that of any trunk
     read_a_size: bool = False  # its Python code looked at more of an activation than its rank and type
     leaves: tuple[str, ...] = ()  # in a thorough run, names the state that it changed and a later step may depend on
     bytes: int = 0  # of the tensors that it made

@@ -285,6 +285,24 @@ def watching_functions(watcher: Callable[..., Any]) -> Iterator[None]:
                 del meta.forward
 
 
+@contextlib.contextmanager
+def watching_script_functions(notice: Callable[[], None]) -> Iterator[None]:
+    """Give notice of each call of a TorchScript function, in any thread. No mode and no profiler sees one."""
+    cls: Any = torch._C.ScriptFunction
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        notice()
+        return stock(*args, **kwargs)
+
+    with _lock:
+        own, stock = vars(cls)["__call__"], cls.__call__
+        cls.__call__ = call
+        try:
+            yield
+        finally:
+            cls.__call__ = own
+
+
 def backward_context(frame: FrameType) -> tuple[Any, type] | None:
     """The `ctx` and class of the Function whose backward this frame is about to call."""
     context = frame.f_locals.get("self")

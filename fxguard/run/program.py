@@ -162,7 +162,7 @@ class Program:
             return work(model, inputs, weights)
 
     def _copy(self, copier: Copier, inputs: Inputs) -> tuple[nn.Module, Inputs]:
-        return copier.copy(self.model), _with_own_objects(inputs, copier)
+        return copier.copy(self.model), with_own_objects(inputs, copier)
 
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:
@@ -218,10 +218,10 @@ class Program:
 
 def own_copy(inputs: Inputs) -> Inputs:
     """For a further step within one run, which may write to them."""
-    return _with_own_objects(fresh(inputs), Copier(lambda tensor: tensor.detach().clone()))
+    return with_own_objects(fresh(inputs), Copier(lambda tensor: tensor.detach().clone()))
 
 
-def _with_own_objects(inputs: Inputs, copier: Copier) -> Inputs:
+def with_own_objects(inputs: Inputs, copier: Copier) -> Inputs:
     """The tensors among the inputs are fresh already. Other objects there, such as a cache, are copied."""
 
     def own(_: tree.Path, leaf: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -125,6 +126,15 @@ class _RealRecorder(Recorder):
         settings.seed(case.seed)
         self.draws = _python_draws()
         self.state = _state_by_storage(model)
+
+    @contextlib.contextmanager
+    def around_forward(self, inputs: Inputs) -> Iterator[None]:
+        with private.watching_script_functions(self._lose_sight), super().around_forward(inputs):
+            yield
+
+    def _lose_sight(self) -> None:
+        """Code has been given tensors that may look at their sizes, or write to them, unrecorded."""
+        self.read_a_size, self.trunk = True, None
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.trunk:

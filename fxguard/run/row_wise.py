@@ -20,6 +20,7 @@ ROW_WISE = frozenset({
     "gelu", "silu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "sigmoid", "tanh", "dropout", "add", "add_",
     "sub", "mul", "mul_", "flatten",
 })  # fmt: skip
+_ELEMENTWISE = frozenset({"add", "add_", "sub", "mul", "mul_"})  # whose other operand may have rows too
 
 
 def keeps_rows(call: Call, has_rows: Callable[[Value], bool]) -> bool:
@@ -31,7 +32,9 @@ def keeps_rows(call: Call, has_rows: Callable[[Value], bool]) -> bool:
         return False
     if result.strides[:1] != (math.prod(result.shape[1:]),) or _works_on_the_first_axis(call, x):
         return False
-    return all(value.rank == x.rank if has_rows(value) else _ignores_rows(call, value, x) for value in call.inputs)
+    if call.name in _ELEMENTWISE:
+        return all(value.rank == x.rank if has_rows(value) else _ignores_rows(call, value, x) for value in call.inputs)
+    return all(not has_rows(weight) and _ignores_rows(call, weight, x) for weight in call.inputs[1:])
 
 
 def _works_on_the_first_axis(call: Call, x: Value) -> bool:
@@ -52,7 +55,9 @@ def proof_by_rows(program: Program, real: Trace, sizes: SizeSet) -> Trace | None
 
     Nothing in it can then tell one size from another. This saves importing torch's compiler, which takes seconds.
     """
-    if real.error or real.read_a_size or real.reads or real.extension or any(program.example.axes.values()):
+    if real.error or not real.thorough or real.read_a_size or real.reads or real.extension or real.needs_data:
+        return None
+    if any(axis != 0 for axis in program.example.axes.values()):
         return None
     batched_inputs = {tree.spell(str(path[1]), path[2:]) for path in program.example.axes}
     made: set[Value] = set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import threading
 import warnings
@@ -21,7 +20,6 @@ from .weights import Weights, is_plain
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
 _turn = threading.RLock()
 _copiers: list[Copier] = []  # of the runs that are under way
-_FROZEN_BY_PYTHON = 10_000  # objects; Python 3.12 starts with a few hundred, and `import torch` makes far more
 
 
 @contextlib.contextmanager
@@ -29,7 +27,6 @@ def isolated() -> Iterator[None]:
     """For a whole call of fxguard: put back the generators and torch's settings, whatever the model does to them."""
     with (
         _turn,
-        _older_objects_uncollected(),
         settings.generators_restored(),
         settings.restored(),
         torch.inference_mode(False),
@@ -39,19 +36,6 @@ def isolated() -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         yield
-
-
-@contextlib.contextmanager
-def _older_objects_uncollected() -> Iterator[None]:
-    """Traces set off many garbage collections, and each would go through every object that torch has imported."""
-    if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # the caller has done so, and it would be undone with ours
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -27,6 +27,11 @@ _TAME = frozenset({
     "mean", "cat", "view", "reshape", "flatten", "permute", "transpose", "contiguous", "expand", "unsqueeze", "chunk",
     "unbind", "__getitem__", "softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "_assert",
 })  # fmt: skip
+# Of those, the ones whose result may share its input's memory, perhaps at some sizes only.
+_MAY_ALIAS = frozenset({
+    "view", "reshape", "flatten", "permute", "transpose", "contiguous", "expand", "unsqueeze", "chunk", "unbind",
+    "__getitem__", "dropout",
+})  # fmt: skip
 
 
 def has_tame_backward(call: Call) -> bool:
@@ -53,19 +58,16 @@ class Trunk:
         self.is_intact = self.is_intact and all(_has_a_known_history(*each) for each in inputs)
         if not self.is_intact:
             return make()
-        if self._continues(call, inputs):
-            result = make()
-            self._calls.add(call)
-            for tensor in (*tensors, *tree.tensors(result)):
-                self._storages[private.storage_id(tensor)] = StorageWeakRef(private.storage_of(tensor))
-                self.is_intact &= tensor.numel() > 0 and tensor.dtype != torch.float16  # a mean of nothing is NaN
-            return result
-        for value, tensor in inputs:
-            if tensor.requires_grad and (tensor.is_leaf or value.source in self._calls):
-                self._edges.setdefault(value, get_gradient_edge(tensor))
-        versions = [(t, private.version(t)) for t in tensors if private.storage_id(t) in self._storages]
+        continues = self._continues(call, inputs)
+        if not continues:
+            self._note_edges(inputs)
+        # The trunk may overwrite a tensor that it has just made, since it did so in the earlier run too.
+        guarded = [tensor for value, tensor in inputs if not (continues and _has_memory_of_its_own(value))]
+        versions = [(t, private.version(t)) for t in guarded if private.storage_id(t) in self._storages]
         result = make()
         self.is_intact &= all(private.version(tensor) == version for tensor, version in versions)
+        if continues:
+            self._add(call, [*tensors, *tree.tensors(result)])
         return result
 
     def run_backward_up_to_it(self, output: Any) -> None:
@@ -80,6 +82,18 @@ class Trunk:
         if not all(map(finite.is_finite, gradients)):
             raise NeedsWholeBackward
 
+    def _add(self, call: Call, tensors: list[Tensor]) -> None:
+        self._calls.add(call)
+        for tensor in tensors:
+            self._storages[private.storage_id(tensor)] = StorageWeakRef(private.storage_of(tensor))
+            self.is_intact &= tensor.numel() > 0 and tensor.dtype != torch.float16  # a mean of nothing is NaN
+
+    def _note_edges(self, inputs: list[tuple[Value, Tensor]]) -> None:
+        for value, tensor in inputs:
+            if value not in self._edges and tensor.requires_grad and (tensor.is_leaf or value.source in self._calls):
+                self._edges[value] = get_gradient_edge(tensor)
+                self.is_intact &= tensor.is_leaf or finite.is_finite(tensor)  # a backward is tame only if that is
+
     def _continues(self, call: Call, inputs: list[tuple[Value, Tensor]]) -> bool:
         if not has_tame_backward(call) or call.by_repair or call.site not in self.seen:
             return False
@@ -87,6 +101,10 @@ class Trunk:
         if not trained or not all(value.role is Role.PARAMETER or value.source in self._calls for value in trained):
             return False
         return all(finite.is_finite(tensor) for _, tensor in inputs if not tensor.requires_grad)
+
+
+def _has_memory_of_its_own(value: Value) -> bool:
+    return value.source is not None and has_tame_backward(value.source) and value.source.name not in _MAY_ALIAS
 
 
 def _has_a_known_history(value: Value, tensor: Tensor) -> bool:

@@ -69,7 +69,7 @@ class Runner:
         reference, is_on_cpu = self.reference, self.program.device.type == "cpu"  # a GPU's kernels have size limits
         if reference is None or not reference.training or not reference.reads or not is_on_cpu:
             return set()
-        if reference.error or reference.non_finite or reference.skipped_backward:
+        if reference.error or reference.non_finite or reference.skipped_backward or reference.extension:
             return set()
         if case.size == 1 or case.samples or case.before or reference.bytes <= self.policy.skipped_backward_bytes:
             return set()

@@ -35,7 +35,7 @@ def passed_in_outline(check: Check, plan: Plan) -> Parity | None:
     """An outline can only pass. Whether a repair is wrong is left to full runs."""
     try:
         entry = compare(check, plan)
-    except NoOutline:
+    except (NoOutline, machine.OwnError, Exception):  # such as a `train()` of the model's own that reads its weights
         return None
     if entry.skipped or not entry.ok:
         return None
@@ -106,7 +106,8 @@ def _tolerances(
     floats = [tensor for tensor in tree.tensors(want.parts) if tensor.is_floating_point()]
     rounding = max((closeness.rounding(tensor, tf32) for tensor in floats), default=0.0)
     least = 0.0 if is_original and check.program.device.type == "cpu" else closeness.least_tolerance(rounding)
-    if any(least < error < math.inf for error in errors.values()):
+    is_outline = check.known_calls is not None  # which is too unlike a run to show the model's noise
+    if not is_outline and any(least < error < math.inf for error in errors.values()):
         # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.
         jitter = functools.partial(closeness.jittered, tf32=check.tf32)
         noisy = run(check, _references(referenced, jitter), contexts=referenced)

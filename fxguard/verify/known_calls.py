@@ -34,8 +34,10 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), strides, tensor.dtype, tensor.requires_grad)
 
     def empty(self) -> torch.Tensor:
-        """Memory that nothing touches costs next to nothing."""
+        """Memory that nothing touches costs next to nothing. Whole numbers are zero, lest unseen code index by them."""
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        if not tensor.is_floating_point():
+            tensor.zero_()
         return tensor.requires_grad_(bool(self.requires_grad))
 
 

@@ -19,7 +19,8 @@ from ..emit.patch import install
 from ..errors import describe
 from ..repair import Plan
 from ..run import quiet_trainer
-from ..run.program import Program, own_copy
+from ..run.copier import Copier
+from ..run.program import Program, own_copy, with_own_objects
 from ..run.step import Watcher, lead_up, take_step
 from ..run.stepper import Stepper, is_outside
 from . import closeness
@@ -104,6 +105,7 @@ def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, 
     if check.original_is_wrong:
         plan = [(site, Alone(repair, outline)) for site, repair in plan]
     *earlier, last = [tree.map_tensors(outline.blank_for, each) for each in (*check.earlier_inputs, check.inputs)]
+    earlier = [with_own_objects(inputs, Copier(outline.blank_for)) for inputs in earlier]
     with check.program.faked(outline.blank_for, last) as (model, inputs):
         if any(map(private.has_backward_hooks, model.modules())):
             raise NoOutline

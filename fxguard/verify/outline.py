@@ -45,8 +45,8 @@ class Outline(TorchFunctionMode, step.Watcher):
         super().__init__()
         self.known = known
         self.calls: list[Any] = []
-        self.values: dict[Any, Tensor] = {}  # that the repairs returned, or left in their arguments
-        self.gradients: dict[Any, Tensor] = {}  # of the tensors that they used
+        self.values: dict[str, Tensor] = {}  # that the repairs returned, or left in their arguments
+        self.gradients: dict[str, Tensor] = {}  # of the tensors that they used
         self._blanks = WeakIdKeyDictionary()
         self._numbers = itertools.count()
         self._used_by_repair: dict[int, Tensor] | None = None  # while one runs, by their numbers
@@ -128,13 +128,13 @@ class Outline(TorchFunctionMode, step.Watcher):
         for place, tensor in enumerate((*arguments, *returned)):
             if not finite.is_finite(tensor):  # random values do not suit this call, and NaN would hide a difference
                 raise NoOutline
-            self.values[when, place] = tensor.detach().clone()
+            self.values[f"tensor {place} of the repair at call {when}"] = tensor.detach().clone()
         for number, tensor in self._used_by_repair.items():
             if tensor.grad is not None:
-                self.gradients[when, number], tensor.grad = tensor.grad, None
+                self.gradients[f"tensor {number} at call {when}"], tensor.grad = tensor.grad, None
         # A later write to the result would reach an argument that shares its memory.
         shared = [private.storage_id(a) == private.storage_id(b) for a in arguments for b in returned]
-        self.calls.append((shared, [Layout.of(tensor)[::2] for tensor in returned]))
+        self.calls.append((shared, [(tensor.shape, tensor.dtype) for tensor in returned]))
 
     def _blank(self, tensor: Tensor) -> _Blank:
         if tensor not in self._blanks:

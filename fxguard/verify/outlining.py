@@ -16,10 +16,12 @@ class Outlining:
     """For one mode. `swept` is of the first round."""
 
     def __init__(self, diagnosis: Diagnosis, swept: Sweep) -> None:
-        self.is_exact = all(repair.exact for _, repair in diagnosis.repairs)
         self.original = swept.runner.real
         last = [each.runner.real for each in diagnosis.rounds[-1].sweeps if each.training == swept.training]
         self.repaired = last[0] if last else {}
+        # Only some runs look for compiled code, which would work on an outline's blank tensors unseen.
+        calls_compiled_code = any(trace.extension or trace.needs_data for trace in self.original.values())
+        self.is_possible = not calls_compiled_code and all(repair.exact for _, repair in diagnosis.repairs)
 
     @cached_property
     def known_calls(self) -> KnownCalls:
@@ -28,7 +30,7 @@ class Outlining:
     def outlined(self, check: Check) -> Check | None:
         """The same check in outline, or None if it needs full runs."""
         case, program = check.case, check.program
-        if program.device.type != "cpu" or check.rehearsal or not self.is_exact:
+        if program.device.type != "cpu" or check.rehearsal or not self.is_possible:
             return None
         if case != Case(case.size, before=case.before):  # it is there for its values
             return None
@@ -47,6 +49,6 @@ class Outlining:
 
 def _depends_on_shapes_alone(trace: Trace) -> bool:
     """Whether the run worked, made only torch's own calls, and let no value steer it."""
-    if trace.error or trace.non_finite or trace.reads or trace.needs_data or trace.extension or not trace.calls:
+    if trace.error or trace.non_finite or trace.reads or not trace.calls:
         return False
     return not any(call.is_kernel or call.can_fail_on_values for call in trace.calls if call.name != "_assert")

@@ -1,5 +1,7 @@
 """Parity in outline passes what full runs would, and nothing else."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,3 +154,34 @@ def test_a_wrong_repair_is_withdrawn(wrong, monkeypatch):
 
     monkeypatch.setattr(parity, "verify", verify)
     assert "withdrawn" in transform(norm_net(), mode="train").findings[0].not_repaired
+
+
+def test_another_repair_does_not_loosen_the_tolerance(monkeypatch):
+    def call(self, module, callee, x, *args):
+        return RIGHT(self, module, callee, x, *args) * (1.01 if len(x) == 1 else 1)
+
+    monkeypatch.setattr(SafeBatchNorm, "__call__", call)
+    model = Net(lambda m, x: m.out(m.norm(m.fc(x))).squeeze(), norm=nn.BatchNorm1d(4), out=nn.Linear(4, 1))
+    assert "withdrawn" in transform(model, mode="train").findings[0].not_repaired
+
+
+def test_an_object_in_the_example_is_left_as_it_was():
+    def body(m, x, cache):
+        cache.calls += 1
+        return m.inner(x)
+
+    cache = types.SimpleNamespace(calls=0)
+    report = fxguard.transform(Net(body, inner=norm_net()), (EXAMPLE, cache), batch=4, mode="train", device="cpu")[1]
+    assert report.ok and len(outlined(report)) == 4 and cache.calls == 0
+
+
+def test_code_that_fails_on_blank_weights_withdraws_no_repair():
+    class Careful(nn.Sequential):
+        def train(self, mode=True):
+            assert self.mark == 7
+            return super().train(mode)
+
+    model = Careful(*norm_net())
+    model.register_buffer("mark", torch.tensor(7))
+    report = transform(model)
+    assert report.ok and report.findings[0].fixed and (4, "eval") not in outlined(report)

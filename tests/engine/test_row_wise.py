@@ -1,6 +1,5 @@
 """A model that treats each row alike is proven from its real run, and no other model is."""
 
-import gc
 import subprocess
 import sys
 
@@ -14,6 +13,8 @@ import fxguard
 from fxguard.run import symbolic
 from fxguard.sweep import runner
 from support import EXAMPLE, Net
+
+is_small = torch.jit.CompilationUnit("def is_small(x: Tensor) -> bool:\n    return x.size(0) < 300\n").is_small
 
 
 def check(model, example=EXAMPLE):
@@ -45,8 +46,10 @@ def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
         lambda m, x: m.fc(x)[:, :1].flatten(),
         lambda m, x: m.fc(x).cumsum(0),
         lambda m, x: m.fc(x) + m.offset,
+        lambda m, x: F.linear(x, x),
+        lambda m, x: m.fc(x) if is_small(x) else 1 / 0,
     ],
-    ids=["numel", "a weight as long as the batch", "a norm over the batch", "an index", "a sum", "an unknown tensor"],
+    ids=["numel", "a long weight", "a norm of all", "an index", "a sum", "an unknown tensor", "pairs", "TorchScript"],
 )
 def test_no_other_model_is_taken_for_one(body, monkeypatch):
     def noted(*args, prove=runner.proof_by_rows):
@@ -70,15 +73,3 @@ def test_torchs_compiler_is_not_imported_for_it():
 def test_a_path_that_only_fake_tensors_take_proves_nothing():
     report = check(Net(lambda m, x: m.fc(x) if isinstance(x, FakeTensor) else m.fc(x).view(len(x), -1)))
     assert "0 proven from shapes" in " ".join(str(report).split())
-
-
-def test_the_collector_is_left_as_it_was():
-    before = gc.get_freeze_count()
-    check(nn.Linear(4, 4))
-    assert gc.get_freeze_count() <= before
-    gc.freeze()
-    try:
-        check(nn.Linear(4, 4))
-        assert gc.get_freeze_count() > before + 10_000
-    finally:
-        gc.unfreeze()

@@ -1,5 +1,7 @@
 """A large model's later runs leave out the backward of its first layers, and still find each fault in backward."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -56,6 +58,19 @@ def test_a_fault_in_backward_at_one_size_is_found(head):
 def test_so_is_one_from_a_nan_that_enters_the_trunk():
     report = check(lambda m, y: y.nan_to_num(0, 0, 0), lambda m, x: m.fc(x / zero_at_six(x)))
     assert list(report.failing) == [6]
+
+
+def test_so_is_one_from_a_nan_that_the_trunk_makes():
+    report = check(lambda m, y: y.nan_to_num(0), lambda m, x: (m.fc(x) + (-math.inf if len(x) == 6 else 0)).softmax(1))
+    assert list(report.failing) == [6]
+
+
+def test_so_is_a_write_within_the_trunk_to_what_is_a_copy_at_other_sizes():
+    def trunk(m, x):
+        rows = x[:1] if len(x) == 6 else x[:1].repeat(2, 1)
+        return m.fc(rows).tanh().transpose(0, 1).contiguous().add_(1)
+
+    assert list(check(lambda m, y: y.exp().sum(), trunk).failing) == [6]
 
 
 def test_a_model_that_takes_a_list_is_decided_however_large_its_samples(monkeypatch):
