@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -153,14 +153,24 @@ def _mode(training: bool) -> str:
     return "train" if training else "eval"
 
 
-def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
-    def identity(claim: Claim) -> tuple[Any, ...]:
-        return claim.rule.code, claim.fault.site, claim.fault.location, claim.fault.warning
+class _Identity(NamedTuple):
+    """What makes two claims the same fault, in any mode or round."""
 
-    by_site: dict[Any, list[Claim]] = {}
+    code: str
+    site: Site
+    location: Location
+    is_warning: bool
+
+    @staticmethod
+    def of(claim: Claim) -> _Identity:
+        return _Identity(claim.rule.code, claim.fault.site, claim.fault.location, claim.fault.warning)
+
+
+def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
+    by_site: dict[_Identity, list[Claim]] = {}
     for claim in diagnosis.claims:
-        by_site.setdefault(identity(claim), []).append(claim)
-    still_there = set(map(identity, diagnosis.rounds[-1].claims))
+        by_site.setdefault(_Identity.of(claim), []).append(claim)
+    still_there = set(map(_Identity.of, diagnosis.rounds[-1].claims))
     groups: dict[Any, Finding] = {}
     program, nodes = diagnosis.job.program(training=True), Nodes(diagnosis, patched)
     space = diagnosis.job.space
@@ -168,7 +178,7 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
         (key, part) for key, same in by_site.items() for part in (regions.by_axis(same, space) if space else [same])
     ]
     for key, same in parts:
-        if key[3] and (*key[:3], False) in by_site:
+        if key.is_warning and key._replace(is_warning=False) in by_site:
             continue  # a warning adds nothing to an error at the same place
         is_gone = patched is not None and key not in still_there
         finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_a_stand_in(diagnosis, same))

@@ -158,7 +158,8 @@ def test_a_wrong_repair_is_withdrawn(wrong, monkeypatch):
 
 def test_another_repair_does_not_loosen_the_tolerance(monkeypatch):
     def call(self, module, callee, x, *args):
-        return RIGHT(self, module, callee, x, *args) * (1.01 if len(x) == 1 else 1)
+        result = RIGHT(self, module, callee, x, *args)
+        return result + 0.01 * result.detach() if len(x) == 1 else result
 
     monkeypatch.setattr(SafeBatchNorm, "__call__", call)
     model = Net(lambda m, x: m.out(m.norm(m.fc(x))).squeeze(), norm=nn.BatchNorm1d(4), out=nn.Linear(4, 1))
@@ -178,10 +179,11 @@ def test_an_object_in_the_example_is_left_as_it_was():
 def test_code_that_fails_on_blank_weights_withdraws_no_repair():
     class Careful(nn.Sequential):
         def train(self, mode=True):
-            assert self.mark == 7
+            self.table[self.mark - 7]
             return super().train(mode)
 
     model = Careful(*norm_net())
-    model.register_buffer("mark", torch.tensor(7))
+    model.register_buffer("mark", torch.tensor([7]))
+    model.register_buffer("table", torch.ones(1))
     report = transform(model)
     assert report.ok and report.findings[0].fixed and (4, "eval") not in outlined(report)
