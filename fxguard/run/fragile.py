@@ -194,7 +194,7 @@ def _beyond(call: Call, index: Value, length: int | None) -> SizeSet:
 def _bound(index: Value) -> int | None:
     """A length that all of the numbers are below, and none is negative. None if that is not plain to see."""
     source = index.source
-    while source is not None and plain_name(source) in _KEEP_NUMBERS and not _is_written(index):
+    while source is not None and _keeps_numbers(source) and not _is_written(index):
         index, source = source.inputs[0], source.inputs[0].source
     if source is None or _is_written(index):
         return None
@@ -208,6 +208,14 @@ def _bound(index: Value) -> int | None:
         dim = source.argument(_FINDING_PLACES[source.name], "dim", default)
         return source.inputs[0].shape[dim] if type(dim) is int else None
     return None
+
+
+def _keeps_numbers(call: Call) -> bool:
+    """Positions often get an offset, such as the length of a cache, which is zero when there is none."""
+    name = plain_name(call)
+    if name in ("add", "radd", "sub") and type(offset := call.argument(1, "other")) is int:
+        return offset == 0
+    return name in _KEEP_NUMBERS
 
 
 def _counts_from_zero(arange: Call) -> bool:

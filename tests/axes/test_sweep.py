@@ -184,3 +184,14 @@ def test_a_fault_of_batch_times_length_is_not_inferred_from_one_batch_size():
     with frugal():
         report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model, batch=9, axes={"length": 40}))
     assert report.verdict(batch=7, length=22) != "works" and report.verdict(batch=8, length=23) != "fails"
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_mask_read_at_counted_positions_needs_no_data_unless_they_are_moved(offset):
+    def body(net, x):
+        rows, places = torch.arange(x.shape[0], device=x.device), torch.arange(x.shape[2], device=x.device) + offset
+        return net.linear(x[:, 0][rows[:, None], places[None]].unsqueeze(2))
+
+    model = Net(body, linear=nn.Linear(1, 1, device="meta")).eval()
+    report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model))
+    assert report.ok == (offset == 0)
