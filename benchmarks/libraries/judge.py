@@ -65,7 +65,8 @@ def hold(name: str, subject: Subject, patched: nn.Module, report: fxguard.Report
             problems.append((Outcome.WRONG_REPAIR, f"{point}: {left}"))
     working = [point for point, error in truth.items() if not error and verdict(point) == "works"]
     problems += _changed_outputs(subject, patched, working, example)
-    if all(finding.code != LEAK for finding in report.findings) and oracle.mixes_samples(subject):
+    reports_a_leak = any(finding.code == LEAK for finding in report.findings)
+    if not reports_a_leak and False in example and oracle.mixes_samples(subject, example[False]):
         problems.append((Outcome.SILENT, "samples mix in evaluation, and no leak is reported"))
     if undecided := report.regions.undecided if report.regions else report.undecided:
         reason = report.regions.reason if report.regions else report.undecided.reason

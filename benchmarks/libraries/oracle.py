@@ -90,17 +90,20 @@ def first_that_runs(candidates: Iterable[Subject]) -> Subject:
     raise NotBuilt(error)
 
 
-def mixes_samples(subject: Subject) -> bool:
-    """Whether the first sample's output changes in evaluation when the last sample does."""
+def mixes_samples(subject: Subject, usual: Step) -> bool:
+    """Whether the first sample's output changes in evaluation when the last sample does.
+
+    `usual` is the example's step. It tells an output with a row for each sample from a table of pairs, such as CLIP's.
+    """
     inputs = subject.inputs(Point(MIXING_BATCH, subject.length))
     changed = copy.deepcopy(inputs)
     for tensor in tensors(list(changed.values()) if isinstance(changed, dict) else changed):
         if tensor.dim() and len(tensor) == MIXING_BATCH and subject.dims:
             tensor[-1] = tensor[1]
     before, after = (step(subject.model, each, training=False).outputs for each in (inputs, changed))
-    for old, new in zip(before, after, strict=False):
-        has_rows = old.shape == new.shape and old.shape[:1] == (MIXING_BATCH,) and old.numel() > 0
-        if has_rows and old.is_floating_point():
+    for old, new, example in zip(before, after, usual.outputs, strict=False):
+        has_rows = old.shape == new.shape == (MIXING_BATCH, *example.shape[1:]) != example.shape
+        if has_rows and old.is_floating_point() and old.numel():
             old, new = old[0].nan_to_num(posinf=0, neginf=0), new[0].nan_to_num(posinf=0, neginf=0)
             if (old - new).abs().max() > MIXING_TOLERANCE * old.abs().max():
                 return True
