@@ -103,7 +103,12 @@ class Owners:
 
     @property
     def are_in_turn(self) -> bool:
-        """Whether each sample has several slices, and the samples take turns, as `repeat` leaves them."""
+        """Whether each sample has several slices, and the samples take turns, as `repeat` leaves them.
+
+        Two masks may differ at so few slices that both orders fit. That is no sign of this one.
+        """
+        if self.are_in_blocks:
+            return False
         places = self.of_a.nonzero()
         return bool(len(places) > 1 and (places % self.size == 0).all() and not self.of_b[:: self.size].any())
 

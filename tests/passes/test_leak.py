@@ -274,3 +274,17 @@ def test_a_leak_is_found_on_a_gpu(gpu):
     leaky, edited = (net(body).to(gpu) for body in PAIRS["view of a state"])
     assert codes(fxguard.check(leaky, X.to(gpu), batch=12)) == ["FXG308"]
     assert not fxguard.check(edited, X.to(gpu), batch=12).findings
+
+
+def test_a_mask_that_tells_two_samples_apart_at_few_tokens_shows_no_order_of_rows():
+    """They differ at tokens 0 and 3. In a batch of three that fits either order, and the noise looks like a mix."""
+
+    def routed(m, x):
+        tokens = (x + 0.01 * torch.rand_like(x)).flatten(0, 1)
+        chosen = (tokens[:, 0] > 0) & (tokens[:, 1] > 0)
+        suspect = x.transpose(0, 1).flatten(0, 1)  # so that the rule looks at all
+        return (m.fc(tokens) * chosen.float()[:, None]).view_as(x) + suspect.mean() * 0
+
+    x = torch.ones(2, TOKENS, 4)
+    x[0, [0, 3], 0] = -1
+    assert not fxguard.check(Net(routed), x, batch=3, mode="train", device="cpu").findings
