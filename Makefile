@@ -5,7 +5,7 @@ WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gate test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark docs
+.PHONY: demo test lint gate test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark benchmark-libraries docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
@@ -53,7 +53,12 @@ benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/batch_norm.py
 	$(BIN)/python benchmarks/other_tools.py
+
+# Hours on one core. It goes on where it stopped.
+benchmark-libraries: $(VENV)/.models
+	$(BIN)/python benchmarks/library_faults.py
 	$(BIN)/python benchmarks/architectures.py
+	$(BIN)/python benchmarks/architectures.py --second-axis
 
 docs: $(VENV)/.ready
 	$(BIN)/python docs/make_rules.py > docs/rules.md

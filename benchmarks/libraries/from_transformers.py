@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,13 @@ LARGEST_SIDE = 256
 
 
 def families() -> list[str]:
-    return sorted({family for head in HEADS for family in getattr(modeling_auto, f"{head}_MAPPING_NAMES")})
+    """One for each class. Where several share a class, that is the one which it is named for."""
+    by_class: dict[str, str] = {}
+    for family in sorted({family for head in HEADS for family in getattr(modeling_auto, f"{head}_MAPPING_NAMES")}):
+        name, _ = _classes(family)[0]
+        if name not in by_class or name.lower().startswith(re.sub("[-_]", "", family)):
+            by_class[name] = family
+    return sorted(by_class.values())
 
 
 def build(family: str, member: str) -> Subject:

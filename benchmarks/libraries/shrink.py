@@ -27,6 +27,9 @@ RECIPES = (Recipe(16, 2, 1), Recipe(64, 2, 2), Recipe(96, 4, 4, keeps_lengths=Tr
 
 LAYERS = r"(.*_)?(layers?|depth|num_blocks)|n_?layers?"
 LAYER_KINDS = ("layer_types", "layers_block_type", "mlp_layer_types", "attn_layers")
+#: Some configurations leave these None, though their model needs a number. Each gets the most that it may be.
+NEEDED = ("head_dim", "n_routed_experts", "n_shared_experts", "num_experts_per_tok")
+UNSET = 1024
 LENGTHS = {
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|max_(source|target)_positions": POSITIONS,
     r"sliding_window(_size)?|attention_window(_size)?|(attention_|mamba_)?chunk_size|block_size|local_attention": WINDOW,
@@ -41,6 +44,7 @@ def shrink(config: PreTrainedConfig, recipe: Recipe) -> PreTrainedConfig:
     given = _given(config)
     layers = getattr(config, "num_hidden_layers", None)
     changed = {name: _smaller(name, value, recipe) for name, value in given.items()}
+    changed |= {name: _smaller(name, UNSET, recipe) for name in NEEDED if vars(config).get(name, 0) is None}
     if isinstance(layers, int):
         changed |= _fewer_layers(config, given, layers, recipe)
     for name in kind.sub_configs:
@@ -82,11 +86,11 @@ def _sizes(recipe: Recipe) -> dict[str, int]:
         r".*head_(dim|size)|d_kv|d_head|dim_head|kv_channels": head,
         r"(.*_)?n?_?heads?|num_query_groups": recipe.heads,
         r".*experts_per_tok.*|(moe_)?top_?k(_experts)?|moe_k|num_selected_experts": 2,
-        r"n_groups?|topk_group|.*shared_experts?|mamba_n_groups": 1,
+        r"n_groups?|topk_group|.*shared_experts?|mamba_n_groups|(mamba_)?expand": 1,
         r".*experts": 4,
         r".*(intermediate|ffn|ff|inner|feed_?forward|mlp)(_hidden)?(_size|_dim)?(_mlp)?|dff": recipe.width * 3 // 4,
         r".*(hidden|embed|embedding|embeddings|projection|proj|model|feature)_(size|dim)|.*lora_rank": recipe.width,
-        r"d_model|n_embd|d_embed|dim|emb_dim|hidden_size_.*|num_conv_pos_embeddings": recipe.width,
+        r"d_model|n_embd|d_embed|dim|emb_dim|mamba_d_ssm|hidden_size_.*|num_conv_pos_embeddings": recipe.width,
         r".*state_size|.*d_state|num_conv_pos_embedding_groups": 4,
         r"num_queries|num_detection_tokens|num_latents|index_topk": 6,
         LAYERS: recipe.layers,
