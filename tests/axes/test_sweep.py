@@ -1,5 +1,6 @@
 """Every point of a grid is decided rightly, by proof or by probes, or is said not to be."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -195,3 +196,11 @@ def test_a_mask_read_at_counted_positions_needs_no_data_unless_they_are_moved(of
     model = Net(body, linear=nn.Linear(1, 1, device="meta")).eval()
     report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model))
     assert report.ok == (offset == 0)
+
+
+def test_a_length_that_divides_by_zero_past_a_failing_layer_leaves_nothing_undecided():
+    def body(net, x):
+        patches = F.avg_pool1d(x, 4)
+        return patches, x.new_zeros(math.ceil(x.shape[2] / patches.shape[2]))
+
+    assert verdict_line(checked(Net(body).eval())) == "Fails when length is at most 3."

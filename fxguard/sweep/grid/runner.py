@@ -125,7 +125,9 @@ class PointRunner:
             if number in proof.reached and not trace.error:
                 if trace not in self._formulas:
                     self._formulas[trace] = bytes_by_formula(trace)
-                return bytes_from(self._formulas[trace], point)
+                needed = bytes_from(self._formulas[trace], point)
+                if math.isfinite(needed):  # past the call that raises, a formula may divide by a length of zero
+                    return needed
         longest = sorted(
             (trace for trace in self.traces if not trace.error), key=lambda trace: -trace.bytes / trace.size
         )
