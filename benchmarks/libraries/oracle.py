@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .subject import Inputs, NotBuilt, Point, Subject, brief
+from .subject import Inputs, NotBuilt, Point, Subject, brief, weights
 
+MOST_COPIED_WEIGHTS = 4_000_000
 MIXING_BATCH = 3
 MIXING_TOLERANCE = 1e-4  # of an output's largest value; the order of a sum may follow the other rows
 
@@ -39,7 +40,7 @@ def tensors(value: Any) -> list[torch.Tensor]:
 
 def step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
     """One seeded step of a fresh copy, with backward if it is training. It fails if it raises or makes a NaN."""
-    model, inputs = copy.deepcopy(model).train(training), copy.deepcopy(inputs)
+    model, inputs = _fresh(model).train(training), copy.deepcopy(inputs)
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
@@ -57,6 +58,12 @@ def step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
         if any(map(_has_nan, group)):
             return Step(f"NaN in {name}")
     return Step("", [t.detach() for t in outputs], state)
+
+
+def _fresh(model: nn.Module) -> nn.Module:
+    """A large model's copy has parameters of its own over the same values, which would take longer than its step."""
+    large = model.parameters() if weights(model) > MOST_COPIED_WEIGHTS else ()
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in large})
 
 
 def _has_nan(tensor: torch.Tensor) -> bool:
