@@ -10,10 +10,15 @@ from torch import nn
 
 import fxguard
 from fuzz.judge import FRUGAL
+from fxguard.core.clock import Clock, OutOfTime
 from fxguard.core.policy import Policy
 from fxguard.diagnose import job
+from fxguard.grid import Axis, Grid
 from fxguard.run import symbolic_grid
-from grids import SIGNAL, agrees, checked, image, options, signal, verdict_line
+from fxguard.sizes import SizeSet
+from fxguard.sweep.grid import lines
+from fxguard.sweep.pattern import Probe
+from grids import LENGTHS, SIGNAL, agrees, checked, image, options, signal, verdict_line
 from support import Net, codes
 
 
@@ -204,3 +209,15 @@ def test_a_length_that_divides_by_zero_past_a_failing_layer_leaves_nothing_undec
         return patches, x.new_zeros(math.ceil(x.shape[2] / patches.shape[2]))
 
     assert verdict_line(checked(Net(body).eval())) == "Fails when length is at most 3."
+
+
+def test_a_probe_that_the_clock_stops_keeps_the_earlier_ones():
+    grid = Grid((Axis("batch", SizeSet([1]), 1), Axis("length", SizeSet(LENGTHS), 1)))
+
+    def try_point(number):
+        if len(prober.probes) == 2:
+            raise OutOfTime
+        return Probe(None, 1.0)
+
+    prober = lines.Prober(grid, try_point, lambda number: 1.0, 100, 0, False, Policy(), Clock(60))
+    assert set(lines.chart(prober, grid.everything, [SizeSet([1])])) == set(prober.probes)

@@ -118,7 +118,9 @@ class _Line:
         if length not in self.numbers:
             others = {BATCH_AXIS: 1, **self.grid.example_lengths}
             del others[self.name]
-            self.numbers[length] = self.grid.number(self.grid.nearest(self.part, {self.name: length, **others}))
+            number = self.grid.number(self.grid.nearest(self.part, {self.name: length, **others}))
+            self.prober.probe(number)  # first, since the clock may stop it
+            self.numbers[length] = number
         return self.prober.probe(self.numbers[length])
 
     def pattern(self) -> Pattern:
