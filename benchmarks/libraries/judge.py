@@ -29,11 +29,10 @@ def judge(name: str, subject: Subject, time_limit: float) -> Row:
     start = time.perf_counter()
     patched, report = transform(subject, time_limit)
     seconds = time.perf_counter() - start
-    row = hold(name, untouched, patched, report)
     before, after = untouched.model.state_dict(), subject.model.state_dict()
     if before.keys() != after.keys() or not all(torch.equal(before[key], after[key]) for key in before):
-        row = dataclasses.replace(row, outcome=Outcome.WRONG_REPAIR, problems=["the original was changed"])
-    return dataclasses.replace(row, transform_seconds=round(seconds, 1))
+        return Row(name, Outcome.WRONG_REPAIR, subject.member, ["wrong repair, the original was changed"])
+    return dataclasses.replace(hold(name, untouched, patched, report), transform_seconds=round(seconds, 1))
 
 
 def transform(subject: Subject, time_limit: float) -> tuple[nn.Module, fxguard.Report]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 
 from .subject import Inputs, NotBuilt, Point, Subject, brief, weights
 
-MOST_COPIED_WEIGHTS = 4_000_000
+MOST_COPIED_WEIGHTS = 1_000_000  # few models write to their parameters, so those of a large one are not saved
 MIXING_BATCH = 3
 MIXING_TOLERANCE = 1e-4  # of an output's largest value; the order of a sum may follow the other rows
 
@@ -39,8 +40,12 @@ def tensors(value: Any) -> list[torch.Tensor]:
 
 
 def step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
-    """One seeded step of a fresh copy, with backward if it is training. It fails if it raises or makes a NaN."""
-    model, inputs = _fresh(model).train(training), copy.deepcopy(inputs)
+    """One seeded step, with backward if it is training. It fails if it raises or makes a NaN."""
+    with _restored(model):
+        return _step(model.train(training), copy.deepcopy(inputs), training)
+
+
+def _step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
@@ -57,13 +62,26 @@ def step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
     for name, group in (("an output", outputs), ("a gradient or a buffer", state)):
         if any(map(_has_nan, group)):
             return Step(f"NaN in {name}")
-    return Step("", [t.detach() for t in outputs], state)
+    return Step("", [t.detach() for t in outputs], [t.detach() for t in state])
 
 
-def _fresh(model: nn.Module) -> nn.Module:
-    """A large model's copy has parameters of its own over the same values, which would take longer than its step."""
-    large = model.parameters() if weights(model) > MOST_COPIED_WEIGHTS else ()
-    return copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in large})
+@contextlib.contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    """Put back each module's attributes and buffers. A copy of the model would take longer than its step."""
+    namespaces = [vars(module) for module in model.modules()]
+    namespaces += [value for namespace in namespaces for value in namespace.values() if type(value) is dict]
+    entries = [dict(namespace) for namespace in namespaces]
+    written = [*model.buffers(), *(model.parameters() if weights(model) <= MOST_COPIED_WEIGHTS else ())]
+    values = [tensor.detach().clone() for tensor in written]
+    try:
+        yield
+    finally:
+        for namespace, entry in zip(namespaces, entries, strict=True):
+            namespace.clear()
+            namespace.update(entry)
+        for tensor, value in zip(written, values, strict=True):
+            tensor.data = value
+        model.zero_grad()
 
 
 def _has_nan(tensor: torch.Tensor) -> bool:
@@ -73,7 +91,8 @@ def _has_nan(tensor: torch.Tensor) -> bool:
 def failure(subject: Subject, model: nn.Module, point: Point, example: Mapping[bool, Step]) -> str:
     """Why the point fails, or nothing. `example` has the example's step in each mode that counts."""
     for training, usual in example.items():
-        result = step(model, subject.inputs(point), training)
+        is_known = model is subject.model and point == subject.example
+        result = usual if is_known else step(model, subject.inputs(point), training)
         if result.error:
             return result.error
         ranks, usual_ranks = ([t.dim() for t in each.outputs] for each in (result, usual))
