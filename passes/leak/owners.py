@@ -46,9 +46,11 @@ class Profiles(Listener):
     def _note(self, place: Hashable, tensor: Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or not tensor.numel():
             return
+        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:  # inside `vmap` it has no values of its own
+            return
         try:
             data = _squashed(tensor)
-        except RuntimeError:  # inside `vmap`, or of a type with no arithmetic
+        except RuntimeError:  # of a type with no arithmetic
             return
         tolerance = _TOLERANCES.get(tensor.dtype, _USUAL_TOLERANCE)
         self.found[place] = tensor.shape, [_profile(data, axis, tolerance) for axis in range(data.dim())]
@@ -58,9 +60,7 @@ def _squashed(tensor: Tensor) -> Tensor:
     """So that the huge numbers of a mask do not drown the others."""
     data = torch.atleast_1d(tensor.detach())
     data = data.real + data.imag if data.is_complex() else data
-    data = data.to("cpu", torch.float64).nan_to_num().asinh()
-    data.data_ptr()  # raises for a tensor that has no values of its own
-    return data
+    return data.to("cpu", torch.float64).nan_to_num().asinh()
 
 
 def _profile(data: Tensor, axis: int, tolerance: float) -> Profile:

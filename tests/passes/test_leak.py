@@ -288,3 +288,13 @@ def test_a_mask_that_tells_two_samples_apart_at_few_tokens_shows_no_order_of_row
     x = torch.ones(2, TOKENS, 4)
     x[0, [0, 3], 0] = -1
     assert not fxguard.check(Net(routed), x, batch=3, mode="train", device="cpu").findings
+
+
+def test_a_mask_that_is_made_inside_vmap_does_not_stop_the_search():
+    def masked(m, x):
+        places = torch.arange(TOKENS)
+        mask = torch.vmap(lambda place: place >= places)(places)
+        return (mask.float() @ m.fc(x)).softmax(0)
+
+    report = fxguard.check(Net(masked), X, batch=3, mode="eval", device="cpu")
+    assert codes(report) == ["FXG308"] and not report.undecided
