@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +66,9 @@ def _squashed(tensor: Tensor) -> Tensor:
 
 def _profile(data: Tensor, axis: int, tolerance: float) -> Profile:
     slices = data.movedim(axis, 0).reshape(data.shape[axis], -1)
-    weights = torch.randn(slices.shape[1], generator=torch.Generator().manual_seed(0), dtype=data.dtype, device="cpu")
+    weights = torch.from_numpy(
+        np.random.default_rng(0).standard_normal(slices.shape[1])
+    )  # `vmap` refuses torch's draws
     return Profile(slices @ weights, tolerance * slices.norm(dim=1))
 
 
