@@ -14,7 +14,7 @@ from .subject import weights
 #: What libraries call their small models, from the smallest.
 SMALL_WORDS = (
     r"^test_", "atto|zepto", "femto", "pico", "nano", r"xxs|xx_small|xxtiny", r"_0[0-5]\d|0_?[25]|_?[a-z]0(_|$)",
-    r"tiny|_ti?(_|$)|xs|mini", r"small|_s(_|\d|$)|1[0-8]|26", "base",
+    r"tiny|_ti?(_|$)|xs|mini", r"small|_s(_|\d|$)|(1[0-8]|26)(?!\d)", "base",
 )  # fmt: skip
 WEIGHED = 3  # of each family; to weigh them all would take longer than to judge the one
 

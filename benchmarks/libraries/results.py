@@ -44,7 +44,9 @@ class Row:
     def __str__(self) -> str:
         codes = " ".join(sorted({finding.split()[0] for finding in self.findings}))
         times = f"{self.transform_seconds:.0f}/{self.seconds:.0f} s"
-        return "  ".join(filter(None, [f"{self.name} ({self.member})", times, codes, *(self.problems[:1] or ["exact"])]))
+        return "  ".join(
+            filter(None, [f"{self.name} ({self.member})", times, codes, *(self.problems[:1] or ["exact"])])
+        )
 
 
 def read(file: Path) -> dict[str, Row]:

@@ -32,7 +32,7 @@ NEEDED = ("head_dim", "n_routed_experts", "n_shared_experts", "num_experts_per_t
 UNSET = 1024
 LENGTHS = {
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|max_(source|target)_positions": POSITIONS,
-    r"sliding_window(_size)?|attention_window(_size)?|(attention_|mamba_)?chunk_size|block_size|local_attention": WINDOW,
+    r"(sliding|attention)_window(_size)?|(attention_|mamba_)?chunk_size|block_size|local_attention": WINDOW,
     r"image_size": SIDE,
     r"patch_size": 8,
 }
