@@ -43,7 +43,7 @@ def _fault(study: Study, path: tree.Path, dim: int, axis: str) -> Fault | None:
         equal, unequal = equal | (known - differing), unequal | differing
         shown = shown or (value if differing else None)
     lengths = study.grid.sizes_on(axis, equal)
-    if shown is None or shown.source is None or len(lengths) < _LEAST_LENGTHS:
+    if shown is None or shown.source is None or len(lengths) < _LEAST_LENGTHS or _keeps_the_last(shown.source):
         return None
     if lengths & study.grid.sizes_on(axis, unequal):  # so this dimension follows another axis
         return None
@@ -52,6 +52,15 @@ def _fault(study: Study, path: tree.Path, dim: int, axis: str) -> Fault | None:
     message = f"{tree.spell('Output', path)} is not as long as the input"
     suggestion = f"{padding}, and crop the result to the input's {axis}"
     return Fault.at(call, unequal, message, suggestion=suggestion, warning=True, detail="")
+
+
+def _keeps_the_last(call: Call) -> bool:
+    """As the cache of a sliding window does, with `keys[:, :, -window:]`."""
+    if call.name != "__getitem__":
+        return False
+    subscript = call.args[1] if isinstance(call.args[1], tuple) else [call.args[1]]
+    starts = [item.start for item in subscript if isinstance(item, slice) and item.stop is None]
+    return any(type(start) is int and start < 0 for start in starts)
 
 
 def _known(run: Run, axis: str) -> SizeSet:

@@ -60,6 +60,11 @@ def test_an_output_that_is_shorter_at_some_lengths_is_a_warning(usual):
     assert list(finding.sizes) == [n for n in range(4, 25) if n % 4]
 
 
+@pytest.mark.parametrize(("kept", "warnings"), [(slice(-6, None), 0), (slice(6), 1)], ids=["last", "first"])
+def test_a_window_of_the_last_positions_is_meant_to_be_shorter(kept, warnings):
+    assert len(checked(Net(lambda net, x: x[:, :, kept]).eval()).findings) == warnings
+
+
 @pytest.mark.parametrize(
     "body",
     [
