@@ -66,10 +66,8 @@ def _squashed(tensor: Tensor) -> Tensor:
 
 def _profile(data: Tensor, axis: int, tolerance: float) -> Profile:
     slices = data.movedim(axis, 0).reshape(data.shape[axis], -1)
-    weights = torch.from_numpy(
-        np.random.default_rng(0).standard_normal(slices.shape[1])
-    )  # `vmap` refuses torch's draws
-    return Profile(slices @ weights, tolerance * slices.norm(dim=1))
+    weights = np.random.default_rng(0).standard_normal(slices.shape[1])  # `vmap` refuses torch's draws
+    return Profile(slices @ torch.from_numpy(weights), tolerance * slices.norm(dim=1))
 
 
 @dataclass(frozen=True)
