@@ -30,13 +30,16 @@ HEADS = {
     "MODEL_FOR_DEPTH_ESTIMATION": "",
     "MODEL": "",
 }
-MOST_WEIGHTS = 12_000_000
+MOST_WEIGHTS = 40_000_000
 TEXT_LENGTH = 6
 TEXT_LENGTHS = range(1, shrink.POSITIONS + 5)
 FIRST_WORD = 5  # the tokens below it are usually special
-SAMPLES = 800  # of sound; the usual stack of convolutions needs 400 for one frame
-SOUND_LENGTHS = range(384, SAMPLES + 1, 8)
+#: Of sound. The usual stack of convolutions needs 400 for one frame, and a training mask needs ten frames.
+SAMPLES = (800, 4000)
+FEWEST_SAMPLES = 384
+SOUND_LENGTHS = 50  # spread evenly up to the example's
 FRAMES = 2 * shrink.POSITIONS  # of a spectrogram
+FRAMES_ABOVE = 8
 LARGEST_SIDE = 256
 
 
@@ -165,15 +168,25 @@ def _pictures(model: Any, labels: str, name: str) -> Iterator[Subject]:
 
 def _sounds(model: Any, labels: str, name: str) -> Iterator[Subject]:
     bins = _setting(model, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
-    layouts: dict[str, tuple[int | None, ...]] = {"batch length _": (None, bins), "batch _ length": (bins, None)}
+    frames = _setting(model, "max_length", default=FRAMES)
+    layouts: list[tuple[str, tuple[int | None, ...], int]] = []
     if name == "input_values":
-        layouts = {"batch length": (None,), "batch _ length": (1, None)}
-    length, lengths = (SAMPLES, SOUND_LENGTHS) if name == "input_values" else (FRAMES, range(1, FRAMES + 9))
-    for pattern, shape in layouts.items():
+        for length in SAMPLES:
+            layouts += [("batch length", (None,), length), ("batch _ length", (1, None), length)]
+    for length in (FRAMES, frames):
+        layouts += [("batch length _", (None, bins), length), ("batch _ length", (bins, None), length)]
+    for pattern, shape, length in layouts:
 
         def make(batch: int, length: int, shape: tuple[int | None, ...] = shape) -> Inputs:
             sound = torch.randn(batch, *(count or length for count in shape))
             return {name: sound, **_extras(model, labels, batch)}
 
         dims = _dims(make(1, 1), pattern, name)
-        yield Subject(type(model).__name__, model, make, length, "length", lengths, (length,), dims)
+        yield Subject(type(model).__name__, model, make, length, "length", _lengths(length), (length,), dims)
+
+
+def _lengths(example: int) -> range:
+    if example <= FEWEST_SAMPLES:
+        return range(1, example + FRAMES_ABOVE + 1)
+    step = (example - FEWEST_SAMPLES) // SOUND_LENGTHS
+    return range(example - SOUND_LENGTHS * step, example + 1, step)

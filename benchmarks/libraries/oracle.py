@@ -71,6 +71,7 @@ def _restored(model: nn.Module) -> Iterator[None]:
     namespaces = [vars(module) for module in model.modules()]
     namespaces += [value for namespace in namespaces for value in namespace.values() if type(value) is dict]
     entries = [dict(namespace) for namespace in namespaces]
+    buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
     written = [*model.buffers(), *(model.parameters() if weights(model) <= MOST_COPIED_WEIGHTS else ())]
     values = [tensor.detach().clone() for tensor in written]
     try:
@@ -79,6 +80,8 @@ def _restored(model: nn.Module) -> Iterator[None]:
         for namespace, entry in zip(namespaces, entries, strict=True):
             namespace.clear()
             namespace.update(entry)
+        for module, name, buffer in buffers:  # a patched module hands a new buffer on to the original
+            setattr(module, name, buffer)
         for tensor, value in zip(written, values, strict=True):
             tensor.data = value
         model.zero_grad()

@@ -20,15 +20,30 @@ class Recipe(NamedTuple):
     heads: int
     layers: int
     keeps_lengths: bool = False  # of windows, tables and images, where other fields depend on them
+    keeps_widths: bool = False
 
 
 #: Tried in turn. Some architectures need wider heads, and some a few layers to have one of each kind.
-RECIPES = (Recipe(16, 2, 1), Recipe(64, 2, 2), Recipe(96, 4, 4, keeps_lengths=True))
+RECIPES = (
+    Recipe(16, 2, 1),
+    Recipe(64, 2, 2),
+    Recipe(96, 4, 4, keeps_lengths=True),
+    Recipe(256, 2, 2, keeps_lengths=True),
+    Recipe(32, 2, 12),
+    Recipe(256, 2, 1, keeps_lengths=True, keeps_widths=True),
+)
 
 LAYERS = r"(.*_)?(layers?|depth|num_blocks)|n_?layers?"
 LAYER_KINDS = ("layer_types", "layers_block_type", "mlp_layer_types", "attn_layers")
 #: Some configurations leave these None, though their model needs a number. Each gets the most that it may be.
-NEEDED = ("head_dim", "n_routed_experts", "n_shared_experts", "num_experts_per_tok")
+NEEDED = (
+    "vocab_size",
+    "num_key_value_heads",
+    "head_dim",
+    "n_routed_experts",
+    "n_shared_experts",
+    "num_experts_per_tok",
+)
 UNSET = 1024
 LENGTHS = {
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len(gth)?|max_(source|target)_positions": POSITIONS,
@@ -65,6 +80,8 @@ def _given(config: PreTrainedConfig) -> dict[str, Any]:
     given = {}
     for field in dataclasses.fields(config):
         value = vars(config).get(field.name)
+        if field.name in type(config).sub_configs and isinstance(value, PreTrainedConfig):
+            continue  # `shrink` takes each part in turn
         is_derived = field.default is None and value == vars(plain).get(field.name)
         if field.init and field.name not in inherited and value is not None and not is_derived:
             given[field.name] = value
@@ -78,6 +95,8 @@ def _given(config: PreTrainedConfig) -> dict[str, Any]:
 
 def _sizes(recipe: Recipe) -> dict[str, int]:
     """The most that a field may be, by a pattern for its name. The first that matches counts."""
+    if recipe.keeps_widths:
+        return {r".*vocab_size.*": VOCABULARY, LAYERS: recipe.layers}
     head = recipe.width // recipe.heads
     sizes = {
         r"first_k_dense_replace|num_dense_layers|num_kv_shared_layers|num_nextn_predict_layers": 0,
@@ -117,6 +136,8 @@ def _special_token(token: int) -> int:
 def _smaller_stages(name: str, values: list[int], recipe: Recipe) -> list[int]:
     if re.fullmatch(r"depths?|.*num_blocks|block_sizes|num_block_repeats|stage_numb_of_layers", name):
         return [min(value, recipe.layers) for value in values]
+    if recipe.keeps_widths and not name.endswith("token_id"):
+        return values
     if name == "conv_dim":
         return [recipe.width] * len(values)
     if name.endswith("token_id"):
