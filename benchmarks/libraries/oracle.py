@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from torch import nn
 from .subject import Inputs, NotBuilt, Point, Subject, brief, weights
 
 MOST_COPIED_WEIGHTS = 1_000_000  # few models write to their parameters, so those of a large one are not saved
+TABLES = (dict, OrderedDict)  # the second holds hooks, which transformers installs in a first forward
 MIXING_BATCH = 3
 MIXING_TOLERANCE = 1e-4  # of an output's largest value; the order of a sum may follow the other rows
 
@@ -69,7 +71,7 @@ def _step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
 def _restored(model: nn.Module) -> Iterator[None]:
     """Put back each module's attributes and buffers. A copy of the model would take longer than its step."""
     namespaces = [vars(module) for module in model.modules()]
-    namespaces += [value for namespace in namespaces for value in namespace.values() if type(value) is dict]
+    namespaces += [value for namespace in namespaces for value in namespace.values() if type(value) in TABLES]
     entries = [dict(namespace) for namespace in namespaces]
     buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
     written = [*model.buffers(), *(model.parameters() if weights(model) <= MOST_COPIED_WEIGHTS else ())]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.libraries import judge
+from benchmarks.libraries import judge, oracle
 from benchmarks.libraries.results import Outcome
 from benchmarks.libraries.subject import Subject
 from support import Net
@@ -50,3 +50,12 @@ def test_a_repair_counts_only_if_the_patched_model_works():
     patched, report = judge.transform(norm, time_limit=60)
     assert judge.hold("norm", norm, patched, report).outcome is Outcome.EXACT
     assert judge.hold("norm", norm, norm.model, report).outcome is Outcome.WRONG_REPAIR
+
+
+def test_a_step_of_the_oracle_leaves_no_hook_behind():
+    def doubles_by_a_hook(net, x):
+        net.fc.register_forward_hook(lambda layer, inputs, output: 2 * output)
+        return net.fc(x)
+
+    model, inputs = Net(doubles_by_a_hook), (torch.randn(2, 4),)
+    assert oracle.step(model, inputs, training=True).equals(oracle.step(model, inputs, training=True))
