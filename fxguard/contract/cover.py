@@ -20,6 +20,8 @@ from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value
 if TYPE_CHECKING:
     import networkx as nx
 
+_RTOL, _ATOL = 1e-3, 1e-5  # two ways to one result may round differently
+
 
 class Basis(enum.Enum):
     """Why a trace may speak for its sizes."""
@@ -147,7 +149,7 @@ class Cover:
         if [v.shape for _, v in self.outputs()] != [v.shape for _, v in other.outputs()]:
             return False
         pairs = zip(self.trace.digest, other.trace.digest, strict=False)
-        return all(a.dtype == b.dtype and torch.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
+        return all(a.dtype == b.dtype and torch.allclose(a, b, _RTOL, _ATOL, equal_nan=True) for a, b in pairs)
 
     def where(self, condition: Callable[[At], Any]) -> SizeSet:
         holds = condition(lambda n: evaluate(n.formula, self._coordinates) if isinstance(n, Dim) else n)

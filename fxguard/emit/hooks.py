@@ -20,7 +20,7 @@ from ..repair import CallName, Function, Repair, Step
 from .calls import redirect, require_unchanged
 
 #: A repair, with the steps that still lead to it.
-Edit = tuple[tuple[Step, ...], Repair]
+RoutedRepair = tuple[tuple[Step, ...], Repair]
 
 _DIVISIONS = {"/": operator.truediv, "/=": operator.itruediv}
 _MOST_KNOWN = 8  # copies of one helper: closures are made anew on each call, and must not pile up
@@ -32,12 +32,12 @@ _REDO = "run fxguard.transform on the current code and load the weights into the
 class Hook:
     """Stands between one call and its callee."""
 
-    def __init__(self, module: Any, name: CallName | None, edits: Sequence[Edit]) -> None:
+    def __init__(self, module: Any, name: CallName | None, edits: Sequence[RoutedRepair]) -> None:
         self.module = module
         self.attribute = name.name if name and name.attribute else None
         self.division = _DIVISIONS.get(name.name) if name else None
         self.repairs = [repair for steps, repair in edits if not steps]
-        deeper: dict[tuple[str, str], list[Edit]] = {}
+        deeper: dict[tuple[str, str], list[RoutedRepair]] = {}
         for steps, repair in edits:
             if steps:
                 deeper.setdefault((steps[0].home, steps[0].function), []).append((steps, repair))
@@ -95,10 +95,10 @@ class Hook:
 class Helper:
     """Swaps one function for a copy that holds hooks, whenever it is about to be called."""
 
-    def __init__(self, module: Any, edits: Sequence[Edit]) -> None:
+    def __init__(self, module: Any, edits: Sequence[RoutedRepair]) -> None:
         first = edits[0][0][0]
         self.home, self.name = first.home, first.function
-        by_call: dict[Any, list[Edit]] = {}
+        by_call: dict[Any, list[RoutedRepair]] = {}
         for steps, repair in edits:
             by_call.setdefault(steps[0].call, []).append((steps[1:], repair))
         self.hooks = {name: Hook(module, name, by_call[name]) for name in sorted(by_call)}
@@ -136,7 +136,9 @@ class Helper:
         code, cells = function.__code__, list(function.__closure__ or ())
         if (function.__globals__.get("__name__", ""), code.co_name) == (self.home, self.name):
             return copy_function(function, self._redirected(code), [*cells, *map(CellType, self.hooks.values())])
-        for i, value in enumerate(cell_values(function) if depth < _MOST_DECORATORS else ()):
+        if depth >= _MOST_DECORATORS:
+            return function
+        for i, value in enumerate(cell_values(function)):
             if (inner := self._rewrite_held(value, depth + 1)) is not value:
                 return copy_function(function, code, [*cells[:i], CellType(inner), *cells[i + 1 :]])
         return function
@@ -191,7 +193,7 @@ class NodeTarget:
 class RepairedCall(NodeTarget):
     """Makes one call with repairs around it, or in the helpers that it leads to."""
 
-    def __init__(self, callee: Any, edits: Sequence[Edit], module: Any, takes_module: bool = True) -> None:
+    def __init__(self, callee: Any, edits: Sequence[RoutedRepair], module: Any, takes_module: bool = True) -> None:
         """`callee` is a function, or the name of a method of the first argument.
 
         With `takes_module`, the module that makes the call comes before that argument. It may be a replica of `module`.

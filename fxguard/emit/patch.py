@@ -18,14 +18,16 @@ from torch import nn
 from ..core import private
 from ..errors import PatchError
 from ..repair import Function, Plan, Repair, Site
-from .hooks import Edit, Hook
+from .hooks import Hook, RoutedRepair
 from .names import original_class
 
 
 class RepairedMethod:
     """A method of one module with repairs in it. It lives in the module's `__dict__`, so the class stays intact."""
 
-    def __init__(self, module: nn.Module, name: str, edits: Sequence[Edit], own: Function | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, name: str, edits: Sequence[RoutedRepair], own: Function | None = None
+    ) -> None:
         """`own` is the method that the instance had in place of its class's, if any."""
         self.module, self.name, self.edits, self.own = module, name, list(edits), own
         method = own or MethodType(getattr(original_class(module), name), module)
@@ -100,7 +102,7 @@ def refuse_scripting() -> NoReturn:
 
 def install(model: nn.Module, plan: Plan) -> None:
     """Put each repair at its site. The model gets its own copy of any state that a repair keeps."""
-    methods: dict[tuple[str, str], list[Edit]] = {}
+    methods: dict[tuple[str, str], list[RoutedRepair]] = {}
     for site, repair in plan:
         assert site.method is not None
         methods.setdefault((site.module, site.method), []).append((site.steps, copy.deepcopy(repair)))

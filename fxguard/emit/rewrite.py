@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..repair import Repair, Site
-from .hooks import Edit, OnResult, RepairedCall
+from .hooks import OnResult, RepairedCall, RoutedRepair
 from .layers import RepairedLayer, layer_repairs
 from .names import LAYERS, SELF
 from .nodes import ByReference
@@ -23,7 +23,7 @@ def rewrite_graph(traced: Traced, module: nn.Module) -> dict[str, Sequence[Repai
 
     Raises Untraceable if one cannot be a node.
     """
-    at_nodes: dict[fx.Node, list[Edit]] = {}
+    at_nodes: dict[fx.Node, list[RoutedRepair]] = {}
     on_output: list[Repair] = []
     for method in repaired_methods(module):
         for steps, repair in method.edits:
@@ -43,7 +43,7 @@ def rewrite_graph(traced: Traced, module: nn.Module) -> dict[str, Sequence[Repai
     return _rewrite_layers(traced.graph, module, vars(module).get(LAYERS, {}))
 
 
-def rewrite_call(node: fx.Node, edits: Sequence[Edit], module: nn.Module | None) -> None:
+def rewrite_call(node: fx.Node, edits: Sequence[RoutedRepair], module: nn.Module | None) -> None:
     """`module` makes the call. It is None in a graph of Dynamo's, which may span many."""
     if node.op == "call_module":
         raise Untraceable(f"has a repair around its call of {node.target!r}")
@@ -54,7 +54,7 @@ def rewrite_call(node: fx.Node, edits: Sequence[Edit], module: nn.Module | None)
         raise Untraceable(f"no longer calls {hook.helpers[0]}")
 
 
-def _retarget(node: fx.Node, callee: Any, edits: Sequence[Edit], module: nn.Module | None) -> None:
+def _retarget(node: fx.Node, callee: Any, edits: Sequence[RoutedRepair], module: nn.Module | None) -> None:
     takes_module = module is not None and any(repair.uses_module for _, repair in edits)
     target = RepairedCall(callee, edits, module if takes_module else None, takes_module)
     _become_call(node, target, SELF if takes_module else None)
