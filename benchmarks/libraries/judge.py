@@ -51,6 +51,7 @@ def hold(name: str, subject: Subject, patched: nn.Module, report: fxguard.Report
 
     example = oracle.example_steps(subject)
     truth = {point: oracle.failure(subject, subject.model, point, example) for point in points.choose(subject, verdict)}
+    truth = {point: error for point, error in truth.items() if oracle.OUT_OF_MEMORY not in error}
     problems: list[Problem] = []
     for point, error in truth.items():
         said = verdict(point)
@@ -58,8 +59,10 @@ def hold(name: str, subject: Subject, patched: nn.Module, report: fxguard.Report
             problems.append((Outcome.MISS, f"{point}: {error}"))
         elif said in ("fails", "repaired") and not error:
             codes = _codes_at(subject, report, point)
-            outcome = Outcome.SILENT if codes & SILENT_RULES else Outcome.FALSE_ALARM
-            problems.append((outcome, f"{point}: {' '.join(sorted(codes))}"))
+            if codes & SILENT_RULES:
+                problems.append((Outcome.SILENT, f"{point}: {' '.join(sorted(codes))}"))
+            elif not oracle.failure_by_chance(subject, point):
+                problems.append((Outcome.FALSE_ALARM, f"{point}: {' '.join(sorted(codes))}"))
         if said == "repaired" and (left := oracle.failure(subject, patched, point, example)):
             problems.append((Outcome.WRONG_REPAIR, f"{point}: {left}"))
     working = [point for point, error in truth.items() if not error and verdict(point) == "works"]

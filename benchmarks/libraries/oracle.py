@@ -18,6 +18,8 @@ from .subject import Inputs, NotBuilt, Point, Subject, brief, weights
 
 MOST_COPIED_WEIGHTS = 1_000_000  # few models write to their parameters, so those of a large one are not saved
 TABLES = (dict, OrderedDict)  # the second holds hooks, which transformers installs in a first forward
+OUT_OF_MEMORY = "can't allocate memory"  # in the worker's limit, which says nothing of the model
+OTHER_SEEDS = 40
 MIXING_BATCH = 3
 MIXING_TOLERANCE = 1e-4  # of an output's largest value; the order of a sum may follow the other rows
 
@@ -41,16 +43,16 @@ def tensors(value: Any) -> list[torch.Tensor]:
     return [tensor for item in value for tensor in tensors(item)] if isinstance(value, (list, tuple)) else []
 
 
-def step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
+def step(model: nn.Module, inputs: Inputs, training: bool, seed: int = 0) -> Step:
     """One seeded step, with backward if it is training. It fails if it raises or makes a NaN."""
     with _restored(model):
-        return _step(model.train(training), copy.deepcopy(inputs), training)
+        return _step(model.train(training), copy.deepcopy(inputs), training, seed)
 
 
-def _step(model: nn.Module, inputs: Inputs, training: bool) -> Step:
-    torch.manual_seed(0)
-    np.random.seed(0)
-    random.seed(0)
+def _step(model: nn.Module, inputs: Inputs, training: bool, seed: int) -> Step:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
     try:
         with torch.set_grad_enabled(training):
             outputs = tensors(model(**inputs) if isinstance(inputs, dict) else model(*inputs))
@@ -104,6 +106,12 @@ def failure(subject: Subject, model: nn.Module, point: Point, example: Mapping[b
         if len(ranks) == len(usual_ranks) and ranks != usual_ranks:
             return "an output has another rank"
     return ""
+
+
+def failure_by_chance(subject: Subject, point: Point) -> str:
+    """Why a training step fails with other random numbers, or nothing."""
+    errors = (step(subject.model, subject.inputs(point), True, seed).error for seed in range(1, OTHER_SEEDS + 1))
+    return next(filter(None, errors), "")
 
 
 def example_steps(subject: Subject) -> dict[bool, Step]:

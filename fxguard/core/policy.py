@@ -111,6 +111,7 @@ class Policy:
     quiet_seeds: int = 6  # in a row with no new path, which ends the search
     quiet_seeds_if_costly: int = 2
     seed_cost: int = 5000  # for the runs of one seed; above it they are costly
+    coin_cost: int = 200_000  # for all seeds, while a test of a random number has gone only one way
 
     # Reading a loader.
     sampled_epochs: int = 32  # of a batch sampler, whose sizes may be random

@@ -82,10 +82,17 @@ def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> s
     if shown.undecided:
         counts += f", {len(shown.undecided):,} undecided"
     left_out = [*_left_out(job, modes), *(entry for round_ in diagnosis.rounds for entry in round_.unchecked)]
+    if _tried_other_seeds(diagnosis):
+        left_out.append("paths that only rare random numbers take")
     return (
         f"Checked {sizes} {setting}, with {_inputs(job.example)}. {_reading(job.data)}"
         f"{'Points' if regions else 'Sizes'}: {counts}. Not checked: {'; '.join(dict.fromkeys(left_out))}."
     )
+
+
+def _tried_other_seeds(diagnosis: Diagnosis) -> bool:
+    sweeps = [swept for round_ in diagnosis.rounds for swept in round_.sweeps]
+    return any(cover.case.seed for swept in sweeps for cover in swept.covers)
 
 
 def _grounds_of_points(diagnosis: Diagnosis, space: Space, regions: Regions) -> Grounds:

@@ -1,4 +1,4 @@
-"""Run other data at a small size: other choices of the example's rows, and other random numbers."""
+"""Run other data at a small size: other choices of the example's rows."""
 
 from __future__ import annotations
 
@@ -115,32 +115,3 @@ def _behaviour(cover: Cover) -> Any:
     choices = tuple((c.result is True, *(min(v.shape[0], 2) for v in c.outputs if v.rank)) for c in trace.reads)
     widths = tuple(value.shape[1:] for value in trace.results.values())
     return label(cover), choices, widths, tuple(type(leaf) for _, leaf in tree.leaves(trace.output))
-
-
-def vary_seed(ledger: Ledger) -> None:
-    """Where a random number steers the code, as in LayerDrop, draw again until no new path turns up."""
-    runner, reference, policy = ledger.runner, ledger.reference, ledger.policy
-    if not reference.real or not (reference.drew_in_python or _is_steered_by_chance(ledger)):
-        return
-    ledger.other_data = "other random numbers"
-    sizes = list(filter(runner.can_afford, sorted({reference.size, ledger.sizes.first})))
-    sites, quiet = {call.site for call in reference.calls}, 0
-    for seed in range(1, policy.most_seeds + 1):
-        traces = [ledger.enter(runner.run(Case(size, seed=seed))).trace for size in sizes]
-        new = {call.site for trace in traces for call in trace.calls} - sites
-        sites |= new
-        quiet = 0 if new else quiet + 1
-        is_costly = sum(trace.cost for trace in traces) >= policy.seed_cost
-        if quiet >= (policy.quiet_seeds_if_costly if is_costly else policy.quiet_seeds):
-            break
-    ledger.other_data = ""
-
-
-def _is_steered_by_chance(ledger: Ledger) -> bool:
-    if not ledger.reference.reads:
-        return False
-    for read in ledger.runner.cover(ledger.reference).reads[: ledger.policy.draws_looked_at]:
-        for call in read.ancestors()[: ledger.policy.draw_depth]:
-            if call.name == "uniform_" or (not call.inputs and "rand" in call.name):
-                return True
-    return False

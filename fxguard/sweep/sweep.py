@@ -16,11 +16,12 @@ from ..run import machine
 from ..run.recorder import NeedsData
 from ..run.repeats import refuses_repeats
 from ..sizes import SizeSet
-from .by_data import vary_rows, vary_seed
+from .by_data import vary_rows
 from .by_example import Rejected, anchor
 from .by_guards import cover_symbolically
 from .by_probes import cover_by_probing
 from .by_samples import run_picks
+from .by_seeds import vary_seed
 from .by_sequence import follow_state
 from .ledger import Ledger
 from .runner import Runner

@@ -15,6 +15,7 @@ BODIES = {
     "NaN at 1": lambda net, x: net.fc(x) / x.std(0),
     "loses an axis at 1": lambda net, x: net.fc(x).squeeze(),
     "mixes": lambda net, x: net.fc(x).softmax(0),
+    "raises by chance": lambda net, x: net.fc(x) if torch.rand(()) > 0.2 else x[9],
     "is a little off": lambda net, x: net.fc(x) * 1.001,
 }
 
@@ -36,6 +37,7 @@ def net(name):
         ("healthy", "NaN at 1", "NaN at 1", Outcome.MISS),
         ("healthy", "loses an axis at 1", "loses an axis at 1", Outcome.MISS),
         ("raises at 3", "healthy", "healthy", Outcome.FALSE_ALARM),
+        ("raises by chance", "raises by chance", "raises by chance", Outcome.UNDECIDED),
         ("healthy", "healthy", "is a little off", Outcome.WRONG_REPAIR),
         ("healthy", "mixes", "mixes", Outcome.SILENT),
     ],
