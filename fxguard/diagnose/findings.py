@@ -180,7 +180,7 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
     for key, same in parts:
         if key.is_warning and key._replace(is_warning=False) in by_site:
             continue  # a warning adds nothing to an error at the same place
-        is_gone = patched is not None and key not in still_there
+        is_gone = patched is not None and key not in still_there and not _went_unseen(diagnosis, same)
         finding = _finding(program, diagnosis.job, same, is_gone and not _owes_it_to_a_stand_in(diagnosis, same))
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
@@ -211,6 +211,16 @@ def _joined(first: Finding, other: Finding, space: Space | None) -> Finding:
     joined = replace(first, modules=modules, changes=changes, not_edited=not_edited)
     points = union(finding.region.points for finding in (first, other) if finding.region)
     return regions.placed(joined, points, space) if space else joined
+
+
+def _went_unseen(diagnosis: Diagnosis, same: list[Claim]) -> bool:
+    """Whether a fault with no repair of its own may be missing from the last round only because that is undecided."""
+    if any(claim.key in diagnosis.plan for claim in same):
+        return False
+    last = diagnosis.rounds[-1]
+    sizes = diagnosis.job.batches.containing(union(sizes for sizes, _ in last.undecided))
+    points = union(points for points, _ in last.undecided_points)
+    return any(claim.sizes & sizes or claim.points & points for claim in same)
 
 
 def _owes_it_to_a_stand_in(diagnosis: Diagnosis, same: list[Claim]) -> bool:

@@ -12,7 +12,7 @@ import fxguard
 from fuzz.judge import FRUGAL
 from fxguard.core.clock import Clock, OutOfTime
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fxguard.diagnose import job, rounds
 from fxguard.grid import Axis, Grid
 from fxguard.run import symbolic_grid
 from fxguard.sizes import SizeSet
@@ -221,3 +221,17 @@ def test_a_probe_that_the_clock_stops_keeps_the_earlier_ones():
 
     prober = lines.Prober(grid, try_point, lambda number: 1.0, 100, 0, False, Policy(), Clock(60))
     assert set(lines.chart(prober, grid.everything, [SizeSet([1])])) == set(prober.probes)
+
+
+def test_a_fault_that_the_last_round_had_no_time_to_see_is_not_called_repaired(monkeypatch):
+    def then_run_out(diagnosis, *args):
+        result = with_round(diagnosis, *args)
+        monkeypatch.setattr(Clock, "left", -1.0)
+        return result
+
+    with_round = rounds._with_round
+    monkeypatch.setattr(rounds, "_with_round", then_run_out)
+    model = Net(reading(lambda net, x: net.norm(halves(net, x).mean(2))), norm=nn.BatchNorm1d(4))
+    _, report = fxguard.transform(model, signal(2), dims=SIGNAL, **options(model))
+    assert {finding.code for finding in report.findings if finding.fixed} == {"FXG101"}
+    assert "FXG312" in codes(report)
