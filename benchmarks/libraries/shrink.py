@@ -110,6 +110,7 @@ def _sizes(recipe: Recipe) -> dict[str, int]:
         r".*(intermediate|ffn|ff|inner|feed_?forward|mlp)(_hidden)?(_size|_dim)?(_mlp)?|dff": recipe.width * 3 // 4,
         r".*(hidden|embed|embedding|embeddings|projection|proj|model|feature)_(size|dim)|.*lora_rank": recipe.width,
         r"d_model|n_embd|d_embed|dim|emb_dim|mamba_d_ssm|hidden_size_.*|num_conv_pos_embeddings": recipe.width,
+        r"upsample_initial_channel": recipe.width,
         r".*state_size|.*d_state|num_conv_pos_embedding_groups": 4,
         r"num_queries|num_detection_tokens|num_latents|index_topk": 6,
         LAYERS: recipe.layers,
