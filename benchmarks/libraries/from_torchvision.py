@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torchvision import models
 
 from . import members, oracle
-from .subject import LARGEST_BATCH_OF_LARGE_IMAGES, Inputs, Subject, images, of_images
+from .subject import EXAMPLE_BATCH, LARGEST_BATCH_OF_LARGE_IMAGES, SMALL_SIDE, Inputs, Subject, images, of_images
 
 CLASSES = 5
 SIDES = (32, 64, 96, 224, 299)
@@ -66,7 +67,8 @@ def _candidates(family: str, member: str, model: nn.Module) -> Iterator[Subject]
     elif task == "video":
         for side in SIDES:
             for frames in FRAMES:
-                yield of_images(member, model, functools.partial(_clips, frames), side, "batch _ _ side side")
+                subject = of_images(member, model, functools.partial(_clips, frames), side, "batch _ _ side side")
+                yield subject if side <= SMALL_SIDE else replace(subject, largest_batch=EXAMPLE_BATCH)  # for memory
     else:
         for side in SIDES:
             yield of_images(member, model, images, side, "batch _ side side")
