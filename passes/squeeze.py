@@ -151,6 +151,14 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
     if not any(map(wanted, study.calls(*_NAMES))):
         return
     verdicts: dict[Any, bool] = {}
+    writers: dict[Any, Callable[[Written], Written]] = {}
+
+    def edit_of(call: Call) -> Edit:
+        """An edit looks at every instance of its line, so those share the work."""
+        key = call.location, call.location.span, call.name, tuple(_asked_by(call))
+        write = writers.setdefault(key, functools.cache(functools.partial(_with_named_axes, study, call)))
+        return Edit(call, write, is_fix=True)
+
     for run in (*study.runs, *(() if study.grid else forced_runs(study, hits=1))):
         lines: dict[Location, _Line] = {}
         for call in run.calls:
@@ -178,7 +186,7 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 site=site,
                 repair=repair,
                 suggestion=suggestion,
-                edits=[Edit(call, functools.partial(_with_named_axes, study, call), is_fix=True)],
+                edits=[edit_of(call)],
                 explains=[run.failure] if run.failure else [],
                 warning=forced,
             )
@@ -236,6 +244,7 @@ def _with_named_axes(study: Study, call: Call, written: Written) -> Written:
             return written.operand(0, "input").then("")
         wishes = [[(axis,) for axis in spellings(spare[0], kept[0][0])] if len(spare) == 1 else [spare]]
 
+    @functools.cache
     def is_harmless(axes: tuple[int, ...]) -> bool:
         return all(-rank <= axis < rank and axis % rank not in varying for rank, varying in kept for axis in axes)
 
