@@ -173,3 +173,16 @@ def test_rows_that_are_dropped_are_found_also_at_sizes_that_are_inferred(width):
     model = Net(lambda m, x: m.fc(x)[: len(x) // width * width].sum(0) + x[x > 0].sum())
     report = fxguard.check(model, torch.randn(10, 4), batch=5000, mode="eval")
     assert list(report.failing) == [n for n in range(1, 5001) if n % width] and 4001 in report.inferred
+
+
+def test_uninitialised_memory_is_not_blamed_for_a_nan():
+    def body(model, x):
+        scratch = torch.empty_like(x).copy_(model.fc(x))
+        return (scratch - 1e9).log() if len(x) == 3 else scratch
+
+    torch.use_deterministic_algorithms(True)  # which fills such memory with NaN
+    try:
+        report = fxguard.check(Net(body), X, batch=[3, 4], mode="eval", device="cpu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [".log()" in finding.location.text() for finding in report.findings] == [True]
