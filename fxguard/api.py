@@ -19,7 +19,7 @@ from .report import words
 from .report.model import undecided_anywhere
 from .report.report import Report
 from .run.sandbox import isolated
-from .work import check_job, transform_job
+from .work import check_job, transform_job, unchecked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,7 +34,11 @@ def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> 
     `axes` and `dims` add other axes, such as an image's side. docs/api.md has the other options.
     """
     with isolated():
-        return check_job(prepare(model, example, options))
+        try:
+            job = prepare(model, example, options)
+        except private.Unavailable as error:
+            return unchecked(model, options, error, transformed=False)
+        return check_job(job)
 
 
 def transform(
@@ -50,7 +54,11 @@ def transform(
     ):
         raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
     with isolated():
-        patched, report, plan = transform_job(prepare(model, example, options), model, inplace)
+        try:
+            job = prepare(model, example, options)
+        except private.Unavailable as error:
+            return model, unchecked(model, options, error, transformed=True)
+        patched, report, plan = transform_job(job, model, inplace)
         if inplace and plan is not None:
             emit_in_place(model, plan)
         return patched, report

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def backend(
         need
         for g in graph_module.modules()
         if isinstance(g, fx.GraphModule)
-        for need in _repair(g, rules, target, size, g is graph_module)
+        for need in _repair(g, rules, target, size, keeps_state=g is graph_module and private.LEAVING_TRACING.works)
     ]
     with _lock:
         _compiled.add(size)
@@ -63,15 +64,22 @@ def backend(
         found = []
         for position, new_state in wanted:
             if (state := _states.get(args[position])) is None:
-                with private.outside_tracing():
-                    state = _states[args[position]] = new_state()
+                state = _states[args[position]] = _made(new_state)
             found.append(state)
         return found
 
-    with private.outside_tracing():
-        fresh = [new_state() for _, new_state in wanted]
+    fresh = [_made(new_state) for _, new_state in wanted]
     compiled = private.compile_with(own.get("backend", "inductor"), graph_module, [*inputs, *fresh], mode, options)
     return (lambda *args: compiled(*args, *states(args))) if wanted else compiled
+
+
+def _made(new_state: Callable[[], torch.Tensor]) -> torch.Tensor:
+    with private.outside_tracing():
+        return new_state()
+
+
+def _missed_features() -> list[str]:
+    return [feature.note for feature in private.BACKEND_FEATURES if feature.fault]
 
 
 def backend_report(clear: bool = False) -> Report:
@@ -85,8 +93,9 @@ def backend_report(clear: bool = False) -> Report:
                 record.clear()
     note = "The backend sees only the sizes that it compiles, and runs no parity check. fxguard.compile does both."
     failing = union(finding.sizes for finding in findings if finding.severity == "error")
+    notes = (note, *_missed_features())
     return Report(
-        "torch.compile", sizes, failing, SizeSet(), undecided, findings, transformed=True, notes=(note,), scope=scope
+        "torch.compile", sizes, failing, SizeSet(), undecided, findings, transformed=True, notes=notes, scope=scope
     )
 
 
@@ -114,7 +123,7 @@ def _rules(options: Mapping[str, Any]) -> list[Rule]:
 def _batch_size(graph_module: fx.GraphModule) -> int:
     """The first axis of the graph's first input that is not a weight or a buffer."""
     for node in graph_module.graph.find_nodes(op="placeholder"):
-        value = node.meta.get("example_value")
+        value = private.example_value(node)
         if isinstance(value, torch.Tensor) and value.dim() and not private.is_weight_input(node):
             rows = value.shape[0]
             return min(max(private.expression(rows)[1] or 1 if isinstance(rows, torch.SymInt) else rows, 1), LARGEST)
@@ -122,19 +131,19 @@ def _batch_size(graph_module: fx.GraphModule) -> int:
 
 
 def _repair(
-    graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, is_root: bool
+    graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, keeps_state: bool
 ) -> list[tuple[int, Any]]:
     """Rewrite the graph. Returns, for each input that it adds, the position of its key and how to make it."""
     graph, wanted = graph_module.graph, list[tuple[int, Any]]()
     placeholders = list(graph.find_nodes(op="placeholder"))
     state_inputs: dict[fx.Node, fx.Node] = {}
     for node in [n for n in graph.nodes if n.op == "call_function"]:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("example_value"))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), private.example_value)
         rewrites = [(rule, r) for rule in rules if (r := _ask(rule, node, args, dict(kwargs), target, size))]
         for rule, rewrite in reversed(rewrites):
             rewrite_call(node, [((), rewrite.repair)], None)
             key = rewrite.state_key
-            if is_root and key is not None and key in placeholders:
+            if keeps_state and key is not None and key in placeholders:
                 if key not in state_inputs:
                     with graph.inserting_after([*placeholders, *state_inputs.values()][-1]):
                         state_inputs[key] = private.extra_input(graph, f"fxguard_state_{len(wanted)}")
@@ -185,3 +194,5 @@ def _stand_ins(options: Mapping[str, Any]) -> dict[Any, Any]:
 # Dynamo would raise on these functions before it ever called us. It loads this module when the backend is named.
 private.intercept_in_dynamo(list(_stand_ins({})), backend, _stand_ins)
 private.reach_inside_ddp(backend)
+for _note in _missed_features():  # few who name the backend ask for its report
+    warnings.warn(f"fxguard: {_note}", RuntimeWarning, stacklevel=1)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..core import private
 from ..errors import UsageError, describe
 from ..report import words
 from . import checkpoint
@@ -19,7 +20,6 @@ from . import checkpoint
 _WRAPPED = re.compile(r"(?<![^.])(_orig_mod|module)\.")
 #: Where a file has several copies of the weights, the one whose whole path is made of these is the model itself.
 _USUAL_WORDS = frozenset({"state_dict", "model_state_dict", "model_state", "model", "net", "network"})
-_VERSIONS = "_metadata"  # an attribute of a state dict
 _MOST_NAMES = 4
 _LONGEST_DETAIL = 500
 
@@ -46,8 +46,10 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
     foreign = [name for name in match.state if is_the_models and _belongs_elsewhere(name, children)]
     state = _with_tied({name: value for name, value in match.state.items() if name not in foreign}, wanted)
     # A file that has no record, as safetensors has none, is in today's format if it has today's keys.
-    versions = match.versions or (getattr(wanted, _VERSIONS, None) if state.keys() == wanted.keys() else None)
-    setattr(state, _VERSIONS, versions)
+    versions = match.versions or (
+        getattr(wanted, private.STATE_DICT_VERSIONS, None) if state.keys() == wanted.keys() else None
+    )
+    setattr(state, private.STATE_DICT_VERSIONS, versions)
     try:
         model.load_state_dict(state)
     except Exception as error:
@@ -69,13 +71,13 @@ def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any,
 
 def _matches(place: str, stored: Mapping[Any, Any], wanted: Mapping[str, Any]) -> Iterator[_Match]:
     """The file may have a prefix that the model lacks, or the model one that the file lacks, as a head's model has."""
-    versions = getattr(stored, _VERSIONS, None)
+    versions = getattr(stored, private.STATE_DICT_VERSIONS, None)
     if stored.keys() == wanted.keys():
         yield _Match(place.rstrip("."), dict(stored), versions)
         return
     state = {_bare(name): value for name, value in stored.items() if isinstance(name, str)}
     own = {_bare(name): name for name in wanted}
-    own_paths = {_bare(f"{path}.".lstrip(".")): path for path in getattr(wanted, _VERSIONS, {})}
+    own_paths = {_bare(f"{path}.".lstrip(".")): path for path in getattr(wanted, private.STATE_DICT_VERSIONS, {})}
     children = sorted({f"{name.partition('.')[0]}." for name in own if "." in name and not name[0].isdecimal()})
     readings = [(prefix, "") for prefix in _prefixes(state, set(own))] + [("", child) for child in children]
     for prefix, child in readings:

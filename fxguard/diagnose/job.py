@@ -33,7 +33,7 @@ from ..run.program import Program
 from ..run.replicas import Spread, is_stock, tells_its_replicas
 from ..run.stepper import OUTSIDE, Step, Stepper, is_outside
 from ..sizes import SizeSet
-from . import first_runs, readings, space
+from . import first_runs, readings, space, support
 from .accepting import Accepting
 from .options import Checked, Options, validate
 from .places import Places
@@ -41,7 +41,7 @@ from .readings import Reading
 from .space import Space
 
 POLICY = Policy()
-_DEFAULT_BATCH = 256
+DEFAULT_BATCH = 256
 _LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
 _MOST_NAMES = 8  # in one note
 
@@ -88,6 +88,10 @@ class Job:
         """A step sees the whole batch, so there `batches` has one replica, and the stepper has the rest."""
         return self.stepper.spread.replicas if self.stepper and self.stepper.spread else self.batches.replicas
 
+    @property
+    def has_replicas(self) -> bool:
+        return _has_replicas(self.model, self.replicas)
+
     def path_of(self, module: str) -> str:
         """The path that one of this model's modules has in the caller's."""
         return ".".join(filter(None, (self.prefix, module)))
@@ -104,25 +108,27 @@ class Job:
 
 
 def prepare(model: Any, example: Any, options: Options, length: Length | None = None) -> Job:
-    """Call this inside `sandbox.isolated`: it may run the model."""
+    """Call this inside `sandbox.isolated`: it may run the model. Raises Unavailable if this torch allows no run."""
     if not isinstance(model, nn.Module):
         hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
         raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
     checked, length = validate(options), length or Length()
     if checked.axes and options.get("batch") is None and not is_loader(example):
-        require_small_enough({BATCH_AXIS: SizeSet(range(1, _DEFAULT_BATCH + 1)), **checked.axes})
+        require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **checked.axes})
+    support.require_for(model)
     clock = Clock(checked.time_limit)
     wrapper = private.uncompiled(model)
     inner, prefix, wrapper_replicas = unwrap(wrapper)
     replicas = checked.replicas or wrapper_replicas
     step, modes = _step_and_modes(inner, example, options, checked.mode)
+    support.try_features_of_runs(modes, _has_replicas(inner, replicas))
     dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
     with _refusing_a_lost_device():
         data = loaders.read(example, length.batches, POLICY, clock) if is_loader(example) else None
         order = _order(example, data, options.get("batch"), clock)
         if data:
             ways = readings.of_data(data, inner, options, step, POLICY)
-            count = len(order.sizes if order else checked.requested or range(_DEFAULT_BATCH))
+            count = len(order.sizes if order else checked.requested or range(DEFAULT_BATCH))
             axes = space.of_data(ways, data, options, checked.axes, count, POLICY)
         else:
             axes = space.of_example(example, options, checked.axes or {}, step, _likely_sizes(checked, order), dim)
@@ -140,7 +146,7 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
     settled = _Settled(program, checked.device, wrapper_moves)
     settled.run(ways, modes)
     program = settled.program
-    requested = checked.requested or SizeSet(range(1, max(_DEFAULT_BATCH, program.example.size) + 1))
+    requested = checked.requested or SizeSet(range(1, max(DEFAULT_BATCH, program.example.size) + 1))
     shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
     sizes = Batches(
         requested, 1 if step else replicas, checked.epoch, _scatter_axis(wrapper, program.example), shares_statistics,
@@ -158,6 +164,11 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         Accepting(places, checked.accept, checked.accept_in_project), tuple(settled.notes), tuple(settled.errors),
         settled.installed, program.written,
     )  # fmt: skip
+
+
+def _has_replicas(model: nn.Module, replicas: int) -> bool:
+    """Whether DataParallel replicates the model, or a part of it."""
+    return replicas > 1 or any(isinstance(module, nn.DataParallel) for module in model.modules())
 
 
 def _step_and_modes(

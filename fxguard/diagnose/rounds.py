@@ -9,6 +9,7 @@ from typing import Any
 
 from ..contract.cover import Failure
 from ..contract.records import Trace
+from ..core import private
 from ..emit import plan
 from ..emit.emit import Graphs
 from ..errors import ExampleRejected, describe
@@ -205,6 +206,8 @@ def _with_acceptances(job: Job, claim: Claim) -> Claim:
 def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: bool) -> str:
     if key in diagnosis.withdrawn:
         return f"withdrawn: {diagnosis.withdrawn[key]}"
+    if diagnosis.job.has_replicas and not private.REPAIRING_REPLICAS.works:
+        return private.REPAIRING_REPLICAS.account
     try:
         return "" if is_known_to_fit else plan.obstacle(diagnosis.job.subject, key[0], repair)
     except Exception as error:  # such as a repair that cannot be copied

@@ -16,14 +16,15 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
-
 from ..repair import CallName  # saved models name it by this path too
+from .interpreter import why_untested
 from .operands import Operands, differ
+
+if not why_untested():  # the library may not even import on a Python that is newer than itself
+    from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
 
 _VERSION = sys.version_info[:2]
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
-_DIVISIONS = (BinaryOp.TRUE_DIVIDE, BinaryOp.INPLACE_TRUE_DIVIDE)
 CELL_PREFIX = "_fxguard_hook_"
 
 
@@ -66,7 +67,9 @@ def _position(call: _Call) -> tuple[int, int]:
 
 def _is_call(opname: str, arg: Any) -> bool:
     """Division counts as a call, so that 0 / 0 can be repaired."""
-    return opname in _CALLS or opname.endswith("_TRUE_DIVIDE") or (opname == "BINARY_OP" and arg in _DIVISIONS)
+    if opname == "BINARY_OP":
+        return arg in (BinaryOp.TRUE_DIVIDE, BinaryOp.INPLACE_TRUE_DIVIDE)
+    return opname in _CALLS or opname.endswith("_TRUE_DIVIDE")
 
 
 def _find_calls(body: Bytecode) -> Iterator[_Call]:
@@ -124,6 +127,8 @@ def call_at(outer: CodeType, code: CodeType, offset: int) -> CallName | None:
 
     None if it is making none, or one that cannot be redirected.
     """
+    if why_untested():
+        return None
     key = id(outer), id(code)
     if key not in _answers:
         _answers[key] = _by_offset(outer, code)
@@ -138,7 +143,7 @@ def _table(outer: CodeType) -> dict[int, list[CallName | None]]:
             parsed = _Parsed(outer)
             calls = parsed.calls.items()
             table = {key: [parsed.names[id(call)] if call.load else None for call in group] for key, group in calls}
-        except Exception:  # as on a Python that is newer than `bytecode`; faults there are found but not repaired
+        except Exception:  # faults in code that cannot be parsed are found, and not repaired
             table = {}
         _tables[id(outer)] = outer, table
     return _tables[id(outer)][1]
@@ -155,6 +160,8 @@ def _by_offset(outer: CodeType, code: CodeType) -> tuple[list[int], list[CallNam
 
 def lines_of_calls(code: CodeType) -> dict[CallName, int]:
     """The line of each call that the code itself makes."""
+    if why_untested():
+        return {}
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     offsets = [i.offset for i in dis.get_instructions(code) if _is_call(i.opname, i.arg)]
     calls = zip(_table(code).get(id(code), ()), offsets, strict=False)

@@ -87,6 +87,8 @@ def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
 
 
 def _why_it_keeps_its_class(module: nn.Module) -> str:
+    if not private.MAKING_GRAPHS.works:
+        return "fxguard does not know the GraphModule of this torch"
     if private.GRAPH in vars(module) or private.CODE in vars(module):
         return "it has an attribute that a GraphModule needs for itself"
     if gives_super_its_own_class(type(module)):

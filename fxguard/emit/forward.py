@@ -44,7 +44,7 @@ def _keywords(keywords: Any, is_read: bool) -> dict[str, Any]:
     if not isinstance(keywords, fx.Proxy):
         return keywords
     if is_read:
-        private.fx_assert(operator.eq(keywords, {}), "this graph is for calls with no further keywords")
+        private.fx_assert()(operator.eq(keywords, {}), "this graph is for calls with no further keywords")
     return {}
 
 

@@ -173,6 +173,8 @@ def restore(cls: type[nn.Module] | Source, plan: Plan = ()) -> nn.Module:
 
 def give_graph(module: nn.Module, meta: Meta | None = None, deliver: bool = False) -> None:
     """Make the module a GraphModule, in place. If its forward must stay Python, its graph is one call of that."""
+    if not private.MAKING_GRAPHS.works:  # its Python forward has the same repairs
+        return
     try:
         built = build(module, deliver)
     except Untraceable:

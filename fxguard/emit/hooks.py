@@ -18,6 +18,7 @@ from torch import fx, nn
 from ..errors import PatchError, describe
 from ..repair import CallName, Function, Repair, Step
 from .calls import redirect, require_unchanged
+from .interpreter import why_untested
 
 #: A repair, with the steps that still lead to it.
 RoutedRepair = tuple[tuple[Step, ...], Repair]
@@ -156,6 +157,8 @@ class Helper:
         return twin
 
     def _redirected(self, code: Any) -> Any:
+        if reason := why_untested():
+            raise PatchError(f"the repair of {self} cannot be put in place: {reason}")
         names = tuple(self.hooks)
         try:
             # Each release of torch edits its layers, and the repairs in those go by the call's arguments alone.

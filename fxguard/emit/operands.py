@@ -9,9 +9,10 @@ from __future__ import annotations
 import hashlib
 import sys
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bytecode import Instr
+if TYPE_CHECKING:
+    from bytecode import Instr
 
 # Each version of Python compiles the same source to other instructions, so only digests from one can be compared.
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

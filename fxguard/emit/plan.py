@@ -11,6 +11,7 @@ from ..errors import PatchError
 from ..repair import Plan, Repair, Site
 from .clone import clone
 from .hooks import RepairedCall
+from .interpreter import why_untested
 from .names import SOURCE
 from .patch import install, plan_of
 from .plain import plain_class
@@ -42,7 +43,7 @@ def _in_nodes(module: nn.Module) -> Plan:
 
 def fits(model: nn.Module, plan: Plan) -> bool:
     """Whether no repair has an obstacle. That takes about as long to tell for all of them as for one."""
-    if not all(site.repairable for site, _ in plan):
+    if why_untested() or not all(site.repairable for site, _ in plan):
         return False
     try:
         install(clone(model), plan)
@@ -53,6 +54,8 @@ def fits(model: nn.Module, plan: Plan) -> bool:
 
 def obstacle(model: nn.Module, site: Site, repair: Repair) -> str:
     """Why the repair cannot be put at that site, or nothing if it can."""
+    if reason := why_untested():
+        return reason
     if site.method is None:
         return "the call is not made by a method of the model, or by a function that one calls"
     if not site.repairable:

@@ -26,6 +26,7 @@ from .aliases import refuse_shared
 from .assumptions import Chain
 from .calls import redirect_identity_tests
 from .hooks import NodeTarget, cell_values, copy_function
+from .interpreter import why_untested
 from .names import FORWARD, SELF, original_class
 from .nodes import ByReference, unpack
 from .origins import Origins
@@ -38,9 +39,9 @@ _MOST_NODES = 20_000  # a loop that unrolls past this is better left a loop
 # These only arrange or count their arguments, so they can run on stand-ins.
 _ARRANGING = (enumerate, zip, reversed, len, range, list, tuple, slice, sum, getattr, float, int, min, max)
 # These are false unless one of torch's tools is running the model.
-_UNDER_A_TOOL = (
-    torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling, torch.compiler.is_exporting,
-)  # fmt: skip
+_UNDER_A_TOOL = [torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling]
+if hasattr(torch.compiler, "is_exporting"):  # from torch 2.7
+    _UNDER_A_TOOL.append(torch.compiler.is_exporting)
 # These neither change nor keep their arguments.
 _READING = (isinstance, len, getattr, hasattr, sum, min, max, abs, int, float, bool, any, all, unpack)
 _NEEDED_BY_THE_CODE = ("getattr", "hasattr", "isinstance", "type", "slice", "torch", "inf", "nan")
@@ -52,6 +53,8 @@ def trace(module: nn.Module, arguments: Arguments) -> Traced:
 
     Raises Untraceable.
     """
+    if why_untested():
+        raise Untraceable("is bytecode of a Python that fxguard has not been tested on")
     tracer = Tracer(module)
     try:
         return tracer.run(arguments)
@@ -199,7 +202,8 @@ class Tracer:
         self.assumptions.add_if_untouched(chain, f"{{}} {words}", repr(constant))
         if len(self.assumptions.about_arguments) > known:  # for a tool that runs the graph and not the module
             holds = self.node("call_function", test, (self.placeholders[chain[0]], constant))
-            self.node("call_function", private.fx_assert, (holds, f"this graph is for `{chain[0]} {words} {constant}`"))
+            message = f"this graph is for `{chain[0]} {words} {constant}`"
+            self.node("call_function", private.fx_assert(), (holds, message))
 
     def _is(self, left: Any, right: Any) -> bool:
         """What `left is right` will be for the real values."""

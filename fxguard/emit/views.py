@@ -59,13 +59,13 @@ class BufferView(dict[str, Tensor | None]):
 
 def _is_an_update(old: Tensor | None, new: Tensor | None, setter: str) -> bool:
     """Whether both modules should get the new value, as from `to` or a forward, but not from an edit."""
-    if setter == "register_buffer":
+    if setter == private.REGISTRATION:
         return False
     if old is None or new is None:
         return False
     if old.is_meta != new.is_meta:  # such a move replaces the parameters too, so it parts the two models
         return False
-    return setter == "_apply" or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+    return setter == private.CONVERSION or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
 
 class NormParameters(dict[str, Any]):

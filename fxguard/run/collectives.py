@@ -7,24 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..core import private, tree
-
-# Of ProcessGroup, in any supported torch. The lone group of some versions writes nothing to the outputs of the first.
-_LEFT_UNFILLED = (
-    "gather", "gather_single", "scatter", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base",
-    "all_to_all_single", "alltoall", "alltoall_base", "recv", "allgather", "all_gather_single", "_allgather_base",
-)  # fmt: skip
-_METHODS = (
-    *_LEFT_UNFILLED, "broadcast", "allreduce", "allreduce_coalesced", "reduce", "allgather_coalesced",
-    "allgather_into_tensor_coalesced", "all_gather_single_coalesced", "reduce_scatter_tensor_coalesced", "send",
-    "barrier", "monitored_barrier",
-)  # fmt: skip
+from . import machine
 
 
 def is_distributed() -> bool:
@@ -34,8 +24,7 @@ def is_distributed() -> bool:
 @contextlib.contextmanager
 def answered_alone() -> Iterator[None]:
     """For this thread's calls. It does nothing unless a process group has been started."""
-    methods: Mapping[str, Any] = vars(dist.ProcessGroup) if is_distributed() else {}
-    real = {name: methods[name] for name in _METHODS if name in methods}
+    real = private.collectives() if is_distributed() else {}
     try:
         for name, method in real.items():
             setattr(dist.ProcessGroup, name, _stand_in(name, method, threading.get_ident()))
@@ -51,8 +40,11 @@ def _stand_in(name: str, method: Any, thread: int) -> Callable[..., Any]:
             return method.__get__(group)(*args, **kwargs)
         if private.faking():
             raise private.fake_limitation(f"it makes a collective call ({name})")
-        work = getattr(private.lone_group(group.rank(), group.size()), name)(*args, **kwargs)
-        if name in _LEFT_UNFILLED and args:
+        with machine.own_code():
+            private.ANSWERING_COLLECTIVES.require()
+            answer = getattr(private.lone_group(group.rank(), group.size()), name)
+        work = answer(*args, **kwargs)
+        if name in private.LEFT_UNFILLED and args:
             _fill(tree.tensors(args[0]), tree.tensors(args[1:2]), group.rank())
         return work
 

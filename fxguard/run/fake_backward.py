@@ -14,7 +14,7 @@ from ..core.tree import Inputs
 from ..errors import describe
 from ..repair import Site
 from .program import Program
-from .recorder import NeedsData
+from .recorder import NeedsData, needing_fakes
 from .step import Watcher, take_step
 from .symbolic import fake_inputs
 
@@ -36,7 +36,7 @@ def error_in_backward(program: Program, size: int) -> Symptom | None:
     program.announce(size)
     program.clock.require()
     watcher = _Blaming(program)
-    with trainable_fakes(program, size) as (model, inputs):
+    with needing_fakes(), trainable_fakes(program, size) as (model, inputs):
         take_step(model, inputs, Case(size), watcher)
     return watcher.symptom
 

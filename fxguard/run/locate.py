@@ -207,7 +207,7 @@ class Locator:
 
     def _owner(self, frame: FrameType) -> tuple[str, str | None] | None:
         code = original_code(frame.f_code)
-        is_call = code.co_name == private.CALL_IMPL
+        is_call = code is private.MODULE_CALL
         if not is_call and id(code) not in self.method_code:
             return None
         module = frame.f_locals.get(code.co_varnames[0]) if code.co_varnames else None

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..core import private
 from ..core.clock import OutOfTime
 from ..core.location import Location
 from ..errors import UsageError, describe
@@ -67,6 +68,8 @@ def reason(error: BaseException, work: str) -> str:
         return f"time ran out for {work}; raise time_limit"
     if isinstance(error, OutOfMemory):
         return f"{work} ran out of memory ({error})"
+    if isinstance(error, private.Unavailable):
+        return f"{work} could not be done: {error}"
     return f"{work} ended in fxguard's own error ({error if isinstance(error, OwnError) else describe(error)})"
 
 

@@ -65,7 +65,7 @@ class Unmeasurable(Exception):
     """The model raises at the size that was to be measured."""
 
 
-class _Meter(private.TorchDispatchMode, Watcher):
+class _Meter(private.OpWatcher, Watcher):
     """Counts the bytes of every storage that is alive, on real or fake tensors."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import grid
 from ..contract.records import Case
-from ..core import tree
+from ..core import private, tree
 from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
@@ -137,9 +137,12 @@ class Program:
         `inputs` are used in place of new ones for the case. `is_original` says that `work` does not alter the model,
         so that a lost device is the model's own doing. Raises `machine.OutOfMemory` and `machine.DeviceLost`.
         """
+        if case.force and self.training:  # a checkpoint's recomputation must be forced too
+            private.WATCHING_BACKWARD.require()
+        can_see_writes = private.WATCHING_OPERATORS.works and (not self.training or private.WATCHING_BACKWARD.works)
         for attempt in itertools.count():
             weights = Weights(self.written, self.device if self.placement.moves_weights else None)
-            weights.lends = attempt < _MOST_RESTARTS
+            weights.lends = can_see_writes and attempt < _MOST_RESTARTS
             try:
                 with machine.watching():
                     result = self._execute_once(fresh(inputs) if inputs else self.inputs(case), work, weights)

@@ -56,7 +56,8 @@ def run_real(
         recorder.brief, recorder.clock, recorder.noise = brief, clock, noise
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
-        recorder.needs_data = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        has_script = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        recorder.needs_data = has_script or not private.WATCHING_FUNCTIONS.works
         if seen and not recorder.needs_data and not any(map(private.has_backward_hooks, model.modules())):
             recorder.trunk = Trunk(seen)
         changes = State(model).watch(recorder) if samples is not None else None

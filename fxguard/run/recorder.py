@@ -51,6 +51,15 @@ class NeedsData(BaseException):
     trace: Trace | None = None  # as far as it got
 
 
+@contextlib.contextmanager
+def needing_fakes() -> Iterator[None]:
+    """Around the making of fake tensors. On a torch whose own cannot be used, only real runs can tell."""
+    try:
+        yield
+    except private.Unavailable as error:
+        raise NeedsData(str(error)) from None
+
+
 def named(function: Any) -> tuple[str, bool]:
     """The name of what a function mode is shown, and whether it counts as a call. A look at a shape does not."""
     name = getattr(function, "__name__", "")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
+from . import machine
 from .collectives import is_distributed
 
 
@@ -37,6 +38,8 @@ def run_in_turn(model: nn.Module) -> None:
 
 class _InTurn:
     def __init__(self, dim: int, device: torch.device | None) -> None:
+        with machine.own_code():
+            private.IMITATING_DATA_PARALLEL.require()
         self.dim, self.device = dim, device
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any]) -> Any:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..core import private
 from . import collectives, machine, settings
 from .asserts import AssertGuard
-from .copier import Copier
+from .copier import Copier, descends_from
 from .weights import Weights, is_plain
 
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
@@ -63,14 +63,14 @@ def current_copier() -> Copier:
 
 def _eagerly() -> contextlib.AbstractContextManager[Any]:
     """A compiled submodule would hide its calls and its writes, and its kernels cannot take fake tensors."""
-    may_be_compiled = "torch._dynamo" in sys.modules  # importing it takes seconds
-    return torch.compiler.set_stance("force_eager") if may_be_compiled else contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager") if private.may_have_compiled() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def running_for_real(copier: Copier, weights: Weights, gpu: torch.device | None) -> Iterator[None]:
     # A model whose own weights are on the CPU may use a GPU too.
-    asserts = AssertGuard() if gpu or torch.cuda.is_initialized() else contextlib.nullcontext()
+    may_use_a_gpu = torch.cuda.is_initialized() and private.WATCHING_OPERATORS.works
+    asserts = AssertGuard() if gpu or may_use_a_gpu else contextlib.nullcontext()
     with running(copier), asserts, weights.guarded(), machine.watching(gpu):
         yield
 
@@ -103,6 +103,10 @@ def reach(roots: dict[str, Any]) -> Reach:
     for name, root in roots.items():
         copier.named(root, name)
     uses_threads = copier.names.uses_threads  # whose writes no guard would see
-    has_loader_iterator = any(issubclass(type(value), private.LoaderIterator) for value in copier.originals())
+    has_loader_iterator = any(map(_is_loader_iterator, copier.originals()))
     copier.release()
     return Reach(copier.shared, storages if uses_threads else set(), has_loader_iterator)
+
+
+def _is_loader_iterator(value: Any) -> bool:
+    return descends_from(type(value), (DataLoader.__module__,)) and issubclass(type(value), Iterator)

@@ -43,7 +43,7 @@ def restored() -> Iterator[None]:
     finally:
         for setting, value in saved:
             if value is not _UNREADABLE and _read(setting) != value:
-                with contextlib.suppress(torch.AcceleratorError):  # a lost context has no current device
+                with contextlib.suppress(RuntimeError):  # a lost context has no current device
                     setting.write(value)
 
 
@@ -51,7 +51,8 @@ def restored() -> Iterator[None]:
 def generators_restored() -> Iterator[None]:
     """Put back the generators of Python, numpy and torch. CUDA is not initialised for this."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    has_states = torch.cuda.is_initialized() or (not private.PENDING_CUDA_SEED.works and torch.cuda.is_available())
+    cuda = torch.cuda.get_rng_state_all() if has_states else None
     try:
         with private.pending_cuda_seed_restored() if cuda is None else contextlib.nullcontext():
             yield
@@ -114,9 +115,13 @@ def _settings() -> list[_Setting]:
 
 
 def _attribute(root: Any, path: str) -> _Setting:
+    """The objects on the way are looked up at each use, since each torch has only some of them."""
     *parents, name = path.split(".")
-    owner = functools.reduce(getattr, parents, root)
-    return _Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+
+    def owner() -> Any:
+        return functools.reduce(getattr, parents, root)
+
+    return _Setting(lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value))
 
 
 def _autocast(device: str) -> list[_Setting]:

@@ -20,7 +20,7 @@ from ..grid import BATCH_AXIS, Lengths
 from ..sizes import SizeSet
 from .machine import OutOfMemory
 from .program import Program
-from .recorder import NeedsData, Recorder
+from .recorder import NeedsData, Recorder, needing_fakes
 from .row_wise import ROW_WISE, keeps_rows
 from .shadows import shadowed_builtins
 from .step import take_step
@@ -46,8 +46,9 @@ def run_symbolic(
     The trace is valid for those of `sizes` at which it would have chosen alike. Raises NeedsData if the model cannot
     run without data. `guarded` also watches for compiled code on a path that no real run has taken.
     """
-    fakes = private.Fakes()
-    batch = fakes.axis(BATCH_AXIS, hint)
+    with needing_fakes():
+        fakes = private.Fakes()
+        batch = fakes.axis(BATCH_AXIS, hint)
     symbols = {private.expression(batch)[0]: BATCH}
     invoker = Invoker(fakes, earlier, boundary)
     trace = run_on_fakes(program, Case(hint), fake_inputs(program, fakes, batch), invoker, symbols, guarded)
@@ -63,7 +64,8 @@ def run_concrete(
     program: Program, size: int, earlier: Sequence[Trace], boundary: Boundary | None, lengths: Lengths = ()
 ) -> Trace:
     """Run at one size without allocating it. With no `boundary`, kernels that are plain Python run on the fakes."""
-    fakes = private.Fakes()
+    with needing_fakes():
+        fakes = private.Fakes()
     inputs = fake_inputs(program, fakes, size, dict(lengths))
     return run_on_fakes(program, Case(size, lengths=lengths), inputs, Invoker(fakes, earlier, boundary), {})
 

@@ -18,7 +18,7 @@ from ..repair import Site
 from ..sizes import SizeSet, union
 from . import shape_rules
 from .program import Program
-from .recorder import NeedsData
+from .recorder import NeedsData, needing_fakes
 from .shape_rules import Given, hint
 from .symbolic import Boundary, Invoker, fake_inputs, run_on_fakes, strides_of
 
@@ -88,9 +88,10 @@ def run_with_symbols(
     program: Program, case: Case, earlier: Sequence[Trace], boundary: Boundary | None
 ) -> tuple[Trace, _RuledInvoker, dict[Any, Any]]:
     """Gives the trace, what made its calls, and our symbol for each of torch's. The case must name every length."""
-    fakes = private.Fakes(may_be_one=True)
     hints = {BATCH_AXIS: case.size, **dict(case.lengths)}
-    sizes = {name: fakes.axis(name, size) for name, size in hints.items()}
+    with needing_fakes():
+        fakes = private.Fakes(may_be_one=True)
+        sizes = {name: fakes.axis(name, size) for name, size in hints.items()}
     symbols = {shape_rules.formula(size): symbol(name) for name, size in sizes.items()}
     invoker = _RuledInvoker(fakes, earlier, boundary)
     invoker.hints = {shape_rules.formula(size): hint(size) for size in sizes.values()}

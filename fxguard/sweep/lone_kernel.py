@@ -272,7 +272,7 @@ class LoneKernel(Kernel):
             elif not self._is_right(rows, tally):
                 self.errors[rows] = f"silently gives wrong values for {rows} rows"
                 return Kind.VALUES
-        except machine.OutOfMemory:
+        except (machine.OutOfMemory, private.Unavailable):
             return UNKNOWN
         except _KernelError as error:
             if not (rows > self.largest_real and private.is_fake_limitation(error.__cause__ or error)):

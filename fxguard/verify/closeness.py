@@ -27,15 +27,9 @@ _PRODUCTS = frozenset({
 
 
 def uses_tf32(calls: Iterable[Call]) -> bool:
-    """Whether CUDA would compute any of these calls in TF32, under torch's present settings.
-
-    Only `fp32_precision` is read. It follows the older `allow_tf32` flags too, which raise once both have been used.
-    """
-    backends: Any = torch.backends
-    conv, rnn, matmul = (
-        op.fp32_precision == "tf32" for op in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
-    )
-    if not backends.cudnn.enabled:  # torch's own convolutions and recurrences are matrix products
+    """Whether CUDA would compute any of these calls in TF32, under torch's present settings."""
+    conv, rnn, matmul = _tf32_settings()
+    if not torch.backends.cudnn.enabled:  # torch's own convolutions and recurrences are matrix products
         conv = rnn = matmul
     for call in calls:
         if not any(value.dtype == torch.float32 for value in call.outputs):
@@ -45,6 +39,19 @@ def uses_tf32(calls: Iterable[Call]) -> bool:
         if (conv and is_convolution) or (matmul and is_product) or (rnn and call.name in _RECURRENT):
             return True
     return False
+
+
+def _tf32_settings() -> tuple[bool, bool, bool]:
+    """For convolutions, recurrences and matrix products.
+
+    From torch 2.9, `fp32_precision` follows the older `allow_tf32` flags too, which raise once both have been used.
+    """
+    backends: Any = torch.backends
+    if not hasattr(backends.cudnn, "conv"):
+        return backends.cudnn.allow_tf32, backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+    ops = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    conv, rnn, matmul = (op.fp32_precision == "tf32" for op in ops)
+    return conv, rnn, matmul
 
 
 def rounding(tensor: torch.Tensor, tf32: bool) -> float:

@@ -182,10 +182,10 @@ class SafeNormModule(Repair):
 def _stand_in(layer: Any, training: bool) -> Any:
     """The layer with statistics of its own, since other threads may be using it."""
     result = object.__new__(runtime.original_class(layer))
-    statistics = {
-        name: None if buffer is None else buffer.clone() for name, buffer in runtime.buffer_slots(layer).items()
-    }
-    vars(result).update(vars(layer), training=training, _buffers=statistics)
+    buffers = runtime.buffer_slots(layer)
+    statistics = {name: None if buffer is None else buffer.clone() for name, buffer in buffers.items()}
+    attributes = {name: statistics if value is buffers else value for name, value in vars(layer).items()}
+    vars(result).update(attributes, training=training)
     return result
 
 

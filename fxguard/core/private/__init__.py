@@ -1,0 +1,109 @@
+"""Every use of torch's private API. ruff keeps that API out of all other folders.
+
+A name that a new torch may drop or change belongs to a `Feature`. Where a feature does not work, fxguard does without
+it, and the report says so. `tests/torch_api/` holds the behaviour that each is relied on for.
+"""
+
+from .autograd import WATCHING_BACKWARD, gradients_at, run_backward
+from .dynamo import (
+    BACKEND_FEATURES,
+    LEAVING_TRACING,
+    compile_with,
+    editable_copy,
+    example_value,
+    extra_input,
+    intercept_in_dynamo,
+    is_weight_input,
+    module_of,
+    outside_tracing,
+    reach_inside_ddp,
+)
+from .fakes import (
+    FAKE_TENSORS,
+    Fakes,
+    axis_names,
+    expression,
+    fake_limitation,
+    faking,
+    is_fake_limitation,
+    is_plain_fake,
+    lacks_fake_form,
+)
+from .features import FEATURES, Feature, Unavailable, forget_missed, notes
+from .graphs import (
+    CODE,
+    GRAPH,
+    MAKING_GRAPHS,
+    code_of,
+    compile_forward,
+    fx_assert,
+    graph_module_state,
+    graph_of,
+    is_read_as_fx_graph,
+    keywords_of_export,
+    regenerate_code,
+)
+from .kernels import (
+    WATCHING_FUNCTIONS,
+    WATCHING_SCRIPTS,
+    backward_context,
+    watching_functions,
+    watching_script_functions,
+)
+from .modules import (
+    BUFFERS,
+    CALL_HOOKS,
+    CHILDREN,
+    CONVERSION,
+    COPYING_MODULES,
+    MODULE_CALL,
+    PARAMETERS,
+    REGISTRATION,
+    SHARING_BUFFERS,
+    STATE_DICT_VERSIONS,
+    AdaptiveOutput,
+    BatchNormBase,
+    buffer_setter,
+    buffer_slots,
+    child_slots,
+    forget_compiled_call,
+    global_module_hooks,
+    has_backward_hooks,
+    own_attributes,
+    slot_tables,
+    table_names,
+    weights,
+)
+from .operators import (
+    CONDUITS,
+    OPS_MODULE,
+    WATCHING_OPERATORS,
+    OpWatcher,
+    aten_name,
+    is_foreign_operator,
+    op_arguments,
+    written_arguments,
+)
+from .parallel import (
+    ANSWERING_COLLECTIVES,
+    IMITATING_DATA_PARALLEL,
+    LEFT_UNFILLED,
+    REPAIRING_REPLICAS,
+    REPLICATE,
+    collectives,
+    gather_with,
+    is_sharded,
+    lone_group,
+    scatter_with,
+)
+from .process import (
+    PARAMETRIZATION_CACHE,
+    PENDING_CUDA_SEED,
+    default_device_setting,
+    may_have_compiled,
+    own_parametrization_cache,
+    pending_cuda_seed_restored,
+    print_options,
+)
+from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unwatched, version
+from .tools import exporting, follows_data, in_backward, outside_transforms, uncompiled

@@ -1,0 +1,81 @@
+"""State of the whole process that torch has no public way to read, and that a check must put back."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize
+
+from .features import Feature
+
+PARAMETRIZATION_CACHE = Feature(
+    "fxguard cannot keep its runs out of the cache of parametrizations, so it runs no model that has one",
+    cache="torch.nn.utils.parametrize:_cache",
+)
+DEFAULT_DEVICE = Feature(
+    "a default device that the model sets is not put back after a check", holder="torch:_GLOBAL_DEVICE_CONTEXT"
+)
+PRINT_OPTIONS = Feature(
+    "print options that the model sets are not put back after a check", options="torch._tensor_str:PRINT_OPTS"
+)
+PENDING_CUDA_SEED = Feature(
+    "a check initialises CUDA, to save the state of its generators",
+    lambda: isinstance(PENDING_CUDA_SEED.names.tracker.get_calls(), list),
+    tracker="torch.cuda:_lazy_seed_tracker",
+    queue="torch.cuda:_queued_calls",
+)
+
+
+@contextlib.contextmanager
+def own_parametrization_cache() -> Iterator[None]:
+    """`parametrize.cached` goes by the id of a module, which a later copy may have too."""
+    if PARAMETRIZATION_CACHE.fault:  # a model that could use it has been turned away
+        yield
+        return
+    outer, parametrize._cache = parametrize._cache, {}
+    try:
+        yield
+    finally:
+        parametrize._cache = outer
+
+
+def default_device_setting() -> torch.device | None:
+    """What `torch.set_default_device` was last given. `torch.get_default_device` would initialise CUDA."""
+    context = getattr(DEFAULT_DEVICE.names.holder, "device_context", None) if DEFAULT_DEVICE.works else None
+    return None if context is None else context.device
+
+
+def print_options() -> dict[str, Any]:
+    """The arguments of `torch.set_printoptions` that give the present options."""
+    if not PRINT_OPTIONS.works:
+        return {}
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
+@contextlib.contextmanager
+def pending_cuda_seed_restored() -> Iterator[None]:
+    """Until CUDA is initialised, its generators are only a seed that waits. Leave them as that seed would."""
+    if PENDING_CUDA_SEED.fault:  # then there is no GPU, or CUDA would have been initialised
+        yield
+        return
+    tracker = torch.cuda._lazy_seed_tracker
+    pending = dict(vars(tracker))
+    states = [call for call in torch.cuda._queued_calls if "set_rng_state" in getattr(call[0], "__qualname__", "")]
+    try:
+        yield
+    finally:
+        vars(tracker).update(pending)
+        if torch.cuda.is_initialized():
+            with contextlib.suppress(RuntimeError):  # the context may be lost
+                torch.cuda.seed_all()  # as a process that was given no seed starts
+                for call, _ in (*states, *filter(None, tracker.get_calls())):
+                    call()
+
+
+def may_have_compiled() -> bool:
+    """Whether `torch.compile` may have been used in this process. Asking the compiler would take seconds."""
+    return any(name in sys.modules for name in ("torch._dynamo", "torch._inductor"))

@@ -1,0 +1,62 @@
+"""What a repair asks while a model runs: which of torch's tools is running it. Dynamo must be able to trace all this."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.module_tracker import ModuleTracker
+
+from .features import Feature
+
+_tracker = ModuleTracker()
+_flags: Any = torch.compiler
+# Before 2.14, Dynamo may take `is_exporting()` to be true under `torch.compile` too, and 2.6 has no such function.
+_ANSWERS_RIGHTLY = torch.__version__ >= "2.14.0.dev0" and hasattr(torch.compiler, "is_exporting")
+_EXPORT_FLAG = "_is_exporting_flag" if hasattr(torch.compiler, "is_exporting") else "_is_compiling_flag"
+
+KNOWING_BACKWARD = Feature(
+    "a BatchNorm repair inside an activation checkpoint counts a single value again when it is recomputed",
+    lambda: isinstance(_tracker.is_bw, bool),
+)
+LEAVING_TRANSFORMS = Feature(
+    'a BatchNorm repair runs under torch.func only if batch-norm.gradient is "pass" or "stop"',
+    outside="torch._C:_DisableFuncTorch",
+)
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running this code, as it does when a checkpoint is recomputed."""
+    return not torch.compiler.is_compiling() and KNOWING_BACKWARD.works and _tracker.is_bw
+
+
+def exporting() -> bool:
+    """Whether `torch.export` is running this code."""
+    if _ANSWERS_RIGHTLY:
+        return torch.compiler.is_exporting()
+    return getattr(_flags, _EXPORT_FLAG, False)
+
+
+def follows_data(length: Any) -> bool:
+    """Whether this is a length that a compiler or an exporter cannot compare with zero, since a mask decides it."""
+    if not torch.compiler.is_compiling():
+        return False
+    shapes = torch.fx.experimental.symbolic_shapes
+    if hasattr(shapes, "guard_or_false"):
+        return not shapes.guard_or_false(length == 0) and not shapes.guard_or_false(length != 0)
+    # Before 2.8, Dynamo has no way to be asked.
+    return not torch.compiler.is_dynamo_compiling() and bool(shapes.free_unbacked_symbols(length))
+
+
+def outside_transforms() -> Any:
+    """A context that allows a write to a tensor which `torch.func.grad` or `vmap` was not given."""
+    if torch.compiler.is_compiling() or not LEAVING_TRANSFORMS.works:
+        return contextlib.nullcontext()
+    return LEAVING_TRANSFORMS.names.outside()
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside the result of `torch.compile`, or `model` itself."""
+    return next(model.children(), model) if type(model).__name__ == "OptimizedModule" else model
