@@ -22,6 +22,7 @@ from .errors import UsageError, describe
 from .report.model import Finding, Undecided
 from .report.report import Report
 from .run.locate import caller
+from .run.placement import is_nvidias
 from .sizes import LARGEST, SizeSet, union
 
 _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
@@ -45,7 +46,7 @@ def backend(
     own = {key: options.pop(key) for key in _OWN_OPTIONS if key in options}
     rules = _rules(own)
     on_gpu = any(t.is_cuda for t in tree.tensors(list(inputs)))
-    target = own.get("target") or ("cuda" if on_gpu else "cpu")
+    target = own.get("target") or ("cuda" if on_gpu and is_nvidias() else "cpu")
     if target not in ("cpu", "cuda"):
         raise UsageError(f"target must be 'cpu' or 'cuda', got {target!r}")
     size, graph_module = _batch_size(graph_module), private.editable_copy(graph_module)

@@ -16,6 +16,7 @@ from torch import nn
 from ..diagnose.job import Length
 from ..errors import UsageError
 from ..run.names import usage_of
+from ..run.placement import Move
 from ..run.stepper import Caller, Step
 from .guard import Guard, Task
 
@@ -77,6 +78,9 @@ class _StepOfTrainer(Step):
 
     def code(self, model: nn.Module, training: bool) -> Any:
         return getattr(type(self.trainer), self.describe(training))
+
+    def move(self, model: nn.Module) -> Move:
+        return Move.ALL
 
     def left_out(self, model: nn.Module) -> list[str]:
         parts = ["callbacks", "code that waits for a later global_step"]

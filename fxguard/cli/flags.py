@@ -61,11 +61,11 @@ OF_A_MODEL = [
         "-a", "--arg", "arguments", multiple=True, metavar="NAME=VALUE", help="An argument for the class or factory."
     ),
     click.option(
-        "--weights", type=click.Path(exists=True, dir_okay=False), help="A state dict, loaded without running code."
+        "--weights", type=click.Path(exists=True), help="A checkpoint's file or folder. No code from it runs."
     ),
     click.option("--weights-key", metavar="KEY", help="Which copy to load from a file that has several, such as ema."),
     click.option("--mode", type=click.Choice(["both", "train", "eval"]), help="Default: both."),
-    click.option("--device", metavar="DEVICE", help="Where real runs happen. Default: cuda if present, else cpu."),
+    click.option("--device", metavar="DEVICE", help="Where real runs happen. Default: where the model is."),
     click.option("--target", type=click.Choice(["cpu", "cuda"]), help="Whose kernel limits count. cuda needs no GPU."),
     click.option("--select", multiple=True, metavar="RULES", help="Only these rules, by code or name."),
     click.option("--ignore", multiple=True, metavar="RULES", help="Not these rules."),

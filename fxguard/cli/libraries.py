@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import difflib
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +129,8 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot get the configuration of {name!r}: {describe(error)}") from error
     cls = getattr(transformers, (config.architectures or [""])[0], None)
-    model = cls(config) if cls else transformers.AutoModel.from_config(config)
+    with _default_dtype(_dtype_in(config)):
+        model = cls(config) if cls else transformers.AutoModel.from_config(config)
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     side = getattr(vision, "image_size", 224)
     shapes = {
@@ -147,10 +151,62 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
         return torch.randint(min(_SPECIAL_TOKENS, words - 1), words, (size, _TEXT_LENGTH))
 
     def example(size: int) -> Any:
-        return {n: torch.rand(size, *shapes[n]()) if n in shapes else tokens(size) for n in names}
+        return {n: torch.rand(size, *shapes[n]()).to(model.dtype) if n in shapes else tokens(size) for n in names}
 
     patterns = {"pixel_values": _IMAGES, "input_features": "batch _ length", "decoder_input_ids": "batch _"}
     return Built(model, example, {name: patterns.get(name, "batch length") for name in names})
+
+
+def _dtype_in(config: Any) -> torch.dtype:
+    """The type that `from_pretrained` would give the model. Before transformers 4.56 the setting had another name."""
+    named = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.get_default_dtype()
+    dtype = getattr(torch, named.removeprefix("torch."), None) if isinstance(named, str) else named
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise UsageError(f"a model cannot be built in {named!r}: pass a type such as --arg dtype=float32")
+    return dtype
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def as_its_library_reads(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """The weights under the model's own keys, if it is one of transformers', which renames and joins some on loading.
+
+    For any other model, and for weights that the library cannot use, they are given back as they are.
+    """
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return state
+    try:
+        with _quiet(transformers.logging):
+            twin, outcome = type(model).from_pretrained(
+                None, config=copy.deepcopy(model.config), state_dict=dict(state), output_loading_info=True
+            )
+    except Exception:  # such as a shape that differs, which loading them as they are will name
+        return state
+    read = {name: value for name, value in twin.state_dict().items() if name not in outcome["missing_keys"]}
+    return read | {name: state.get(name) for name in outcome["unexpected_keys"]}
+
+
+@contextlib.contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers would print a table of the keys that do not match, and say that it has made those weights up."""
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
 
 
 SOURCES = {"torchvision": _torchvision, "timm": _timm, "hf": _transformers}

@@ -121,6 +121,8 @@ class Policy:
     reading_time_share: float = 0.25  # of `time_limit`
     pool_samples: int = 256  # ordinary ones, which make the batches of each size
     loader_example_size: int = 8
+    sifted_samples: int = 64  # tried one by one for some that work, where the example fails
+    hopeless_samples: int = 16  # if so many fail and none works, the fault is not theirs
     most_picks: int = 32  # extreme samples
     drawn_batches: int = 32  # of each size, where some mix of samples fails
     least_chance: float = 1e-5  # for one batch; a mix that is less likely is no fault

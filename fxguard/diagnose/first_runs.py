@@ -1,4 +1,4 @@
-"""The runs that settle a job: how the model takes its example, where it runs, and whether the step gives a loss."""
+"""The runs that settle a job: how the model takes its example, and whether the step gives a loss."""
 
 from __future__ import annotations
 
@@ -41,31 +41,17 @@ def that_fit_the_signature(model: nn.Module, readings: list[Reading]) -> list[Re
     return list(filter(fits, readings)) or readings
 
 
-def first_that_runs(program: Program, readings: list[Reading], places: Callable[[Inputs], list[Placement]]) -> Reading:
+def first_that_runs(program: Program, readings: list[Reading], places: Callable[[Example], list[Placement]]) -> Reading:
     if len(readings) == 1 or program.is_meta:
         return readings[0]
     for reading in readings:
         example = reading.examples[0]
         for size in dict.fromkeys((example.size, *_OTHER_SIZES)):
             with contextlib.suppress(UsageError):  # the loader makes no batch of this size
-                programs = (replace(program, example=example, placement=place) for place in places(example.inputs))
-                if any(not candidate.try_forward(size)[1] for candidate in programs):
+                programs = (replace(program, example=example, placement=place) for place in places(example))
+                if any(not candidate.try_forward(Case(size))[1] for candidate in programs):
                     return reading
     return readings[0]
-
-
-def placed(program: Program, choices: list[Placement], modes: tuple[bool, ...]) -> Program:
-    """The program at the first placement where the example runs in each mode; failing that, in the first mode."""
-    if len(choices) == 1 or program.is_meta:
-        return program
-    best, obstacle = program.at_first_of(choices)
-    if obstacle or len(modes) == 1:
-        return best
-    other, obstacle = replace(program, training=modes[1]).at_first_of(choices[choices.index(best.placement) :])
-    if obstacle or other.placement == best.placement:
-        return best
-    moved, obstacle = program.at_first_of([other.placement])
-    return best if obstacle else moved
 
 
 def choose_example(program: Program, examples: list[Example]) -> Example:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,16 +14,14 @@ from ..core import private
 from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
-from ..core.tree import Inputs, input_name, leaves, tensors
-from ..emit import plan
+from ..core.tree import tensors
 from ..errors import UsageError, UsageTypeError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..loader import data as loaders
 from ..loader.data import Data
 from ..loader.order import Order, is_loader
 from ..repair import Repair, Site
-from ..report.words import listed
-from ..run import lightning, locate, machine, placement, sandbox, steps
+from ..run import lightning, locate, placement, steps
 from ..run.example import Example
 from ..run.memory import Budget
 from ..run.placement import Placement
@@ -37,13 +33,12 @@ from . import first_runs, readings, space, support
 from .accepting import Accepting
 from .options import Checked, Options, validate
 from .places import Places
-from .readings import Reading
-from .space import Space
+from .settling import Settled, refusing_a_lost_device
+from .space import OtherAxes, Space
 
 POLICY = Policy()
 DEFAULT_BATCH = 256
 _LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
-_MOST_NAMES = 8  # in one note
 
 
 class Length(NamedTuple):
@@ -123,28 +118,37 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
     step, modes = _step_and_modes(inner, example, options, checked.mode)
     support.try_features_of_runs(modes, _has_replicas(inner, replicas))
     dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
-    with _refusing_a_lost_device():
+    with refusing_a_lost_device():
         data = loaders.read(example, length.batches, POLICY, clock) if is_loader(example) else None
         order = _order(example, data, options.get("batch"), clock)
-        if data:
-            ways = readings.of_data(data, inner, options, step, POLICY)
-            count = len(order.sizes if order else checked.requested or range(DEFAULT_BATCH))
-            axes = space.of_data(ways, data, options, checked.axes, count, POLICY)
-        else:
-            axes = space.of_example(example, options, checked.axes or {}, step, _likely_sizes(checked, order), dim)
-    ways = first_runs.that_fit_the_signature(inner, axes.ways)
     if isinstance(step, lightning.LightningStep) and order:
         step.epoch_length = steps_in(order.runs)
-    subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
-    if step:
-        is_wrapped = inner is not wrapper or replicas > 1
-        subject = steps.stepper_of(inner, step, Spread(replicas, axis or 0) if is_wrapped else None)
-    program = Program(subject, ways[0].examples[0], modes[0], Placement(placement.CPU), POLICY, locate.caller())
-    if not program.is_meta and any(t.is_meta for t in tensors(program.example.inputs)):
-        raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-    wrapper_moves = inner is not wrapper and bool(vars(wrapper).get("device_ids"))
-    settled = _Settled(program, checked.device, wrapper_moves)
-    settled.run(ways, modes)
+    likely_sizes = _likely_sizes(checked, order)
+
+    def settle(data: Data | None) -> tuple[OtherAxes, Settled]:
+        with refusing_a_lost_device():
+            if data:
+                ways = readings.of_data(data, inner, options, step, POLICY)
+                count = len(order.sizes if order else checked.requested or range(DEFAULT_BATCH))
+                axes = space.of_data(ways, data, options, checked.axes, count, POLICY)
+            else:
+                axes = space.of_example(example, options, checked.axes or {}, step, likely_sizes, dim)
+        ways = first_runs.that_fit_the_signature(inner, axes.ways)
+        subject, axis = inner, _scatter_axis(wrapper, ways[0].examples[0])
+        if step:
+            is_wrapped = inner is not wrapper or replicas > 1
+            subject = steps.stepper_of(inner, step, Spread(replicas, axis or 0) if is_wrapped else None)
+        program = Program(subject, ways[0].examples[0], modes[0], Placement(placement.CPU), POLICY, locate.caller())
+        if not program.is_meta and any(t.is_meta for t in tensors(program.example.inputs)):
+            raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
+        settled = Settled(program, checked.device, inner is not wrapper and bool(vars(wrapper).get("device_ids")))
+        settled.run(ways, modes, [size for size in likely_sizes if size < POLICY.shown_at])
+        return axes, settled
+
+    axes, settled = settle(data)
+    if data and (sifted := settled.sifted(data, clock)):
+        data = sifted
+        axes, settled = settle(data)
     program = settled.program
     requested = checked.requested or SizeSet(range(1, max(DEFAULT_BATCH, program.example.size) + 1))
     shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
@@ -194,50 +198,6 @@ def _likely_sizes(checked: Checked, order: Order | None) -> tuple[int, ...]:
     return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *(ends[:1] if checked.axes else ends))))  # each at several lengths
 
 
-class _Settled:
-    """What the first runs make of a program. An error in one keeps what the earlier ones have settled."""
-
-    def __init__(self, program: Program, device: torch.device | None, wrapper_moves: bool) -> None:
-        self.device, self.wrapper_moves = device, wrapper_moves
-        self.program = program
-        self.notes: list[str] = []
-        self.errors: list[str] = []
-        self.installed: frozenset[tuple[Site, type[Repair]]] = frozenset()
-
-    def places(self, inputs: Inputs) -> list[Placement]:
-        return placement.candidates(self.program.module(""), inputs, self.device, self.wrapper_moves)
-
-    def run(self, ways: list[Reading], modes: tuple[bool, ...]) -> None:
-        first = self.places(self.program.example.inputs)[0]
-        self.program = replace(self.program, placement=first)
-        with _refusing_a_lost_device():
-            machine.ask(first.gpu)  # an earlier error in this process must not be blamed on the model
-            try:
-                with machine.own_code():
-                    self._settle(ways, modes)
-            except machine.OutOfMemory:  # the sweep will run out too, and say so
-                pass
-            except machine.OwnError as error:
-                self.errors.append(machine.reason(error, "preparing the model"))
-        if self.program.placement.moves_weights and not first.moves_weights:
-            device = self.program.device
-            self.notes.append(f"Checked on {device}, since the example does not run with the model on the CPU.")
-
-    def _settle(self, ways: list[Reading], modes: tuple[bool, ...]) -> None:
-        self.notes += _isolate(self.program)
-        self.installed = frozenset((site, type(repair)) for site, repair in plan.installed(self.program.module("")))
-        examples, note, _ = first_runs.first_that_runs(self.program, ways, self.places)
-        self.notes += filter(None, [note])
-        choices = self.places(examples[0].inputs)
-        self.program = replace(self.program, example=examples[0], placement=choices[0])
-        self.program = first_runs.placed(self.program, choices, modes)
-        if self.program.is_lazy:  # the caller's stays lazy
-            self.program = replace(self.program, model=self.program.try_forward()[0])
-        self.program = replace(self.program, example=first_runs.choose_example(self.program, examples))
-        if isinstance(self.program.model, Stepper):
-            first_runs.require_a_loss(self.program, self.program.model.step, modes)
-
-
 def unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:
     """The model inside a parallel wrapper, its path, and the number of replicas that the wrapper makes."""
     if isinstance(model, nn.DataParallel):
@@ -245,32 +205,6 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return model.module, "module", 1
     return model, "", 1
-
-
-@contextlib.contextmanager
-def _refusing_a_lost_device() -> Iterator[None]:
-    """With no example that runs, there is nothing to report on."""
-    try:
-        yield
-    except machine.DeviceLost as lost:
-        raise UsageError(f"the example cannot run: {lost}. {machine.RESTART}") from None
-    except machine.OutOfMemory as error:
-        raise UsageError(f"the example function runs out of memory at a small size: {error}") from None
-
-
-def _isolate(program: Program) -> list[str]:
-    """Keep the weights that no guard can watch from being lent. Gives a note on the state that runs cannot copy."""
-    objects = {input_name(path): leaf for path, leaf in leaves(program.example.inputs)}
-    shared, exposed, has_loader_iterator = sandbox.reach({"": program.model, **objects})
-    if has_loader_iterator and isinstance(program.model, Stepper):
-        raise UsageError(
-            "the step reaches the iterator of another loader, whose batches a check would use up: put one of its "
-            "batches in the example, or in a variable that the step reads"
-        )
-    program.written.update(exposed)
-    if not shared:
-        return []
-    return [f"Not isolated, so a run that uses one may have changed it: {listed(shared, _MOST_NAMES)}."]
 
 
 def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:

@@ -13,7 +13,7 @@ from ..core import project
 from ..errors import UsageError, UsageTypeError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..loader.order import is_loader
-from ..run import steps
+from ..run import placement, steps
 from ..run.memory import Budget
 from ..sizes import SizeSet
 from ..source import acceptances
@@ -125,9 +125,8 @@ def _one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:
 
 
 def _default_target(device: torch.device | None) -> str:
-    if device is not None:
-        return device.type
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    may_use_cuda = torch.cuda.is_available() if device is None else device.type == "cuda"
+    return "cuda" if may_use_cuda and placement.is_nvidias() else "cpu"
 
 
 def _device(name: str | torch.device | None) -> torch.device | None:
@@ -137,8 +136,8 @@ def _device(name: str | torch.device | None) -> torch.device | None:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         device = torch.device("meta")
-    if device.type not in ("cpu", "cuda"):
-        raise UsageError(f'device must be "cpu" or a CUDA device such as "cuda:0", got {name!r}')
+    if device.type not in ("cpu", "cuda", "mps", "xpu"):
+        raise UsageError(f'device must be "cpu", "mps", "xpu" or a CUDA device such as "cuda:0", got {name!r}')
     if device.type == "cuda" and (device.index or 0) >= (torch.cuda.device_count() if torch.cuda.is_available() else 0):
         raise UsageError(
             f'device="{name}", but no such CUDA GPU is available: pass device="cpu", with target="cuda" to apply '

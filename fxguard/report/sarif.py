@@ -77,6 +77,9 @@ def _notices(gate: Gate) -> Iterator[dict[str, Any]]:
         if not report.parity_holds:
             yield notice("error", f"{name}Parity is broken.")
         yield from (notice("note", f"{name}{note}") for note in report.notes)
+        for finding in report.findings:
+            if finding.accepted:
+                yield notice("note", f"{name}{finding.code} at {finding.location} is accepted {finding.accepted}.")
     yield from (notice("warning", text) for text in words.unmatched(gate.unmatched))
 
 
@@ -85,7 +88,7 @@ def _results(gate: Gate, root: Path) -> list[dict[str, Any]]:
     merged: dict[object, dict[str, Any]] = {}
     seen = Counter[str]()
     for entry in gate.entries:
-        for finding in entry.report.findings if entry.report else ():
+        for finding in _alerts(entry):
             anchor = _anchor(finding, entry, root)
             key = anchor, finding.location, finding.code, finding.message, finding.sizes, _level(finding)
             if key not in merged:
@@ -95,6 +98,11 @@ def _results(gate: Gate, root: Path) -> list[dict[str, Any]]:
                 merged[key] = {**_result(finding, entry, anchor, root), "partialFingerprints": fingerprints}
             merged[key]["properties"]["models"].append(entry.name)
     return list(merged.values())
+
+
+def _alerts(entry: Entry) -> list[Finding]:
+    """GitHub ignores SARIF's suppressions, so as a result an accepted finding would stay an open alert."""
+    return [finding for finding in entry.report.findings if not finding.accepted] if entry.report else []
 
 
 def _anchor(finding: Finding, entry: Entry, root: Path) -> Location:
@@ -111,7 +119,7 @@ def _digest(finding: Finding, uri: str) -> str:
 
 
 def _level(finding: Finding) -> str:
-    return "note" if finding.fixed or finding.accepted else finding.severity
+    return "note" if finding.fixed else finding.severity
 
 
 def _result(finding: Finding, entry: Entry, anchor: Location, root: Path) -> dict[str, Any]:
@@ -138,10 +146,7 @@ def _result(finding: Finding, entry: Entry, anchor: Location, root: Path) -> dic
             "models": [],
         },
     }
-    if finding.accepted:
-        kind = "inSource" if finding.accepted_in_source else "external"
-        result["suppressions"] = [{"kind": kind, "justification": f"Accepted {finding.accepted}."}]
-    elif finding.changes:
+    if finding.changes:
         result["fixes"] = [{"description": _message(finding.suggestion), "artifactChanges": _changes(finding, root)}]
     return result
 

@@ -40,7 +40,7 @@ _CONSTANTS = (
 # Instances of the classes in these packages are machinery, not state, and are often compared by identity.
 _MACHINERY = (
     "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
-    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph",
+    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph", "triton",
 )  # fmt: skip
 # These drive a whole job, with its loaders, loggers and optimizers. A step is given a quiet stand-in for its own.
 _TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer", "accelerate.accelerator")

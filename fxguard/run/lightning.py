@@ -16,6 +16,7 @@ from torch import nn
 from ..core import tree
 from .copier import descends_from
 from .names import is_library_function, usage_of
+from .placement import CPU, Move
 from .quiet_trainer import PACKAGES, TRAINER, package_of
 from .stepper import Caller, Step
 
@@ -60,6 +61,11 @@ class LightningStep(Step):
     def has_mode(self, model: nn.Module, training: bool) -> bool:
         return has_own(model, _STEPS[training])
 
+    def move(self, model: nn.Module) -> Move:
+        """Lightning moves the whole batch. These hooks are given it before that, so with them the step moves it."""
+        is_seen_on_the_cpu = has_own(model, "on_before_batch_transfer") or has_own(model, "transfer_batch_to_device")
+        return Move.NONE if is_seen_on_the_cpu else Move.ALL
+
     def left_out(self, model: nn.Module) -> list[str]:
         return ["callbacks, the hooks at the ends of an epoch, and later epochs of state that those reset"]
 
@@ -84,7 +90,7 @@ class LightningStep(Step):
     def _transferred(self, model: Any, batch: Any) -> Any:
         index = self.loader_index or 0
         batch = model.on_before_batch_transfer(batch, index)
-        if has_own(model, "transfer_batch_to_device"):
+        if has_own(model, "transfer_batch_to_device") or (self.move(model) is Move.NONE and model.device != CPU):
             batch = model.transfer_batch_to_device(batch, model.device, index)
         return model.on_after_batch_transfer(batch, index)
 

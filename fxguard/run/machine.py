@@ -6,6 +6,7 @@ None of those is an `Exception`, so that no handler meant for the model's own er
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import torch
@@ -16,14 +17,19 @@ from ..core.location import Location
 from ..errors import UsageError, describe
 from ..grid import Lengths
 
-# Only torch's caching allocator raises a type of its own. The others raise RuntimeError.
-_NO_MEMORY = (
-    "can't allocate memory", "not enough memory", "CUDA out of memory", "CUDA error: out of memory", "std::bad_alloc",
-    "_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED",
-)  # fmt: skip
-# After one of these, every CUDA call in the process fails.
+# Only torch's caching allocator raises a type of its own. The others, and each library of kernels, say it in words.
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|not enough memory|std::bad_alloc|Cannot allocate memory"
+    r"|(CUDA|HIP|XPU|backend|error:|\]:) out of memory"
+    r"|_ALLOC(ATION)?_FAILED|_OUT_OF_(DEVICE_|HOST_)?MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
+    r"|miopenStatusAllocFailed|rocblas_status_memory_error"
+)
+# cuDNN swallows the error for a workspace that does not fit, and then says one of these.
+_NO_ENGINE = re.compile(r"unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
+# After one of these, every CUDA call in the process fails. Up to torch 2.12, any other CUDA error ends with a hint
+# about "device-side assertions", which must not be taken for the first.
 _STICKY = (
-    "device-side assert", "illegal memory access", "an illegal instruction", "misaligned address",
+    "device-side assert triggered", "illegal memory access", "an illegal instruction", "misaligned address",
     "unspecified launch failure", "hardware stack error", "invalid program counter", "uncorrectable ECC error",
     "launch timed out",
 )  # fmt: skip
@@ -32,6 +38,13 @@ RESTART = "That error spoils every later CUDA call, so restart this process befo
 
 class OutOfMemory(BaseException):
     """A run needed more memory than was free. That says nothing about the model."""
+
+
+class NoEngine(OutOfMemory):
+    """cuDNN has no kernel for a call. The cause may be memory or a limit, so shapes cannot speak for the size."""
+
+    def reason(self) -> str:
+        return f"cuDNN found no kernel, for want of memory or for the size itself ({self})"
 
 
 class DeviceLost(BaseException):
@@ -66,6 +79,8 @@ def reason(error: BaseException, work: str) -> str:
     """Why work that could have found a fault at any size was not finished."""
     if isinstance(error, OutOfTime):
         return f"time ran out for {work}; raise time_limit"
+    if isinstance(error, NoEngine):
+        return error.reason()
     if isinstance(error, OutOfMemory):
         return f"{work} ran out of memory ({error})"
     if isinstance(error, private.Unavailable):
@@ -101,8 +116,10 @@ def raise_if_machines(error: BaseException, module: str = "", location: Location
     for cause in (error, error.__cause__, error.__context__):
         if any(words in str(cause) for words in _STICKY):
             raise DeviceLost(describe(cause or error), module, location) from None
-        if isinstance(cause, (torch.OutOfMemoryError, MemoryError)) or any(words in str(cause) for words in _NO_MEMORY):
+        if isinstance(cause, (torch.OutOfMemoryError, MemoryError)) or _NO_MEMORY.search(str(cause)):
             raise OutOfMemory(describe(cause or error)) from None
+        if _NO_ENGINE.search(str(cause)):
+            raise NoEngine(describe(cause or error)) from None
 
 
 @contextlib.contextmanager
@@ -119,6 +136,20 @@ def watching(gpu: torch.device | None = None) -> Iterator[None]:
 
 def ask(gpu: torch.device | None) -> None:
     """Raise DeviceLost if the GPU is spoilt. Kernels report that late, and cuBLAS in words of its own."""
-    if gpu is not None and torch.cuda.is_initialized():
-        with watching():
-            torch.cuda.synchronize(gpu)
+    if gpu is None or not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize(gpu)
+    except RuntimeError as error:
+        raise_if_machines(error)
+        if not _answers(gpu):  # whatever its words were
+            raise DeviceLost(describe(error)) from None
+        raise
+
+
+def _answers(gpu: torch.device) -> bool:
+    try:
+        torch.cuda.synchronize(gpu)
+    except RuntimeError:
+        return False
+    return True

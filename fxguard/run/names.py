@@ -9,28 +9,20 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..core.project import is_installed
 from ..emit.calls import nested_code
 
 _UNBOUND = object()
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class whose attributes cannot be set
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NOT_RUN = ("__init__", "__new__", "__post_init__", "__annotate_func__")  # a forward does not build its model again
 _THREAD_PACKAGES = ("threading", "concurrent", "_thread")
-
-
-@functools.cache
-def _is_library_file(file: str) -> bool:
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return installed or file.startswith((_STANDARD_LIBRARY, "<frozen"))
 
 
 def is_library(module_name: str | None) -> bool:
@@ -38,7 +30,7 @@ def is_library(module_name: str | None) -> bool:
     if package in ("torch", "fxguard"):
         return True
     file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
-    return _is_library_file(file) if isinstance(file, str) else package in sys.stdlib_module_names
+    return is_installed(file) if isinstance(file, str) else package in sys.stdlib_module_names
 
 
 def is_library_function(function: FunctionType) -> bool:

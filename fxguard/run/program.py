@@ -7,7 +7,7 @@ import inspect
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ from . import machine, quiet_trainer, replicas, sandbox
 from .copier import Copier
 from .example import Example, fresh
 from .locate import definition
-from .placement import Placement
+from .placement import Move, Placement
 from .step import ForwardOnly, take_step
 from .stepper import OUTSIDE, Stepper
 from .weights import Spoilt, Weights
@@ -64,6 +64,11 @@ class Program:
     @property
     def device(self) -> torch.device:
         return self.placement.device
+
+    @property
+    def known_move(self) -> Move | None:
+        """How the job's trainer moves a batch to the GPU. None if only runs can tell."""
+        return self.model.step.move(self.model.model) if isinstance(self.model, Stepper) else None
 
     @cached_property
     def is_meta(self) -> bool:
@@ -125,10 +130,7 @@ class Program:
         """A copy of the model on fake tensors, with the plan's repairs and in the mode under study."""
         copier = Copier(substitute)
         model, inputs = self._copy(copier, inputs)
-        with sandbox.running(copier), self._ready(model):
-            for module in model.modules():
-                if isinstance(module, nn.RNNBase):  # on CUDA it asks for the weights' addresses, and changes no shape
-                    vars(module)["flatten_parameters"] = lambda: None
+        with self.placement.redirecting(), sandbox.running(copier), self._ready(model):
             yield model, inputs
 
     def execute(self, case: Case, work: Work[T], inputs: Inputs | None = None, is_original: bool = True) -> T:
@@ -176,6 +178,11 @@ class Program:
             model.train(self.training)
         replicas.keep_from_waiting(model, self.shares_statistics)
         quiet_trainer.quieten(model)
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = _leave_weights_as_they_are
+            if self.placement.moves_weights:
+                quiet_trainer.tell_device(module, self.device)
         if isinstance(model, Stepper):
             model.watch_gradients()
         if self.prepare:
@@ -186,22 +193,12 @@ class Program:
         finally:  # free the gradients now: cycles would keep them until the next collection
             nn.Module.zero_grad(model)
 
-    def at_first_of(self, placements: Sequence[Placement]) -> tuple[Program, str]:
-        """The program at the first placement where the example runs; if there is none, at the first, and why."""
-        programs = [replace(self, placement=placement) for placement in placements]
-        obstacles = []
-        for program in programs:
-            obstacles.append(program.try_forward()[1])
-            if not obstacles[-1]:
-                return program, ""
-        return programs[0], obstacles[0]
-
-    def try_forward(self, size: int | None = None) -> tuple[nn.Module, str]:
-        """Run a forward at the example's size, or another. Gives the model, and why the forward failed if it did.
+    def try_forward(self, case: Case | None = None) -> tuple[nn.Module, str]:
+        """Run a forward on the example, or in another case. Gives the model, and why the forward failed if it did.
 
         A lazy model has no shapes until it has run, so what is given for it is the copy that has.
         """
-        case = Case(size or self.example.size)
+        case = case or Case(self.example.size)
 
         def forward(copy: nn.Module, inputs: Inputs, _: Weights) -> tuple[nn.Module, str]:
             error = take_step(copy, inputs, case, ForwardOnly()).error
@@ -217,6 +214,10 @@ class Program:
     def announce(self, size: int, lengths: Lengths = ()) -> None:
         mode = "training" if self.training else "eval"
         progress.debug("%s, %s", grid.spell(size, lengths), mode, extra={"size": size, "lengths": lengths})
+
+
+def _leave_weights_as_they_are() -> None:
+    """In place of `flatten_parameters`. With cuDNN that asks for addresses, which would count as reading the data."""
 
 
 def own_copy(inputs: Inputs) -> Inputs:

@@ -16,6 +16,7 @@ from ..core import tree
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 TRAINER = "_trainer"  # where a module keeps it; the property raises if there is none
+_DEVICE = "_device"
 _TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
 
 
@@ -35,6 +36,13 @@ def quieten(model: nn.Module) -> None:
             trainer = QuietTrainer(attached or _blank_trainer(package), module, package)
             own = {name: getattr(trainer, f"module_{name}") for name in _TAKEN_OVER}
             vars(module).update(own, **{TRAINER: trainer})
+
+
+def tell_device(module: nn.Module, device: torch.device) -> None:
+    """For a copy whose weights were moved. A LightningModule or a metric keeps its `device`, which `to` would set."""
+    has_property = isinstance(getattr(type(module), "device", None), property)
+    if has_property and isinstance(vars(module).get(_DEVICE), torch.device):
+        vars(module)[_DEVICE] = device
 
 
 @functools.cache

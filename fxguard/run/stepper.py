@@ -12,6 +12,7 @@ from torch import nn
 
 from ..core import tree
 from ..repair import Function, Site
+from .placement import Move
 from .replicas import Spread
 
 #: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
@@ -42,6 +43,10 @@ class Step:
 
     def has_mode(self, model: nn.Module, training: bool) -> bool:
         return True
+
+    def move(self, model: nn.Module) -> Move | None:
+        """What must be on the model's GPU when the step is given its batch. None if only runs can tell."""
+        return None
 
     def left_out(self, model: nn.Module) -> list[str]:
         """The parts of the job's real step that this one lacks. Each reads well after "Not checked:"."""

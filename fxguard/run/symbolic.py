@@ -74,9 +74,13 @@ def fake_inputs(program: Program, fakes: private.Fakes, batch: Any, lengths: Map
     """`lengths` are those of the other axes, unless they are the example's."""
     example, placement = program.example, program.placement
     stretch = example.stretch if lengths else None
+
+    def like(path: tree.Path, leaf: Any) -> Any:
+        return fakes.like(leaf, placement.of_input(path, leaf)) if isinstance(leaf, torch.Tensor) else leaf
+
     if not example.can_be_symbolic or (stretch and not stretch.regular):
         real = stretch.make(batch, lengths) if stretch and lengths else example.at(batch)
-        return tree.map_tensors(lambda t: fakes.like(t, placement.of_input(t)), real)
+        return tree.map_leaves(like, real)
 
     def convert(path: tree.Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -87,7 +91,7 @@ def fake_inputs(program: Program, fakes: private.Fakes, batch: Any, lengths: Map
                 shape[dim] = span.at(lengths or {})
         channels_last = not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
         order = (0, 2, 3, 1) if channels_last else range(leaf.dim())
-        return fakes.empty(shape, leaf.dtype, placement.of_input(leaf), strides_of(shape, order))
+        return fakes.empty(shape, leaf.dtype, placement.of_input(path, leaf), strides_of(shape, order))
 
     return tree.map_leaves(convert, example.inputs)
 

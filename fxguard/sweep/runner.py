@@ -11,6 +11,7 @@ from ..contract.records import Case, Trace
 from ..core.clock import Clock
 from ..repair import Plan, Site
 from ..run import symbolic
+from ..run.machine import NoEngine
 from ..run.program import Program
 from ..run.real import Samples, run_with_listener
 from ..run.repeats import run_fairly
@@ -33,6 +34,7 @@ class Runner:
         self.samples: dict[Trace, Samples] = {}  # of thorough runs, until their kernels are learnt
         self.reference: Trace | None = None  # a run of two or more rows, which shows what a right output looks like
         self.ran = SizeSet()
+        self.without_engine: dict[int, str] = {}  # the sizes at which cuDNN found no kernel, each with its words
         self.has_many_classes = False  # symbolic runs were tried, and each covered too few sizes
         self._covers: dict[Trace, Cover] = {}
         self._footprint: tuple[object, Footprint] | None = None  # with what it was made from
@@ -58,7 +60,11 @@ class Runner:
             samples: Samples | None = {} if thorough else None
             clock = self._clock_for(case) if timed else None
             seen = self._seen_in_backward(case)
-            trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief, seen)
+            try:
+                trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief, seen)
+            except NoEngine as error:
+                self.without_engine[case.size] = error.reason()
+                raise
             self.ran |= [case.size]
             if samples:
                 self.samples[trace] = samples

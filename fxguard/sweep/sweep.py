@@ -63,6 +63,8 @@ def sweep(runner: Runner, batches: Batches, data: Data | None = None) -> Sweep:
         ledger.give_up(f"a run that the others depend on ran out of memory ({error}); pass a smaller example")
     except (machine.OwnError, Exception) as error:
         ledger.undecided.append((sizes, machine.reason(error, "the sweep")))
+    for size, why in runner.without_engine.items():
+        ledger.undecided.append(((sizes.above(size) - ledger.really_run()) | (sizes & [size]), why))
     nothing = Cover(Trace(Case(ledger.example.size), runner.program.training, real=False), SizeSet(), Basis.PROVEN)
     covers = tuple(ledger.covers) or (nothing,)
     failures = [cover.failure for cover in covers if cover.failure and cover.failure.sizes]

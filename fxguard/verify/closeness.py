@@ -58,6 +58,12 @@ def rounding(tensor: torch.Tensor, tf32: bool) -> float:
     return TF32_ROUNDING if tf32 and tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps
 
 
+def coarsest_rounding(calls: Iterable[Call]) -> float:
+    """Of the 16-bit types that these calls compute in, or 0. Under autocast the result may yet be in fp32."""
+    types = {value.dtype for call in calls for value in call.outputs}
+    return max((torch.finfo(dtype).eps for dtype in types & {torch.float16, torch.bfloat16}), default=0.0)
+
+
 def least_tolerance(rounding: float) -> float:
     """Between two routes to one result."""
     return max(_LEAST_ROUNDINGS * rounding, min(_MOST_ROUNDINGS * rounding, _USUAL_TOLERANCE))

@@ -102,10 +102,8 @@ def _tolerances(
     check: Check, want: Outcome, errors: dict[str, float], referenced: Plan, is_original: bool
 ) -> dict[str, float]:
     # The original runs the same kernels on the same shapes as the patched model, so TF32 rounds both alike.
-    tf32 = check.tf32 and not is_original
-    floats = [tensor for tensor in tree.tensors(want.parts) if tensor.is_floating_point()]
-    rounding = max((closeness.rounding(tensor, tf32) for tensor in floats), default=0.0)
-    least = 0.0 if is_original and check.program.device.type == "cpu" else closeness.least_tolerance(rounding)
+    rounding = check.rounding_of(want, with_tf32=not is_original)
+    least = check.least_tolerance(rounding, is_same_route=is_original)
     is_outline = check.known_calls is not None  # which is too unlike a run to show the model's noise
     if not is_outline and any(least < error < math.inf for error in errors.values()):
         # How far the reference is from itself, when run again or with other roundings, sets what is tolerable.

@@ -37,9 +37,20 @@ class Check:
     original_is_wrong: bool  # even if it raises nothing and stays finite
     tf32: bool  # whether the model has ops that run in TF32
     graphs: Graphs | None
+    rounding: float = 0.0  # of the 16-bit type that the model computes in, if any
     rehearsal: bool = False
     twin: Check | None = None  # of another version of the model, whose inputs this one is to get
     known_calls: KnownCalls | None = None  # with these, the model runs in outline
+
+    def rounding_of(self, outcome: Outcome, with_tf32: bool) -> float:
+        """The coarsest that went into an outcome."""
+        floats = [tensor for tensor in tree.tensors(outcome.parts) if tensor.is_floating_point()]
+        return max([self.rounding, *(closeness.rounding(tensor, with_tf32 and self.tf32) for tensor in floats)])
+
+    def least_tolerance(self, rounding: float, is_same_route: bool) -> float:
+        """The CPU's kernels give the same bits for the same calls. A GPU's add in an order that changes."""
+        is_repeatable = is_same_route and self.program.device.type == "cpu"
+        return 0.0 if is_repeatable else closeness.least_tolerance(rounding)
 
     @functools.cached_property
     def inputs(self) -> Inputs:

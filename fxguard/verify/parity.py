@@ -9,6 +9,7 @@ from ..contract.records import Case
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
 from ..diagnose.nodes import with_graphs
+from ..diagnose.placing import at_best_of
 from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs
 from ..errors import UsageError
@@ -131,7 +132,9 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
     if not job.parity_on_gpu:
         return
     for swept in sweeps:
-        program, obstacle = job.program(swept.training).at_first_of(placement.on_gpu(job.example.inputs))
+        program, reference = job.program(swept.training), swept.runner.reference
+        choices = placement.narrowed(placement.on_gpu(job.example), program.known_move)
+        program, obstacle = at_best_of(program, choices, [reference.size] if reference else [])
         if obstacle:
             mode = "training" if swept.training else "eval"
             notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
@@ -144,16 +147,17 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Ch
         yield skipped(program, Case(program.example.size), "the model cannot run here")
         return
     tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)
+    rounding = max(closeness.coarsest_rounding(cover.trace.calls) for cover in swept.covers)
     for case, is_needed, is_wrong, fits in wanted(diagnosis, swept):
         if not fits:
             yield skipped(program, case, "too large to run here")
         elif not is_needed and program.clock.left <= 0:
             yield skipped(program, case, _NO_TIME)
         else:
-            yield Check(program, case, is_wrong, tf32, diagnosis.graphs)
+            yield Check(program, case, is_wrong, tf32, diagnosis.graphs, rounding)
     repairs = [c.fault.repair for c in diagnosis.claims if c.training == swept.training and c.key in diagnosis.plan]
     if any(repair and repair.rehearsal() for repair in repairs):
-        yield Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rehearsal=True)
+        yield Check(program, Case(max(program.example.size, 2)), True, tf32, diagnosis.graphs, rounding, rehearsal=True)
 
 
 def _culprits(check: Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:

@@ -27,8 +27,9 @@ def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
     is_exact = all(repair.exact for _, repair in diagnosis.repairs)
     for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.reference is not None):
         program = diagnosis.job.program(swept.training)
+        rounding = max(closeness.coarsest_rounding(cover.trace.calls) for cover in swept.covers)
         for each in (each for each in wanted(diagnosis, swept) if each.fits):
-            check = Check(program, each.case, each.original_is_wrong, tf32=False, graphs=None)
+            check = Check(program, each.case, each.original_is_wrong, tf32=False, graphs=None, rounding=rounding)
             outcome = run(check, ())
             is_repaired = each.original_is_wrong or not is_exact or bool(outcome.error) or outcome.has_nan
             plan = diagnosis.repairs if is_repaired else ()
@@ -49,7 +50,9 @@ def difference(recorded: Sequence[Recorded], edited: Diagnosis) -> str:
         where = f"at {spell(check.case.size, check.case.lengths)} in {'training' if training else 'eval'} mode"
         if got.error:
             return f"{where} it raises {got.error}"
+        rounding = check.rounding_of(want, with_tf32=False)
+        least = check.least_tolerance(rounding, is_same_route=True)
         for part, error in got.errors(want).items():
-            if error > closeness.tolerance(noise[part]):
+            if error > max(least, closeness.tolerance(noise[part], rounding)):
                 return f"{where} its {part} differ from those of the {'repaired model' if is_repaired else 'original'}"
     return ""

@@ -119,7 +119,7 @@ def prefers_cudnn_attention(device: torch.device | None) -> bool:
     # Asking a GPU what it is would start CUDA, which a caller who goes on to fork cannot undo.
     if device is None or device.type != "cuda" or not torch.cuda.is_initialized():
         return False
-    if not _CUDNN_TAKES_ANY_ROWS:
+    if not _CUDNN_TAKES_ANY_ROWS or torch.version.hip:
         return False
     turned_off = (
         not torch.backends.cuda.cudnn_sdp_enabled()

@@ -23,7 +23,10 @@ Attempt = Callable[[str, int], str]
 PROBES = {name: probe for name, probe in SHAPES.items() if name == probe.limit}
 
 # Only torch's own allocator raises OutOfMemoryError. The driver, cuDNN, cuBLAS and cuSOLVER say it in words.
-_MEMORY_WORDS = ("out of memory", "alloc_failed", "allocation_failed", "can't allocate memory", "bad_alloc")
+_MEMORY_WORDS = (
+    "out of memory", "alloc_failed", "allocation_failed", "can't allocate memory", "bad_alloc",
+    "unable to find an engine",  # cuDNN, perhaps for a workspace that does not fit
+)  # fmt: skip
 # Far above the rounding of half precision, and far below what a kernel that skips or mixes up rows leaves.
 _WRONG_VALUES = 0.1
 _FEWEST_ROWS = 2

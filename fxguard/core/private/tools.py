@@ -1,4 +1,4 @@
-"""What a repair asks while a model runs: which of torch's tools is running it. Dynamo must be able to trace all this."""
+"""What a repair asks while a model runs: which of torch's tools is running it. Dynamo has to trace all this."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from typing import Any
 from ...contract.cover import Cover
 from ...contract.records import Case, Trace
 from ...grid import BATCH_AXIS, Grid, Point
-from ...run.machine import OutOfMemory
+from ...run.machine import NoEngine, OutOfMemory
 from ...run.repeats import run_fairly
 from ...run.symbolic import run_concrete
 from ...run.symbolic_grid import Proof, run_over_grid
@@ -34,6 +34,7 @@ class PointRunner:
         self.concrete: dict[int, Trace] = {}  # on fake tensors
         self.proofs: list[Proof] = []
         self.proves_nothing = False  # the first symbolic run needed data
+        self.without_engine = ""  # says so if cuDNN found no kernel at some point
         self._formulas: dict[Trace, Counter[tuple[Any, ...]]] = {}
 
     def with_repairs(self, line: Runner, stale: Collection[Trace], keeps_proofs: bool) -> PointRunner:
@@ -79,7 +80,11 @@ class PointRunner:
             if case not in self.line.real and cost > self.policy.trifling_cost:
                 self.clock.require(cost)
             known = self.line.real.get(case)
-            self.real[number] = known or run_fairly(self.program, case, self.reference, self.clock)
+            try:
+                self.real[number] = known or run_fairly(self.program, case, self.reference, self.clock)
+            except NoEngine as error:
+                self.without_engine = error.reason()
+                raise
         return self._cover(self.real[number], number)
 
     def run_if_it_fits(self, number: int) -> Cover | None:

@@ -50,6 +50,8 @@ def sweep_grid(runner: PointRunner, line: Sweep, points: SizeSet) -> GridSweep:
     failures = [cover.failure for cover in covers if cover.failure and cover.sizes]
     left_out = ledger.left - runner.runnable
     undecided = [(ledger.left - left_out, reason)]
+    if runner.without_engine:
+        undecided.append((points - SizeSet(runner.real), runner.without_engine))
     kernel_rows: Mapping[Kernel, int] = {}
     try:
         hidden, unknown, kernel_rows = line.runner.kernels.examine([c for c in covers if not c.symptom], runner.clock)
