@@ -49,9 +49,7 @@ def transform(
     Returns a GraphModule that shares the model's parameters and buffers, and the report. With `inplace`, the model
     itself is repaired and returned, with its class intact.
     """
-    if isinstance(model, torch.jit.ScriptModule) or (
-        isinstance(model, nn.Module) and private.uncompiled(model) is not model
-    ):
+    if private.is_scripted(model) or (isinstance(model, nn.Module) and private.uncompiled(model) is not model):
         raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
     with isolated():
         try:

@@ -6,14 +6,17 @@ from .core.private import (
     exporting,
     faking,
     follows_data,
+    has_storage,
     in_backward,
+    is_scripted,
     outside_transforms,
+    tracing,
     version,
     weights,
 )
 from .emit.names import original_class
 
 __all__ = [
-    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "in_backward", "original_class",
-    "outside_transforms", "version", "weights",
+    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "has_storage", "in_backward", "is_scripted",
+    "original_class", "outside_transforms", "tracing", "version", "weights",
 ]  # fmt: skip

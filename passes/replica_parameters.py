@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from fxguard.rules import Case, Fault, Repair, Rule, Site, Study
+from fxguard.rules import Case, Fault, Repair, Rule, Site, Study, runtime
 
 
 class ReplicaParameters(Rule):
@@ -52,7 +50,7 @@ class _AsReplica(Repair):
 
     def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         for layer in module.modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
+            if not runtime.is_scripted(layer):
                 for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
                     delattr(layer, name)
                     setattr(layer, name, parameter.clone())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxguard.rules import Call, Edit, Fault, Location, PatchError, Repair, Rule, Run, Site, Study, Written
+from fxguard.rules import Call, Edit, Fault, Location, PatchError, Repair, Rule, Run, Site, Study, Written, runtime
 
 from .shared.forcing import forced_runs
 from .shared.writing import instances, one_for_all, spellings
@@ -26,7 +26,7 @@ class KeepAxes(Repair):
         if input.dim() not in self.kept:
             return call(input, *dims, **kwargs)
         axes = [d for d in _asked(input.dim(), dims, kwargs) if d not in self.kept[input.dim()]]
-        if not torch.jit.is_tracing():
+        if not runtime.tracing():
             return call(input, tuple(axes))
         for axis in sorted(axes, reverse=True):  # the TorchScript exporter to ONNX knows no squeeze of several axes
             input = call(input, axis) if input.shape[axis] == 1 else input

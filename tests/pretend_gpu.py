@@ -25,6 +25,7 @@ ASSERTED = (
     "invalid multinomial", "Poisson rate", "valid range", "invalid max index", "number of ones in mask",
     "can not be negative", "Assertion is failed", "nonzero value", "Expected idx",
 )  # fmt: skip
+WAITING = {torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal}  # the host, for the GPU
 MAY_MIX = {"__getitem__", "__setitem__", "copy_", "lstm", "gru", "_pad_packed_sequence", "__set__", "backward"}
 MAY_MIX |= {"_has_compatible_shallow_copy_type", "_pack_padded_sequence", "expand_as", "view_as"}
 
@@ -32,6 +33,7 @@ MAY_MIX |= {"_has_compatible_shallow_copy_type", "_pack_padded_sequence", "expan
 class Machine:
     def __init__(self):
         self.initialised, self.spoilt, self.current = False, False, 0
+        self.forbids_waiting = False
         self.generators = [torch.Generator(), torch.Generator()]
 
     def use(self):
@@ -107,6 +109,8 @@ class Kernels(TorchDispatchMode):
         if device is None:
             return func(*args, **kwargs)
         self.machine.use()
+        if self.machine.forbids_waiting and func.overloadpacket in WAITING:
+            raise RuntimeError("called a synchronizing CUDA operation")
         draws = torch.Tag.nondeterministic_seeded in func.tags
         try:
             with self.machine.drawing_on(device) if draws else contextlib.nullcontext():
@@ -183,6 +187,7 @@ def machine():
         "get_rng_state_all": lambda: [generator.get_state() for generator in state.generators],
         "set_rng_state_all": state.set_generators,
         "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in state.generators],
+        "set_sync_debug_mode": lambda mode: setattr(state, "forbids_waiting", mode == "error"),
         "seed_all": lambda: None,
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -5,6 +5,7 @@ import importlib
 import io
 import pkgutil
 
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +15,18 @@ from fxguard.core import tree
 from fxguard.rules import Repair
 
 EXAMPLE = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+
+
+def is_torch_from(version):
+    return torch.__version__ >= f"{version}.0.dev0"
+
+
+def needs_torch(version):
+    """For a test of something that an older torch cannot do, with or without fxguard or as docs/versions.md says."""
+    return pytest.mark.skipif(not is_torch_from(version), reason=f"needs torch {version}")
+
+
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 
 
 class Net(nn.Module):

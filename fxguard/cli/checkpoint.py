@@ -59,6 +59,11 @@ def read(path: str) -> Any:
     except Exception as error:
         if start.startswith(_OLD_FORMAT) and (_ends_in_a_pickle(path) or "unexpected EOF" in str(error)):
             raise truncated from error
+        if start.startswith(_OLD_FORMAT) and "zipfile format" in str(error):
+            raise UsageError(
+                f"{path!r} is in the format from before torch 1.6, which torch {torch.__version__} reads only by "
+                "running its code. If you trust it, load it once with weights_only=False and torch.save the result"
+            ) from error
         cause = describe(error.__context__ or error)
         raise UsageError(f"cannot read {path!r} safely as a state dict ({cause}): {SAVE_THE_WEIGHTS}") from error
 
@@ -71,12 +76,13 @@ def _unpickled(path: str, is_zip: bool) -> Any:
         try:
             with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
                 return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
+        except (pickle.UnpicklingError, TypeError) as error:  # the latter on torch 2.6
             complaint = str(error.__context__ or error)
-            blamed = [name for name, kind in stand_ins.items() if issubclass(kind, Skipped) and str(kind) in complaint]
+            blamed = [name for name, kind in stand_ins.items() if issubclass(kind, Skipped) and f"{name}'" in complaint]
             if not blamed:
                 raise
-            stand_ins[blamed[0]] = _making(OrderedDict if "SETITEM" in complaint else list)
+            is_mapping = "SETITEM" in complaint or "item assignment" in complaint
+            stand_ins[blamed[0]] = _making(OrderedDict if is_mapping else list)
 
 
 def _making(container: type) -> type:

@@ -80,7 +80,7 @@ def tensors(node: Any) -> list[torch.Tensor]:
         return [node]
     found = []
     for _, item in children(node) or ():
-        if type(item) not in _ATOMS:
+        if item is not None and not isinstance(item, (int, float, str)):  # torch 2.6 cannot trace a test of `_ATOMS`
             found += tensors(item)
     return found
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from inspect import CO_VARKEYWORDS
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from ..contract.faults import Fault
@@ -78,7 +77,7 @@ class Nodes:
     def unrepaired(self) -> nn.Module:
         model = self.diagnosis.job.model
         graphs = self.diagnosis.graphs or _to_every_fault(self.diagnosis)
-        return model if isinstance(model, torch.jit.ScriptModule) else emit(model, [], graphs)
+        return model if private.is_scripted(model) else emit(model, [], graphs)
 
     @cached_property
     def modules(self) -> dict[str, nn.Module]:

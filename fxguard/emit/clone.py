@@ -85,7 +85,7 @@ class _Cloner:
         return deque(new, value.maxlen) if isinstance(value, deque) else type(value)(new)
 
     def module(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, torch.jit.ScriptModule):
+        if private.is_scripted(module):
             return module
         foreign = isinstance(module, fx.GraphModule) and not is_emitted(module)
         result = self.memo[id(module)] = object.__new__(type(module) if foreign else _own_class(module))

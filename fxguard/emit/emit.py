@@ -10,7 +10,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import fx, nn
 
 from ..core import private
@@ -80,7 +79,7 @@ def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
     wanted = {id(modules[path]) for path in targets if path in modules}
     paths = []
     for path, module in model.named_modules():
-        is_scripted = isinstance(module, torch.jit.ScriptModule)  # a patched model shares it with the original
+        is_scripted = private.is_scripted(module)  # a patched model shares it with the original
         if not path or (not is_scripted and any(id(inner) in wanted for inner in module.modules())):
             paths.append(path)
     return paths

@@ -39,7 +39,7 @@ _MOST_NODES = 20_000  # a loop that unrolls past this is better left a loop
 # These only arrange or count their arguments, so they can run on stand-ins.
 _ARRANGING = (enumerate, zip, reversed, len, range, list, tuple, slice, sum, getattr, float, int, min, max)
 # These are false unless one of torch's tools is running the model.
-_UNDER_A_TOOL = [torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling]
+_UNDER_A_TOOL = [*private.SCRIPT_QUESTIONS, torch.compiler.is_compiling]
 if hasattr(torch.compiler, "is_exporting"):  # from torch 2.7
     _UNDER_A_TOOL.append(torch.compiler.is_exporting)
 # These neither change nor keep their arguments.

@@ -35,7 +35,7 @@ from .names import Names, is_cached_function, is_library, is_library_function, v
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
 _CONSTANTS = (
     ModuleType, CodeType, enum.Enum, os.PathLike, np.dtype, np.generic, torch.Size, torch.Stream, torch.Event,
-    torch.ScriptObject, property,
+    *private.SCRIPT_OBJECTS, property,
 )  # fmt: skip
 # Instances of the classes in these packages are machinery, not state, and are often compared by identity.
 _MACHINERY = (
@@ -172,7 +172,7 @@ class Copier:
         return result
 
     def _module(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, torch.jit.ScriptModule):
+        if private.is_scripted(module):
             return _scripted(module)
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
@@ -302,7 +302,7 @@ class Copier:
         return result
 
 
-def _scripted(module: torch.jit.ScriptModule) -> nn.Module:
+def _scripted(module: nn.Module) -> nn.Module:
     result = copy.deepcopy(module)
     for weight in result.parameters():
         if not weight.is_leaf:  # it is a clone, whose gradient would flow on to the original

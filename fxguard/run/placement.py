@@ -72,7 +72,7 @@ class Placement:
         with contextlib.ExitStack() as stack:
             if self.gpu and (self.moves_weights or self.moves_inputs is not Move.NONE):
                 stack.enter_context(torch.cuda.device(self.gpu))
-            if self.moves_weights and torch.get_default_device() not in (CPU, self.device):
+            if self.moves_weights and _default_device() not in (CPU, self.device):
                 stack.enter_context(self.device)
             stack.enter_context(self.redirecting())
             yield
@@ -92,7 +92,7 @@ def candidates(
     is_meta = any(device.type == "meta" for device in weights)
     in_use = {device.type for device in (*weights, *given, *filter(None, [requested]))} - {"cpu", "meta"}
     if requested is None and is_meta:
-        default = torch.get_default_device()
+        default = _default_device()
         requested = gpu or (default if default.type == "cuda" else CPU)
     if requested is None and in_use - {"cuda"}:
         requested = CPU
@@ -142,6 +142,11 @@ def _moving_inputs(gpu: torch.device, example: Example, moves_weights: bool) -> 
     for labels in itertools.islice(choices, _MOST_CHOICES_OF_LENGTHS + 1):
         placements.append(Placement(gpu, moves_weights, Move.ALL_BUT_LENGTHS, frozenset(labels)))
     return placements
+
+
+def _default_device() -> torch.device:
+    """On torch 2.6, `torch.get_default_device` raises once the default has been set to None."""
+    return torch.empty(0).device
 
 
 def _with_index(device: torch.device, in_use: torch.device | None) -> torch.device:

@@ -56,7 +56,7 @@ def run_real(
         recorder.brief, recorder.clock, recorder.noise = brief, clock, noise
         recorder.samples, recorder.watch_extensions = samples, samples is not None
         recorder.is_bad, recorder.weights = is_bad, weights
-        has_script = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+        has_script = any(private.is_scripted(m) for m in model.modules())
         recorder.needs_data = has_script or not private.WATCHING_FUNCTIONS.works
         if seen and not recorder.needs_data and not any(map(private.has_backward_hooks, model.modules())):
             recorder.trunk = Trunk(seen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,29 @@ import torch
 from ..core import private
 
 _UNREADABLE = object()
+_SPARSE = "sparse.check_sparse_tensor_invariants"
+# Each setting's place under `torch`, its getter and its setter.
+_FUNCTIONS = (
+    ("", "get_default_dtype", "set_default_dtype"),
+    ("", "get_num_threads", "set_num_threads"),
+    ("", "get_deterministic_debug_mode", "set_deterministic_debug_mode"),
+    ("", "is_warn_always_enabled", "set_warn_always"),
+    ("", "is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+    ("__future__", "get_swap_module_params_on_conversion", "set_swap_module_params_on_conversion"),
+    ("__future__", "get_overwrite_module_params_on_conversion", "set_overwrite_module_params_on_conversion"),
+    ("backends.mha", "get_fastpath_enabled", "set_fastpath_enabled"),
+    ("backends.cuda", "flash_sdp_enabled", "enable_flash_sdp"),
+    ("backends.cuda", "mem_efficient_sdp_enabled", "enable_mem_efficient_sdp"),
+    ("backends.cuda", "cudnn_sdp_enabled", "enable_cudnn_sdp"),
+    ("backends.cuda", "math_sdp_enabled", "enable_math_sdp"),
+    ("backends.cuda", "fp16_bf16_reduction_math_sdp_allowed", "allow_fp16_bf16_reduction_math_sdp"),
+    ("backends.cuda", "preferred_linalg_library", "preferred_linalg_library"),
+    ("", "get_float32_matmul_precision", "set_float32_matmul_precision"),
+)
+_FUNCTIONS_THAT_START_CUDA = (
+    ("backends.cuda", "preferred_blas_library", "preferred_blas_library"),
+    ("cuda", "current_device", "set_device"),
+)
 # Under `torch.backends`. Each of torch's two TF32 interfaces also writes to the other, and a setting for a backend
 # reaches its ops, so the old comes before the new and the general before the particular.
 _BACKEND_FLAGS = (
@@ -77,51 +101,43 @@ def seed(value: int = 0) -> None:
 def _read(setting: _Setting) -> Any:
     try:
         return setting.read()
-    except (RuntimeError, AttributeError):  # the old TF32 flags refuse to answer once the new ones have been used
+    except (RuntimeError, AttributeError):  # it is not in this torch, or is an old TF32 flag after a new one was set
         return _UNREADABLE
 
 
 @functools.cache
 def _settings() -> list[_Setting]:
-    cuda, future, sparse = torch.backends.cuda, torch.__future__, torch.sparse.check_sparse_tensor_invariants
     return [
-        _Setting(torch.get_default_dtype, torch.set_default_dtype),
         _Setting(private.default_device_setting, torch.set_default_device),
-        _Setting(torch.get_num_threads, torch.set_num_threads),
-        _Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
         _Setting(_anomaly_mode, lambda mode: torch.set_anomaly_enabled(*mode)),
-        _Setting(torch.is_warn_always_enabled, torch.set_warn_always),
-        _Setting(_flushes_denormals, torch.set_flush_denormal),
+        _Setting(_flushes_denormals, lambda on: torch.set_flush_denormal(on)),
         _Setting(private.print_options, lambda options: torch.set_printoptions(**options)),
-        _Setting(sparse.is_enabled, lambda on: sparse.enable() if on else sparse.disable()),
-        _Setting(future.get_swap_module_params_on_conversion, future.set_swap_module_params_on_conversion),
-        _Setting(future.get_overwrite_module_params_on_conversion, future.set_overwrite_module_params_on_conversion),
-        _Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+        _Setting(lambda: _find(f"{_SPARSE}.is_enabled")(), _check_sparse_tensors),
         *_autocast("cpu"),
         *_autocast("cuda"),
-        _Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-        _Setting(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
-        _Setting(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
-        _Setting(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
-        _Setting(cuda.math_sdp_enabled, cuda.enable_math_sdp),
-        _Setting(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
-        _Setting(cuda.preferred_linalg_library, cuda.preferred_linalg_library),
-        _Setting(_if_cuda_runs(cuda.preferred_blas_library), cuda.preferred_blas_library),
-        _Setting(_if_cuda_runs(lambda: torch.cuda.current_device()), lambda index: torch.cuda.set_device(index)),
-        _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        *(_attribute(torch.backends, path) for path in _BACKEND_FLAGS),
+        *(_only_if_cuda_runs(_functions(*row)) for row in _FUNCTIONS_THAT_START_CUDA),
+        *(_functions(*row) for row in _FUNCTIONS),
+        _attribute("utils.deterministic.fill_uninitialized_memory"),
+        *(_attribute(f"backends.{path}") for path in _BACKEND_FLAGS),
     ]
 
 
-def _attribute(root: Any, path: str) -> _Setting:
-    """The objects on the way are looked up at each use, since each torch has only some of them."""
-    *parents, name = path.split(".")
+def _find(path: str) -> Any:
+    """What lies at a path under `torch`. It is looked up at each use, since each torch has only some settings."""
+    return operator.attrgetter(path)(torch) if path else torch
 
-    def owner() -> Any:
-        return functools.reduce(getattr, parents, root)
 
-    return _Setting(lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value))
+def _functions(home: str, getter: str, setter: str) -> _Setting:
+    return _Setting(lambda: getattr(_find(home), getter)(), lambda value: getattr(_find(home), setter)(value))
+
+
+def _attribute(path: str) -> _Setting:
+    home, _, name = path.rpartition(".")
+    return _Setting(lambda: getattr(_find(home), name), lambda value: setattr(_find(home), name, value))
+
+
+def _check_sparse_tensors(on: bool) -> None:
+    _find(f"{_SPARSE}.enable" if on else f"{_SPARSE}.disable")()
 
 
 def _autocast(device: str) -> list[_Setting]:
@@ -131,8 +147,8 @@ def _autocast(device: str) -> list[_Setting]:
     ]
 
 
-def _if_cuda_runs(read: Callable[[], Any]) -> Callable[[], Any]:
-    return lambda: read() if torch.cuda.is_initialized() else _UNREADABLE
+def _only_if_cuda_runs(setting: _Setting) -> _Setting:
+    return setting._replace(read=lambda: setting.read() if torch.cuda.is_initialized() else _UNREADABLE)
 
 
 def _anomaly_mode() -> tuple[bool, bool]:

@@ -112,7 +112,7 @@ class State:
 
 def _roots(model: nn.Module) -> Iterator[tuple[str, Any, Put]]:
     for path, module in dict.fromkeys((("", model), *model.named_modules())):
-        if isinstance(module, (private.BatchNormBase, torch.jit.ScriptModule)):
+        if isinstance(module, private.BatchNormBase) or private.is_scripted(module):
             continue  # running statistics steer nothing
         parameters, buffers, _ = private.slot_tables(module)
         for table, items in (

@@ -7,10 +7,9 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..core import tree
+from ..core import private, tree
 from ..repair import Function, Site
 from .placement import Move
 from .replicas import Spread
@@ -152,7 +151,7 @@ def _noting_results(model: nn.Module) -> Iterator[list[tuple[str, Any]]]:
     children = [(name, child) for name, child in model.named_children() if any(True for _ in child.parameters())]
     with contextlib.ExitStack() as stack:
         for name, module in (("", model), *children):
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not private.is_scripted(module):
                 stack.callback(_put_back, module, vars(module).get("forward"))
                 vars(module)["forward"] = noting(name, module.forward)
         yield results

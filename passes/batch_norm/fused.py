@@ -84,7 +84,7 @@ class SafeFusedNorm(Repair):
     def acts_on(self, *args: Any, **kwargs: Any) -> bool:
         given = by_key(args, kwargs)
         shape = given[self.roles.x].shape
-        return bool(self._is_training(given) and math.prod(shape) == shape[self.roles.axis])
+        return self._is_training(given) and math.prod(shape) == shape[self.roles.axis]
 
     def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         roles, given = self.roles, by_key(args, kwargs)

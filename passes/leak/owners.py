@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxguard.rules import Call, Listener, Role, tree
+from fxguard.rules import Call, Listener, Role, runtime, tree
 
 #: Relative. Healthy models give exactly 0 on the CPU, and kernels that round a last row apart give about 1e-7.
 _TOLERANCES = {torch.float64: 1e-10, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -47,7 +47,7 @@ class Profiles(Listener):
     def _note(self, place: Hashable, tensor: Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or not tensor.numel():
             return
-        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:  # inside `vmap` it has no values of its own
+        if not runtime.has_storage(tensor):  # inside `vmap` it has no values of its own
             return
         try:
             data = _squashed(tensor)

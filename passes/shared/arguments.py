@@ -15,7 +15,8 @@ def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    by_position = {name: args[i] for i, name in enumerate(names[: len(args)])}  # torch 2.6 traces no uneven `zip`
+    return {**by_position, **kwargs}
 
 
 def call_with(call: Any, given: Mapping[Any, Any]) -> Any:

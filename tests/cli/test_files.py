@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -62,8 +63,20 @@ def test_the_weights_are_found(form):
     assert not Path("ran").exists()
 
 
+def reads_the_old_format():
+    torch.save({}, "empty.pt", _use_new_zipfile_serialization=False)
+    try:
+        return torch.load("empty.pt", weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
 def test_the_old_format_and_a_wrapped_model():
     torch.save(FORMS["objects"], "old.pt", _use_new_zipfile_serialization=False)
+    if not reads_the_old_format():
+        with pytest.raises(UsageError, match="before torch 1.6.*weights_only=False"):
+            weights.load(net(), "old.pt")
+        torch.save(torch.load("old.pt", weights_only=False), "old.pt")
     weights.load(model := nn.DataParallel(net()), "old.pt")
     same(model.module.state_dict(), STATE, exact=True)
 
@@ -130,7 +143,7 @@ def test_a_truncated_file_is_called_that(is_zip, share):
     torch.save(STATE, "a.pt", _use_new_zipfile_serialization=is_zip)
     content = Path("a.pt").read_bytes()
     Path("a.pt").write_bytes(content[: int(len(content) * share)])
-    with pytest.raises(UsageError, match="truncated"):
+    with pytest.raises(UsageError, match="truncated" if is_zip or reads_the_old_format() else "truncated|1.6"):
         weights.load(net(), "a.pt")
 
 

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
 from fxguard.core import private
-from support import Net, caveats, codes, drained, norm_net
+from support import Net, caveats, codes, drained, needs_torch, norm_net
 
 X = torch.randn(4, 4)
 
@@ -226,9 +226,9 @@ def precision(setting):
         ("cudnn.allow_tf32 = True", False, True),
         ("cudnn.allow_tf32 = False", False, False),
         ("cuda.matmul.allow_tf32 = True", True, True),
-        ("cudnn.conv.fp32_precision = 'ieee'", False, False),
-        ("cuda.matmul.fp32_precision = 'tf32'", True, True),
-        ("fp32_precision = 'tf32'", True, True),
+        pytest.param("cudnn.conv.fp32_precision = 'ieee'", False, False, marks=needs_torch("2.9")),
+        pytest.param("cuda.matmul.fp32_precision = 'tf32'", True, True, marks=needs_torch("2.9")),
+        pytest.param("fp32_precision = 'tf32'", True, True, marks=needs_torch("2.9")),
     ],
 )
 def test_the_tolerance_follows_the_ops_that_use_tf32(gpu, setting, for_linear, for_convolution):

@@ -12,8 +12,6 @@ from fxguard.passes.cuda_limit import measure, probe_calls
 from fxguard.passes.shared import limits
 from support import Net
 
-pytestmark = pytest.mark.cuda
-
 # "batch-norm-cudnn" is a report that did not reproduce.
 SHAPES = [name for name in measure.SHAPES if name != "batch-norm-cudnn"]
 FIRST_SHAPES = [name for name in SHAPES if name in measure.PROBES]
@@ -43,6 +41,19 @@ def check_edge(shape, device, lowered=None):
     assert over == measure.FAILS, f"{over} at {sizes[1]} rows"
 
 
+def lowered_for_a_cpu(shape, monkeypatch):
+    """A limit that three rows reach. Images get a smaller side, at which they take a CPU less time."""
+    case = USER_SHAPES[shape]
+    if case.dtype == torch.float16 and len(case.row) == 3:
+        channels, side, _ = case.row
+        small = replace(case, row=(channels, 8, 8))
+        result = small.op(measure.make_input(small, 1, "cpu"))
+        elements = channels * 64 if case.elements == channels * side**2 else result.numel()
+        case = replace(small, elements=elements)
+        monkeypatch.setitem(USER_SHAPES, shape, case)
+    return {case.limit: case.amount(3)}
+
+
 def check_repair(shape, device, lowered=None):
     """The first size past the limit is found, and works once it is repaired."""
     case = USER_SHAPES[shape]
@@ -68,11 +79,15 @@ def check_repair(shape, device, lowered=None):
     assert outcome == measure.WORKS, f"{outcome} at {size} rows"
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_limit_is_where_the_table_says(shape):
     check_edge(shape, "cuda")
 
 
 @pytest.mark.parametrize("shape", FIRST_SHAPES)
-def test_each_limit_is_found_and_repaired(shape):
-    check_repair(shape, "cuda")
+def test_each_limit_is_found_and_repaired(shape, gpu, request, monkeypatch):
+    if request.node.get_closest_marker("cuda"):
+        check_repair(shape, "cuda")
+    else:  # the imitated machine has no limit, and no room to reach one
+        check_repair(shape, "cuda", lowered_for_a_cpu(shape, monkeypatch))

@@ -1,6 +1,7 @@
-"""Each of these needs a GPU. `make test-cuda` runs them with the GPU benchmarks."""
+"""The zoo, DataParallel and the backend on a GPU. Those that take the `gpu` fixture run on the imitated machine too."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,29 +11,38 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.backend import backend
 from fxguard.core import tree
+from fxguard.diagnose import job
+from fxguard.run import settings
 from support import fails, norm_net, rows, same, step
-
-pytestmark = pytest.mark.cuda
 
 
 def on_gpu(value, dtype=torch.float32):
     return tree.map_tensors(lambda t: t.to("cuda", dtype if t.is_floating_point() else t.dtype), value)
 
 
+@pytest.mark.zoo_on_gpu
+@pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", models_zoo.names())
 def test_parity_for_the_zoo(name, precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", precision == "tf32")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
-    dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
-    _, report = fxguard.transform(
-        entry.model.to("cuda", dtype), on_gpu(entry.example, dtype), batch=130, **entry.options
+    # Parity is the subject here, so the sweep makes few of its optional runs.
+    monkeypatch.setattr(
+        job, "POLICY", replace(job.POLICY, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0)
     )
+    dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
+    with settings.restored():
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        _, report = fxguard.transform(
+            entry.model.to("cuda", dtype), on_gpu(entry.example, dtype), batch=130, **entry.options
+        )
     assert report.parity_holds and {p.device for p in report.parity} == {"cuda:0"}
     assert not any("out of memory" in entry.note for entry in report.parity), report
-    assert report.ok != entry.code.startswith("FXG3"), report
+    (severity,) = {finding.severity for finding in report.findings if finding.code == entry.code}
+    has_no_repair = entry.code.startswith("FXG3") and severity == "error"
+    assert report.ok != has_no_repair, report
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", ["faster_rcnn", "pspnet", "pooled_classifier"])
 def test_real_data_parallel(name, training):
@@ -44,6 +54,8 @@ def test_real_data_parallel(name, training):
     assert len(outputs[0]) == 13 and all(t.is_cuda and t.isfinite().all() for t in outputs)
 
 
+@pytest.mark.libraries
+@pytest.mark.usefixtures("gpu")
 def test_deeplab_is_repaired_with_defaults():
     models = pytest.importorskip("torchvision.models")
     model, x = models.get_model("deeplabv3_resnet50", weights_backbone=None), torch.randn(2, 3, 224, 224)
@@ -53,6 +65,7 @@ def test_deeplab_is_repaired_with_defaults():
         assert any(entry.device == "cuda:0" and entry.size == 1 and not entry.skipped for entry in report.parity)
 
 
+@pytest.mark.cuda
 def test_the_backend_under_inductor():
     model, x = norm_net().cuda(), torch.randn(4, 4, device="cuda")
     patched, _ = fxguard.transform(copy.deepcopy(model), x, batch=4)
@@ -61,6 +74,7 @@ def test_the_backend_under_inductor():
         same(step(compiled, (x[:size],)), step(patched, (x[:size],)))
 
 
+@pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
     ("name", "size"), [("point_cloud", 1), ("dcn", 117), ("window_attention", 64), ("faster_rcnn", 1)]
 )

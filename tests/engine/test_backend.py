@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxguard
 from fxguard import models_zoo
-from support import Net, codes, norm_net, rows, same, step
+from support import Net, codes, is_torch_from, norm_net, rows, same, step
 
 X = torch.randn(4, 4)
 FAST = {"backend": "aot_eager"}
@@ -38,7 +38,7 @@ def test_the_backend_trains_at_batch_one_as_transform_does(sizes, options):
     model = norm_net()
     patched, _ = fxguard.transform(copy.deepcopy(model), X, batch=2, device="cpu")
     compiled = torch.compile(model, backend="fxguard", fullgraph=True, options=options)
-    with torch._dynamo.config.patch(recompile_limit=3):
+    with torch._dynamo.config.patch({"recompile_limit" if is_torch_from("2.7") else "cache_size_limit": 3}):
         same(train(model, compiled, sizes), train(patched, patched, sizes))
     report = fxguard.backend_report()
     assert codes(report) == ["FXG101"] and list(report.failing) == [1] and report.findings[0].module == "1"

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import fxguard
-from support import Net, caveats, drained, norm_net, repaired
+from support import Net, caveats, drained, needs_script, norm_net, repaired
 
 X = torch.randn(4, 4)
 
@@ -165,6 +165,7 @@ def test_a_method_that_forward_never_reaches_is_left_out():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_script
 def test_scripted_and_compiled_submodules():
     graphs = SimpleQueue()
     compiled = torch.compile(

@@ -84,6 +84,10 @@ WRITES = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", WRITES)
 def test_a_large_weight_is_copied_before_it_is_written_to(lending, name):
+    if name == "in TorchScript" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
+    if name == "dlpack" and not np.from_dlpack(torch.ones(1)).flags.writeable:
+        pytest.skip("this torch gives numpy no writable memory")
     log, write = SimpleQueue(), WRITES[name]
 
     def body(m, x):

@@ -11,7 +11,7 @@ from torch import nn
 import fxguard
 from fxguard import models_zoo
 from fxguard.run import settings
-from support import Net, drained
+from support import Net, drained, is_torch_from, needs_torch
 
 X = torch.randn(4, 4)
 
@@ -24,8 +24,8 @@ CHANGES = [
     "torch.set_float32_matmul_precision('medium')",
     "torch.backends.cudnn.allow_tf32 = False",
     "torch.backends.cuda.matmul.allow_tf32 = True",
-    "torch.backends.fp32_precision = 'ieee'",
-    "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    pytest.param("torch.backends.fp32_precision = 'ieee'", marks=needs_torch("2.9")),
+    pytest.param("torch.backends.cudnn.conv.fp32_precision = 'ieee'", marks=needs_torch("2.9")),
     "torch.backends.cuda.enable_flash_sdp(False)",
     "torch.backends.mkldnn.enabled = False",
     "torch.backends.mha.set_fastpath_enabled(False)",
@@ -38,10 +38,11 @@ CHANGES = [
 
 def observed():
     backends = torch.backends
+    precisions = (backends.fp32_precision, backends.cudnn.conv.fp32_precision) if is_torch_from("2.9") else ()
     return (
         repr(torch.tensor([1 / 3])), torch.tensor(1e-40).item(), torch.get_default_dtype(), torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32,
-        backends.cuda.matmul.allow_tf32, backends.fp32_precision, backends.cudnn.conv.fp32_precision,
+        backends.cuda.matmul.allow_tf32, precisions,
         backends.cuda.flash_sdp_enabled(), backends.mkldnn.enabled, backends.mha.get_fastpath_enabled(),
         torch.is_anomaly_enabled(), torch.is_autocast_enabled("cpu"),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 import fxguard
 from fxguard.errors import PatchError
-from support import Net, norm_net, reloaded, same
+from support import Net, needs_script, norm_net, reloaded, same
 from tool_models import IMAGES, MODELS, Nested, X, patch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -88,7 +88,7 @@ def test_export_takes_keywords_and_hooks_as_for_the_original(own_graph):
         model.graph = "a skeleton"
     model.register_forward_hook(lambda module, args, output: -output)
     patched = patch(model, X)
-    exported = torch.export.export(patched, (X,), {"shift": shift}).module()
+    exported = torch.export.export(patched, (X,), {"shift": shift}, strict=False).module()
     for version in (exported, torch.compile(patched, backend="eager", fullgraph=True)):
         same(version(X, shift=shift), model(X, shift=shift), exact=True)
 
@@ -99,6 +99,7 @@ def test_compile_with_no_graph_break(pair):
     same(torch.compile(patched, backend="eager", fullgraph=True)(x[:1]), patched(x[:1]), exact=True)
 
 
+@needs_script
 def test_jit_trace(pair):
     model, patched, x = pair
     same(torch.jit.trace(patched.eval(), x)(x), model.eval()(x), exact=True)
@@ -179,6 +180,7 @@ def doubled(module, args: tuple[torch.Tensor], output: torch.Tensor):
     return output * 2
 
 
+@needs_script
 def test_a_model_with_no_repair_can_be_scripted():
     model = Nested().eval()
     model.fc.register_forward_hook(doubled)
@@ -190,6 +192,7 @@ def test_a_model_with_no_repair_can_be_scripted():
 
 
 @pytest.mark.parametrize("inplace", [False, True])
+@needs_script
 def test_scripting_a_repair_says_why_it_cannot(pair, inplace):
     model, _, x = pair
     patched = patch(model, x, inplace=inplace)
@@ -228,6 +231,6 @@ def test_an_export_keeps_the_repair_of_an_empty_selection(body):
     model, keep = Net(lambda m, x, keep: body(m.fc(x)[keep == 1])), torch.tensor([1, 0, 1, 0])
     patched, report = fxguard.transform(model, (X, keep), batch=4, device="cpu")
     assert report.ok and report.failing
-    exported = torch.export.export(patched, (X, keep)).module()
+    exported = torch.export.export(patched, (X, keep), strict=False).module()
     for mask in (keep, keep * 0):
         same(exported(X, mask), patched(X, mask))

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxguard
-from support import Net, codes, norm_net
+from support import Net, codes, needs_script, norm_net
 
 X = torch.randn(4, 4)
 Pair = collections.namedtuple("Pair", "a b")
@@ -276,7 +276,7 @@ def test_an_unusual_call_hides_no_fault_and_makes_none(name):
     assert codes(report) == ["FXG101"], report
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=needs_script if "scripted" in n else ()) for n in MODELS])
 def test_an_unusual_class_hides_no_fault_and_makes_none(name):
     assert_fails_at_one_alone(MODELS[name]())
 

@@ -32,8 +32,11 @@ def zoo(name):
     return lambda: (models_zoo.load(name).model, models_zoo.load(name).example)
 
 
+WRAPPERS = [(None, DistributedDataParallel), (DistributedDataParallel, None)]
+if torch.__version__ >= "2.7":  # before that, FSDP2 does not run on the CPU
+    WRAPPERS.append((None, sharded))
 for build in (norm_net, zoo("language_model"), zoo("adaptive_softmax")):
-    for before, after in ((None, DistributedDataParallel), (DistributedDataParallel, None), (None, sharded)):
+    for before, after in WRAPPERS:
         model, example = build()
         patched, report = fxguard.transform(
             before(model) if before else model, example, batch=4, mode="train", device="cpu"

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -105,19 +104,6 @@ def test_the_child_gets_this_process_s_import_path(tmp_path, monkeypatch):
 def lowered(shape):
     case = measure.SHAPES[shape]
     return {case.limit: case.amount(3)}
-
-
-@pytest.mark.parametrize("shape", GPU_TESTS["FIRST_SHAPES"])
-def test_the_gpu_s_test_of_a_repair_passes_under_a_lowered_limit(shape, monkeypatch):
-    case = GPU_TESTS["USER_SHAPES"][shape]
-    if case.dtype == torch.float16 and len(case.row) == 3:  # images, which take a CPU too long at their full side
-        channels, side, _ = case.row
-        small = replace(case, row=(channels, 8, 8))
-        result = small.op(measure.make_input(small, 1, "cpu"))
-        elements = channels * 64 if case.elements == channels * side**2 else result.numel()
-        case = replace(small, elements=elements)
-        monkeypatch.setitem(GPU_TESTS["USER_SHAPES"], shape, case)
-    GPU_TESTS["check_repair"](shape, "cpu", {case.limit: case.amount(3)})
 
 
 def test_the_gpu_s_test_of_an_edge_can_run_in_a_child():

@@ -43,13 +43,7 @@ from .graphs import (
     keywords_of_export,
     regenerate_code,
 )
-from .kernels import (
-    WATCHING_FUNCTIONS,
-    WATCHING_SCRIPTS,
-    backward_context,
-    watching_functions,
-    watching_script_functions,
-)
+from .kernels import WATCHING_FUNCTIONS, backward_context, watching_functions
 from .modules import (
     BUFFERS,
     CALL_HOOKS,
@@ -105,5 +99,6 @@ from .process import (
     pending_cuda_seed_restored,
     print_options,
 )
+from .scripts import SCRIPT_OBJECTS, SCRIPT_QUESTIONS, WATCHING_SCRIPTS, is_scripted, tracing, watching_script_functions
 from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unwatched, version
 from .tools import exporting, follows_data, in_backward, outside_transforms, uncompiled

@@ -1,4 +1,4 @@
-"""See the calls that no mode is shown: those of autograd Functions, and of TorchScript functions."""
+"""See the calls of autograd Functions, which no mode is shown."""
 
 from __future__ import annotations
 
@@ -92,40 +92,3 @@ def _class_of(context: Any) -> type | None:
     """The Function that a `ctx` belongs to. None for any other object."""
     is_a_context = isinstance(context, torch.autograd.function.FunctionCtx)
     return getattr(context, "_forward_cls", None) if is_a_context else None
-
-
-def _the_call_can_be_wrapped() -> bool:
-    with watching_script_functions(lambda: None):
-        return True
-
-
-WATCHING_SCRIPTS = Feature(
-    "fxguard cannot see calls of TorchScript functions, so it takes no shortcut that one could spoil",
-    _the_call_can_be_wrapped,
-    Function="torch.jit:ScriptFunction",
-)
-
-
-@contextlib.contextmanager
-def watching_script_functions(notice: Callable[[], None]) -> Iterator[None]:
-    """Give notice of each call of a TorchScript function, in any thread. No mode and no profiler sees one.
-
-    Where they cannot be watched, notice is given at once, since there may be one.
-    """
-    if not WATCHING_SCRIPTS.works:
-        notice()
-        yield
-        return
-    cls = WATCHING_SCRIPTS.names.Function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        notice()
-        return stock(*args, **kwargs)
-
-    with _lock:
-        own, stock = vars(cls)["__call__"], cls.__call__
-        cls.__call__ = call
-        try:
-            yield
-        finally:
-            cls.__call__ = own

@@ -12,10 +12,9 @@ from torch.utils.module_tracker import ModuleTracker
 from .features import Feature
 
 _tracker = ModuleTracker()
-_flags: Any = torch.compiler
-# Before 2.14, Dynamo may take `is_exporting()` to be true under `torch.compile` too, and 2.6 has no such function.
-_ANSWERS_RIGHTLY = torch.__version__ >= "2.14.0.dev0" and hasattr(torch.compiler, "is_exporting")
-_EXPORT_FLAG = "_is_exporting_flag" if hasattr(torch.compiler, "is_exporting") else "_is_compiling_flag"
+_HAS_PUBLIC_ANSWER = hasattr(torch.compiler, "is_exporting")  # from 2.7
+# Before 2.14, Dynamo may take `is_exporting()` to be true under `torch.compile` too.
+_ANSWERS_RIGHTLY = _HAS_PUBLIC_ANSWER and torch.__version__ >= "2.14.0.dev0"
 
 KNOWING_BACKWARD = Feature(
     "a BatchNorm repair inside an activation checkpoint counts a single value again when it is recomputed",
@@ -36,7 +35,10 @@ def exporting() -> bool:
     """Whether `torch.export` is running this code."""
     if _ANSWERS_RIGHTLY:
         return torch.compiler.is_exporting()
-    return getattr(_flags, _EXPORT_FLAG, False)
+    if _HAS_PUBLIC_ANSWER:
+        return getattr(torch.compiler, "_is_exporting_flag", False)
+    exporter = getattr(torch.export, "_trace", None)  # it is imported by the first export
+    return getattr(exporter, "_EXPORT_FLAGS", None) is not None
 
 
 def follows_data(length: Any) -> bool:
