@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MMCV ?= .venv-mmcv
 WORKERS ?= 2
-PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint gate test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark benchmark-libraries docs

@@ -17,6 +17,6 @@ from .core.private import (
 from .emit.names import original_class
 
 __all__ = [
-    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "has_storage", "in_backward", "is_scripted",
-    "original_class", "outside_transforms", "tracing", "version", "weights",
+    "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "has_storage", "in_backward",
+    "is_scripted", "original_class", "outside_transforms", "tracing", "version", "weights",
 ]  # fmt: skip

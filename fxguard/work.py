@@ -62,8 +62,7 @@ def _transform(job: Job, model: nn.Module, inplace: bool) -> Transformed:
 
 
 def _with_missed(report: Report) -> Report:
-    """With a note for each feature that the work needed, and this torch does not allow."""
-    return replace(report, notes=(*report.notes, *private.notes()))
+    return replace(report, notes=(*report.notes, *support.notes()))
 
 
 def unchecked(model: nn.Module, options: Options, error: private.Unavailable, transformed: bool) -> Report:

@@ -162,7 +162,7 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
     for run in (*study.runs, *(() if study.grid else forced_runs(study, hits=1))):
         lines: dict[Location, _Line] = {}
         for call in run.calls:
-            if call.name in _NAMES and call.site.repairable and wanted(call) and _loses_an_axis(study, call):
+            if call.name in _NAMES and wanted(call) and _loses_an_axis(study, call):
                 site, repair = _repair(study, call)
                 lines.setdefault(call.location, {}).setdefault(site, (call, repair))
 

@@ -12,11 +12,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxguard.core import private
 
 CPU = torch.device("cpu")
+ACCELERATORS = ("cuda", "mps", "xpu")
 STICKY = "CUDA error: device-side assert triggered"
 # What the CPU's kernels say where CUDA's assert on the device.
 ASSERTED = (
@@ -88,8 +89,16 @@ def mark(result, device, operands=()):
     old = [storage(operand) for operand in operands]
     for memory in map(storage, tensors(result)):
         if memory is not None and not any(memory is other for other in old):
-            memory.pretends = device if device.type == "cuda" else None
+            memory.pretends = device if device.type in ACCELERATORS else None
     return result
+
+
+def as_cuda_computes(func, args, kwargs):
+    """The CPU sums LayerNorm's gradients over the rows in their own 16-bit type, where CUDA takes fp32."""
+    if func is not torch.ops.aten.native_layer_norm_backward.default or args[0].dtype.itemsize != 2:
+        return func(*args, **kwargs)
+    results = func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+    return tree_map_only(torch.Tensor, lambda result: result.to(args[0].dtype), results)
 
 
 class Kernels(TorchDispatchMode):
@@ -111,10 +120,10 @@ class Kernels(TorchDispatchMode):
         self.machine.use()
         if self.machine.forbids_waiting and func.overloadpacket in WAITING:
             raise RuntimeError("called a synchronizing CUDA operation")
-        draws = torch.Tag.nondeterministic_seeded in func.tags
+        draws = torch.Tag.nondeterministic_seeded in func.tags and device.type == "cuda"
         try:
             with self.machine.drawing_on(device) if draws else contextlib.nullcontext():
-                return mark(func(*args, **kwargs), device, operands)
+                return mark(as_cuda_computes(func, args, kwargs), device, operands)
         except (IndexError, RuntimeError) as error:
             if any(words in str(error) for words in ASSERTED) and func is not torch.ops.aten.select.int:
                 self.machine.spoilt = True
@@ -135,12 +144,14 @@ class Functions(TorchFunctionMode):
         is_passed_on = isinstance(func, torch._ops.OpOverload)  # by a dispatch mode, as torch 2.10 shows in backward
         if is_passed_on or private.faking() or any(isinstance(operand, FakeTensor) for operand in operands):
             return func(*args, **kwargs)
-        if name in ("to", "cuda", "cpu", "type_as"):
+        if name in ("to", "cuda", "xpu", "cpu", "type_as"):
             return self.move(name, *args, **kwargs)
         if name in ("tensor", "as_tensor", "new_tensor"):
             device = kwargs.pop("device", None) or (operands[0].device if operands else None)
             default = private.default_device_setting() or CPU
             return self.move("to", func(*args, **kwargs, device=CPU), device or default)
+        if str(kwargs.get("device")).startswith(("mps", "xpu")):  # torch would look for the real one
+            return self.move("to", func(*args, **{**kwargs, "device": CPU}), kwargs["device"])
         device = next(filter(None, map(label, operands)), None)
         if device is None or name == "__get__":
             return func(*args, **kwargs)
@@ -160,19 +171,20 @@ class Functions(TorchFunctionMode):
         given = [*args, *kwargs.values()]
         like = next(iter(tensors(given)), None)
         named = next((value for value in given if isinstance(value, (str, torch.device)) or type(value) is int), None)
-        default = {"cuda": "cuda", "cpu": CPU}.get(name, tensor.device if like is None else like.device)
+        default = {"cuda": "cuda", "xpu": "xpu", "cpu": CPU}.get(name, tensor.device if like is None else like.device)
         device = self.machine.resolve(default if named is None else named)
         dtype = next(
             (value for value in given if isinstance(value, torch.dtype)), (tensor if like is None else like).dtype
         )
         if device.type == "cuda":
             self.machine.use()
-        real = CPU if device.type == "cuda" else device
+        real = CPU if device.type in ACCELERATORS else device
         return mark(tensor.to(real, dtype, copy=copy or device != tensor.device), device, [tensor])
 
 
 @contextlib.contextmanager
-def machine():
+def machine(has_cuda=True):
+    """Without CUDA, tensors can still be put on "mps" or "xpu"."""
     importlib.import_module("torch._dynamo")  # it looks at the real machine when it is imported
     state, base = Machine(), torch._C.TensorBase
     answers = {
@@ -191,7 +203,7 @@ def machine():
         "seed_all": lambda: None,
     }
     with pytest.MonkeyPatch.context() as patch:
-        for name, answer in answers.items():
+        for name, answer in answers.items() if has_cuda else ():
             patch.setattr(torch.cuda, name, answer)
         patch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: tensor.is_cuda and private.faking())
         patch.setattr(FakeTensorMode, "avoid_device_init", True)

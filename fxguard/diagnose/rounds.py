@@ -12,6 +12,7 @@ from ..contract.records import Trace
 from ..core import private
 from ..emit import plan
 from ..emit.emit import Graphs
+from ..emit.interpreter import why_untested
 from ..errors import ExampleRejected, describe
 from ..grid import spell
 from ..repair import Repair, Site
@@ -206,6 +207,8 @@ def _with_acceptances(job: Job, claim: Claim) -> Claim:
 def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: bool) -> str:
     if key in diagnosis.withdrawn:
         return f"withdrawn: {diagnosis.withdrawn[key]}"
+    if reason := why_untested():
+        return reason
     if diagnosis.job.has_replicas and not private.REPAIRING_REPLICAS.works:
         return private.REPAIRING_REPLICAS.account
     try:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..core import private
+from ..emit.interpreter import why_untested
 from ..run.collectives import is_distributed
 
 
@@ -23,6 +24,7 @@ def require_for(model: nn.Module) -> None:
 def try_features_of_runs(modes: tuple[bool, ...], has_replicas: bool) -> None:
     """A feature's trial is made once. Inside a run, it would be recorded as the model's own work."""
     features = [private.WATCHING_FUNCTIONS, private.WATCHING_SCRIPTS, private.WATCHING_OPERATORS]
+    features.append(private.PENDING_CUDA_SEED)  # which was asked for before the account began
     if has_replicas:
         features.append(private.IMITATING_DATA_PARALLEL)
     if True in modes:  # a backward starts threads, after which a process with a GPU cannot fork
@@ -34,6 +36,14 @@ def try_features_of_runs(modes: tuple[bool, ...], has_replicas: bool) -> None:
 
 def try_features_of_patched_models() -> None:
     _note_missing([private.MAKING_GRAPHS, private.SHARING_BUFFERS, private.REPAIRING_REPLICAS])
+
+
+def notes() -> list[str]:
+    """A sentence for each thing that the job needed, and that this torch or this Python does not allow."""
+    found = private.notes()
+    if reason := why_untested():
+        found.append(f"Nothing can be repaired here, since {reason}.")
+    return found
 
 
 def _note_missing(features: list[private.Feature]) -> None:

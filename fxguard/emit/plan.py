@@ -43,7 +43,7 @@ def _in_nodes(module: nn.Module) -> Plan:
 
 def fits(model: nn.Module, plan: Plan) -> bool:
     """Whether no repair has an obstacle. That takes about as long to tell for all of them as for one."""
-    if why_untested() or not all(site.repairable for site, _ in plan):
+    if not all(site.repairable for site, _ in plan):
         return False
     try:
         install(clone(model), plan)
@@ -54,12 +54,10 @@ def fits(model: nn.Module, plan: Plan) -> bool:
 
 def obstacle(model: nn.Module, site: Site, repair: Repair) -> str:
     """Why the repair cannot be put at that site, or nothing if it can."""
-    if reason := why_untested():
-        return reason
     if site.method is None:
         return "the call is not made by a method of the model, or by a function that one calls"
     if not site.repairable:
-        return "the way to it leads through bytecode that fxguard cannot edit"
+        return why_untested() or "the way to it leads through bytecode that fxguard cannot edit"
     try:
         install(clone(model.get_submodule(site.module)), [(replace(site, module=""), repair)])
     except PatchError as error:

@@ -24,7 +24,7 @@ def is_distributed() -> bool:
 @contextlib.contextmanager
 def answered_alone() -> Iterator[None]:
     """For this thread's calls. It does nothing unless a process group has been started."""
-    real = private.collectives() if is_distributed() else {}
+    real = {name: vars(dist.ProcessGroup)[name] for name in private.collectives()} if is_distributed() else {}
     try:
         for name, method in real.items():
             setattr(dist.ProcessGroup, name, _stand_in(name, method, threading.get_ident()))

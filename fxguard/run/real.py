@@ -146,7 +146,7 @@ class _RealRecorder(Recorder):
 
     def _make(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call, and note whether it writes to the model's state."""
-        target = kwargs.get("out", args[0] if args else None)
+        target: Any = kwargs.get("out", args[0] if args else None)
         state = self._state_under(target) if isinstance(target, torch.Tensor) else ""
         if not state:
             return run(*args, **kwargs)

@@ -109,4 +109,5 @@ def reach(roots: dict[str, Any]) -> Reach:
 
 
 def _is_loader_iterator(value: Any) -> bool:
-    return descends_from(type(value), (DataLoader.__module__,)) and issubclass(type(value), Iterator)
+    kind: Any = type(value)
+    return descends_from(kind, (DataLoader.__module__,)) and issubclass(kind, Iterator)

@@ -31,5 +31,5 @@ def _last_rows(kernel: LoneKernel, index: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _draws(kernel: LoneKernel) -> list[torch.Tensor]:
-    gpus = {tensor.device for tensor in tree.tensors(kernel.sample) if tensor.is_cuda}
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    is_on_gpu = any(tensor.is_cuda for tensor in tree.tensors(kernel.sample))
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if is_on_gpu else ())]

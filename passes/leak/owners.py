@@ -27,6 +27,7 @@ class Profile(NamedTuple):
 
     values: Tensor
     slack: Tensor
+    least_slack: Tensor  # for a slice that the same kernels have made in the same place
 
 
 class Profiles(Listener):
@@ -67,7 +68,8 @@ def _squashed(tensor: Tensor) -> Tensor:
 def _profile(data: Tensor, axis: int, tolerance: float) -> Profile:
     slices = data.movedim(axis, 0).reshape(data.shape[axis], -1)
     weights = np.random.default_rng(0).standard_normal(slices.shape[1])  # `vmap` refuses torch's draws
-    return Profile(slices @ torch.from_numpy(weights), tolerance * slices.norm(dim=1))
+    norms = slices.norm(dim=1)
+    return Profile(slices @ torch.from_numpy(weights), tolerance * norms, min(tolerance, _USUAL_TOLERANCE) * norms)
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Owners:
         return bool(len(places) > 1 and (places % self.size == 0).all() and not self.of_b[:: self.size].any())
 
     def _depend_on_row(self) -> bool:
-        values, slack = self.among_a
+        values, slack, _ = self.among_a
         if self.of_a.any() and self.of_b.any():
             return not _all_among(values[self.of_b], slack[self.of_b], values[self.of_a])
         if self.of_a.any() or self.of_b.any() or len(values) % self.size:
@@ -129,11 +131,15 @@ def _all_among(values: Tensor, slack: Tensor, others: Tensor) -> bool:
     return bool((first < after).all())
 
 
-def owners(runs: Sequence[Profiles], place: Hashable, axis: int, size: int) -> Owners | None:
-    """`runs` are of the mixed batch, of all a and of all b. None if the tensor has not the same shape in them."""
+def owners(runs: Sequence[Profiles], place: Hashable, axis: int, size: int, is_exact: bool) -> Owners | None:
+    """`runs` are of the mixed batch, of all a and of all b. None if the tensor has not the same shape in them.
+
+    `is_exact` says that a sample gets the same bits in each run that has it in the same row.
+    """
     entries = [run.found[place] for run in runs if place in run.found]
     if len(entries) < len(runs) or len({shape for shape, _ in entries}) > 1:
         return None
     mixed, all_a, all_b = (profiles[axis] for _, profiles in entries)
-    like_a, like_b = ((mixed.values - other.values).abs() <= mixed.slack for other in (all_a, all_b))
+    slack = mixed.least_slack if is_exact else mixed.slack
+    like_a, like_b = ((mixed.values - other.values).abs() <= slack for other in (all_a, all_b))
     return Owners(like_a, like_b, all_a, size)

@@ -14,6 +14,8 @@ from .suspects import ATTENTION, TILING, VIEWS, Mistake, ahead, mistakes
 
 _PICKING = frozenset({"__getitem__", "index_select", "gather"})
 _ROW_BY_ROW = frozenset({"__getitem__", "unbind", "select", "split", "chunk"})
+# The starts of the names of ops that move rows by their values, or add in an order that changes on a GPU.
+_UNORDERED = ("sort", "argsort", "topk", "scatter", "index_add", "index_put", "index_reduce", "cumsum", "embedding_bag")
 _TO_ARRAY = frozenset({"numpy", "__array__"})
 _TILED = Mistake(
     "repeat() lays the samples out in turn, where each one's rows should lie together",
@@ -50,10 +52,25 @@ class Trail:
         self.axes = functools.cache(functools.partial(batch_axes, study))
         self.outputs = list(sample_outputs(study, run))
 
+    @functools.cached_property
+    def is_exact(self) -> bool:
+        """Whether rounding cannot differ between the runs. A 16-bit type's usual slack would hide a weak leak.
+
+        It can where rows move or are summed in an order that their values decide, and after a statistic of the batch.
+        """
+        sources = [output.value.source for output in self.outputs if output.value.source]
+        calls = self.run.reached_from(sources, backwards=True)
+        if self.run.reads or not any(value.dtype.itemsize == 2 for call in calls for value in call.outputs):
+            return False
+        return not any(call.is_kernel or call.name.startswith(_UNORDERED) or self._is_statistic(call) for call in calls)
+
     def is_blind(self) -> bool:
         """Whether the two samples give the same outputs, so that to mix them would change nothing."""
         _, all_a, all_b = self.profiles
-        found = (owners((all_a, all_a, all_b), path, axis.dim, self.run.size) for path, _, axis in self.outputs)
+        found = (
+            owners((all_a, all_a, all_b), path, axis.dim, self.run.size, self.is_exact)
+            for path, _, axis in self.outputs
+        )
         return all(entry is not None and entry.like_b.all() for entry in found)
 
     def first_mistakes(self) -> dict[Call, Mistake]:
@@ -87,7 +104,7 @@ class Trail:
     def _is_mixed(self, place: Hashable, axes: list[BatchAxis]) -> bool:
         if len(axes) > 1:
             return False  # a table of pairs, which is meant
-        found = owners(self.profiles, place, axes[0].dim if axes else 0, self.run.size)
+        found = owners(self.profiles, place, axes[0].dim if axes else 0, self.run.size, self.is_exact)
         self.is_broken |= found is None
         return found is not None and not (found.are_apart if axes else found.has_one_owner)
 
@@ -102,7 +119,7 @@ class Trail:
         axes = self.axes(call, call.inputs[position])
         if len(axes) != 1 or not axes[0].per_sample:
             return None
-        found = owners(self.profiles, (call.key, position), axes[0].dim, self.run.size)
+        found = owners(self.profiles, (call.key, position), axes[0].dim, self.run.size, self.is_exact)
         return (axes[0], found) if found is not None and found.are_apart else None
 
     def _interleaving(self, call: Call) -> tuple[Call, Mistake] | None:

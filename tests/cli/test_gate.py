@@ -119,7 +119,7 @@ def sarif(*lines, **options):
 def test_sarif_has_what_code_scanning_needs():
     write(".git", "gitdir: elsewhere")
     run = sarif("é = self.fc(x).squeeze()", "return é, x.sum(1).topk(2)  # fxguard: ignore[FXG304]")
-    fixable, accepted = run["results"]
+    (fixable,) = run["results"]  # GitHub would keep an alert open for the accepted one
     place = fixable["locations"][0]["physicalLocation"]
     assert place["artifactLocation"]["uri"] == "src/my%20nets/net.py"
     (replacement,) = fixable["fixes"][0]["artifactChanges"][0]["replacements"]
@@ -127,7 +127,8 @@ def test_sarif_has_what_code_scanning_needs():
     assert line[place["region"]["startColumn"] - 1 : place["region"]["endColumn"] - 1] == "squeeze()"
     start, end = (replacement["deletedRegion"][key] - 1 for key in ("startColumn", "endColumn"))
     assert (line[:start] + replacement["insertedContent"]["text"] + line[end:]).strip() == "é = self.fc(x).squeeze(-1)"
-    assert (accepted["level"], accepted["suppressions"][0]["kind"]) == ("note", "inSource")
+    (notice,) = run["invocations"][0]["toolExecutionNotifications"]
+    assert notice["level"] == "note" and re.match("FXG304 at .*net.py:13 is accepted", notice["message"]["text"])
     rule = run["tool"]["driver"]["rules"][0]
     assert (
         rule["shortDescription"]["text"].startswith("A squeeze drops")

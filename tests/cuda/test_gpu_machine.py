@@ -15,6 +15,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
 from fxguard.core import private
+from fxguard.diagnose.job import prepare
+from fxguard.diagnose.rounds import diagnose
+from fxguard.verify import versions
 from support import Net, caveats, codes, drained, needs_torch, norm_net
 
 X = torch.randn(4, 4)
@@ -238,6 +241,34 @@ def test_the_tolerance_follows_the_ops_that_use_tf32(gpu, setting, for_linear, f
             report = repaired(model.to(gpu), X.to(gpu), mode="train")
         tolerances = {entry.size: entry.outputs.tolerance for entry in report.parity}
         assert (tolerances[1] >= 2**-8) == uses_tf32 and tolerances[4] < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "least"), [(torch.bfloat16, 2**-4), (torch.float16, 2**-7)])
+def test_the_tolerance_follows_the_type_that_the_model_computes_in(gpu, dtype, least):
+    model = Net(lambda m, x: m.net(m.fc(x).to(dtype).float()), net=norm_net())
+    report = repaired(model.to(gpu), X.to(gpu), mode="train")
+    assert {entry.outputs.tolerance for entry in report.parity} == {least}
+
+
+def test_an_edit_may_differ_by_the_order_of_a_gpus_sums(gpu):
+    def diagnosed(factor, device):
+        torch.manual_seed(0)
+        model = Net(lambda m, x: m.fc(x) * factor).to(device)
+        return diagnose(prepare(model, X.to(device), {"batch": 4}), prove_again=False)
+
+    def difference(factor, device):
+        return versions.difference(list(versions.record(diagnosed(1.0, device))), diagnosed(factor, device))
+
+    with fxguard.run.sandbox.isolated():
+        assert not difference(1 + 2e-7, gpu)
+        assert "differ" in difference(1.001, gpu) and "differ" in difference(1 + 2e-7, "cpu")
+
+
+def test_flattening_an_rnns_weights_is_no_read_of_the_data(monkeypatch):
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda rnn: rnn.weight_ih_l0.data_ptr() and None)  # as cuDNN
+    model = Net(lambda m, x: m.rnn.flatten_parameters() or m.rnn(x[:, None])[0], rnn=nn.GRU(4, 4, batch_first=True))
+    report = fxguard.check(model, X, batch=1000, device="cpu")
+    assert report.ok and not report.inferred, report
 
 
 def test_a_replicas_output_on_the_cpu(gpu):

@@ -25,10 +25,10 @@ def on_gpu(value, dtype=torch.float32):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", models_zoo.names())
 def test_parity_for_the_zoo(name, precision, monkeypatch):
-    # Parity is the subject here, so the sweep makes few of its optional runs.
-    monkeypatch.setattr(
-        job, "POLICY", replace(job.POLICY, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0)
+    few_optional_runs = replace(
+        job.POLICY, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0, sequence_every_size_cost=0
     )
+    monkeypatch.setattr(job, "POLICY", few_optional_runs)  # since parity is the subject here
     dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
     with settings.restored():
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
@@ -56,9 +56,10 @@ def test_real_data_parallel(name, training):
 
 @pytest.mark.libraries
 @pytest.mark.usefixtures("gpu")
-def test_deeplab_is_repaired_with_defaults():
+def test_deeplab_is_repaired_with_defaults(request):
     models = pytest.importorskip("torchvision.models")
-    model, x = models.get_model("deeplabv3_resnet50", weights_backbone=None), torch.randn(2, 3, 224, 224)
+    side = 224 if request.node.get_closest_marker("cuda") else 24  # the imitated GPU has a CPU's speed
+    model, x = models.get_model("deeplabv3_resnet50", weights_backbone=None), torch.randn(2, 3, side, side)
     for example in (x, x.cuda()):
         _, report = fxguard.transform(model.to(example.device), example)
         assert list(report.failing) == [1] and report.ok, report

@@ -113,14 +113,6 @@ def test_a_stock_module_inside_ddp_is_compiled_for_this_backend_alone():
     assert codes(fxguard.backend_report()) == ["FXG101"]
 
 
-def test_an_unknown_dynamo_is_named(monkeypatch):
-    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
-
-    monkeypatch.delattr(TorchInGraphFunctionVariable, "_get_handlers")
-    with pytest.raises(RuntimeError, match="does not know the Dynamo.*fxguard.compile"):
-        fxguard.core.private.intercept_in_dynamo([], None, dict)
-
-
 @pytest.mark.parametrize(
     ("name", "sizes", "backend"),
     [

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import random
+import sys
 import threading
 import types
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import torch
 from torch import nn
 
 import fxguard
+from fxguard.run import names
 from support import Net, caveats, drained, needs_script, norm_net, repaired
 
 X = torch.randn(4, 4)
@@ -215,3 +217,13 @@ def test_what_cannot_be_isolated_is_named():
     helper = types.SimpleNamespace(ticks=(n for n in itertools.count()), lock=threading.Lock())
     (note,) = fxguard.check(nn.Sequential(Net(lambda m, x: x, helper=helper)), X, batch=2).notes
     assert note.endswith(": 0.helper.ticks (generator).")
+
+
+def test_a_library_that_was_installed_into_a_folder_is_not_the_users_code(tmp_path, monkeypatch):
+    for name in ("installed_there", "written_there"):
+        (tmp_path / f"{name}.py").write_text("")
+    (tmp_path / "installed_there-1.dist-info").mkdir()
+    (tmp_path / "installed_there-1.dist-info" / "RECORD").write_text("installed_there.py,,\n")
+    for name in ("installed_there", "written_there"):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(tmp_path / f"{name}.py")))
+    assert names.is_library("installed_there") and not names.is_library("written_there")

@@ -348,3 +348,46 @@ def test_batches_are_drawn_from_a_loader_that_one_rank_shares_out():
     loader.slice_fn, loader.state = None, SimpleNamespace(num_processes=2)  # as accelerate's dispatcher has
     report = check(nn.Linear(4, 1), loader, loss=ranking, mode="train")
     assert 3 in report.failing and 64 not in report.failing and not report.undecided
+
+
+class WholeBatches(torch.utils.data.Dataset):
+    """Its `__getitems__` gives a batch, which torch hands to the collate function as it is."""
+
+    def __init__(self, wrap):
+        self.wrap, self.x, self.y = wrap, torch.randn(65, 4), torch.zeros(65, dtype=torch.long)
+
+    def __len__(self):
+        return 65
+
+    def __getitems__(self, indices):
+        return self.wrap(self.x[indices], self.y[indices])
+
+
+WHOLE_BATCHES = {
+    "a pair": (lambda x, y: (x, y), lambda batch: batch),
+    "a list of two columns": (lambda x, y: [x, y], lambda batch: batch),
+    "a list of one": (lambda x, y: [(x, y)], lambda batch: batch[0]),
+    "a mapping": (lambda x, y: {"x": x, "y": y}, lambda batch: (batch["x"], batch["y"])),
+    "a list of samples": (lambda x, y: list(zip(x, y, strict=True)), None),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_BATCHES)
+def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name):
+    wrap, collate = WHOLE_BATCHES[name]
+    loader = DataLoader(data := WholeBatches(wrap), 16, collate_fn=collate)
+    assert list(fxguard.check(norm_net(), loader, loss=nn.CrossEntropyLoss(), device="cpu").failing) == [1]
+    data.y[40] = 9
+    report = fxguard.check(nn.Linear(4, 2), loader, loss=nn.CrossEntropyLoss(), device="cpu")
+    assert [finding.sample for finding in report.findings] == [40], report
+
+
+@pytest.mark.parametrize(
+    ("share", "size", "shuffle"), [(0.33, 32, True), (0.8, 32, True), (0.33, 4, True), (0.5, 8, False)]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loader_full_of_bad_labels_has_a_finding_and_is_not_refused(share, size, shuffle, seed):
+    labels = 1 + (torch.rand(70, generator=torch.Generator().manual_seed(seed)) < share).long()
+    loader = DataLoader(TensorDataset(torch.randn(70, 4), labels), size, shuffle, drop_last=True)
+    report = fxguard.check(norm_net(), loader, loss=nn.CrossEntropyLoss(), device="cpu", mode="train")
+    assert list(report.failing) == [size] and all("out of bounds" in f.error for f in report.findings), report

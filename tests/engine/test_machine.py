@@ -16,7 +16,16 @@ NO_MEMORY = [
     MemoryError(),
     RuntimeError("DefaultCPUAllocator: can't allocate memory"),
     RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+    RuntimeError("Triton Error [CUDA]: out of memory"),
+    RuntimeError("CUDA driver error: out of memory"),
+    RuntimeError("HIP error: out of memory"),
+    RuntimeError("cuMemAlloc failed: CUDA_ERROR_OUT_OF_MEMORY"),
+    RuntimeError("MIOpen Error: miopenStatusAllocFailed"),
 ]
+# How torch 2.10 to 2.12 end the message of any CUDA call that fails.
+HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+NO_ENGINE = RuntimeError("GET was unable to find an engine to execute this computation")
 
 
 def failing_from(size, error, then=lambda m, x: m.fc(x)):
@@ -82,6 +91,47 @@ def kernel(error):
 def test_a_kernel_that_runs_out_of_memory_has_no_limit(batch):
     report = fxguard.check(kernel(NO_MEMORY[0]), X, batch=batch, mode="train")
     assert not report.findings and list(report.undecided) == list(range(41, batch + 1))
+
+
+@pytest.mark.parametrize("words", ["invalid argument", "invalid configuration argument", "too many resources"])
+def test_an_ordinary_cuda_error_is_a_finding_and_is_repaired(words):
+    _, report = fxguard.transform(kernel(RuntimeError(f"CUDA error: {words}{HINT}")), X, batch=64, mode="train")
+    assert report.ok and codes(report) == ["FXG402"] and list(report.failing) == list(range(41, 65)), report
+
+
+def test_the_hint_does_not_turn_memory_into_a_lost_context_or_hide_a_real_assert():
+    report = fxguard.check(kernel(RuntimeError(f"CUDA error: out of memory{HINT}")), X, batch=64, mode="train")
+    assert not report.findings and list(report.undecided) == list(range(41, 65)) and not report.notes
+    report = fxguard.check(failing_from(5, RuntimeError(pretend_gpu.STICKY + HINT)), X, batch=8)
+    assert "restart this process" in report.notes[-1]
+
+
+def test_a_models_own_words_about_memory_are_a_finding():
+    report = fxguard.check(failing_from(6, ValueError("the queue is out of memory slots")), X, batch=8)
+    assert list(report.failing) == [6, 7, 8]
+
+
+def test_a_size_for_which_cudnn_has_no_engine_is_undecided_though_shapes_prove_it():
+    report = fxguard.check(failing_from(6, NO_ENGINE), X, batch=100)
+    assert not report.findings and list(report.undecided) == list(range(6, 101)), report
+    assert "cuDNN found no kernel" in report.undecided.reason
+
+
+def test_so_is_a_length():
+    def body(m, x):
+        if not private.faking() and x.size(1) < 3:
+            raise RuntimeError(*NO_ENGINE.args)
+        return m.fc(x)
+
+    report = fxguard.check(Net(body), torch.randn(2, 5, 4), batch=4, dims="batch length _", axes={"length": 9})
+    assert not report.findings and report.verdict(batch=2, length=1) == "undecided", report
+
+
+def test_a_context_that_stays_broken_is_lost_whatever_the_words(monkeypatch):
+    monkeypatch.setattr(pretend_gpu, "STICKY", "CUDA error: an error that has no name yet")
+    with pretend_gpu.machine() as machine:
+        report = fxguard.check(spoiling(machine, lambda x: len(x) == 3, SimpleQueue()).cuda().eval(), X.cuda(), batch=6)
+    assert list(report.undecided) == [1, 2, 4, 5, 6] and "restart this process" in report.notes[-1]
 
 
 def spoiling(machine, when, log):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
+from fxguard import models_zoo
 from support import Net, clean, codes
 
 TOKENS, HEADS = 5, 2
@@ -268,6 +269,17 @@ def test_other_precisions_neither_hide_a_leak_nor_make_one(dtype):
     leaky, edited = (net(body).to(dtype) for body in PAIRS["view of a state"])
     assert codes(fxguard.check(leaky, X.to(dtype), batch=12, device="cpu")) == ["FXG308"]
     clean(edited, X.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_leak_that_is_weaker_than_the_rounding_of_its_type_is_found(dtype):
+    entry = models_zoo.load("sentiment")
+    assert codes(fxguard.check(entry.model.to(dtype), entry.example, batch=12, device="cpu")) == ["FXG308"]
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_no_edited_model_leaks_in_half_precision(name):
+    assert not fxguard.check(net(PAIRS[name][1]).bfloat16(), X.bfloat16(), batch=4, device="cpu", mode="eval").findings
 
 
 def test_a_leak_is_found_on_a_gpu(gpu):

@@ -29,7 +29,7 @@ HANDING_ON = Feature(
     Inductor="torch:_TorchCompileInductorWrapper",
     Other="torch:_TorchCompileWrapper",
 )
-INTERCEPTING = Feature(
+INTERCEPTING: Feature = Feature(
     "the backend cannot repair BatchNorm or GroupNorm at one value per channel: use fxguard.compile",
     lambda: INTERCEPTING.names.handlers() is INTERCEPTING.names.handlers(),  # it must be kept, and not made anew
     handlers="torch._dynamo.variables.torch:TorchInGraphFunctionVariable._get_handlers",

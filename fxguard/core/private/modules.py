@@ -19,7 +19,7 @@ STATE_DICT_VERSIONS = "_metadata"  # the attribute of a state dict that holds ea
 MODULE_CALL = nn.Module.__call__.__code__
 
 BatchNormBase: Any = nn.BatchNorm1d.__base__
-AdaptiveOutput: Any = getattr(nn.modules.adaptive, "_ASMoutput", None) or collections.namedtuple(  # type: ignore[misc]
+AdaptiveOutput: Any = getattr(nn.modules.adaptive, "_ASMoutput", None) or collections.namedtuple(
     "AdaptiveOutput", "output loss"
 )
 

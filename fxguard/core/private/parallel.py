@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -62,12 +63,13 @@ def _with_globals(function: Any, **names: Any) -> Any:
     return FunctionType(function.__code__, {**function.__globals__, **names}, None, function.__defaults__)
 
 
-def collectives() -> dict[str, Any]:
+@functools.cache
+def collectives() -> list[str]:
     """The methods of ProcessGroup that wait for other ranks. Each torch adds some, so they go by what they return."""
-    methods = vars(dist.ProcessGroup).items()
-    found = {name: method for name, method in methods if _RETURNS_WORK.search(getattr(method, "__doc__", None) or "")}
-    found.pop("_end_coalescing", None)  # it sends only what the others have queued
-    return {**found, **{name: method for name, method in methods if name == "monitored_barrier"}}
+    methods = vars(dist.ProcessGroup)
+    found = [name for name, method in methods.items() if _RETURNS_WORK.search(getattr(method, "__doc__", None) or "")]
+    # The first is no collective, and sends only what the others have queued. The second returns nothing.
+    return [name for name in found if name != "_end_coalescing"] + sorted(methods.keys() & {"monitored_barrier"})
 
 
 ANSWERING_COLLECTIVES = Feature(

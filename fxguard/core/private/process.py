@@ -22,7 +22,7 @@ DEFAULT_DEVICE = Feature(
 PRINT_OPTIONS = Feature(
     "print options that the model sets are not put back after a check", options="torch._tensor_str:PRINT_OPTS"
 )
-PENDING_CUDA_SEED = Feature(
+PENDING_CUDA_SEED: Feature = Feature(
     "a check initialises CUDA, to save the state of its generators",
     lambda: isinstance(PENDING_CUDA_SEED.names.tracker.get_calls(), list),
     tracker="torch.cuda:_lazy_seed_tracker",

@@ -33,6 +33,8 @@ def in_backward() -> bool:
 
 def exporting() -> bool:
     """Whether `torch.export` is running this code."""
+    if not torch.compiler.is_compiling():
+        return False
     if _ANSWERS_RIGHTLY:
         return torch.compiler.is_exporting()
     if _HAS_PUBLIC_ANSWER:
