@@ -139,8 +139,6 @@ class Program:
         `inputs` are used in place of new ones for the case. `is_original` says that `work` does not alter the model,
         so that a lost device is the model's own doing. Raises `machine.OutOfMemory` and `machine.DeviceLost`.
         """
-        if case.force and self.training:  # a checkpoint's recomputation must be forced too
-            private.WATCHING_BACKWARD.require()
         can_see_writes = private.WATCHING_OPERATORS.works and (not self.training or private.WATCHING_BACKWARD.works)
         for attempt in itertools.count():
             weights = Weights(self.written, self.device if self.placement.moves_weights else None)

@@ -45,6 +45,8 @@ def run_real(
     marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
     equal. With a `clock` it may raise OutOfTime. The backward stops at any trunk that the `seen` sites make up.
     """
+    if case.force and program.training:  # a checkpoint's recomputation must be forced too
+        private.WATCHING_BACKWARD.require()
     program.announce(case.size, case.lengths)
     earlier = program.earlier_inputs(case)
 

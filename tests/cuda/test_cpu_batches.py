@@ -82,13 +82,8 @@ WITH_LENGTHS = {
 def test_lengths_stay_on_the_cpu_while_labels_move(gpu, name):
     body, columns = WITH_LENGTHS[name]
     model = Net(body, rnn=nn.GRU(4, 4, batch_first=True), table=nn.Embedding(2, 4), net=norm_net()).to(gpu)
-    report = fxguard.check(
-        model,
-        loader(*(column[:9] for column in (*columns, LABELS)), size=4),
-        loss=F.cross_entropy,
-        mode="train",
-        ignore="leak",
-    )
+    batches = loader(*(column[:9] for column in (*columns, LABELS)), size=4)
+    report = fxguard.check(model, batches, loss=F.cross_entropy, mode="train")
     assert verdict(report) == ([1], [], ["FXG101"]), report
 
 

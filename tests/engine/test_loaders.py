@@ -382,9 +382,8 @@ def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name):
     assert [finding.sample for finding in report.findings] == [40], report
 
 
-@pytest.mark.parametrize(
-    ("share", "size", "shuffle"), [(0.33, 32, True), (0.8, 32, True), (0.33, 4, True), (0.5, 8, False)]
-)
+@pytest.mark.parametrize(("share", "size"), [(0.33, 32), (0.8, 32), (0.33, 4)])
+@pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_loader_full_of_bad_labels_has_a_finding_and_is_not_refused(share, size, shuffle, seed):
     labels = 1 + (torch.rand(70, generator=torch.Generator().manual_seed(seed)) < share).long()
