@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 MMCV ?= .venv-mmcv
+OLDEST ?= .venv-oldest
+NEWEST ?= .venv-newest
 WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 BIN := $(VENV)/bin
+# What a change in torch is likeliest to break. These need no package but pytest.
+CORE := -m "not libraries" tests/torch_api tests/models_zoo tests/cli/test_files.py tests/cli/test_shards.py \
+	$(addprefix tests/engine/test_,$(addsuffix .py,api backend drop_in lending process_state stored tools)) \
+	tests/passes/test_batch_norm.py tests/passes/test_nn.py tests/passes/test_leak.py
 
-.PHONY: demo test lint gate test-libraries test-mmcv test-package test-pythons test-cuda fuzz benchmark benchmark-libraries docs
+.PHONY: demo test lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
+.PHONY: test-cuda fuzz benchmark benchmark-libraries docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n $(WORKERS) -m "not libraries and not packaging"
+	$(BIN)/pytest -n $(WORKERS) -m "not libraries and not packaging and not zoo_on_gpu"
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -22,13 +29,26 @@ gate: $(VENV)/.ready
 	$(BIN)/fxguard check
 
 test-libraries: $(VENV)/.models
-	$(BIN)/pytest -m libraries tests/integration tests/cli
+	$(BIN)/pytest -m libraries tests/integration tests/cli tests/cuda
 	$(BIN)/pytest tests/passes -k divisor_cliff
+
+# The core tests on the oldest torch and Python, from conda-forge. Needs micromamba.
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -c "import torch; assert torch.__version__.startswith('2.6.'), 'installing replaced torch'"
+	micromamba run -p $(abspath $(OLDEST)) $(OLDEST)/bin/python -m pytest -q $(CORE)
+
+test-newest: $(NEWEST)/.ready
+	$(NEWEST)/bin/pip freeze | grep -x -f tests/requirements-newest.txt
+	$(NEWEST)/bin/python -m pytest -q $(CORE)
+
+# The command of docs/cuda.md, with only the packages that it names. With no GPU it runs on the imitated one.
+test-gpu-path: $(NEWEST)/.ready
+	$(NEWEST)/bin/python -m pytest -q tests/cuda
 
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
-	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -n $(WORKERS) tests/engine tests/source tests/axes tests/cuda tests/passes tests/models_zoo tests/integration
+	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -q tests/integration/test_libraries.py -k mmcv
 
 # The code that reads and edits bytecode, on each supported Python from conda-forge. Needs micromamba, but no torch.
 test-pythons: $(PYTHONS:%=.venv-%/.bare)
@@ -39,7 +59,7 @@ test-package: $(VENV)/.ready
 
 test-cuda: $(VENV)/.models
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'no CUDA GPU'"
-	$(BIN)/pytest -m cuda
+	$(BIN)/pytest tests/cuda -m cuda
 	$(BIN)/python benchmarks/gpu.py
 
 fuzz: $(VENV)/.ready
@@ -77,7 +97,20 @@ $(VENV)/.models: $(VENV)/.ready
 	$(@D)/bin/pip install --quiet pytest bytecode
 	touch $@
 
-$(MMCV)/.ready: pyproject.toml
+$(OLDEST)/.torch:
+	micromamba create --yes --quiet --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.10 pip 'pytorch=2.6.0=cpu*'
+	touch $@
+
+$(NEWEST)/.torch: tests/requirements-newest.txt
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(MMCV)/.torch:
 	micromamba create --yes --quiet --prefix $(abspath $(MMCV)) --channel conda-forge python=3.11 pip 'mmcv=2.2.0=cpu*' 'pytorch=2.10'
-	$(MMCV)/bin/pip install --quiet opencv-python-headless --editable ".[test]"
+	$(MMCV)/bin/pip install --quiet opencv-python-headless
+	touch $@
+
+$(addsuffix /.ready,$(OLDEST) $(NEWEST) $(MMCV)): %/.ready: %/.torch pyproject.toml
+	$*/bin/pip install --quiet pytest --editable .
 	touch $@
