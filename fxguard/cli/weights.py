@@ -48,10 +48,8 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
     foreign = [name for name in match.state if is_the_models and _belongs_elsewhere(name, children)]
     state = _with_tied({name: value for name, value in match.state.items() if name not in foreign}, wanted)
     # A file that has no record, as safetensors has none, is in today's format if it has today's keys.
-    versions = match.versions or (
-        getattr(wanted, private.STATE_DICT_VERSIONS, None) if state.keys() == wanted.keys() else None
-    )
-    setattr(state, private.STATE_DICT_VERSIONS, versions)
+    todays = getattr(wanted, private.STATE_DICT_VERSIONS, None) if state.keys() == wanted.keys() else None
+    setattr(state, private.STATE_DICT_VERSIONS, match.versions or todays)
     try:
         model.load_state_dict(state)
     except Exception as error:

@@ -77,6 +77,7 @@ def generators_restored() -> Iterator[None]:
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     has_states = torch.cuda.is_initialized() or (not private.PENDING_CUDA_SEED.works and torch.cuda.is_available())
     cuda = torch.cuda.get_rng_state_all() if has_states else None
+    others = [(setting, _read(setting)) for setting in _other_generators()]
     try:
         with private.pending_cuda_seed_restored() if cuda is None else contextlib.nullcontext():
             yield
@@ -87,6 +88,17 @@ def generators_restored() -> Iterator[None]:
         if cuda is not None:
             with contextlib.suppress(RuntimeError):  # the context may be lost, which the report says
                 torch.cuda.set_rng_state_all(cuda)
+        for setting, state in others:
+            if state is not _UNREADABLE:
+                setting.write(state)
+
+
+def _other_generators() -> Iterator[_Setting]:
+    """No run is on Apple's or Intel's device, but an example function may draw there."""
+    if torch.backends.mps.is_available():
+        yield _functions("mps", "get_rng_state", "set_rng_state")
+    if torch.xpu.is_initialized():
+        yield _functions("xpu", "get_rng_state_all", "set_rng_state_all")
 
 
 def seed(value: int = 0) -> None:
@@ -110,7 +122,7 @@ def _settings() -> list[_Setting]:
     return [
         _Setting(private.default_device_setting, torch.set_default_device),
         _Setting(_anomaly_mode, lambda mode: torch.set_anomaly_enabled(*mode)),
-        _Setting(_flushes_denormals, lambda on: torch.set_flush_denormal(on)),
+        _Setting(_flushes_denormals, torch.set_flush_denormal),
         _Setting(private.print_options, lambda options: torch.set_printoptions(**options)),
         _Setting(lambda: _find(f"{_SPARSE}.is_enabled")(), _check_sparse_tensors),
         *_autocast("cpu"),

@@ -95,3 +95,13 @@ def test_nvidias_limits_count_on_rocm_only_when_asked_for(monkeypatch):
         assert found() == found(device="cuda") == []
         assert found(target="cuda") == ["FXG401"]
         assert list(fxguard.check(nn.BatchNorm1d(4).cuda(), X.cuda(), batch=4).failing) == [1]
+
+
+def test_apples_generator_is_put_back(monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.mps, "set_rng_state", generator.set_state)
+    before = generator.get_state()
+    assert fxguard.check(nn.Linear(4, 4), lambda size: torch.randn(size, 4, generator=generator), batch=4).ok
+    assert torch.equal(generator.get_state(), before)

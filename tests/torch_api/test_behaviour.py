@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader
 
 import cpu_data_parallel
 import fxguard
+import pretend_gpu
 from fxguard.core import private
 from fxguard.core.private import graphs
-from fxguard.run import collectives, sandbox
+from fxguard.run import collectives, sandbox, settings
 from support import Net, needs_torch, norm_net
 
 X = torch.randn(4, 4)
@@ -251,6 +252,23 @@ def test_the_default_device_and_the_print_options_are_read():
         torch.set_printoptions(precision=2)
         assert private.default_device_setting() == torch.device("meta") and private.print_options()["precision"] == 2
     assert private.default_device_setting() is None and private.print_options()["precision"] == 4
+
+
+@needs_torch("2.9")
+def test_every_setting_that_is_put_back_can_be_read():
+    with pretend_gpu.machine() as machine:
+        machine.use()
+        assert [at for at, setting in enumerate(settings._settings()) if not can_be_read(setting)] == []
+
+
+def can_be_read(setting):
+    try:
+        setting.read()
+    except AttributeError:
+        return False
+    except RuntimeError:  # it is there, and wants a GPU
+        pass
+    return True
 
 
 def test_a_seed_that_waits_for_cuda_is_put_back():

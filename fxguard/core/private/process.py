@@ -12,9 +12,25 @@ from torch.nn.utils import parametrize
 
 from .features import Feature
 
+
+def _swap_parametrization_cache(cache: dict[Any, Any]) -> dict[Any, Any]:
+    outer, parametrize._cache = parametrize._cache, cache
+    return outer
+
+
+def _the_cache_can_be_swapped() -> bool:
+    own: dict[Any, Any] = {}
+    return _swap_parametrization_cache(_swap_parametrization_cache(own)) is own
+
+
+def _waiting_for_cuda() -> tuple[Any, list[Any]]:
+    """What holds the seeds that wait for CUDA to be initialised, and the other calls that do."""
+    return torch.cuda._lazy_seed_tracker, torch.cuda._queued_calls
+
+
 PARAMETRIZATION_CACHE = Feature(
     "fxguard cannot keep its runs out of the cache of parametrizations, so it runs no model that has one",
-    cache="torch.nn.utils.parametrize:_cache",
+    _the_cache_can_be_swapped,
 )
 DEFAULT_DEVICE = Feature(
     "a default device that the model sets is not put back after a check", holder="torch:_GLOBAL_DEVICE_CONTEXT"
@@ -22,11 +38,9 @@ DEFAULT_DEVICE = Feature(
 PRINT_OPTIONS = Feature(
     "print options that the model sets are not put back after a check", options="torch._tensor_str:PRINT_OPTS"
 )
-PENDING_CUDA_SEED: Feature = Feature(
+PENDING_CUDA_SEED = Feature(
     "a check initialises CUDA, to save the state of its generators",
-    lambda: isinstance(PENDING_CUDA_SEED.names.tracker.get_calls(), list),
-    tracker="torch.cuda:_lazy_seed_tracker",
-    queue="torch.cuda:_queued_calls",
+    lambda: isinstance(_waiting_for_cuda()[0].get_calls(), list),
 )
 
 
@@ -36,11 +50,11 @@ def own_parametrization_cache() -> Iterator[None]:
     if PARAMETRIZATION_CACHE.fault:  # a model that could use it has been turned away
         yield
         return
-    outer, parametrize._cache = parametrize._cache, {}
+    outer = _swap_parametrization_cache({})
     try:
         yield
     finally:
-        parametrize._cache = outer
+        _swap_parametrization_cache(outer)
 
 
 def default_device_setting() -> torch.device | None:
@@ -51,9 +65,7 @@ def default_device_setting() -> torch.device | None:
 
 def print_options() -> dict[str, Any]:
     """The arguments of `torch.set_printoptions` that give the present options."""
-    if not PRINT_OPTIONS.works:
-        return {}
-    return dict(vars(torch._tensor_str.PRINT_OPTS))
+    return dict(vars(PRINT_OPTIONS.names.options)) if PRINT_OPTIONS.works else {}
 
 
 @contextlib.contextmanager
@@ -62,9 +74,9 @@ def pending_cuda_seed_restored() -> Iterator[None]:
     if PENDING_CUDA_SEED.fault:  # then there is no GPU, or CUDA would have been initialised
         yield
         return
-    tracker = torch.cuda._lazy_seed_tracker
+    tracker, queued = _waiting_for_cuda()
     pending = dict(vars(tracker))
-    states = [call for call in torch.cuda._queued_calls if "set_rng_state" in getattr(call[0], "__qualname__", "")]
+    states = [call for call in queued if "set_rng_state" in getattr(call[0], "__qualname__", "")]
     try:
         yield
     finally:
