@@ -27,6 +27,7 @@ except ModuleNotFoundError as error:
 
 #: Those of Trainer's own attributes that a loss may write to.
 _CHANGED_BY_A_LOSS = frozenset({"compute_loss_func", "label_smoother", "state", "control"})
+_PREPARING = ("_prepare_inputs", "_prepare_input")  # the methods that get a batch ready for `compute_loss`
 
 
 class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
@@ -102,6 +103,8 @@ def _training_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -
     is_shared = trainer.args.world_size > 1 or trainer.args.gradient_accumulation_steps > 1
     if is_shared and isinstance(labels, torch.Tensor):
         labels = labels.clamp(min=1)  # the count includes those of other batches
+    if any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in _PREPARING):
+        batch = getattr(trainer, _PREPARING[0])(batch)  # Trainer's own would only move what is there already
     with trainer.compute_loss_context_manager():
         return caller(functools.partial(trainer.compute_loss, num_items_in_batch=labels), model, batch)
 

@@ -17,12 +17,15 @@ import torch
 from ..errors import UsageError, describe
 from . import checkpoint
 
-_INDEX = ".index.json"  # how transformers, accelerate and diffusers end the name of one
-_METADATA = ".metadata"  # the index of a distributed checkpoint
+# As in "model.safetensors.index.json", and for a variant "model.safetensors.index.fp16.json".
+_INDEX = re.compile(r"\.index(\.\w+)?\.json$")
 _SHARD = re.compile(r"-\d+-of-\d+")
-#: The files that hold the weights in a folder which a library has saved. The first kind that it has counts.
+_METADATA = ".metadata"  # the index of a distributed checkpoint
+#: The files that hold the weights in a folder which a library has saved. The first kind that it has counts. One file
+#: comes before an index, as in `from_pretrained`, since a save in one file leaves an earlier index behind.
 _IN_A_FOLDER = (
-    _METADATA, f"*.safetensors{_INDEX}", "*model.safetensors", f"*{_INDEX}", "*pytorch_model.bin", "*.safetensors",
+    _METADATA, "*model.safetensors", "*.safetensors.index.json", "*pytorch_model.bin", "*.index.json", "*.index.*.json",
+    "*.safetensors",
 )  # fmt: skip
 
 
@@ -31,7 +34,7 @@ def read(path: str) -> Any:
     file = _main_file(Path(path))
     if file.name == _METADATA:
         return _read_distributed(file.parent)
-    if file.name.endswith(_INDEX):
+    if _INDEX.search(file.name):
         return _read_indexed(file)
     return checkpoint.read(str(file) if file != Path(path) else path)
 
@@ -41,8 +44,12 @@ def _main_file(path: Path) -> Path:
         return _main_file(_in_folder(path))
     if path.suffix == ".distcp":
         return path.with_name(_METADATA)
-    index = path.with_name(_SHARD.sub("", path.name) + _INDEX)
-    return index if _SHARD.search(path.name) and index.is_file() else path
+    indexes = [file for file in sorted(path.parent.iterdir()) if _INDEX.search(file.name)] if _is_shard(path) else []
+    return next((index for index in indexes if path.name in _shards_in(index)), path)
+
+
+def _is_shard(path: Path) -> bool:
+    return path.is_file() and bool(_SHARD.search(path.name))
 
 
 def _in_folder(folder: Path) -> Path:
@@ -58,13 +65,16 @@ def _in_folder(folder: Path) -> Path:
     )
 
 
-def _read_indexed(index: Path) -> dict[str, Any]:
+def _shards_in(index: Path) -> list[str]:
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read {str(index)!r} as an index of shards ({describe(error)})") from error
+
+
+def _read_indexed(index: Path) -> dict[str, Any]:
     state = {}
-    for name in names:
+    for name in _shards_in(index):
         if not (index.parent / name).is_file():
             raise UsageError(f"{str(index)!r} lists the shard {name!r}, which is not beside it")
         state.update(checkpoint.read(str(index.parent / name)))

@@ -11,10 +11,11 @@ from ..errors import UsageError
 from ..run.placement import Move, Placement
 from ..run.program import Program
 
-# As in "Expected all tensors to be on the same device", or "Not compiled with CPU support".
-_NAMES_A_DEVICE = re.compile(r"device|cuda|cpu|gpu", re.IGNORECASE)
-# These name one too, and come from a kernel that was given its tensors where it wants them.
-_FROM_A_KERNEL = re.compile(r"(CUDA|HIP|driver) error|memory")
+# torch's words for a tensor on the wrong device. A model's own error may name a device for any reason.
+_MISPLACED = re.compile(
+    r"on the same device|found at least two devices|and weight type \(|should be a 1D CPU|device type tensor to numpy"
+    r"|either on cpu or on the same|Expected a '\w+' device type"
+)
 
 
 def placed(program: Program, choices: Sequence[Placement], modes: tuple[bool, ...], sizes: Sequence[int]) -> Program:
@@ -51,7 +52,7 @@ def at_best_of(program: Program, choices: Sequence[Placement], sizes: Sequence[i
             if not error:
                 return candidate, ""
             errors.setdefault(choice, error)
-            if _NAMES_A_DEVICE.search(error) and not _FROM_A_KERNEL.search(error):
+            if _MISPLACED.search(error):
                 left.remove(choice)
     likeliest = next(filter(_follows_the_model, left), left[0] if left else choices[0])
     return replace(program, placement=likeliest), errors[likeliest]

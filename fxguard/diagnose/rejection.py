@@ -20,7 +20,9 @@ def _advice(job: Job, training: bool) -> str:
     if _runs_in_the_other_mode(job, training):
         other, option = ("eval", "eval") if training else ("training", "train")
         return f'It runs in {other} mode: pass mode="{option}" if it is meant for that alone'
-    if job.stepper is not None:
+    if left := " and ".join(sorted(job.placement.vacated)):
+        advice = f"That may be only because it was moved from {left} to the CPU: see whether that line needs the device"
+    elif job.stepper is not None:
         advice = "Mend that line, or pass data that it accepts"
     elif job.data:
         advice = "Pass loss, or step=lambda model, batch: ..., to say how the model takes a batch"

@@ -39,7 +39,7 @@ class Settled:
 
     def places(self, example: Example) -> list[Placement]:
         found = placement.candidates(self.program.module(""), example, self.device, self.wrapper_moves)
-        return placement.narrowed(found, self.program.known_move)
+        return placement.preferring(found, self.program.usual_move)
 
     def run(self, ways: list[Reading], modes: tuple[bool, ...], other_sizes: Sequence[int]) -> None:
         """`other_sizes` are tried where the example fails at every placement."""

@@ -113,6 +113,7 @@ def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: 
         chosen = _spread_over(order.population, policy.read_samples)
         settings.seed()
         with _progress(len(chosen)) as show, samples.parts.bound():
+            samples.learn_how_it_fetches(chosen[:_ALWAYS_READ])
             for count, index in enumerate(chosen, 1):
                 try:
                     sample = samples.read(index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 class KeptOnCpu(TorchFunctionMode):
-    """Takes `x.to(device)`, `x.cuda()` and `device=` to mean the CPU, for these types of device."""
+    """Takes `x.to(device)`, `x.cuda()`, `device=` and autocast to mean the CPU, for these types of device."""
 
     def __init__(self, types: Collection[str]) -> None:
         super().__init__()
@@ -29,7 +30,15 @@ class KeptOnCpu(TorchFunctionMode):
             args = (*args[:1], *map(self._device, args[1:2]), *args[2:])
         if "device" in kwargs:
             kwargs = {**kwargs, "device": self._device(kwargs["device"])}
-        return func(*args, **kwargs)
+        with self._autocast():
+            return func(*args, **kwargs)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The CPU's autocast, where that of a device which the model has left is on."""
+        for kind in self.types:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                return torch.autocast("cpu", torch.get_autocast_dtype(kind))
+        return contextlib.nullcontext()
 
     def _device(self, given: Any) -> Any:
         """A number stands for one of the machine's accelerators."""

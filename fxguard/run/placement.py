@@ -113,12 +113,17 @@ def candidates(
     return moved if wrapper_moves else stay + moved
 
 
-def narrowed(placements: list[Placement], move: Move | None) -> list[Placement]:
-    """The placements, with each on a GPU moving the inputs as a trainer is known to, if one is."""
-    if move is None:
-        return placements
-    moved = (replace(each, moves_inputs=move, labels=frozenset()) if each.gpu else each for each in placements)
-    return list(dict.fromkeys(moved))
+def preferring(placements: list[Placement], move: Move | None) -> list[Placement]:
+    """The placements, each on a GPU after one that moves the inputs as a trainer usually does.
+
+    The others stay, since a data module or a subclass of the trainer may move them otherwise.
+    """
+    found = []
+    for each in placements:
+        if move is not None and each.gpu:
+            found.append(replace(each, moves_inputs=move, labels=frozenset()))
+        found.append(each)
+    return list(dict.fromkeys(found))
 
 
 def on_gpu(example: Example) -> list[Placement]:

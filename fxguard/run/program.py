@@ -66,7 +66,7 @@ class Program:
         return self.placement.device
 
     @property
-    def known_move(self) -> Move | None:
+    def usual_move(self) -> Move | None:
         """How the job's trainer moves a batch to the GPU. None if only runs can tell."""
         return self.model.step.move(self.model.model) if isinstance(self.model, Stepper) else None
 

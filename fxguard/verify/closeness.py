@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..contract.cover import Cover
 from ..contract.records import Call
 from ..core import tree
 
@@ -58,10 +59,21 @@ def rounding(tensor: torch.Tensor, tf32: bool) -> float:
     return TF32_ROUNDING if tf32 and tensor.dtype == torch.float32 else torch.finfo(tensor.dtype).eps
 
 
-def coarsest_rounding(calls: Iterable[Call]) -> float:
-    """Of the 16-bit types that these calls compute in, or 0. Under autocast the result may yet be in fp32."""
-    types = {value.dtype for call in calls for value in call.outputs}
-    return max((torch.finfo(dtype).eps for dtype in types & {torch.float16, torch.bfloat16}), default=0.0)
+def coarsest_rounding(covers: Iterable[Cover]) -> float:
+    """Of the 16-bit types that the results of these runs are computed in, or 0.
+
+    Under autocast a result may yet be in fp32. A 16-bit copy that is only put aside must not loosen the comparison.
+    """
+    types: set[torch.dtype] = set()
+    for cover in covers:
+        if _half_types(cover.trace.calls) - types:
+            sources = [value.source for _, value in cover.outputs() if value.source]
+            types |= _half_types(cover.reached_from(sources, backwards=True))
+    return max((torch.finfo(dtype).eps for dtype in types), default=0.0)
+
+
+def _half_types(calls: Iterable[Call]) -> set[torch.dtype]:
+    return {value.dtype for call in calls for value in call.outputs} & {torch.float16, torch.bfloat16}
 
 
 def least_tolerance(rounding: float) -> float:

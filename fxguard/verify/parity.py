@@ -133,7 +133,7 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
         return
     for swept in sweeps:
         program, reference = job.program(swept.training), swept.runner.reference
-        choices = placement.narrowed(placement.on_gpu(job.example), program.known_move)
+        choices = placement.preferring(placement.on_gpu(job.example), program.usual_move)
         program, obstacle = at_best_of(program, choices, [reference.size] if reference else [])
         if obstacle:
             mode = "training" if swept.training else "eval"
@@ -147,7 +147,7 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Ch
         yield skipped(program, Case(program.example.size), "the model cannot run here")
         return
     tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)
-    rounding = max(closeness.coarsest_rounding(cover.trace.calls) for cover in swept.covers)
+    rounding = closeness.coarsest_rounding(swept.covers)
     for case, is_needed, is_wrong, fits in wanted(diagnosis, swept):
         if not fits:
             yield skipped(program, case, "too large to run here")

@@ -27,7 +27,7 @@ def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
     is_exact = all(repair.exact for _, repair in diagnosis.repairs)
     for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.reference is not None):
         program = diagnosis.job.program(swept.training)
-        rounding = max(closeness.coarsest_rounding(cover.trace.calls) for cover in swept.covers)
+        rounding = closeness.coarsest_rounding(swept.covers)
         for each in (each for each in wanted(diagnosis, swept) if each.fits):
             check = Check(program, each.case, each.original_is_wrong, tf32=False, graphs=None, rounding=rounding)
             outcome = run(check, ())

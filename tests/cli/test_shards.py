@@ -112,6 +112,24 @@ def test_transformers_makes_up_no_weight_and_drops_none(change):
 
 
 @pytest.mark.libraries
+def test_a_variant_in_shards_and_one_file_beside_an_older_index():
+    (saved := of_transformers("ViT")).save_pretrained("half", variant="fp16", max_shard_size="2KB")
+    for path in ("half", *map(str, Path("half").glob("*index*")), str(min(Path("half").glob("*.safetensors")))):
+        assert_loads(path, saved, of_transformers("ViT"))
+    of_transformers("ViT").save_pretrained("out", max_shard_size="2KB")
+    saved.save_pretrained("out")
+    assert_loads("out", saved, of_transformers("ViT"))
+
+
+@pytest.mark.libraries
+def test_a_model_of_transformers_inside_another_and_finer_than_its_configuration():
+    (saved := of_transformers("ViT")).save_pretrained("out")
+    inner = of_transformers("ViT")
+    inner.config.dtype = torch.bfloat16
+    assert_loads("out", nn.ModuleDict({"net": saved}), nn.ModuleDict({"net": inner}))
+
+
+@pytest.mark.libraries
 def test_what_accelerate_wrote():
     accelerate = pytest.importorskip("accelerate")
     saved = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))

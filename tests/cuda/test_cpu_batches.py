@@ -25,6 +25,14 @@ def in_groups(size):
     return Net(lambda m, x: m.fc(x.view(-1, size, 4)).flatten(0, 1))
 
 
+def wants_even_batches():
+    def body(m, x):
+        assert len(x) % 2 == 0, "per_device_batch_size must be even on each gpu"
+        return m.fc(x)
+
+    return Net(body)
+
+
 def moves_its_own_input():
     return Net(lambda m, x: m.net(torch.from_numpy(x.numpy() * 2).to(m.fc.weight.device)), net=norm_net())
 
@@ -35,6 +43,7 @@ FAIL_AT_THE_EXAMPLES_SIZE = {
         lambda: in_groups(128), loader(X.repeat(2, 1), LABELS.repeat(2), size=128), {"loss": F.cross_entropy}, [12],
     ),
     "an odd example": (lambda: in_groups(2), X[:3], {"batch": 6}, [1, 3, 5]),
+    "an error that names a device": (wants_even_batches, X[:3], {"batch": 6}, [1, 3, 5]),
     "the batch of one": (norm_net, X[:1], {"batch": 8}, [1]),
     "the batch of one, which the model moves": (moves_its_own_input, X[:1], {"batch": 8}, [1]),
     "the batch of one, in the second mode": (lambda: norm_net().eval(), X[:1], {"batch": 8}, [1]),
@@ -133,3 +142,14 @@ def test_a_lightning_module_gets_its_batch_and_its_device_as_from_a_trainer(gpu,
 def test_a_lightning_module_on_the_cpu_is_compared_on_the_gpu_too(gpu):
     _, report = fxguard.transform(lightning_module(on_before_batch_transfer=through_numpy), loader(X, LABELS))
     assert report.ok and {entry.device for entry in report.parity} == {"cpu", "cuda:0"}, report
+
+
+@pytest.mark.libraries
+def test_a_lightning_module_whose_data_module_keeps_lengths_on_the_cpu(gpu):
+    def training_step(self, batch, index):
+        return F.cross_entropy(self.net(last_state(self.rnn, *batch[:2])), batch[2])
+
+    module = lightning_module(training_step=training_step)
+    module.rnn = nn.GRU(4, 4, batch_first=True)
+    report = fxguard.check(module.to(gpu), loader(TOKENS[:9], LENGTHS[:9], LABELS[:9], size=4))
+    assert verdict(report) == ([1], [], ["FXG101"]), report

@@ -250,6 +250,11 @@ def test_the_tolerance_follows_the_type_that_the_model_computes_in(gpu, dtype, l
     assert {entry.outputs.tolerance for entry in report.parity} == {least}
 
 
+def test_a_16_bit_copy_that_is_put_aside_loosens_no_tolerance():
+    model = Net(lambda m, x: setattr(m, "last", x.bfloat16()) or m.net(x), net=norm_net())
+    assert max(entry.outputs.tolerance for entry in repaired(model, X, mode="train", device="cpu").parity) < 1e-4
+
+
 def test_an_edit_may_differ_by_the_order_of_a_gpus_sums(gpu):
     def diagnosed(factor, device):
         torch.manual_seed(0)

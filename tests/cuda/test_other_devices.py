@@ -55,6 +55,27 @@ def test_a_steps_own_moves_are_not_blamed(device, name):
     assert report.ok
 
 
+def test_nor_is_its_autocast(device):
+    def step(model, x):
+        torch.set_autocast_enabled(device.type, True)  # what `torch.autocast` does where there is such a device
+        torch.set_autocast_dtype(device.type, torch.float16)
+        try:
+            return model(x.to(device, torch.float16)).float().sum()
+        finally:
+            torch.set_autocast_enabled(device.type, False)
+
+    assert_found_on_the_cpu(fxguard.check(norm_net().to(device), X, step=step, batch=4), device)
+
+
+def test_code_that_insists_on_its_device_is_not_told_to_be_mended(device):
+    def step(model, x):
+        assert x.to(device).device == device
+        return model(x.to(device)).sum()
+
+    with pytest.raises(fxguard.UsageError, match=f"only because it was moved from {device.type}"):
+        fxguard.check(norm_net().to(device), X, step=step, batch=4)
+
+
 def test_nor_is_a_tensor_that_a_library_keeps_there(device, monkeypatch):
     library = ModuleType("kept")
     library.__file__, library.MEAN = "/lib/site-packages/kept.py", torch.ones(4).to(device)

@@ -363,6 +363,13 @@ class WholeBatches(torch.utils.data.Dataset):
         return self.wrap(self.x[indices], self.y[indices])
 
 
+class InIncreasingOrder(WholeBatches):
+    def __getitems__(self, indices):
+        if indices != sorted(set(indices)):  # as h5py
+            raise TypeError("Indexing elements must be in increasing order")
+        return super().__getitems__(indices)
+
+
 WHOLE_BATCHES = {
     "a pair": (lambda x, y: (x, y), lambda batch: batch),
     "a list of two columns": (lambda x, y: [x, y], lambda batch: batch),
@@ -373,9 +380,10 @@ WHOLE_BATCHES = {
 
 
 @pytest.mark.parametrize("name", WHOLE_BATCHES)
-def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name):
+@pytest.mark.parametrize("kind", [WholeBatches, InIncreasingOrder])
+def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name, kind):
     wrap, collate = WHOLE_BATCHES[name]
-    loader = DataLoader(data := WholeBatches(wrap), 16, collate_fn=collate)
+    loader = DataLoader(data := kind(wrap), 16, collate_fn=collate)
     assert list(fxguard.check(norm_net(), loader, loss=nn.CrossEntropyLoss(), device="cpu").failing) == [1]
     data.y[40] = 9
     report = fxguard.check(nn.Linear(4, 2), loader, loss=nn.CrossEntropyLoss(), device="cpu")

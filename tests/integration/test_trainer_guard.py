@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import fxguard
+import pretend_gpu
+from support import needs_script
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -163,6 +165,7 @@ def test_the_sizes_of_accelerates_shards_are_those_that_it_yields(even_batches, 
     assert set(fxguard.check(nn.Linear(4, 2), shard).checked) == {len(batch) for batch in shard}
 
 
+@needs_script  # torch_geometric, to be imported
 def test_a_batch_of_graphs_is_taken_whole():
     geometric = pytest.importorskip("torch_geometric")
 
@@ -187,3 +190,29 @@ def test_a_batch_of_graphs_is_taken_whole():
     assert report.ok and all(step(patched, batch).isfinite() for batch in loader), report
     graphs[6].y[0] = 4
     assert 6 in [finding.sample for finding in fxguard.check(Pooling(), loader, step=step).findings]
+
+
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.norm = nn.GRU(4, 2, batch_first=True), nn.BatchNorm1d(2)
+
+    def forward(self, x, lengths, labels):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return {"loss": F.cross_entropy(self.norm(self.rnn(packed)[1][0]), labels)}
+
+
+class KeepsLengths(transformers.Trainer):
+    def _prepare_inputs(self, inputs):
+        return {**super()._prepare_inputs(inputs), "lengths": inputs["lengths"].cpu()}
+
+
+def test_a_trainer_that_moves_the_batch_in_its_own_way(monkeypatch):
+    data = [{"x": torch.randn(3, 4), "lengths": 1 + n % 3, "labels": n % 2} for n in range(9)]
+    with pretend_gpu.machine():
+        run = trainer(Packing(), data, TrainerGuard(), cls=KeepsLengths)
+        monkeypatch.setattr(type(run.args), "device", torch.device("cuda", 0))
+        run.accelerator.device_placement = False
+        run.model.cuda()
+        with pytest.raises(RunWouldFail, match="FXG101"):
+            run.train()
