@@ -200,6 +200,7 @@ def machine(has_cuda=True):
         "set_rng_state_all": state.set_generators,
         "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in state.generators],
         "set_sync_debug_mode": lambda mode: setattr(state, "forbids_waiting", mode == "error"),
+        "get_device_capability": lambda device=None: (8, 0),
         "seed_all": lambda: None,
     }
     with pytest.MonkeyPatch.context() as patch:
