@@ -29,7 +29,8 @@ class ScalarsTo1d(Repair):
     def __call__(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         tensors = [*tree.tensors((args, kwargs)), *itertools.islice(runtime.weights(module), 1)]
-        device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
+        gpus = [t.device for t in tensors if t.device.type != "cpu"]
+        device = gpus[0] if gpus else torch.device("cpu")
         real = torch.float64 if any(t.dtype == torch.float64 for t in tensors[-1:]) else torch.float32
         shape, types = (1,) * self.rank, {"float": real, "int": torch.int64, "bool": torch.bool}
 

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import logging
 import sys
 import traceback
 import warnings
@@ -331,11 +332,13 @@ def test_what_fake_tensors_cannot_do_is_not_taken_for_the_models_error(function)
     assert report.ok and not report.findings, report
 
 
-def test_a_failed_guard_logs_nothing(capfd):
-    fakes = private.Fakes()
+def test_a_guard_on_data_logs_nothing(monkeypatch):
+    records, fakes = [], private.Fakes()
+    monkeypatch.setattr(logging.Logger, "callHandlers", lambda logger, record: records.append(record))
     with fakes.active(), pytest.raises(Exception) as raised:
-        bool(fakes.empty((fakes.axis("rows", 4),), torch.float32, "cpu").sum().item() > 0)
-    assert private.is_fake_limitation(raised.value) and capfd.readouterr().err == ""
+        bool(fakes.empty((fakes.axis("rows", 4),), torch.bool, "cpu").sum().item() == 1)
+    assert private.is_fake_limitation(raised.value)
+    assert [record.getMessage() for record in records if record.levelno >= logging.WARNING] == []
 
 
 def test_a_fake_parameter_is_one_and_a_real_error_is_no_limitation():

@@ -18,6 +18,8 @@ from .operators import is_foreign_operator
 from .tensors import unseen
 
 _FAKE_TENSOR, _SHAPES = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
+#: These log each failure on fake tensors, which we expect and report.
+_LOGGING_FAILURES = (_FAKE_TENSOR, _SHAPES, "torch.fx.experimental.recording")
 _local = threading.local()
 
 
@@ -112,15 +114,18 @@ class Fakes:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        log = logging.getLogger(self._torch.Mode.__module__)  # it logs each failure, which we expect and report
-        silenced, log.disabled = log.disabled, True
+        silenced = {log: log.disabled for log in map(logging.getLogger, _LOGGING_FAILURES)}
         outer, _local.fake = faking(), True
         try:
+            for log in silenced:
+                log.disabled = True
             # Without the Python dispatcher, ops such as bilinear upsampling pin the batch size.
             with self._mode, self._torch.python_dispatcher():
                 yield
         finally:
-            log.disabled, _local.fake = silenced, outer
+            _local.fake = outer
+            for log, was_disabled in silenced.items():
+                log.disabled = was_disabled
 
 
 @functools.cache

@@ -12,9 +12,8 @@ from torch.utils.module_tracker import ModuleTracker
 from .features import Feature
 
 _tracker = ModuleTracker()
-_HAS_PUBLIC_ANSWER = hasattr(torch.compiler, "is_exporting")  # from 2.7
-# Before 2.14, Dynamo may take `is_exporting()` to be true under `torch.compile` too.
-_ANSWERS_RIGHTLY = _HAS_PUBLIC_ANSWER and torch.__version__ >= "2.14.0.dev0"
+# Before 2.14, Dynamo may take `is_exporting()` to be true under `torch.compile` too. 2.6 has no such function.
+_ANSWERS_RIGHTLY = hasattr(torch.compiler, "is_exporting") and torch.__version__ >= "2.14.0.dev0"
 
 KNOWING_BACKWARD = Feature(
     "a BatchNorm repair inside an activation checkpoint counts a single value again when it is recomputed",
@@ -37,8 +36,9 @@ def exporting() -> bool:
         return False
     if _ANSWERS_RIGHTLY:
         return torch.compiler.is_exporting()
-    if _HAS_PUBLIC_ANSWER:
-        return getattr(torch.compiler, "_is_exporting_flag", False)
+    if getattr(torch.compiler, "_is_exporting_flag", False):
+        return True
+    # Up to 2.7 at least, no flag is set while Dynamo traces for a strict export.
     exporter = getattr(torch.export, "_trace", None)  # it is imported by the first export
     return getattr(exporter, "_EXPORT_FLAGS", None) is not None
 
