@@ -12,9 +12,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from fxguard.core import private
+from fxguard.core import private, tree
 
 CPU = torch.device("cpu")
 ACCELERATORS = ("cuda", "mps", "xpu")
@@ -71,7 +71,7 @@ class Machine:
 
 
 def tensors(*nodes):
-    return [leaf for leaf in tree_leaves(nodes) if isinstance(leaf, torch.Tensor)]
+    return tree.tensors(nodes)
 
 
 def storage(tensor):

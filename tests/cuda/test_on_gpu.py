@@ -58,10 +58,11 @@ def test_real_data_parallel(name, training):
 @pytest.mark.usefixtures("gpu")
 def test_deeplab_is_repaired_with_defaults(request):
     models = pytest.importorskip("torchvision.models")
-    side = 224 if request.node.get_closest_marker("cuda") else 24  # the imitated GPU has a CPU's speed
+    # The imitated GPU has a CPU's speed.
+    side, options = (224, {}) if request.node.get_closest_marker("cuda") else (24, {"batch": 3, "mode": "train"})
     model, x = models.get_model("deeplabv3_resnet50", weights_backbone=None), torch.randn(2, 3, side, side)
     for example in (x, x.cuda()):
-        _, report = fxguard.transform(model.to(example.device), example)
+        _, report = fxguard.transform(model.to(example.device), example, **options)
         assert list(report.failing) == [1] and report.ok, report
         assert any(entry.device == "cuda:0" and entry.size == 1 and not entry.skipped for entry in report.parity)
 

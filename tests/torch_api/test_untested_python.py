@@ -24,7 +24,14 @@ def untested(monkeypatch):
     return lambda: monkeypatch.setattr(interpreter, "TESTED", ((3, 9),))
 
 
-@pytest.mark.parametrize("name", models_zoo.names())
+# The rules that try a repair to find their fault, and one each with a kernel, with state and with another axis.
+MODELS = [
+    "casting_encoder", "feature_extractor", "pooled_classifier", "early_exit", "experts", "point_cloud", "video_scan",
+    "lstm_tagger", "patch_critic",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_the_zoos_faults_are_found_and_not_repaired(name, untested):
     entry = models_zoo.load(name)
     options = {"batch": [1, 2, 3, 5, 66], "mode": "train", "device": "cpu", **entry.options}
