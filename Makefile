@@ -42,7 +42,7 @@ test-newest: $(NEWEST)/.ready
 
 # The command of docs/cuda.md, with only the packages that it names. With no GPU it runs on the imitated one.
 test-gpu-path: $(NEWEST)/.ready
-	$(NEWEST)/bin/python -m pytest -q tests/cuda
+	$(NEWEST)/bin/python -m pytest -q tests/cuda --disable-plugin-autoload
 
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready
