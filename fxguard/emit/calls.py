@@ -21,7 +21,7 @@ from .interpreter import why_untested
 from .operands import Operands, differ
 
 if not why_untested():  # the library may not even import on a Python that is newer than itself
-    from bytecode import BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
+    from bytecode import UNSET, BinaryOp, Bytecode, FreeVar, Instr, Label, TryBegin
 
 _VERSION = sys.version_info[:2]
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
@@ -270,7 +270,8 @@ def _invoke(cell: str, operands: int, location: Any) -> list[Instr]:
     """Call the hook on the top of the stack. From 3.11 the first operand rides in the slot for `self`."""
     steps: list[tuple[str, Any]] = [("LOAD_DEREF", FreeVar(cell))]
     if _VERSION < (3, 11):
-        steps += [("ROT_N", operands + 1), ("CALL_FUNCTION", operands)]
+        rotation = {1: "ROT_TWO", 2: "ROT_THREE"}[operands]  # torch 2.6's Dynamo cannot trace ROT_N
+        steps += [(rotation, UNSET), ("CALL_FUNCTION", operands)]
     else:
         steps += [("SWAP", depth) for depth in range(operands + 1, 1, -1)]
         steps += [("PRECALL", operands - 1)] if _VERSION == (3, 11) else []
