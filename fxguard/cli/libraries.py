@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import difflib
-import functools
 import importlib
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +13,7 @@ from torch import nn
 
 from ..core import tree
 from ..errors import UsageError, describe
+from ..run import settings
 
 #: What each name that people give an axis stands for among a model's own. The first that the model has counts.
 _MEANINGS = {
@@ -130,7 +127,8 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot get the configuration of {name!r}: {describe(error)}") from error
     cls = getattr(transformers, (config.architectures or [""])[0], None)
-    with _default_dtype(_dtype_in(config)):
+    with settings.restored():
+        torch.set_default_dtype(_dtype_in(config))
         model = cls(config) if cls else transformers.AutoModel.from_config(config)
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     side = getattr(vision, "image_size", 224)
@@ -165,62 +163,6 @@ def _dtype_in(config: Any) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UsageError(f"a model cannot be built in {named!r}: pass a type such as --arg dtype=float32")
     return dtype
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-def as_its_library_reads(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
-    """The weights under the model's own keys. transformers renames and joins some as it loads one of its models.
-
-    All other weights, and any that the library cannot use, are given back as they are.
-    """
-    transformers = sys.modules.get("transformers")
-    if transformers is None:
-        return state
-    if isinstance(model, transformers.PreTrainedModel):
-        return _read_by_transformers(transformers, model, state)
-    for name, child in model.named_children():
-        inside = {key.removeprefix(f"{name}."): value for key, value in state.items() if key.startswith(f"{name}.")}
-        if inside and not child.state_dict().keys() <= inside.keys():
-            others = {key: value for key, value in state.items() if not key.startswith(f"{name}.")}
-            state = others | {f"{name}.{key}": value for key, value in as_its_library_reads(child, inside).items()}
-    return state
-
-
-def _read_by_transformers(transformers: Any, model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    types = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
-    try:
-        with _quiet(transformers.logging):
-            twin, outcome = type(model).from_pretrained(
-                None, config=copy.deepcopy(model.config), state_dict=dict(state), output_loading_info=True,
-                dtype=functools.reduce(torch.promote_types, types),  # the configuration's may be coarser
-            )  # fmt: skip
-    except Exception:  # such as a shape that differs, which loading them as they are will name
-        return state
-    read = {name: value for name, value in twin.state_dict().items() if name not in outcome["missing_keys"]}
-    return read | {name: state.get(name) for name in outcome["unexpected_keys"]}
-
-
-@contextlib.contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """transformers would print a table of the keys that do not match, and say that it has made those weights up."""
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()
 
 
 SOURCES = {"torchvision": _torchvision, "timm": _timm, "hf": _transformers}

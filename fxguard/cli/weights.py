@@ -14,7 +14,7 @@ from torch import nn
 from ..core import private
 from ..errors import UsageError, describe
 from ..report import words
-from . import checkpoint, libraries, shards
+from . import checkpoint, pretrained, shards
 
 #: What torch.compile and the parallel wrappers put before the keys of what they wrap, at any depth.
 _WRAPPED = re.compile(r"(?<![^.])(_orig_mod|module)\.")
@@ -42,7 +42,7 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
         raise UsageError(f"{path!r} holds {kind}, and no state dict: {checkpoint.SAVE_THE_WEIGHTS}")
     match = _chosen(matches, wanted, path, key)
     if not wanted.keys() <= _with_tied(match.state, wanted).keys():
-        match = match._replace(state=libraries.as_its_library_reads(model, match.state))
+        match = match._replace(state=pretrained.as_its_library_reads(model, match.state))
     children = {name.partition(".")[0] for name in wanted}
     is_the_models = bool(match.state.keys() & wanted.keys())
     foreign = [name for name in match.state if is_the_models and _belongs_elsewhere(name, children)]
