@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import multiprocessing.queues
+import io
+import math
 import queue
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
 from ..errors import UsageError
-from ..run.copier import Copier
+from ..run import channels
+from ..run.copier import CONTAINERS, Copier
+from ..run.weights import Weights
 
-_MOST_ITEMS = 1000  # a longer container holds data, and its items are shared
-_USED_UP = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
+_MOST_ITEMS = 1000  # a longer container holds data, and not the parts of a data set
 _ADVICE = "Pass one batch as the example, and the sizes as batch, such as batch=range(1, 65)"
 
 
@@ -26,46 +27,78 @@ class Unreadable(UsageError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"the loader's batch sizes cannot be known: {reason}. {_ADVICE}")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unreadable, (self.reason,)
 
 
 class Parts(NamedTuple):
     dataset: Any
     collate: Any
+    sampler: Any  # of batches
     bound: Callable[[], contextlib.AbstractContextManager[None]]  # binds the globals that they use to copies
 
 
-def own_parts(loader: Any) -> Parts:
-    """With their own random numbers, cursors and caches."""
-    copier = _SharingData(lambda tensor: tensor)
+def parts_for_a_child(loader: Any) -> Parts | None:
+    """None if they would not work in a forked process. Raises Unreadable if reading them would use something up."""
+    copier = _ForAChild()
     dataset = copier.copy(loader.dataset)
-    if isinstance(dataset, IterableDataset) and _shares_what_is_used_up(copier):
+    if isinstance(dataset, IterableDataset) and copier.reaches_what_is_used_up:
         raise Unreadable("its data set draws on something that can be read only once, and the run needs it")
-    return Parts(dataset, copier.copy(loader.collate_fn), copier.names.rebound)
-
-
-@contextlib.contextmanager
-def own_sampler(sampler: Any, dataset: Any) -> Iterator[Any]:
-    copier = Copier(lambda tensor: tensor.detach().clone())
-    copier.share(dataset)
-    twin = copier.copy(sampler)
-    if _shares_what_is_used_up(copier):
+    collate = copier.copy(loader.collate_fn)
+    copier.reaches_what_is_used_up = False
+    sampler = copier.copy(loader.batch_sampler)
+    if copier.reaches_what_is_used_up:
         raise Unreadable("its sampler can be read only once, and the run needs it")
-    with copier.names.rebound():
-        yield twin
+    needs_its_threads = copier.names.uses_threads and not loader.num_workers  # a child would have none of them
+    if needs_its_threads or copier.has_tensors_on_a_device:
+        return None
+    return Parts(dataset, collate, sampler, copier.names.rebound)
 
 
-def _shares_what_is_used_up(copier: Copier) -> bool:
-    return any(isinstance(value, _USED_UP) and copier.is_shared(value) for value in copier.originals())
+def parts_for_this_process(loader: Any, weights: Weights) -> Parts:
+    """Whole copies. Large tensors are lent, so use them inside `weights.guarded`."""
+    copier = _ForThisProcess(weights.substitute)
+    parts = map(copier.copy, (loader.dataset, loader.collate_fn, loader.batch_sampler))
+    return Parts(next(parts), next(parts), next(parts), copier.names.rebound)
 
 
-class _SharingData(Copier):
-    """It copies data sets too, but not the tensors, arrays and long lists in them."""
+class _ForAChild(Copier):
+    """The fork will copy the data and the open files. What leads to another process is still replaced here."""
 
-    too_large = (np.memmap,)
+    most_data_items = _MOST_ITEMS
+
+    def __init__(self) -> None:
+        super().__init__(self._note)
+        self.has_tensors_on_a_device = self.reaches_what_is_used_up = False
+
+    def _note(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.has_tensors_on_a_device |= tensor.device.type != "cpu"
+        return tensor
 
     def _convert(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value
-        if type(value) in (list, tuple, dict, set, deque) and len(value) > _MOST_ITEMS:
-            return copy.copy(value)
-        return super()._convert(value)
+        is_data = type(value) is np.ndarray or (type(value) in CONTAINERS and len(value) > _MOST_ITEMS)
+        return value if is_data else super()._convert(value)
+
+    def _array(self, array: Any) -> Any:
+        return array
+
+    def _channel(self, value: Any) -> Any:
+        is_queue = isinstance(value, queue.Queue) or type(value).__module__ in channels.QUEUES
+        is_file = isinstance(value, io.IOBase)
+        self.reaches_what_is_used_up |= is_queue or (is_file and not value.closed and not value.seekable())
+        return value if is_file or type(value).__module__ == "sqlite3" else super()._channel(value)
+
+    def _in_place_of(self, value: Any) -> Any:
+        self.reaches_what_is_used_up |= isinstance(value, Iterator)
+        return value
+
+
+class _ForThisProcess(Copier):
+    most_data_items = math.inf
+    most_data_bytes = 2**31
+
+    def _channel(self, value: Any) -> Any:
+        """A data set only reads its database."""
+        return value if type(value).__module__ == "sqlite3" else super()._channel(value)

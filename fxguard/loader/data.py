@@ -22,10 +22,12 @@ from ..run.program import progress
 from ..sizes import SizeSet
 from . import order as orders
 from . import stream
-from .copies import Unreadable, own_parts
+from .child import Tell
+from .copies import Parts, Unreadable
 from .extremes import Entry, Extremes, Shapes
 from .order import Batch, Order
-from .samples import LoaderRaised, Samples
+from .reader import read_once
+from .samples import Fetcher, LoaderRaised, Samples
 
 _MOST_REASONS = 3
 _SHOWN_EVERY = 100  # samples
@@ -72,18 +74,19 @@ class Data:
 
 def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
     """For a loader that is not the example too."""
-    if _is_stream(loader):
-        data = _read_stream(loader, None, policy, clock)
-        if data.broken:  # the sizes after it are unknown
-            raise data.broken[0][1]
-        return data.order
     with clock.keeping_back(1 - policy.reading_time_share):
-        return orders.of_indices(loader, None, policy, clock)
+        if not _is_stream(loader):
+            return read_once(loader, lambda parts, _: orders.of_indices(loader, parts, None, policy, clock))
+        data = _read_stream(loader, None, policy, clock)
+    if data.broken:  # the sizes after it are unknown
+        raise data.broken[0][1]
+    return data.order
 
 
 def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
     """Call this inside `sandbox.isolated`. Only the first `most_batches` of an epoch count."""
-    data = (_read_stream if _is_stream(loader) else _read_indexed)(loader, most_batches, policy, clock)
+    with clock.keeping_back(1 - policy.reading_time_share):
+        data = (_read_stream if _is_stream(loader) else _read_indexed)(loader, most_batches, policy, clock)
     if not data.pool and loader.num_workers and loader.worker_init_fn:
         raise UsageError(
             f"{data.broken[0][1]}. If only worker_init_fn makes the samples readable, pass one batch as the example, "
@@ -96,6 +99,7 @@ def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) ->
         sizes = SizeSet(range(1, data.order.sizes.last + 1))
         population = data.pool if _is_stream(loader) else data.order.population  # a stream's other samples are gone
         data = replace(data, order=Order(sizes, population=population, is_free=True, doubt=doubt))
+    data.samples.connect(loader)
     return data
 
 
@@ -106,25 +110,37 @@ def _is_stream(loader: Any) -> bool:
 
 
 def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
-    samples, extremes = Samples(own_parts(loader)), Extremes(policy.small_batch)
+    """Each stage has its own copy of the data set, since `__getitem__` may change a sample in place."""
+    order = read_once(loader, lambda parts, _: orders.of_indices(loader, parts, most_batches, policy, clock))
+    chosen, samples = _spread_over(order.population, policy.read_samples), Samples()
+    if getattr(loader.dataset, "__getitems__", None):
+        first = chosen[:_ALWAYS_READ]
+        samples.makes_batches = read_once(loader, lambda parts, _: Fetcher(parts, samples).makes_batches(first))
+
+    def survey(parts: Parts, tell: Tell) -> Data:
+        return _survey_indexed(Fetcher(parts, replace(samples, kept={})), order, chosen, tell, policy, clock)
+
+    with _progress(len(chosen)) as show:
+        return read_once(loader, survey, show)
+
+
+def _survey_indexed(
+    fetcher: Fetcher, order: Order, chosen: list[Any], tell: Tell, policy: Policy, clock: Clock
+) -> Data:
+    samples, extremes = fetcher.samples, Extremes(policy.small_batch)
     broken = []
-    with clock.keeping_back(1 - policy.reading_time_share):
-        order = orders.of_indices(loader, most_batches, policy, clock)
-        chosen = _spread_over(order.population, policy.read_samples)
-        settings.seed()
-        with _progress(len(chosen)) as show, samples.parts.bound():
-            samples.learn_how_it_fetches(chosen[:_ALWAYS_READ])
-            for count, index in enumerate(chosen, 1):
-                try:
-                    sample = samples.read(index)
-                except LoaderRaised as error:
-                    broken.append(((index,), error))
-                else:
-                    if extremes.add(index, sample, samples.alone(sample)):
-                        samples.kept = {i: samples.kept.get(i, sample) for i in extremes.held()}
-                show(count)
-                if _is_enough(count, extremes, policy, clock):
-                    break
+    settings.seed()
+    for count, index in enumerate(chosen, 1):
+        try:
+            sample = fetcher.read(index)
+        except LoaderRaised as error:
+            broken.append(((index,), error))
+        else:
+            if extremes.add(index, sample, fetcher.alone(sample)):
+                samples.kept = {i: samples.kept.get(i, sample) for i in extremes.held()}
+        tell(count)
+        if _is_enough(count, extremes, policy, clock):
+            break
     data = Data(order, samples, count, len(order.population), broken=broken[: policy.most_picks])
     return _with_picks(data, extremes, extremes.ordinary(), policy)
 
@@ -141,35 +157,43 @@ def _is_enough(count: int, extremes: Extremes, policy: Policy, clock: Clock) -> 
 
 
 def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
+    def survey(parts: Parts, tell: Tell) -> Data:
+        return _survey_stream(loader, parts, most_batches, tell, policy, clock)
+
+    with _progress(None) as show:
+        return read_once(loader, survey, show)
+
+
+def _survey_stream(loader: Any, parts: Parts, most: int | None, tell: Tell, policy: Policy, clock: Clock) -> Data:
     """A stream's samples are numbered as they arrive. Those of each batch that may be needed are kept."""
-    parts = own_parts(loader)
-    samples, extremes = Samples(parts), Extremes(policy.small_batch)
+    samples, extremes = Samples(is_stream=True), Extremes(policy.small_batch)
+    fetcher = Fetcher(parts, samples)
     batches: list[range] = []
     kept: list[range] = []
     broken: list[tuple[tuple[Any, ...], LoaderRaised]] = []
     count, has_ended = 0, True
     settings.seed()
-    with clock.keeping_back(1 - policy.reading_time_share), _progress(None) as show, parts.bound():
+    with contextlib.closing(stream.batches_of(loader, parts.dataset)) as arriving:
         try:
-            for batch in itertools.islice(stream.batches_of(loader, parts.dataset), most_batches):
+            for batch in itertools.islice(arriving, most):
                 indices = range(count, count + len(batch))
                 is_first = count < policy.pool_samples or len(batch) not in map(len, kept)
                 batches.append(indices)
                 count += len(batch)
                 is_extreme = [
-                    extremes.add(i, sample, samples.alone(sample)) for i, sample in zip(indices, batch, strict=True)
+                    extremes.add(i, sample, fetcher.alone(sample)) for i, sample in zip(indices, batch, strict=True)
                 ]
                 if is_first or any(is_extreme):
                     samples.kept.update(zip(indices, batch, strict=True))
                     kept = _still_needed([*kept, indices], extremes, samples, policy)
-                show(count)
+                tell(count)
                 if _is_enough(count, extremes, policy, clock):
                     has_ended = False
                     break
         except LoaderRaised as error:
             broken.append(((count,), error))
     if not batches:
-        raise broken[0][1] if broken else orders.empty(loader)
+        raise broken[0][1] if broken else orders.empty(loader, parts)
     order = Order(SizeSet(map(len, batches)), runs_of(map(len, batches)), batches=kept, population=range(count))
     if not has_ended and loader.drop_last:
         order = replace(order, runs=())

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from ..core import tree
 from ..core.policy import Policy
@@ -61,7 +60,7 @@ class Varying:
     @cached_property
     def at_hand(self) -> Array:
         """The rows of the samples that can be had again. Extreme ones, which have their own runs, come last."""
-        is_stream = isinstance(self.data.samples.dataset, IterableDataset)
+        is_stream = self.data.samples.is_stream
         suspects = {pick.suspects[0] for pick in self.data.picks}
         rows = [row for row, index in enumerate(self.samples) if not is_stream or index in self.data.samples.kept]
         return np.array(sorted(rows, key=lambda row: self.samples[row] in suspects))

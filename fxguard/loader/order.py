@@ -15,7 +15,8 @@ from ..core.policy import Policy
 from ..errors import UsageError, describe
 from ..run import settings
 from ..sizes import SizeSet
-from .copies import Unreadable, own_sampler
+from .child import raise_if_forked
+from .copies import Parts, Unreadable
 
 Batch = Sequence[Any]  # the indices of its samples
 _ALWAYS_READ = 1000  # batches, however late it is
@@ -36,8 +37,8 @@ def is_loader(value: Any) -> bool:
     return hasattr(value, "batch_sampler") and hasattr(value, "dataset")
 
 
-def empty(loader: Any) -> UsageError:
-    count = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+def empty(loader: Any, parts: Parts) -> UsageError:
+    count = len(parts.dataset) if isinstance(parts.dataset, Sized) else None
     if count and loader.drop_last and count < (loader.batch_size or 0):
         return UsageError(
             f"the loader is empty: drop_last=True drops all of its {count} samples, since batch_size is "
@@ -46,17 +47,17 @@ def empty(loader: Any) -> UsageError:
     return UsageError("the loader is empty: pass one that yields at least one batch")
 
 
-def of_indices(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
+def of_indices(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
     """For a data set that is indexed. Only the first `most_batches` of each epoch count."""
-    sampler = loader.batch_sampler
+    sampler = parts.sampler
     is_stock = type(sampler) is data.BatchSampler and isinstance(sampler.sampler, Sized)
     is_whole = is_stock and not (most_batches and most_batches < len(sampler))
-    population = _shuffled(sampler, len(loader.dataset) if isinstance(loader.dataset, Sized) else 0)
+    population = _shuffled(sampler, len(parts.dataset) if isinstance(parts.dataset, Sized) else 0)
     if is_whole and (population is not None or type(sampler.sampler) is data.SequentialSampler):
-        return _of_epoch(_epoch(loader), population)
-    order = _drawn(loader, most_batches, policy, clock)
+        return _of_epoch(_epoch(loader, parts), population)
+    order = _drawn(loader, parts, most_batches, policy, clock)
     if is_whole:  # a sampler's length may be an estimate, so it counts only where the draws agree or fall short of it
-        epoch = _epoch(loader)
+        epoch = _epoch(loader, parts)
         if order.runs == epoch.runs or epoch.dataset_size >= policy.sampled_indices:
             order = replace(order, sizes=SizeSet(epoch.steps), runs=epoch.runs, epoch=epoch, doubt="")
     return order if population is None else replace(order, population=population, is_free=True)
@@ -71,10 +72,10 @@ def _of_epoch(epoch: Epoch, shuffled: Sequence[Any] | None) -> Order:
     return replace(order, batches=batches, population=range(count))
 
 
-def _epoch(loader: Any) -> Epoch:
-    sampler = loader.batch_sampler
+def _epoch(loader: Any, parts: Parts) -> Epoch:
+    sampler = parts.sampler
     if not len(sampler):
-        raise empty(loader)
+        raise empty(loader, parts)
     return Epoch(len(sampler.sampler), sampler.batch_size, sampler.drop_last)
 
 
@@ -91,20 +92,19 @@ def _shuffled(sampler: Any, count: int) -> Sequence[Any] | None:
     return range(len(sampler.data_source)) if isinstance(sampler, data.RandomSampler) else None
 
 
-def _drawn(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
-    """Let a copy of the batch sampler run for some epochs."""
+def _drawn(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
+    """Let the copy of the batch sampler run for some epochs."""
     epochs: list[list[Batch]] = []
     left, has_ended = policy.sampled_indices, True
-    with own_sampler(loader.batch_sampler, loader.dataset) as sampler:
-        while len(epochs) < policy.sampled_epochs and left > 0 and has_ended:
-            batches, has_ended = _one_epoch(sampler, len(epochs), most_batches, left, clock)
-            if not batches or (epochs and not has_ended):  # it may serve for one epoch alone
-                has_ended = True
-                break
-            epochs.append(batches)
-            left -= sum(map(len, batches))
+    while len(epochs) < policy.sampled_epochs and left > 0 and has_ended:
+        batches, has_ended = _one_epoch(parts.sampler, len(epochs), most_batches, left, clock)
+        if not batches or (epochs and not has_ended):  # it may serve for one epoch alone
+            has_ended = True
+            break
+        epochs.append(batches)
+        left -= sum(map(len, batches))
     if not epochs:
-        raise empty(loader)
+        raise empty(loader, parts)
     lengths = [[len(batch) for batch in batches] for batches in epochs]
     seen = SizeSet(itertools.chain(*lengths))
     everything = list(itertools.chain(*epochs))
@@ -137,6 +137,7 @@ def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock:
             if indices <= 0 or (clock.left <= 0 and len(batches) > _ALWAYS_READ):
                 return batches, False
     except Exception as error:
+        raise_if_forked(error)
         raise Unreadable(f"its sampler raises {describe(error)}") from error
     return batches, True
 

@@ -7,6 +7,7 @@ import copy
 import numbers
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,80 +17,102 @@ from ..core import tree
 from ..errors import UsageError, describe
 from ..run import machine, settings
 from ..run.locate import raised_at
+from .child import raise_if_forked
 from .copies import Parts
+from .reader import Reader
 
 
 class LoaderRaised(UsageError):
     """The data set or the collate function raised."""
 
-    def __init__(self, doing: str, error: Exception) -> None:
+    def __init__(self, doing: str, error: BaseException) -> None:
         super().__init__(f"the loader raises in {doing}: {describe(error)}")
         self.location = raised_at(error)
-        self.text, self.error_type = f"{describe(error)} (in {doing})", type(error)
+        self.text = f"{describe(error)} (in {doing})"
+        self.error_type = next(kind for kind in type(error).__mro__ if "<locals>" not in kind.__qualname__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoaderRaised.__new__, (LoaderRaised, *self.args), vars(self)
 
 
+@dataclass
 class Samples:
-    def __init__(self, parts: Parts) -> None:
-        """A stream's samples cannot be read again, so they must have been kept."""
-        self.parts, self.dataset, self.collate = parts, parts.dataset, parts.collate
-        self.kept: dict[Any, Any] = {}  # a random transform would give another sample next time
-        self._makes_batches = False  # `__getitems__` returns a whole batch, and not a list of samples
+    """What reading has learnt of a loader's samples, and a way to make batches of them."""
 
-    def learn_how_it_fetches(self, indices: Sequence[Any]) -> None:
-        """See what `__getitems__` gives for the first two of these samples that can be read, if the data set has it."""
-        if not getattr(self.dataset, "__getitems__", None):
-            return
+    is_stream: bool = False  # its samples cannot be read again, so they must have been kept
+    makes_batches: bool = False  # `__getitems__` returns a whole batch, and not a list of samples
+    kept: dict[Any, Any] = field(default_factory=dict)  # a random transform would give another sample next time
+    reader: Reader | None = None
+
+    def connect(self, loader: Any) -> None:
+        """Batches come from a fresh copy of the data set, since reading may have changed a sample in place."""
+        self.reader = Reader(loader, lambda parts, _: Fetcher(parts, self).batch)
+
+    def batch(self, indices: Sequence[Any]) -> Any:
+        """The same each time."""
+        assert self.reader is not None
+        return self.reader.call(indices)
+
+
+class Fetcher:
+    """Calls the data set and the collate function. It lives in a `Reader`."""
+
+    def __init__(self, parts: Parts, samples: Samples) -> None:
+        self.dataset, self.collate, self.samples = parts.dataset, parts.collate, samples
+
+    def makes_batches(self, indices: Sequence[Any]) -> bool:
+        """See what `__getitems__` gives for the first two of these samples that can be read."""
         readable = []
         for index in indices:
             with contextlib.suppress(LoaderRaised):
                 if not _is_list_of(self._get_items([index]), 1):
-                    self._makes_batches = True
-                    return
+                    return True
                 readable.append(index)
             if len(readable) == 2:  # a list of one may also be a batch with one part
                 with contextlib.suppress(LoaderRaised):
-                    self._makes_batches = not _is_list_of(self._get_items(readable), 2)
-                return
+                    return not _is_list_of(self._get_items(readable), 2)
+                break
+        return False
 
     def _get_items(self, indices: Sequence[Any]) -> Any:
         what = f"sample {indices[0]}" if len(indices) == 1 else f"a batch of {len(indices)}"
-        with _blaming_the_loader(f"reading {what}"):
+        with blaming_the_loader(f"reading {what}"):
             return self.dataset.__getitems__(list(indices))
 
     def read(self, index: Any) -> Any:
         """One sample. From a data set that makes whole batches, it is such a batch of one."""
         if getattr(self.dataset, "__getitems__", None):
             fetched = self._get_items([index])
-            return fetched if self._makes_batches else fetched[0]
-        with _blaming_the_loader(f"reading sample {index}"):
+            return fetched if self.samples.makes_batches else fetched[0]
+        with blaming_the_loader(f"reading sample {index}"):
             return self.dataset[index]
 
     def alone(self, sample: Any) -> Any:
         """A batch of this one sample, to be measured; None if the collate function raises."""
         own = tree.map_leaves(_own, sample)
         try:
-            return self.collate(own if self._makes_batches else [own])
-        except Exception:
+            with blaming_the_loader("collating one sample"):
+                return self.collate(own if self.samples.makes_batches else [own])
+        except LoaderRaised:
             return None
 
     def batch(self, indices: Sequence[Any]) -> Any:
-        """The same each time."""
-        with settings.generators_restored(), self.parts.bound():
+        with settings.generators_restored():
             fetched = tree.map_leaves(_own, self._fetch(indices))
             settings.seed(len(indices))
-            with _blaming_the_loader(f"collating a batch of {len(indices)}"):
+            with blaming_the_loader(f"collating a batch of {len(indices)}"):
                 return self.collate(fetched)
 
     def _fetch(self, indices: Sequence[Any]) -> Any:
         """What torch would give the collate function."""
-        if self._makes_batches:
+        if self.samples.makes_batches:
             settings.seed(_seed_for(list(indices)))
             return self._whole_batch(indices)
         for index in indices:
-            if index not in self.kept:
+            if index not in self.samples.kept:
                 settings.seed(_seed_for(index))
-                self.kept[index] = self.read(index)
-        return [self.kept[index] for index in indices]
+                self.samples.kept[index] = self.read(index)
+        return [self.samples.kept[index] for index in indices]
 
     def _whole_batch(self, indices: Sequence[Any]) -> Any:
         """Our batches repeat samples and leave their order, which a store such as HDF5 refuses.
@@ -119,11 +142,12 @@ def _arranged(node: Any, count: int, rows: list[int]) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming_the_loader(doing: str) -> Iterator[None]:
+def blaming_the_loader(doing: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        machine.raise_if_machines(error)
+    except machine.FAILURES as error:
+        raise_if_forked(error)
+        machine.raise_unless_users(error)
         raise LoaderRaised(doing, error) from error
 
 

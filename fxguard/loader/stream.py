@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch.utils.data import DataLoader
 
 from ..core import tree
 from ..run import machine
+from .child import raise_if_forked
 from .samples import LoaderRaised
 
 
-def batches_of(loader: Any, own_dataset: Any) -> Iterator[list[Any]]:
+def batches_of(loader: Any, own_dataset: Any) -> Generator[list[Any], None, None]:
     """Each batch as a list of its samples."""
     workers = loader.num_workers
     twin = DataLoader(
@@ -34,8 +35,9 @@ def batches_of(loader: Any, own_dataset: Any) -> Iterator[list[Any]]:
             samples = pickle.loads(batch) if workers else batch
             count += len(samples)
             yield samples
-    except Exception as error:
-        machine.raise_if_machines(error)
+    except machine.FAILURES as error:
+        raise_if_forked(error)
+        machine.raise_unless_users(error)
         raise LoaderRaised(f"reading the batch after {count} samples", error) from error
 
 

@@ -1,11 +1,13 @@
 """Copy all the state that a run of a model can reach.
 
 `copy.deepcopy` will not do: it leaves closures and hooks pointing at the original, lets `__getstate__` drop state,
-doubles the weights, and gives up at the first lock or open file. Here what cannot be copied is shared, and named.
+doubles the weights, and gives up at the first lock or open file. Here an iterator that cannot be copied is withheld,
+and any other such object is shared, and named.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -14,7 +16,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,14 +24,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from .. import confine
+from ..confine.logs import TRACKERS
 from ..core import private
 from ..emit.clone import slots_of
 from ..emit.hooks import cell_values, copy_function
 from ..emit.patch import RepairedMethod
 from ..emit.plain import plain_class, plain_state
 from ..emit.views import BufferView, NormParameters
+from . import channels
 from .names import Names, is_cached_function, is_library, is_library_function, variable
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
@@ -40,15 +45,18 @@ _CONSTANTS = (
 # Instances of the classes in these packages are machinery, not state, and are often compared by identity.
 _MACHINERY = (
     "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
-    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph", "triton",
+    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph", "triton", "pyarrow",
+    "multiprocessing.synchronize", *TRACKERS,
 )  # fmt: skip
 # These drive a whole job, with its loaders, loggers and optimizers. A step is given a quiet stand-in for its own.
-_TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer", "transformers.trainer", "accelerate.accelerator")
-# Another thread or process is at the other end of these, and would never hear from a copy.
-_CHANNELS = ("queue", "multiprocessing", "asyncio")
+_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer", "transformers.trainer")
+_DATA = ("torch.utils.data.dataset", "torch.utils.data.dataloader", "datasets.arrow_dataset")
 _LARGE_ARRAY = 2**26  # bytes
+CONTAINERS = (list, tuple, dict, set, deque)
 _MAPPINGS = (OrderedDict, defaultdict, dict)
 _TABLES = frozenset({OrderedDict, dict, set})
+
+Substitute = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _NotCopied(Exception):
@@ -56,11 +64,15 @@ class _NotCopied(Exception):
 
 
 class Copier:
-    too_large: tuple[type, ...] = (Dataset, DataLoader, np.memmap)
+    # A step reaches a data set mostly to ask for its length, so little is spent on copying one.
+    most_data_items: float = 64  # of a container in a data set; a longer one's items are shared
+    most_data_bytes = 2**24  # of an array there; a larger one is lent, and cannot be written to
 
-    def __init__(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """`substitute` gives each tensor's stand-in."""
-        self.substitute = substitute
+    def __init__(self, substitute: Substitute, substitute_data: Substitute | None = None) -> None:
+        """`substitute` gives each tensor's stand-in, unless `substitute_data` is given for those in data sets."""
+        self.substitute, self.substitute_data = substitute, substitute_data or substitute
+        self.is_real = True  # False for a run on fake tensors
+        self.is_in_data = self.has_lent_arrays = False
         self.shared: list[str] = []  # the objects with state that could not be copied
         self.names = Names(self.named, self.shared)
         self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
@@ -79,9 +91,14 @@ class Copier:
         """Leave this object as it is, with all that it holds."""
         self._keep(value, value)
 
-    def is_shared(self, value: Any) -> bool:
-        """Whether this is an object of the caller's that the copy holds too."""
-        return id(value) in self._memo and self._memo[id(value)][1] is value
+    def replace(self, value: Any, stand_in: Any) -> None:
+        """Give this in place of the object from now on."""
+        self._keep(value, stand_in)
+
+    def later(self, value: Any, name: str) -> Any:
+        """A copy of a value that the run asks for while it is under way. The copying is no part of its step."""
+        with private.unseen():
+            return self.named(value, name)
 
     def shared_ids(self) -> set[int]:
         return {key for key, (original, result) in self._memo.items() if result is original}
@@ -109,9 +126,23 @@ class Copier:
             try:
                 self._keep(value, self._convert(value))
             except (_NotCopied, RecursionError):
-                self._keep(value, value)
-                self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")
+                self._keep(value, self._in_place_of(value))
         return self._memo[id(value)][1]
+
+    def _in_place_of(self, value: Any) -> Any:
+        """For a value that cannot be copied. Any use of an iterator would change it."""
+        if isinstance(value, Iterator):
+            return channels.Withheld(value)
+        self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")
+        return value
+
+    @contextlib.contextmanager
+    def _within(self, is_data: bool) -> Iterator[None]:
+        outer, self.is_in_data = self.is_in_data, is_data
+        try:
+            yield
+        finally:
+            self.is_in_data = outer
 
     def _keep(self, value: Any, result: Any) -> Any:
         self._memo[id(value)] = value, result
@@ -130,6 +161,8 @@ class Copier:
 
     def _convert(self, value: Any) -> Any:
         kind = type(value)
+        if self.is_in_data and kind in CONTAINERS and len(value) > self.most_data_items:
+            return copy.copy(value)
         if kind in _MAPPINGS:
             return self._mapping(value, kind)
         if kind in (list, set):
@@ -140,11 +173,13 @@ class Copier:
             items = [self.copy(item) for item in value]
             return value if all(new is old for new, old in zip(items, value, strict=True)) else kind(items)
         if kind in weakref.ProxyTypes:  # it passes for its target in every test below
-            raise _NotCopied
+            return self._weak_proxy(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, nn.Module):
             return self._module(value)
+        if (stand_in := confine.stand_in_for(value)) is not None:
+            return stand_in
         if isinstance(value, type):
             if not issubclass(value, enum.Enum):
                 self.names.notice_threads(value)
@@ -165,7 +200,7 @@ class Copier:
         return result
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        result = self._keep(tensor, self.substitute(tensor))
+        result = self._keep(tensor, (self.substitute_data if self.is_in_data else self.substitute)(tensor))
         for name, value in list(vars(tensor).items()):
             if name not in vars(result) or result is tensor:  # a subclass may keep its data in an attribute
                 vars(result).setdefault(name, self._item(name, value))
@@ -174,12 +209,23 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         if private.is_scripted(module):
             return _scripted(module)
+        if self.is_in_data:  # such as a transform, or the model itself
+            with self._within(is_data=False):
+                return self._module(module)
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
         vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})
         self._copy_slots(module, result)
         private.forget_compiled_call(result)
+        if isinstance(result, nn.parallel.DistributedDataParallel):  # its reducer is the job's, and waits for all ranks
+            vars(result)["forward"] = result.module.__call__
         return result
+
+    def _weak_proxy(self, proxy: Any) -> Any:
+        try:
+            return weakref.proxy(self.copy(proxy.__repr__.__self__))
+        except (ReferenceError, AttributeError):  # its target is gone, or is a class
+            return proxy
 
     def _weak_reference(self, reference: Any) -> Any:
         target = self.copy(reference())  # the memo keeps it alive
@@ -235,30 +281,48 @@ class Copier:
             return value
         if descends_from(kind, _TRAINERS):
             return value
+        if isinstance(value, private.LOADER_ITERATOR):  # it has workers at its other end
+            raise _NotCopied
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return value
-        if isinstance(value, self.too_large) or _belongs_to(kind, _CHANNELS):
-            raise _NotCopied
         if isinstance(value, np.ndarray):
             return self._array(value)
-        if isinstance(getattr(kind, "__del__", None), FunctionType):  # a copy's would release what the original holds
-            raise _NotCopied
+        if (own := self._channel(value)) is not None:
+            return own
+        if not self.is_in_data and descends_from(kind, _DATA):
+            with self._within(is_data=True):
+                return self._instance(value)
         base: Any = next((base for base in _MAPPINGS if isinstance(value, base)), object)
         try:
-            result = self._keep(value, base.__new__(kind))
+            result = self._keep(value, base.__new__(_without_finaliser(kind)))
         except TypeError:  # part of its state is in C
             return self._rebuilt(value)
         if base is not object:
             self._mapping(value, base, result)
-        self._copy_attributes(value, result)
+        if isinstance(value, DataLoader):
+            vars(result).update(self.copy(private.state_without_workers(value)))
+        else:
+            self._copy_attributes(value, result)
         self.names.add_class(kind)  # last, since the class may keep this very instance
         return result
 
+    def _channel(self, value: Any) -> Any:
+        if self.is_real and channels.is_for_watching(value):
+            raise _NotCopied
+        return channels.own_version(value, self.copy)
+
     def _array(self, array: Any) -> Any:
+        if (mapping := channels.own_mapping(array)) is not None:
+            return mapping
+        if self.is_in_data and array.nbytes > self.most_data_bytes:
+            self.has_lent_arrays = True
+            lent = array.view()
+            lent.flags.writeable = False
+            return lent
         if array.nbytes > _LARGE_ARRAY:
             gc.collect()  # an earlier run's copy may be waiting in a cycle
         result = self._keep(array, array.copy(order="K"))
-        if array.dtype == object:
+        if array.dtype == object and not (self.is_in_data and array.size > self.most_data_items):
             for index in np.ndindex(array.shape):
                 result[index] = self.copy(array[index])
         return result
@@ -278,6 +342,8 @@ class Copier:
 
     def _rebuilt(self, value: Any) -> Any:
         """A copy by the protocol that pickle uses."""
+        if _has_finaliser(type(value)):
+            raise _NotCopied
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:
@@ -300,6 +366,24 @@ class Copier:
         except (TypeError, ValueError, AttributeError, RuntimeError, OSError):
             raise _NotCopied from None
         return result
+
+
+def _has_finaliser(kind: type) -> bool:
+    return isinstance(getattr(kind, "__del__", None), FunctionType)
+
+
+@functools.lru_cache(maxsize=256)
+def _without_finaliser(kind: type) -> type:
+    """The class of a copy. Its `__del__` would release what the original holds."""
+    if not _has_finaliser(kind):
+        return kind
+    body = {
+        "__del__": lambda _: None,
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+    }
+    return type(kind)(kind.__name__, (kind,), body)
 
 
 def _scripted(module: nn.Module) -> nn.Module:

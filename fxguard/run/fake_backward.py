@@ -46,7 +46,7 @@ class _Blaming(Watcher):
         self.location = program.location()
         self.symptom: Symptom | None = None
 
-    def failed(self, error: Exception, in_backward: bool) -> None:
+    def failed(self, error: BaseException, in_backward: bool) -> None:
         if not in_backward or private.is_fake_limitation(error):
             raise NeedsData(f"it cannot run on fake tensors ({describe(error)})")
         message = f"{describe(error)} (in backward)"

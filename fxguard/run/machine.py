@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator
 
 import torch
 
+from .. import confine
+from ..confine import callers
 from ..core import private
 from ..core.clock import OutOfTime
 from ..core.location import Location
@@ -63,6 +66,10 @@ class OwnError(BaseException):
     """fxguard's own code raised. That says nothing about the model either."""
 
 
+class Unanswerable(OwnError):
+    """A run cannot show what the real job would do, as when it may not start a process. The text says why."""
+
+
 _raised: list[list[str]] = []  # for each step that is under way, the texts of the OwnErrors in it
 
 
@@ -81,6 +88,8 @@ def reason(error: BaseException, work: str) -> str:
         return f"time ran out for {work}; raise time_limit"
     if isinstance(error, NoEngine):
         return error.reason()
+    if isinstance(error, Unanswerable):
+        return str(error)
     if isinstance(error, OutOfMemory):
         return f"{work} ran out of memory ({error})"
     if isinstance(error, private.Unavailable):
@@ -109,6 +118,20 @@ def own_errors_raised() -> Iterator[None]:
         texts = _raised.pop()
     if texts:
         raise OwnError(texts[0])
+
+
+#: What ends a step of the user's. Training scripts call `sys.exit` on a NaN loss.
+FAILURES = (Exception, SystemExit)
+
+
+def raise_unless_users(error: BaseException) -> None:
+    """For one of the `FAILURES`: raise what it really means, if that is no failure of the user's code."""
+    if isinstance(error, SystemExit):
+        handlers = callers.signal_handlers()
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error  # the job is being told to stop
+    raise_if_machines(error)
+    confine.refuse_if_caused_here(error)
 
 
 def raise_if_machines(error: BaseException, module: str = "", location: Location | None = None) -> None:

@@ -84,16 +84,25 @@ class Names:
         self._bindings: list[tuple[Any, str, Any, str]] = []  # a dict or an object, a name in it, the copy, a label
         self._watched: list[Any] = []  # classes and functions, to which a run may add attributes
         self._seen: set[tuple[int, str]] = set()
+        self._undoing: contextlib.ExitStack | None = None  # while the names are bound
+        self.shares_a_global = False
 
     @contextlib.contextmanager
     def rebound(self) -> Iterator[None]:
+        """A name that is found meanwhile is bound at once."""
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_undoing", self._undoing)
+            self._undoing = stack
             for holder in self._watched:
                 stack.callback(_remove_additions, holder, set(vars(holder)))
             for holder, name, value, _ in self._bindings:
-                stack.callback(_bind, holder, name, _look_up(holder, name))
-                _bind(holder, name, value)
+                _bind_until(stack, holder, name, value)
             yield
+
+    def add_entries(self, table: dict[Any, Any], label: str) -> None:
+        """For a table of torch's that holds functions of the user's."""
+        for key in list(table):
+            self._add(table, key, False, label)
 
     def variables(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
         for holder, name, _, label in self._bindings:
@@ -156,6 +165,8 @@ class Names:
 
     def _add_attributes(self, holder: Any) -> None:
         self._watched.append(holder)
+        if self._undoing:
+            self._undoing.callback(_remove_additions, holder, set(vars(holder)))
         for name, value in list(vars(holder).items()):
             function = value.fget if isinstance(value, property) else value
             function = function.__func__ if isinstance(function, (staticmethod, classmethod)) else function
@@ -173,10 +184,13 @@ class Names:
         value = _look_up(holder, name)
         copy = value if value is _UNBOUND else self.copy(value, label or name)
         if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
-            if not is_busy:
-                self._bindings.append((holder, name, copy, label or name))
-            else:  # what that thread writes meanwhile would be lost with the copy
+            if is_busy:  # what that thread writes meanwhile would be lost with the copy
                 self.shared.append(f"{name} (a global that another thread uses)")
+                self.shares_a_global = True
+                return
+            self._bindings.append((holder, name, copy, label or name))
+            if self._undoing:
+                _bind_until(self._undoing, holder, name, copy)
 
     def _is_new(self, holder: Any, part: str) -> bool:
         is_new = (id(holder), part) not in self._seen
@@ -207,6 +221,11 @@ def _look_up(holder: Any, name: str) -> Any:
     if isinstance(holder, FunctionType):
         return getattr(holder, name, _UNBOUND)
     return (holder if isinstance(holder, dict) else vars(holder)).get(name, _UNBOUND)
+
+
+def _bind_until(stack: contextlib.ExitStack, holder: Any, name: str, value: Any) -> None:
+    stack.callback(_bind, holder, name, _look_up(holder, name))
+    _bind(holder, name, value)
 
 
 def _bind(holder: Any, name: str, value: Any) -> None:

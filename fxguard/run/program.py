@@ -129,8 +129,9 @@ class Program:
     ) -> Iterator[tuple[nn.Module, Inputs]]:
         """A copy of the model on fake tensors, with the plan's repairs and in the mode under study."""
         copier = Copier(substitute)
+        copier.is_real = False
         model, inputs = self._copy(copier, inputs)
-        with self.placement.redirecting(), sandbox.running(copier), self._ready(model):
+        with self.placement.redirecting(), sandbox.running_on_fakes(copier), self._ready(model):
             yield model, inputs
 
     def execute(self, case: Case, work: Work[T], inputs: Inputs | None = None, is_original: bool = True) -> T:
@@ -159,13 +160,16 @@ class Program:
         raise AssertionError
 
     def _execute_once(self, inputs: Inputs, work: Work[T], weights: Weights) -> T:
-        copier = Copier(weights.substitute)
+        copier = Copier(weights.substitute, weights.substitute_unmoved)
         model, inputs = self._copy(copier, inputs)
         with self.placement.active(), sandbox.running_for_real(copier, weights, self.placement.gpu), self._ready(model):
             return work(model, inputs, weights)
 
     def _copy(self, copier: Copier, inputs: Inputs) -> tuple[nn.Module, Inputs]:
-        return copier.copy(self.model), with_own_objects(inputs, copier)
+        model = copier.copy(self.model)
+        for table in private.global_hook_tables():
+            copier.names.add_entries(table, "a hook for every module")
+        return model, with_own_objects(inputs, copier)
 
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:

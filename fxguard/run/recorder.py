@@ -286,7 +286,7 @@ class Recorder(TorchFunctionMode, Watcher):
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value
 
-    def failed(self, error: Exception, in_backward: bool) -> None:
+    def failed(self, error: BaseException, in_backward: bool) -> None:
         if isinstance(error, PatchError) and self.has_repairs:  # one of ours does not fit where it was put
             raise machine.own_error(error) from error
         frames = [(t.tb_frame, t.tb_lasti, t.tb_lineno) for t in _traceback(error)][::-1]

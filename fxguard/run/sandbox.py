@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
 
+from .. import confine
+from ..confine import logs
 from ..core import private
+from ..errors import UsageError
 from . import collectives, machine, settings
 from .asserts import AssertGuard
-from .copier import Copier, descends_from
+from .copier import Copier
 from .weights import Weights, is_plain
 
 # Generators, warning filters and torch's settings belong to the whole process, so calls in threads take turns.
@@ -24,9 +26,11 @@ _copiers: list[Copier] = []  # of the runs that are under way
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """For a whole call of fxguard: put back the generators and torch's settings, whatever the model does to them."""
+    """For a whole call of fxguard: confine it, and put back the generators and torch's settings afterwards."""
     with (
         _turn,
+        _refusals_raised_as(lambda text: UsageError(f"nothing can be checked, since {text}")),
+        confine.confined(),
         settings.generators_restored(),
         settings.restored(),
         torch.inference_mode(False),
@@ -39,21 +43,40 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running(copier: Copier) -> Iterator[None]:
+def _refusals_raised_as(make: Callable[[str], BaseException]) -> Iterator[None]:
+    try:
+        yield
+    except confine.Refused as refusal:
+        raise make(str(refusal)) from None
+
+
+@contextlib.contextmanager
+def running(copier: Copier) -> Iterator[confine.Room]:
     """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
     _copiers.append(copier)
     try:
         with (
+            _refusals_raised_as(machine.Unanswerable),
+            confine.confined(is_strict=True) as room,
             settings.restored(),
             _eagerly(),
             private.own_parametrization_cache(),
             collectives.answered_alone(),
             copier.names.rebound(),
         ):
-            yield
+            room.lends_arrays = lambda: copier.has_lent_arrays
+            yield room
     finally:
         _copiers.pop().release()
         torch.clear_autocast_cache()  # it would keep this run's weights until the caller's autocast ends
+
+
+@contextlib.contextmanager
+def running_on_fakes(copier: Copier) -> Iterator[None]:
+    """The same for a run whose tensors and sizes are not real, and so must not even be printed."""
+    with running(copier) as room:
+        logs.silence(room)
+        yield
 
 
 def current_copier() -> Copier:
@@ -103,11 +126,6 @@ def reach(roots: dict[str, Any]) -> Reach:
     for name, root in roots.items():
         copier.named(root, name)
     uses_threads = copier.names.uses_threads  # whose writes no guard would see
-    has_loader_iterator = any(map(_is_loader_iterator, copier.originals()))
+    has_loader_iterator = any(issubclass(type(value), private.LOADER_ITERATOR) for value in copier.originals())
     copier.release()
     return Reach(copier.shared, storages if uses_threads else set(), has_loader_iterator)
-
-
-def _is_loader_iterator(value: Any) -> bool:
-    kind: Any = type(value)
-    return descends_from(kind, (DataLoader.__module__,)) and issubclass(kind, Iterator)

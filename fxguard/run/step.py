@@ -26,7 +26,7 @@ class Watcher:
     def after_forward(self, output: Any) -> None:
         backward(output)
 
-    def failed(self, error: Exception, in_backward: bool) -> None:
+    def failed(self, error: BaseException, in_backward: bool) -> None:
         """See the model's error while its frames are alive. To keep it would keep their tensors too."""
 
 
@@ -52,9 +52,9 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
                 output = model(*inputs[0], **inputs[1])
             in_backward = True
             watcher.after_forward(output)
-        except Exception as error:
+        except machine.FAILURES as error:
             watcher.failed(error, in_backward)
-            machine.raise_if_machines(error)
+            machine.raise_unless_users(error)
             return Outcome(error=describe(error))
     return Outcome(output)
 

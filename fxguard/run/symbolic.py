@@ -18,6 +18,7 @@ from ..core.tree import Inputs
 from ..errors import describe
 from ..grid import BATCH_AXIS, Lengths
 from ..sizes import SizeSet
+from . import sandbox
 from .machine import OutOfMemory
 from .program import Program
 from .recorder import NeedsData, Recorder, needing_fakes
@@ -116,6 +117,8 @@ def run_on_fakes(
         return invoker.fakes.like(tensor, program.placement.of_weight(tensor))
 
     with program.faked(substitute, fake) as (model, inputs):
+        if sandbox.current_copier().names.shares_a_global and not program.is_meta:
+            raise NeedsData("it shares a global with another thread, which must get no fake tensor")
         recorder = _FakeRecorder(program, model, case, invoker)
         recorder.symbols, recorder.watch_extensions, recorder.clock = symbols, guarded, program.clock
         try:
@@ -144,7 +147,7 @@ class _FakeRecorder(Recorder):
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.invoker(call, run, args, kwargs)
 
-    def failed(self, error: Exception, in_backward: bool) -> None:
+    def failed(self, error: BaseException, in_backward: bool) -> None:
         if private.is_fake_limitation(error):
             raise NeedsData(describe(error)) from error
         super().failed(error, in_backward)

@@ -53,10 +53,17 @@ class Weights:
 
     def substitute(self, tensor: Tensor) -> Tensor:
         """A tensor with the same values, and its own gradient and version."""
+        return self._substitute(tensor, self.device)
+
+    def substitute_unmoved(self, tensor: Tensor) -> Tensor:
+        """The same on the tensor's own device, for a data set's."""
+        return self._substitute(tensor, None)
+
+    def _substitute(self, tensor: Tensor, device: torch.device | None) -> Tensor:
         if nn.parameter.is_lazy(tensor):
             lazy: Any = type(tensor)
-            return lazy(requires_grad=tensor.requires_grad, device=self.device or tensor.device, dtype=tensor.dtype)
-        data = self._data(tensor.detach())
+            return lazy(requires_grad=tensor.requires_grad, device=device or tensor.device, dtype=tensor.dtype)
+        data = self._data(tensor.detach(), device)
         if isinstance(tensor, nn.Parameter):
             data = nn.Parameter(data, tensor.requires_grad)
         elif tensor.requires_grad and tensor.is_leaf:
@@ -64,10 +71,10 @@ class Weights:
         self._made.append(weakref.ref(data))
         return data
 
-    def _data(self, tensor: Tensor) -> Tensor:
-        if self.device not in (None, tensor.device):
+    def _data(self, tensor: Tensor, device: torch.device | None) -> Tensor:
+        if device not in (None, tensor.device):
             self.copied_bytes += tensor.numel() * tensor.element_size()
-            return tensor.to(self.device)
+            return tensor.to(device)
         if not is_plain(tensor) or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
             return tensor.clone()
         storage, size = private.storage_id(tensor), tensor.untyped_storage().nbytes()
@@ -98,6 +105,8 @@ class Weights:
             if self.lent:
                 stack.enter_context(_WriteGuard(self))
                 stack.enter_context(_ExposureGuard(self))
+            else:  # no guard would watch a tensor that is asked for later
+                self.lends = False
             yield
 
     def is_lent(self, tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
     "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
-    "source", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
+    "source", "confine", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
     "passes", "nn", "__main__", "__init__",
 ]  # fmt: skip
 ANALYSIS = [f"fxguard.{name}" for name in ("source", "run", "sweep", "diagnose", "verify", "report")]

@@ -91,14 +91,18 @@ from .parallel import (
     scatter_with,
 )
 from .process import (
+    ARCHIVE_WRITER,
+    LOADER_ITERATOR,
     PARAMETRIZATION_CACHE,
     PENDING_CUDA_SEED,
     default_device_setting,
+    global_hook_tables,
     may_have_compiled,
     own_parametrization_cache,
     pending_cuda_seed_restored,
     print_options,
+    state_without_workers,
 )
 from .scripts import SCRIPT_OBJECTS, SCRIPT_QUESTIONS, WATCHING_SCRIPTS, is_scripted, tracing, watching_script_functions
-from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unwatched, version
+from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unseen, unwatched, version
 from .tools import exporting, follows_data, in_backward, outside_transforms, uncompiled

@@ -9,8 +9,13 @@ from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader, dataloader
 
 from .features import Feature
+
+#: Where `torch.save` and `torch.export.save` open their file, written as `confine.stand_ins` takes it.
+ARCHIVE_WRITER = "torch._C:PyTorchFileWriter/__init__"
+LOADER_ITERATOR: Any = getattr(dataloader, "_BaseDataLoaderIter", ())
 
 
 def _swap_parametrization_cache(cache: dict[Any, Any]) -> dict[Any, Any]:
@@ -91,3 +96,14 @@ def pending_cuda_seed_restored() -> Iterator[None]:
 def may_have_compiled() -> bool:
     """Whether `torch.compile` may have been used in this process. Asking the compiler would take seconds."""
     return any(name in sys.modules for name in ("torch._dynamo", "torch._inductor"))
+
+
+def state_without_workers(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The attributes of a loader like this one that reads in its own process."""
+    return {**vars(loader), "num_workers": 0, "timeout": 0, "_iterator": None}
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """Those of the hooks that run for every module."""
+    tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
+    return [table for table in tables if isinstance(table, dict)]

@@ -1,0 +1,87 @@
+"""What libraries do in a room, where they open files or connections in compiled code."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ..core import private
+from . import audit, callers
+from .files import Call, is_path, naming, resolved
+from .overlay import LARGEST_COPY
+from .room import Room, inside
+from .stand_ins import Replacement
+
+
+def _with_path(position: int, keyword: str, writes: bool) -> Replacement:
+    """For a function that takes a path, or an open file, at this position or by this keyword."""
+
+    def call(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
+        path = args[position] if position < len(args) else kwargs.get(keyword)
+        if is_path(path) and (not callers.may_really_write() if writes else room.files.has_changes):
+            with naming(room, path):
+                seen = resolved(room, path)
+                place = _place_to_write(room, seen) if writes else room.files.for_reading(seen)
+            if position < len(args):
+                args = (*args[:position], place, *args[position + 1 :])
+            else:
+                kwargs[keyword] = place
+        with inside(room):
+            return original(*args, **kwargs)
+
+    return call
+
+
+def _place_to_write(room: Room, path: str) -> str:
+    return room.files.for_writing(path, keeps_content=False)
+
+
+def _map_array(room: Room, original: Call, cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    """numpy maps a file for writing unless it is told not to. A large one gets private pages in place of a copy."""
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", "r+")
+    if mode in ("r+", "readwrite") and is_path(filename):
+        place = room.files.locate(resolved(room, filename))
+        if os.path.isfile(place) and os.path.getsize(place) > LARGEST_COPY:
+            args, kwargs = ((args[0], "c", *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "mode": "c"})
+    with inside(room):
+        return original(cls, filename, *args, **kwargs)
+
+
+def _connect(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
+    if room.is_strict:
+        room.refuse(audit.DATABASE)
+    with inside(room):
+        return original(*args, **kwargs)
+
+
+def _open_lmdb(room: Room, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Data sets mostly leave it at its defaults, which write to a lock file."""
+    return _connect(room, original, path, *args, **{**kwargs, "readonly": True, "lock": False})
+
+
+REPLACEMENTS: dict[str, Replacement] = {
+    private.ARCHIVE_WRITER: _with_path(1, "", writes=True),  # for whoever holds the real `torch.save`
+    "torch:save": _with_path(1, "f", writes=True),
+    "torch:load": _with_path(0, "f", writes=False),
+    "torch.serialization:save": _with_path(1, "f", writes=True),
+    "torch.serialization:load": _with_path(0, "f", writes=False),
+    "torch.jit:ScriptModule/save": _with_path(1, "f", writes=True),
+    "torch.jit:RecursiveScriptModule/save": _with_path(1, "f", writes=True),
+    "torch.jit:save": _with_path(1, "f", writes=True),
+    "torch.jit:load": _with_path(0, "f", writes=False),
+    "torch.export:load": _with_path(0, "f", writes=False),
+    **{
+        f"{module}:{name}": replacement
+        for module in ("safetensors", "safetensors.torch", "safetensors.numpy")
+        for name, replacement in (
+            ("serialize_file", _with_path(1, "filename", writes=True)),
+            ("safe_open", _with_path(0, "filename", writes=False)),
+        )
+    },
+    "numpy:memmap/__new__": _map_array,
+    "lmdb:open": _open_lmdb,
+    "dbm:open": _connect,
+    "duckdb:connect": _connect,
+    "psycopg:connect": _connect,
+    "psycopg2:connect": _connect,
+}

@@ -1,0 +1,102 @@
+"""What logs and experiment trackers do in a room: nothing."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from . import callers, scratch
+from .files import Call
+from .room import Room, inside
+from .stand_ins import Replacement, replace_method
+
+#: The packages whose objects take nothing in a room, so that a run needs no copy of them.
+TRACKERS = ("torch.utils.tensorboard", "tensorboard", "tensorboardX", "wandb", "mlflow")
+
+
+class Sink:
+    """In place of a tracker's run or the like. It takes any call, and keeps nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        pass
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Sink:
+        return self
+
+    def __getitem__(self, key: Any) -> Sink:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __enter__(self) -> Sink:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def silence(room: Room) -> None:
+    """Also keep the room from printing, for a run whose values are not real."""
+    room.is_silent = True
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "__dict__"):
+            replace_method(stream, "write", _print)
+
+
+def _print(room: Room, original: Call, text: str) -> Any:
+    with inside(room):  # the stream may be the user's own, which also writes to a file
+        return len(text) if room.is_silent else original(text)
+
+
+def _handle(room: Room, original: Call, logger: logging.Logger, record: logging.LogRecord) -> None:
+    if f"{logger.name}.".startswith("fxguard.") and not room.is_silent:
+        original(logger, record)
+
+
+def _set_up_logging(room: Room, original: Call, *args: Any, **kwargs: Any) -> None:
+    """A handler would stay on its logger, and even `logging.info` gives one to a root that has none."""
+    if callers.is_machinery():
+        original(*args, **kwargs)
+
+
+def _take(room: Room, original: Call, *args: Any, **kwargs: Any) -> Sink:
+    return Sink()
+
+
+def _start_wandb(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
+    """A script reads its settings back from the run. But even a disabled run stays in the process."""
+    if scratch.process_folder is None:
+        return Sink()
+    with inside(room):
+        return original(*args, **{**kwargs, "mode": "disabled"})
+
+
+_WRITING = r"add_\w+|flush|close|_get_file_writer"
+_OF_A_RUN = r"_?log|log_\w+|finish|save|alert|(un)?watch|define_metric|(use|link|upsert|finish)_(artifact|model)"
+_OF_MLFLOW = r"(log|set|delete|create|register|update)_\w+|(start|end)_run|autolog"
+
+REPLACEMENTS: dict[str, Replacement] = {
+    "logging:Logger/handle": _handle,
+    "logging:Logger/addHandler|removeHandler|setLevel": _set_up_logging,
+    "logging:basicConfig": _set_up_logging,
+    f"torch.utils.tensorboard.writer:SummaryWriter/{_WRITING}": _take,
+    f"tensorboardX.writer:SummaryWriter/{_WRITING}": _take,
+    f"wandb:{_OF_A_RUN}|login": _take,
+    "wandb:init": _start_wandb,
+    f"wandb.sdk.wandb_run:Run/{_OF_A_RUN}|_summary_update_callback|_config_callback": _take,
+    f"mlflow:{_OF_MLFLOW}": _take,
+    f"mlflow.tracking.fluent:{_OF_MLFLOW}": _take,
+    f"mlflow.tracking.client:MlflowClient/{_OF_MLFLOW}": _take,
+    "mlflow.models.model:Model/log": _take,
+}

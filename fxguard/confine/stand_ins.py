@@ -1,0 +1,180 @@
+"""Put stand-ins in place of functions, for as long as any room is open."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.abc
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import BuiltinFunctionType, MethodType
+from typing import Any
+
+from .room import current, suspended
+
+#: It is called with the room, the original function and the call's arguments. Confinement is suspended meanwhile.
+Replacement = Callable[..., Any]
+
+_ABSENT = object()
+
+
+class StandIn:
+    """Calls the original, unless the calling thread is in a room. A module that is imported meanwhile may keep it."""
+
+    def __init__(self, original: Any, replacement: Replacement) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.original, self.replacement = original, replacement
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        room = current()
+        if room is None:
+            return self.original(*args, **kwargs)
+        with suspended():
+            return self.replacement(room, self.original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = hasattr(type(self.original), "__get__") and not isinstance(self.original, MethodType)
+        return MethodType(self, instance) if is_method and instance is not None else self
+
+    def __eq__(self, other: object) -> bool:
+        """So that `os.stat in os.supports_dir_fd` holds."""
+        return other is self or bool(other == self.original)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __reduce__(self) -> str:
+        return str(getattr(self.original, "__qualname__", ""))
+
+
+class _Installation(importlib.abc.MetaPathFinder):
+    """The stand-ins that are in place. As a finder, it adds those of a module that is imported later."""
+
+    def __init__(self, replacements: Mapping[str, Replacement]) -> None:
+        self.users = 0
+        self.by_module: dict[str, dict[str, Replacement]] = {}
+        for place, replacement in replacements.items():
+            module, _, names = place.partition(":")
+            self.by_module.setdefault(module, {})[names] = replacement
+        self.by_original: dict[int, StandIn] = {}
+        self.replaced: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, its value before, and ours
+
+    def begin(self, early_binders: Sequence[str]) -> None:
+        for module in self.by_module.keys() & sys.modules.keys():
+            self.replace_in(module)
+        for module, _, path in (place.partition(":") for place in early_binders):
+            owner = _follow(sys.modules.get(module), path)
+            for name, value in list(vars(owner).items()) if owner else ():
+                if stand_in := self.by_original.get(id(getattr(value, "__func__", value))):
+                    self.put(owner, name, stand_in)
+        sys.meta_path.insert(0, self)
+
+    def end(self) -> None:
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(self)
+        for owner, name, before, ours in reversed(self.replaced):
+            if vars(owner).get(name) is not ours:  # someone else has replaced it since
+                continue
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+    def replace_in(self, module: str) -> None:
+        for names, replacement in self.by_module[module].items():
+            path, _, pattern = names.rpartition("/")
+            owner = _follow(sys.modules.get(module), path)
+            for name in filter(re.compile(pattern).fullmatch, list(vars(owner)) if owner else ()):
+                self.replace(owner, name, replacement)
+
+    def replace(self, owner: Any, name: str, replacement: Replacement) -> None:
+        held = vars(owner).get(name)
+        if isinstance(held, (StandIn, property)) or not callable(original := getattr(owner, name, None)):
+            return
+        stand_in = self.by_original.setdefault(id(original), StandIn(original, replacement))
+        self.put(owner, name, staticmethod(stand_in) if isinstance(held, staticmethod) else stand_in)
+
+    def put(self, owner: Any, name: str, value: Any) -> None:
+        self.replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
+        setattr(owner, name, value)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in self.by_module:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path) if finder is not self)
+        spec = next(filter(None, specs), None)
+        loader: Any = spec and spec.loader
+        if loader is None or getattr(loader, "name", None) != name:  # one that serves many modules is left alone
+            return spec
+        execute = loader.exec_module
+
+        def execute_and_replace(module: Any) -> None:
+            del loader.exec_module
+            execute(module)
+            with _lock:
+                if self.users:
+                    self.replace_in(name)
+
+        loader.exec_module = execute_and_replace
+        return spec
+
+
+_lock = threading.RLock()
+_installation: _Installation | None = None
+
+
+@contextlib.contextmanager
+def in_place(replacements: Mapping[str, Replacement], early_binders: Sequence[str]) -> Iterator[None]:
+    """A replacement's place is "module:names" or "module:Class/names", where the names are a regular expression.
+
+    `early_binders` are the modules and classes, written "module:Class", that hold originals under names of their own.
+    """
+    global _installation
+    with _lock:
+        installation = _installation = _installation or _Installation(replacements)
+        installation.users += 1
+    try:
+        with _lock:
+            if installation.users == 1:
+                installation.begin(early_binders)
+        yield
+    finally:
+        with _lock:
+            installation.users -= 1
+            if not installation.users:
+                _installation = None
+                installation.end()
+
+
+def replace_method(instance: Any, name: str, replacement: Replacement) -> None:
+    """Give one object a stand-in for a method, until the last room is closed."""
+    with _lock:
+        assert _installation is not None
+        _installation.replace(instance, name, replacement)
+
+
+def stand_in_for(value: Any) -> Any:
+    """What a run should call in place of a function that the user's code holds, as after `from os import remove`.
+
+    None if the value has no stand-in.
+    """
+    if type(value) is StandIn:
+        return value
+    if _installation is None:
+        return None
+    if type(value) is BuiltinFunctionType and type(own := _own_method(value)) is StandIn:  # as `file.write`
+        return own
+    return _installation.by_original.get(id(value))
+
+
+def _own_method(method: BuiltinFunctionType) -> Any:
+    return vars(method.__self__).get(method.__name__) if type(method.__self__).__dictoffset__ else None
+
+
+def _follow(owner: Any, path: str) -> Any:
+    """None if a part is missing. It goes by `vars`, so that it sets off no lazy import."""
+    for name in filter(None, path.split(".")):
+        owner = getattr(owner, "__dict__", {}).get(name)
+    return owner
