@@ -160,3 +160,19 @@ def repaired(model, example=EXAMPLE):
     patched, report = fxguard.transform(model, example, batch=3, device="cpu")
     assert list(report.failing) == [1] and report.ok, report
     return patched, report
+
+
+def stepping(deed):
+    """A step that also calls this function."""
+
+    def step(model, batch):
+        loss = model(batch).square().sum()
+        deed()
+        return loss
+
+    return step
+
+
+def contents_of(folder):
+    """All that is in a folder, by path."""
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import math
@@ -9,9 +10,12 @@ import sys
 from typing import Any
 
 from ..diagnose.job import Length
-from ..run.lightning import LightningStep, modes_with_a_step
+from ..run.lightning import LightningStep, has_own
 from ..run.quiet_trainer import PACKAGES
 from .guard import Guard, Task
+
+#: For each stage but training: the trainer's word for it, and the name of its loader.
+_EVALUATIONS = {"validation": ("val", "validation"), "test": ("test", "test"), "predict": ("predict", "prediction")}
 
 
 def _callback_classes() -> list[type]:
@@ -24,35 +28,59 @@ def _callback_classes() -> list[type]:
 
 
 class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
-    """Checks `training_step` and `validation_step` on the run's own loaders, before the first step of each.
+    """Checks each stage's step on the run's own loaders, before the first step of that stage.
 
     That is as late as can be, so that a checkpoint is loaded and the module's own hooks have set it up.
     """
 
-    _has_checked_training = _has_checked_validation = False
+    _checked: frozenset[str] = frozenset()  # the stages other than training
+    _is_new_epoch = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._has_checked_training = self._has_checked_validation = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._checked = frozenset()
+        self.forget_layers()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._is_new_epoch = True
         every = trainer.reload_dataloaders_every_n_epochs
         if every and trainer.current_epoch and trainer.current_epoch % every == 0:
-            self._has_checked_training = self._has_checked_validation = False
+            self._start_afresh()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._is_new_epoch = True  # a run that resumes within an epoch does not start one
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._has_checked_training:
+        is_new_epoch, self._is_new_epoch = self._is_new_epoch, False
+        if not is_new_epoch or not self.trains_other_layers(pl_module):
             return
-        self._has_checked_training = self.protect(pl_module, _training(trainer))
+        self.protect(pl_module, _training(trainer))
         if trainer.enable_validation and trainer.val_dataloaders is not None:
-            self._protect_validation(trainer, pl_module, is_last_chance=False)  # it may need hooks that have yet to run
+            self._protect_stage("validation", trainer, pl_module, has_begun=False)
 
-    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._protect_validation(trainer, pl_module, is_last_chance=True)
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
+    ) -> None:
+        if not (trainer.sanity_checking and batch_idx):
+            self._protect_stage("validation", trainer, pl_module, has_begun=True)
 
-    def _protect_validation(self, trainer: Any, module: Any, is_last_chance: bool) -> None:
-        if not self._has_checked_validation and modes_with_a_step(module, (False,)):
-            done = [self.protect(module, task, is_last_chance) for task in _validations(trainer)]
-            self._has_checked_validation = all(done)
+    def on_test_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        self._protect_stage("test", trainer, pl_module, has_begun=True)
+
+    def on_predict_batch_start(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        self._protect_stage("predict", trainer, pl_module, has_begun=True)
+
+    def _protect_stage(self, stage: str, trainer: Any, module: Any, has_begun: bool) -> None:
+        """A validation that comes before any training is tried again later, if what is to come could change it."""
+        if stage in self._checked or not (stage == "predict" or has_own(module, f"{stage}_step")):
+            return
+        is_early = not has_begun or trainer.sanity_checking
+        may_stop = not (is_early and LightningStep(stage).may_change_with_training(module))
+        done = [self.protect(module, task, not is_early, may_stop) for task in _evaluations(stage, trainer, has_begun)]
+        if all(done):
+            self._checked |= {stage}
 
 
 def _training(trainer: Any) -> Task:
@@ -65,23 +93,34 @@ def _training(trainer: Any) -> Task:
     if trainer.reload_dataloaders_every_n_epochs:
         limits.append(trainer.reload_dataloaders_every_n_epochs * batches)
     steps = min(limits)
-    is_resumed = trainer.global_step > 0  # it may be anywhere in its epoch
-    length = Length(_finite(batches if is_resumed else min(batches, steps)), _finite(steps))
-    return Task("the training loader", trainer.train_dataloader, LightningStep(), True, length)
+    is_within_an_epoch = trainer.fit_loop.epoch_loop.batch_idx > 0
+    length = Length(_finite(batches if is_within_an_epoch else min(batches, steps)), _finite(steps))
+    return Task("the training loader", trainer.train_dataloader, LightningStep(keeps_modes=True), True, length)
 
 
-def _validations(trainer: Any) -> list[Task]:
-    loaders = trainer.val_dataloaders
+def _evaluations(stage: str, trainer: Any, has_begun: bool) -> list[Task]:
+    word, kind = _EVALUATIONS[stage]
+    loaders = getattr(trainer, f"{word}_dataloaders")
     if isinstance(loaders, dict):
         loaders = list(loaders.values())
     loaders = loaders if isinstance(loaders, (list, tuple)) else [loaders]
     tasks = []
-    for index, (loader, batches) in enumerate(zip(loaders, trainer.num_val_batches, strict=False)):
-        name, step = "the validation loader", LightningStep()
+    for index, (loader, batches) in enumerate(zip(loaders, getattr(trainer, f"num_{word}_batches"), strict=False)):
+        name, step = f"the {kind} loader", LightningStep(stage, keeps_modes=has_begun)
         if len(loaders) > 1:
-            name, step = f"validation loader {index}", LightningStep(index)
-        tasks.append(Task(name, loader, step, False, Length(_finite(batches))))
+            name, step.loader_index = f"{kind} loader {index}", index
+        tasks.append(Task(name, _as_it_was_given(loader), step, False, Length(_finite(batches))))
     return tasks
+
+
+def _as_it_was_given(loader: Any) -> Any:
+    """For predictions, Lightning puts a wrapper around the batch sampler, which is in the middle of its pass."""
+    inner = getattr(getattr(loader, "batch_sampler", None), "__dict__", {}).get("_batch_sampler")
+    if inner is None:
+        return loader
+    twin = copy.copy(loader)
+    vars(twin)["batch_sampler"] = inner
+    return twin
 
 
 def _finite(count: float) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import warnings
 from collections.abc import Iterator
 from types import FunctionType
@@ -17,7 +18,7 @@ from ..diagnose.job import Length
 from ..errors import UsageError
 from ..run.names import usage_of
 from ..run.placement import Move
-from ..run.stepper import Caller, Step
+from ..run.stepper import Caller, TrainersStep
 from .guard import Guard, Task
 
 try:
@@ -26,20 +27,37 @@ except ModuleNotFoundError as error:
     raise ImportError("TrainerGuard needs transformers: pip install 'transformers[torch]'") from error
 
 #: Those of Trainer's own attributes that a loss may write to.
-_CHANGED_BY_A_LOSS = frozenset({"compute_loss_func", "label_smoother", "state", "control"})
+_CHANGED_BY_A_LOSS = frozenset({
+    "compute_loss_func", "label_smoother", "state", "control", "accelerator", "optimizer", "lr_scheduler",
+})  # fmt: skip
 _PREPARING = ("_prepare_inputs", "_prepare_input")  # the methods that get a batch ready for `compute_loss`
 
 
 class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
     """Checks `compute_loss` and `prediction_step` on the run's own loaders, before the first step."""
 
+    _is_new_epoch = False
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = _calling_trainer()
         if _has_own_training_step(trainer) and state.is_world_process_zero:
             message = f"fxguard checks compute_loss, and not what {type(trainer).__name__}.training_step adds to it"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        for task in _tasks(trainer, kwargs["train_dataloader"]):
-            self.protect(trainer.model, task)
+        self.forget_layers()
+        self._protect_if_new(trainer, kwargs["train_dataloader"], with_evaluation=True)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_new_epoch = True  # a later callback may yet unfreeze a layer
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._is_new_epoch:
+            self._is_new_epoch = False
+            self._protect_if_new(_calling_trainer(), kwargs["train_dataloader"], with_evaluation=False)
+
+    def _protect_if_new(self, trainer: Any, loader: Any, with_evaluation: bool) -> None:
+        if self.trains_other_layers(trainer.model, goes_by_modes=False):  # the trainer sets those at each step
+            for task in itertools.islice(_tasks(trainer, loader), None if with_evaluation else 1):
+                self.protect(trainer.model, task)
 
 
 def _has_own_training_step(trainer: Any) -> bool:
@@ -69,7 +87,7 @@ def _tasks(trainer: Any, loader: Any) -> Iterator[Task]:
             yield Task(label, trainer.get_eval_dataloader(name), step, False, Length(), replicas)
 
 
-class _StepOfTrainer(Step):
+class _StepOfTrainer(TrainersStep):
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer  # runs share it, and each has its own copy of what a subclass keeps there
         self.own = _own_state(trainer)
@@ -79,6 +97,9 @@ class _StepOfTrainer(Step):
 
     def code(self, model: nn.Module, training: bool) -> Any:
         return getattr(type(self.trainer), self.describe(training))
+
+    def set_mode(self, model: nn.Module, training: bool) -> None:
+        model.train(training)  # as the trainer does at each step, which leaves no layer frozen
 
     def move(self, model: nn.Module) -> Move:
         return Move.ALL

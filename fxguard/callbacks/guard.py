@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _FROM_THE_TRAINER = ("loss", "step", "example_kwargs", "batch_dim", "replicas")
+T = TypeVar("T")
 _log = logging.getLogger("fxguard")
 
 
@@ -70,20 +71,38 @@ class Guard:
         validate(options)
         self.repair, self.options = repair, options
         self.reports: list[Report] = []  # this rank's, one for each loader that was checked
+        self._layers_met: set[int] = set()  # a hash for each choice of layers to train
 
-    def protect(self, model: nn.Module, task: Task, is_last_chance: bool = True) -> bool:
-        """Every rank must call this. Returns whether the task is dealt with, which is the same on all of them."""
+    def forget_layers(self) -> None:
+        self._layers_met.clear()
+
+    def trains_other_layers(self, model: nn.Module, goes_by_modes: bool = True) -> bool:
+        """Whether the layers that train are not as in any epoch that was checked. Every rank must call this."""
+        modes = [(path, module.training and goes_by_modes) for path, module in model.named_modules()]
+        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        layers = hash((*modes, *trained))
+        is_new = layers not in self._layers_met
+        self._layers_met.add(layers)
+        return any(_of_all_ranks(is_new))
+
+    def protect(self, model: nn.Module, task: Task, is_last_chance: bool = True, may_stop: bool = True) -> bool:
+        """Every rank must call this. Returns whether the task is dealt with, which is the same on all of them.
+
+        Unless it `may_stop`, a failure leaves the task for later, since it may rest on what the run has yet to do.
+        """
         if self.options.get("mode") == ("eval" if task.training else "train"):
             return True
         model = private.uncompiled(model)
         own = self._outcome(model, task)
         outcomes = _of_all_ranks(own)
+        reports = [outcome.report for outcome in outcomes if outcome.report]
+        failing = next((report for report in reports if fails_anywhere(report) or not report.parity_holds), None)
+        if failing and not may_stop:
+            return False
         if own.report:
             self.reports.append(own.report)
-        reports = [outcome.report for outcome in outcomes if outcome.report]
-        for report in reports:
-            if fails_anywhere(report) or not report.parity_holds:
-                raise RunWouldFail(report)
+        if failing:
+            raise RunWouldFail(failing)
         if plan := _united([outcome.plan for outcome in outcomes]):
             with torch.inference_mode(False):  # a repair's state must serve in training too
                 emit_in_place(model, plan)
@@ -96,8 +115,10 @@ class Guard:
 
     def _outcome(self, model: nn.Module, task: Task) -> _Outcome:
         """It raises nothing, since the other ranks would wait for ever."""
-        if obstacle := _obstacle(model, task.loader):
-            return _Outcome(obstacle=obstacle)
+        if not is_loader(task.loader):
+            return _Outcome(
+                obstacle=f"its batches come from a {type(task.loader).__name__}, and not from one DataLoader"
+            )
         options = self.options.copy()
         options.update({"step": task.step, "mode": "train" if task.training else "eval", "replicas": task.replicas})
         try:
@@ -111,15 +132,7 @@ class Guard:
             return _Outcome(obstacle=str(error) if isinstance(error, UsageError) else describe(error))
 
 
-def _obstacle(model: nn.Module, loader: Any) -> str:
-    if not is_loader(loader):
-        return f"its batches come from a {type(loader).__name__}, and not from one DataLoader"
-    if private.is_sharded(model):
-        return "the model's weights are sharded; call fxguard.check or fxguard.transform before they are"
-    return ""
-
-
-def _of_all_ranks(own: _Outcome) -> list[_Outcome]:
+def _of_all_ranks(own: T) -> list[T]:
     if not is_distributed():
         return [own]
     outcomes = [own] * dist.get_world_size()

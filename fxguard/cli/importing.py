@@ -31,7 +31,7 @@ from ..source import syntax
 
 _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is a training loop
 _MOST_NAMES = 12  # that an error offers
-_MAIN_GUARD = 'move that code under `if __name__ == "__main__":`'
+MAIN_GUARD = 'move that code under `if __name__ == "__main__":`'
 _folders: list[str] = []  # that were put on the path for the present model
 _aliases: dict[str, str] = {}  # the names that its files got in place of their own, which were taken
 _first_packages: set[str] = set()  # those that were imported when this process began its first model
@@ -146,10 +146,10 @@ def _module(where: str) -> ModuleType:
     except UsageError:
         raise
     except _Trains as trains:
-        raise UsageError(f"{where} trains when it is imported (at {trains}): {_MAIN_GUARD}") from None
+        raise UsageError(f"{where} trains when it is imported (at {trains}): {MAIN_GUARD}") from None
     except SystemExit as error:  # as when it parses arguments
         raise UsageError(
-            f"{where} runs as a script when it is imported, and exits: {with_place(error)}; {_MAIN_GUARD}"
+            f"{where} runs as a script when it is imported, and exits: {with_place(error)}; {MAIN_GUARD}"
         ) from error
     except Exception as error:
         raise UsageError(f"importing {where} failed: {with_place(error)}") from error

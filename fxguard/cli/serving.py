@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import api
+from .. import api, confine
+from ..confine import kernel
 from ..core import private
 from ..core.project import is_installed
 from ..diagnose.options import validate
@@ -37,7 +38,8 @@ def check(request: Request, send: Send) -> tuple[Report, str]:
         report = replace(report, notes=(*report.notes, *loaded.notes))
         if request.save and report.parity_holds:
             try:
-                torch.save(AfterImports(importing.needed_to_load(), patched), request.save)
+                with confine.suspended():
+                    torch.save(AfterImports(importing.needed_to_load(), patched), request.save)
             except Exception as error:
                 return report, f"the patched model cannot be saved: {describe(error)}"
         return report, ""
@@ -47,12 +49,8 @@ def check(request: Request, send: Send) -> tuple[Report, str]:
 def built(request: Request, send: Send, edited: Mapping[str, bytes] | None = None) -> Iterator[Loaded]:
     """The model with all its options, for as long as its modules are imported. `edited` stands in for those files."""
     send("building", model=request.model)
-    with importing.fresh(request.folder, request.roots, edited):
-        options = dict(request.options, rules=list(map(importing.attribute, request.rules)))
-        options.update(sources.step_options(request))
-        validate(options)  # before the model is built, which may take minutes
-        loaded = sources.load(request)
-        loaded.options.update(options)
+    with importing.fresh(request.folder, request.roots, edited), confine.confined() as room:
+        loaded = _loaded(request, room)
         place = definition(type(loaded.model).forward, loaded.origin)
         replicas = loaded.options.get("replicas", 1)
         send("built", model=type(loaded.model).__name__, file=place.file, line=place.line, replicas=replicas)
@@ -63,11 +61,31 @@ def built(request: Request, send: Send, edited: Mapping[str, bytes] | None = Non
             raise UsageError(f"{error}{_about_shapes(request)}") from error
 
 
+def _loaded(request: Request, room: confine.Room) -> Loaded:
+    """Where the kernel guards the files, the model's code may start a process, as to ask git for its commit."""
+    room.is_strict = not kernel.is_guarding()
+    try:
+        try:
+            options = dict(request.options, rules=list(map(importing.attribute, request.rules)))
+            options.update(sources.step_options(request))
+            validate(options)  # before the model is built, which may take minutes
+            loaded = sources.load(request)
+        except UsageError as error:
+            if error.__cause__:
+                confine.refuse_if_caused_here(error.__cause__)
+            raise
+    except confine.Refused as refusal:
+        raise UsageError(f"{request.model} cannot be built, since {refusal}: {importing.MAIN_GUARD}") from None
+    room.is_strict, room.refusal = False, ""  # code that has caught a refusal has done without
+    loaded.options.update(options)
+    return loaded
+
+
 def torchs_own() -> dict[tuple[object, str], object]:
     """What a model's file may replace or add in torch, and would so leave for every later model."""
     layers = [value for value in vars(nn).values() if isinstance(value, type) and issubclass(value, nn.Module)]
     found: dict[tuple[object, str], object] = {(layer, "forward"): layer.forward for layer in layers}
-    found.update({("hook", str(id(hook))): hook for hook in private.global_module_hooks()})
+    found.update({("hook", str(id(hook))): hook for table in private.global_hook_tables() for hook in table.values()})
     for owner in (nn, nn.functional, torch, torch.Tensor):
         functions = {name: value for name, value in vars(owner).items() if callable(value)}
         found.update({(owner, name): _unwrapped(value) for name, value in functions.items()})

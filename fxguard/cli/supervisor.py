@@ -9,6 +9,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ from ..sizes import SizeSet
 from .request import Edits, Request
 
 # The worker imports what we import, and nothing from the working directory until it loads the user's model.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from fxguard.cli.worker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from fxguard.cli.worker import main; main(*sys.argv[1:3])"
 _USUAL_PATIENCE, _LEAST_PATIENCE = 60, 10  # seconds, for one run
 _FIRST_RUN = 5  # times as long
 _FOR_EVER = 1e6  # a lock cannot wait much longer
@@ -50,6 +51,7 @@ class Worker:
     def __init__(self, limits_building: bool = False) -> None:
         self.limits_building = limits_building  # whether a model may hang before its first run
         self._process: subprocess.Popen[bytes] | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None  # the worker's, which may be killed
         self._messages: queue.Queue[dict[str, Any]] = queue.Queue()
 
     def __enter__(self) -> Worker:
@@ -69,7 +71,7 @@ class Worker:
         return self._serve(request)
 
     def _serve(self, request: Request) -> Answer:
-        process = self._process or self._start()
+        process = self._process or self._start(request.save)
         assert process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             pickle.dump(request, process.stdin)
@@ -77,8 +79,10 @@ class Worker:
         with _spinner(f"building {request.model}") as show:
             return self._follow(request, process, show)
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-c", _START, *sys.path]
+    def _start(self, save: str | None) -> subprocess.Popen[bytes]:
+        """`save` is the one file outside its scratch space that it may write."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="fxguard-", ignore_cleanup_errors=True)
+        command = [sys.executable, "-c", _START, self._scratch.name, save or "", *sys.path]
         process = self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._messages = queue.Queue()
         threading.Thread(target=_read, args=(process, self._messages), daemon=True).start()
@@ -91,6 +95,8 @@ class Worker:
             process.wait()
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.close()
+        if self._scratch is not None:
+            self._scratch.cleanup()
 
     def _follow(self, request: Request, process: subprocess.Popen[bytes], show: Callable[[str], None]) -> Answer:
         watch = _Watch(request, self.limits_building)

@@ -17,8 +17,11 @@ from ..errors import UsageError, describe
 from .request import Edits, Request, Send
 
 
-def main() -> None:
-    """Read each `Request` from what was standard input, and write JSON messages to what was standard output."""
+def main(scratch: str, save: str) -> None:
+    """Read each `Request` from what was standard input, and write JSON messages to what was standard output.
+
+    It writes only in the folder `scratch`, and to the file `save` if that is named.
+    """
     requests, channel = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w", encoding="ascii")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a model that asks for input gets none
     os.dup2(2, 1)  # the model's prints, from Python or from C, go to standard error
@@ -34,6 +37,7 @@ def main() -> None:
     progress.propagate = False
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         _import_torch()
+        _guard_files(scratch, save)
         while True:
             _answer(pickle.load(requests), send)
             gc.collect()  # the next model may need this one's memory
@@ -46,6 +50,13 @@ def _import_torch() -> None:
         importlib.import_module("fxguard.cli.serving")
     gc.freeze()
     gc.enable()
+
+
+def _guard_files(scratch: str, save: str) -> None:
+    with contextlib.suppress(ImportError):  # of torch, which the first request will report
+        from ..confine import kernel
+
+        kernel.take_over_process(scratch, [save] if save else [])
 
 
 class _Progress(logging.Handler):

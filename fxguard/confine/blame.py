@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 import traceback
+from typing import NoReturn
 
+from ..core.location import Location
 from ..errors import describe
-from . import kernel
+from . import callers, kernel
 from .room import Refused, current
 
 # Compiled libraries say it in words.
 _NOT_FOUND = re.compile(
     r"no such file|does not exist|not found|(unable to|cannot|can't|failed to|could not) open", re.I
 )
-_DENIED = re.compile(r"permission denied|read-?only|unable to open database|bad file descriptor", re.I)
+_DENIED = re.compile(
+    r"permission denied|read-only file system|readonly database|unable to open database|bad file descriptor", re.I
+)
 
 
 def refuse_if_caused_here(error: BaseException) -> None:
@@ -26,13 +31,21 @@ def refuse_if_caused_here(error: BaseException) -> None:
         raise Refused(room.refusal) from None
     text = str(error)
     if isinstance(error, ValueError) and "read-only" in text and room.lends_arrays():
-        room.refuse("writes to an array of a data set that is too large to copy for each run")
-    if kernel.is_guarding() and _DENIED.search(text):
-        room.refuse(f"writes to a file from compiled code or a child process, which is refused ({describe(error)})")
+        _refuse(error, "writes to an array of a data set that is too large to copy")
+    if kernel.is_guarding() and (_DENIED.search(text) or isinstance(error, subprocess.CalledProcessError)):
+        _refuse(error, "fails where fxguard lets no compiled code or child process write to a file")
+    if isinstance(error, TypeError) and re.search(r"\b(Sink|MutedLogger)\b", text):
+        _refuse(error, "needs an answer from a logger or a tracker, which fxguard keeps out of its runs")
     if _NOT_FOUND.search(text) and not _is_from_a_stand_in(error):
         for name in map(os.path.basename, room.files.made()):
             if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text):
-                room.refuse(f"hands {name} to compiled code, which cannot see scratch space ({describe(error)})")
+                _refuse(error, f"hands {name} to compiled code, which cannot see scratch space")
+
+
+def _refuse(error: BaseException, deed: str) -> NoReturn:
+    places = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if callers.is_users(frame)]
+    where = f" at {Location(places[-1][0].f_code.co_filename, places[-1][1])}" if places else ""
+    raise Refused(f"the code{where} {deed} ({describe(error)})") from None
 
 
 def _is_from_a_stand_in(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
@@ -47,10 +48,9 @@ def is_called_by_user() -> bool:
 
 
 def users_line() -> Location | None:
-    """The innermost line of the user's, or else of any code."""
-    frames = list(_frames())
-    frame = next(filter(is_users, frames), None)
-    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+    """The innermost line of the user's on the stack."""
+    places = ((frame, line) for frame, line in traceback.walk_stack(sys._getframe()) if is_users(frame))
+    return next((Location(frame.f_code.co_filename, line) for frame, line in places), None)
 
 
 def signal_handlers() -> list[CodeType]:
@@ -65,7 +65,7 @@ def _frames() -> Iterator[FrameType]:
     while frame is not None:
         home = _home(frame)
         if not home.startswith(f"{__package__}."):
-            if home.startswith("fxguard.") and not home.startswith("fxguard.models_zoo"):
+            if _is_ours(frame):
                 return
             yield frame
         frame = frame.f_back
@@ -77,4 +77,8 @@ def _home(frame: FrameType) -> str:
 
 def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return not file.startswith("<frozen") and not is_installed(file)
+    return not file.startswith("<frozen") and not is_installed(file) and not _is_ours(frame)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return _home(frame).startswith("fxguard.") and not _home(frame).startswith("fxguard.models_zoo")

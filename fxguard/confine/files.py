@@ -139,7 +139,8 @@ def _changed_folder(room: Room, path: Any) -> str | None:
     if not room.files.has_changes:
         return None
     seen = resolved(room, ".", path) if isinstance(path, int) else resolved(room, path or ".")
-    return seen if room.files.changes_folder(seen) else None
+    takes_the_real_way = isinstance(path, int) or os.path.realpath(os.fsdecode(path or ".")) == seen
+    return None if takes_the_real_way and not room.files.changes_folder(seen) else seen
 
 
 def _listdir(room: Room, original: Call, path: Any = None) -> list[Any]:

@@ -45,12 +45,17 @@ def take_over_process(folder: str, files: Sequence[str] = ()) -> None:
 
 
 def _usable_caches(folder: str) -> list[str]:
-    """A cache that is not there yet could not be made later, so it moves into the folder."""
-    found = scratch.caches()
-    for variable, cache in found.items():
-        if not os.path.isdir(cache):
+    """Only a folder that is there can be allowed. A missing cache of downloads is made, and a compiler's is moved."""
+    usable = [scratch.usual_cache()]
+    for variable, cache in scratch.caches().items():
+        if variable in scratch.DOWNLOADS or os.path.isdir(cache):
+            usable += [] if scratch.is_within(cache, usable) and not os.path.isdir(cache) else [cache]
+        else:
             os.environ[variable] = os.path.join(folder, variable.lower())
-    return list(found.values())
+    for cache in usable:
+        with contextlib.suppress(OSError):
+            os.makedirs(cache, exist_ok=True)
+    return [cache for cache in usable if not scratch.is_within(os.getcwd(), [cache])]
 
 
 def _keep_temporary_files_in(folder: str) -> None:

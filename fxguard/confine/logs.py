@@ -82,6 +82,11 @@ def _start_wandb(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "mode": "disabled"})
 
 
+def _configure_wandb(room: Room, original: Call, *args: Any, **kwargs: Any) -> None:
+    if scratch.process_folder is not None:  # there the run is a disabled one
+        original(*args, **kwargs)
+
+
 _WRITING = r"add_\w+|flush|close|_get_file_writer"
 _OF_A_RUN = r"_?log|log_\w+|finish|save|alert|(un)?watch|define_metric|(use|link|upsert|finish)_(artifact|model)"
 _OF_MLFLOW = r"(log|set|delete|create|register|update)_\w+|(start|end)_run|autolog"
@@ -94,7 +99,9 @@ REPLACEMENTS: dict[str, Replacement] = {
     f"tensorboardX.writer:SummaryWriter/{_WRITING}": _take,
     f"wandb:{_OF_A_RUN}|login": _take,
     "wandb:init": _start_wandb,
-    f"wandb.sdk.wandb_run:Run/{_OF_A_RUN}|_summary_update_callback|_config_callback": _take,
+    f"wandb.sdk.wandb_run:Run/{_OF_A_RUN}": _take,
+    "wandb.sdk.wandb_summary:SummaryDict/__(set|del)(item|attr)__|update": _take,
+    "wandb.sdk.wandb_config:Config/__set(item|attr)__|update|setdefaults": _configure_wandb,
     f"mlflow:{_OF_MLFLOW}": _take,
     f"mlflow.tracking.fluent:{_OF_MLFLOW}": _take,
     f"mlflow.tracking.client:MlflowClient/{_OF_MLFLOW}": _take,

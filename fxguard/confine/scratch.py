@@ -12,6 +12,7 @@ from functools import cached_property
 #: Set in a process of fxguard's own, such as the worker. All its scratch space lies there, and its parent removes that.
 process_folder: str | None = None
 
+DOWNLOADS = ("HF_HUB_CACHE", "HF_XET_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TORCH_HOME")
 _DEVICES = ("/dev", "/proc", "/sys")
 SHARED_MEMORY = "/dev/shm"  # it holds plain files, which may be the user's
 
@@ -56,10 +57,15 @@ def is_device(path: str) -> bool:
     return is_within(path, _DEVICES) and not is_within(path, [SHARED_MEMORY])
 
 
+def usual_cache() -> str:
+    """The folder that holds most of a user's caches."""
+    return os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
 def caches() -> dict[str, str]:
     """Each cache's folder, by the variable that moves it. One that holds the working directory is no mere cache."""
     home = os.path.expanduser("~")
-    usual = os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
+    usual = usual_cache()
     hugging_face = os.environ.get("HF_HOME") or os.path.join(usual, "huggingface")
     user = "user"
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name

@@ -110,6 +110,8 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
     checked, length = validate(options), length or Length()
     if checked.axes and options.get("batch") is None and not is_loader(example):
         require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **checked.axes})
+    if private.is_sharded(model):
+        raise UsageError("the model's weights are sharded; call fxguard.check or fxguard.transform before they are")
     support.require_for(model)
     clock = Clock(checked.time_limit)
     wrapper = private.uncompiled(model)

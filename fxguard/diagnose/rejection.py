@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..contract.records import Symptom
 from ..run import machine
+from ..run.stepper import TrainersStep
 from .job import Job
 
 
@@ -17,11 +18,14 @@ def rejection_message(job: Job, training: bool, error: Symptom) -> str:
 
 
 def _advice(job: Job, training: bool) -> str:
-    if _runs_in_the_other_mode(job, training):
+    is_trainers = job.stepper is not None and isinstance(job.stepper.step, TrainersStep)
+    if not is_trainers and _runs_in_the_other_mode(job, training):
         other, option = ("eval", "eval") if training else ("training", "train")
         return f'It runs in {other} mode: pass mode="{option}" if it is meant for that alone'
     if left := " and ".join(sorted(job.placement.vacated)):
         advice = f"That may be only because it was moved from {left} to the CPU: see whether that line needs the device"
+    elif is_trainers:
+        advice = "The line may well be right, since fxguard calls that step without the rest of the trainer's loop"
     elif job.stepper is not None:
         advice = "Mend that line, or pass data that it accepts"
     elif job.data:
@@ -39,8 +43,6 @@ def _advice(job: Job, training: bool) -> str:
 
 def _runs_in_the_other_mode(job: Job, training: bool) -> bool:
     program = job.program(not training)
-    if job.stepper is not None and not job.stepper.step.has_mode(job.model, not training):
-        return False
     try:
         return not program.is_meta and not program.try_forward()[1]
     except machine.OwnError:

@@ -45,7 +45,7 @@ def raise_if_forked(error: BaseException) -> None:
 
 
 class Child:
-    """Make it in a room. What it writes goes to that room's scratch space, and where it can, the kernel sees to that."""
+    """Make it in a room. What it writes goes to that room's scratch space, and the kernel refuses the rest."""
 
     def __init__(self, setup: Setup) -> None:
         room = confine.current()
@@ -108,7 +108,7 @@ def _live(connection: Any, setup: Setup, room: confine.Room, folder: str) -> NoR
         with confine.inside(room), confine.confined():
             _serve(connection, setup(lambda count: connection.send_bytes(pickle.dumps(("told", count)))))
     finally:
-        os._exit(0)  # noqa: SLF001
+        os._exit(0)
 
 
 def _serve(connection: Any, answer: Callable[..., Any]) -> None:

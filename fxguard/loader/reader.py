@@ -75,10 +75,14 @@ class Reader:
                 parts = parts_for_this_process(self.loader, weights)
                 self._local = weights, parts, self.setup(parts, self.show)
             weights, parts, answer = self._local
-            with parts.bound(), weights.guarded():
-                result = answer(*args)
-            if not weights.spoilt:
-                return result
+            try:
+                with parts.bound(), weights.guarded():
+                    result = answer(*args)
+                if not weights.spoilt:
+                    return result
+            except UsageError:
+                if not weights.spoilt:
+                    raise
             self._local = None
 
     def close(self) -> None:

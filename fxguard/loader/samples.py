@@ -7,7 +7,7 @@ import copy
 import numbers
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class Samples:
 
     def connect(self, loader: Any) -> None:
         """Batches come from a fresh copy of the data set, since reading may have changed a sample in place."""
-        self.reader = Reader(loader, lambda parts, _: Fetcher(parts, self).batch)
+        self.reader = Reader(loader, lambda parts, _: Fetcher(parts, replace(self, kept=dict(self.kept))).batch)
 
     def batch(self, indices: Sequence[Any]) -> Any:
         """The same each time."""

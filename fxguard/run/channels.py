@@ -109,7 +109,7 @@ def own_mapping(array: Any) -> Any:
 
 
 class OwnQueue(queue.Queue[Any]):
-    """It has no limit and is never waited for, since the thread or process at the real one's other end knows nothing of it."""
+    """It has no limit and is never waited for, since whoever is at the real one's other end knows nothing of it."""
 
     def __init__(self, items: list[Any]) -> None:
         super().__init__()

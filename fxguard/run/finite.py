@@ -12,7 +12,7 @@ from torch import nn
 
 from ..contract.records import Product, Role
 from ..core import contents, private, tree
-from .stepper import Stepper
+from .stepper import Stepped, Stepper
 
 
 def non_finite(
@@ -20,19 +20,23 @@ def non_finite(
 ) -> dict[Product, bool]:
     """The outputs, state and gradients that are not finite, each with whether it is NaN.
 
-    State that is not finite in `original` either does not count.
+    State that is not finite in `original` either does not count. Nor does what a step has merely put by, such as a
+    figure in a list: with the loss at hand, any harm that it does shows there.
     """
     found = {}
     for path, value in contents.numbers(output):
-        if not is_finite(value):
+        if not is_finite(value) and not (isinstance(output, Stepped) and output.is_figure(path, value)):
             found[Product(tree.spell("output", path), Role.RESULT)] = _has_nan(value)
     spoilt = {}
     for product, value in _state(model):
         if not (isinstance(value, torch.Tensor) and is_unchanged(value)) and not is_finite(value):
             spoilt[product] = _has_nan(value)
     if spoilt:
-        from_the_start = {product for product, value in _state(original) if product in spoilt and not is_finite(value)}
-        found.update({product: nan for product, nan in spoilt.items() if product not in from_the_start})
+        before = {product: is_finite(value) for product, value in _state(original) if product in spoilt}
+        for product, is_nan in spoilt.items():
+            is_kept_figure = isinstance(model, Stepper) and product.role is Role.ATTRIBUTE and product not in before
+            if before.get(product, True) and not is_kept_figure:
+                found[product] = is_nan
     if isinstance(model, Stepper) and model.scales_gradients:
         return found
     for name, parameter in model.named_parameters():

@@ -176,10 +176,11 @@ class Program:
         install(model, self.plan)
         stand_in_for_nodes(model)
         replicas.run_in_turn(model)
-        if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
+        quiet_trainer.quieten(model)
+        # A model that is in the mode is left as it stands, so that frozen layers stay frozen. A step has its own say.
+        if isinstance(model, Stepper) or model.training != self.training:
             model.train(self.training)
         replicas.keep_from_waiting(model, self.shares_statistics)
-        quiet_trainer.quieten(model)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 vars(module)["flatten_parameters"] = _leave_weights_as_they_are

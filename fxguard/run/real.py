@@ -17,10 +17,11 @@ from ..core import contents, private, tree
 from ..core.clock import Clock
 from ..core.tree import Inputs
 from ..repair import Site
-from . import finite, machine, settings, step
+from . import collectives, finite, machine, settings, step
 from .program import Program, own_copy
 from .recorder import Recorder
 from .state import State
+from .stepper import without_figures
 from .trunk import NeedsWholeBackward, Trunk, has_tame_backward
 from .weights import Weights, is_plain
 
@@ -68,8 +69,10 @@ def run_real(
             return recorder.trace()
         leaves = changes(State(model)) if changes else ()
         non_finite = finite.non_finite(model, output, program.model, weights.is_lent)
+        for product in (product for product, is_nan in non_finite.items() if is_nan):
+            collectives.require_no_guess(f"{product} is NaN")
         stored_nans = recorder.abstract(finite.stored_nans(model)) if any(non_finite.values()) else ()
-        dense = [t for t in contents.results(output).values() if t.layout == torch.strided and not t.is_nested]
+        dense = [t for t in without_figures(output).values() if t.layout == torch.strided and not t.is_nested]
         digest = [_digest(t, program.policy.digest_values) for t in dense]
         return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest, leaves=leaves)
 

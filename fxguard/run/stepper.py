@@ -7,20 +7,26 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..core import private, tree
+from ..contract.records import Symptom
+from ..core import contents, private, tree
 from ..repair import Function, Site
 from .placement import Move
 from .replicas import Spread
 
 #: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
 OUTSIDE = "<step>"
-LOSS, OUTPUT = tree.Name("the loss"), tree.Name("output")
+LOSS, OUTPUT, FIGURES = tree.Name("the loss"), tree.Name("output"), tree.Name("the result")
 
 
 def is_outside(site: Site) -> bool:
     return site.module.partition(".")[0] == OUTSIDE
+
+
+def is_called_a_loss(key: Any) -> bool:
+    return isinstance(key, str) and "loss" in key.lower()
 
 
 class Step:
@@ -40,8 +46,18 @@ class Step:
     def describe(self, training: bool) -> str:
         return self.name
 
-    def has_mode(self, model: nn.Module, training: bool) -> bool:
-        return True
+    def set_mode(self, model: nn.Module, training: bool) -> None:
+        """A model that is in that mode already is left as it stands, so that frozen layers stay frozen."""
+        if model.training != training:
+            model.train(training)
+
+    def loss_in(self, model: nn.Module, returned: Any) -> Any:
+        """The loss among what the step has returned. The rest are other figures, which may be NaN."""
+        if not isinstance(returned, Mapping):
+            return returned
+        if "loss" in returned:
+            return returned["loss"]
+        return {key: value for key, value in returned.items() if is_called_a_loss(key)} or returned
 
     def move(self, model: nn.Module) -> Move | None:
         """What must be on the model's GPU when the step is given its batch. None if only runs can tell."""
@@ -55,9 +71,21 @@ class Step:
         """Whether the job may reset any of this state between its epochs."""
         return False
 
+    def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
+        """Why a failure after so many steps, which have changed this state, may not be the real job's. Or nothing."""
+        return ""
+
     def also_made(self, model: nn.Module) -> dict[tree.Name, Any]:
         """Other results of the step that has just ended, which must be finite too."""
         return {}
+
+
+class TrainersStep(Step):
+    """A step of a library's trainer, which is called without the rest of that trainer's loop."""
+
+    def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
+        is_missing = issubclass(symptom.error_type or object, (AttributeError, KeyError, NameError))
+        return "what it lacks may come from the trainer" if is_missing or "NoneType" in symptom.message else ""
 
 
 class Stepped(dict[tree.Name, Any]):
@@ -65,6 +93,30 @@ class Stepped(dict[tree.Name, Any]):
 
     ran_backward = False  # by itself
     needs_backward = False  # it has not, and there are weights to train
+
+    def is_figure(self, path: tree.Path, value: torch.Tensor | float) -> bool:
+        """Whether a result is only a figure such as a precision, which may be NaN for a batch and does no harm."""
+        if path[0] == FIGURES:
+            return True
+        is_trained = isinstance(value, torch.Tensor) and value.requires_grad
+        if len(path) == 1 or is_trained or not _is_one_number(value) or any(map(is_called_a_loss, path[1:])):
+            return False
+        if path[0] != LOSS:
+            return True
+        numbers = [inner for inner, number in contents.numbers(self[LOSS]) if _is_one_number(number)]
+        return path[1:] != numbers[0]  # as in `return loss, precision`
+
+
+def _is_one_number(value: torch.Tensor | float) -> bool:
+    return isinstance(value, float) or not value.dim()
+
+
+def without_figures(output: Any) -> dict[tree.Path, torch.Tensor]:
+    """The tensors of an output whose values count."""
+    results = contents.results(output)
+    if not isinstance(output, Stepped):
+        return results
+    return {path: tensor for path, tensor in results.items() if not output.is_figure(path, tensor)}
 
 
 class Caller(nn.Module):
@@ -102,7 +154,7 @@ class Stepper(nn.Module):
     def train(self, mode: bool = True) -> Stepper:
         """A teacher or a criterion outside the model stays in its own mode."""
         self.training = mode
-        self.model.train(mode)
+        self.step.set_mode(self.model, mode)
         return self
 
     def watch_gradients(self) -> None:
@@ -118,10 +170,11 @@ class Stepper(nn.Module):
         given = self.spread.around(self.model) if self.spread else self.model
         with _noting_results(self.model) as results:
             returned = self.step(given, self.caller, *args, **kwargs)
-        if isinstance(returned, Mapping) and "loss" in returned:
-            returned = returned["loss"]
-        stepped = Stepped({LOSS: returned})
-        if returned is None and self.training and not self.gradients:
+        loss = self.step.loss_in(self.model, returned)
+        stepped = Stepped({LOSS: loss})
+        if loss is None and returned is not None and not self.training:
+            stepped[FIGURES] = returned
+        if loss is None and self.training and not self.gradients:
             return stepped  # it has skipped this batch, perhaps for a NaN
         stepped.update(self.step.also_made(self.model))
         if not self.spread or self.spread.replicas == 1:  # a replica's result has only some of the rows

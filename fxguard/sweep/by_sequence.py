@@ -206,9 +206,21 @@ class _Follower:
         if cover.symptom is None:
             self.ledger.undecided.append((sizes, "a fault in the state between steps could not be made to recur"))
             return
+        if excuse := self.excuse(cover.symptom, len(cover.case.before)):
+            failure = f"a later step fails at {cover.symptom.location} ({cover.symptom.message})"
+            self.ledger.undecided.append((sizes, f"{failure}, but {excuse}"))
+            return
         trace = replace(cover.trace, case=replace(cover.case, note=when), leaves=self.ledger.reference.leaves)
         entry = replace(cover, trace=trace, sizes=sizes)
         self.ledger.later_failures.append(entry.failure_of(cover.symptom, sizes, cover.inferred))
+
+    def excuse(self, symptom: Symptom, steps: int) -> str:
+        """Why a failure after so many steps may come from the parts of a trainer that runs leave out."""
+        program = self.ledger.program
+        if not isinstance(program.model, Stepper):
+            return ""
+        state = self.ledger.reference.leaves
+        return program.model.step.excuse(program.model.model, program.training, symptom, steps, state)
 
 
 def _cover_of(walked: Walked) -> Cover:

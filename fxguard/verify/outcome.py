@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import contents, private, tree
+from ..core import private, tree
 from ..core.tree import Inputs
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
@@ -22,7 +22,7 @@ from ..run import quiet_trainer
 from ..run.copier import Copier
 from ..run.program import Program, own_copy, with_own_objects
 from ..run.step import Watcher, lead_up, take_step
-from ..run.stepper import Stepper, is_outside
+from ..run.stepper import Stepped, Stepper, is_outside, without_figures
 from . import closeness
 from .known_calls import KnownCalls, NoOutline
 from .outline import Alone, Outline
@@ -150,7 +150,9 @@ def _take_steps(
 
 def _outputs(output: Any) -> dict[Any, Any]:
     constants = {path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))}
-    return {"type": type(output).__name__, **constants, **contents.results(output)}
+    if isinstance(output, Stepped):
+        constants = {path: leaf for path, leaf in constants.items() if leaf == leaf or not output.is_figure(path, leaf)}
+    return {"type": type(output).__name__, **constants, **without_figures(output)}
 
 
 def _repaired(model: nn.Module, plan: Plan, emitted: bool, graphs: Graphs | None) -> nn.Module:

@@ -75,11 +75,9 @@ def test_the_memory_of_a_run_follows_from_its_shapes(monkeypatch, steer):
 
 def test_no_further_path_is_traced_once_time_is_up(monkeypatch):
     """Each run on fake tensors takes a second, and every fourth size starts a new path."""
-    log = SimpleQueue()
+    log, faked = [], Program.faked
 
     def body(m, x):
-        if private.faking():
-            log.put(None)
         return m.fc(x) * next((n for n in range(2, 40, 4) if len(x) < n), 0)
 
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=log.qsize))

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import gc
-import itertools
+import hashlib
 import random
 import sys
 import threading
@@ -214,9 +214,9 @@ def test_a_hook_that_fills_a_dict_goes_on_working(way):
 
 
 def test_what_cannot_be_isolated_is_named():
-    helper = types.SimpleNamespace(ticks=(n for n in itertools.count()), lock=threading.Lock())
+    helper = types.SimpleNamespace(ticks=hashlib.md5(), lock=threading.Lock())
     (note,) = fxguard.check(nn.Sequential(Net(lambda m, x: x, helper=helper)), X, batch=2).notes
-    assert note.endswith(": 0.helper.ticks (generator).")
+    assert note.endswith(": 0.helper.ticks (HASH).")
 
 
 def test_a_library_that_was_installed_into_a_folder_is_not_the_users_code(tmp_path, monkeypatch):

@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
     "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
-    "source", "confine", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing", "callbacks", "cli",
-    "passes", "nn", "__main__", "__init__",
+    "source", "confine", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing",
+    "callbacks", "cli", "passes", "nn", "__main__", "__init__",
 ]  # fmt: skip
 ANALYSIS = [f"fxguard.{name}" for name in ("source", "run", "sweep", "diagnose", "verify", "report")]
 

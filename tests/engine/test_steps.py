@@ -231,3 +231,29 @@ def test_parity_takes_a_single_row_after_a_full_batch(monkeypatch):
     assert entry.size == 1 and entry.ok and entry.gradients
     monkeypatch.setattr("fxguard.passes.batch_norm.stray.gate", lambda x, age, gradient: x)
     assert "withdrawn" in transform(norm_net(), X)[1].findings[0].not_repaired
+
+
+def spread(x):
+    return x.detach().std(0).mean()
+
+
+WITH_A_FIGURE = {
+    "pair": lambda model, x: (model(x).sum(), spread(x)),
+    "mapping": lambda model, x: {"total_loss": model(x).sum(), "spread": model(x).std(0).mean()},
+    "number": lambda model, x: (model(x).sum(), float(spread(x))),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_FIGURE)
+def test_a_figure_beside_the_loss_may_be_nan(name):
+    report = fxguard.check(nn.Linear(4, 2), torch.randn(4, 4), step=WITH_A_FIGURE[name], batch=3)
+    assert report.ok and not report.findings, report
+    _, report = fxguard.transform(norm_net(), torch.randn(4, 4), step=WITH_A_FIGURE[name], batch=3)
+    assert report.ok and [finding.code for finding in report.findings] == ["FXG101"], report
+
+
+def test_a_second_loss_may_not_be_nan():
+    report = fxguard.check(
+        nn.Linear(4, 2), torch.randn(4, 4), step=lambda m, x: (m(x).sum(), m(x).std(0).sum()), batch=3
+    )
+    assert list(report.failing) == [1]

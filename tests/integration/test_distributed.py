@@ -11,6 +11,10 @@ def test_two_ranks_stay_in_step_under_ddp_and_fsdp2(tmp_path):
     run_two_ranks(HERE / "ranks.py", lambda rank: [rank, tmp_path / "store"], tmp_path)
 
 
+def test_collectives_are_answered_as_the_ranks_would_or_leave_a_failure_undecided(tmp_path):
+    run_two_ranks(HERE / "collectives.py", lambda rank: [rank, tmp_path / "store"], tmp_path)
+
+
 @pytest.mark.libraries
 @pytest.mark.parametrize("library", ["lightning", "transformers"])
 def test_two_guarded_ranks_stop_together_and_get_the_same_repairs(library, tmp_path):

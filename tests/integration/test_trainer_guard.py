@@ -216,3 +216,38 @@ def test_a_trainer_that_moves_the_batch_in_its_own_way(monkeypatch):
         run.model.cuda()
         with pytest.raises(RunWouldFail, match="FXG101"):
             run.train()
+
+
+def test_a_layer_in_eval_mode_is_checked_as_the_trainer_will_run_it():
+    model = Tabular()
+    model.net[1].eval()
+    with pytest.raises(RunWouldFail, match="BatchNorm"):
+        trainer(model, table(9), TrainerGuard()).train()
+
+
+def test_weights_that_a_later_epoch_unfreezes_are_checked_then():
+    class Rooted(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": self.head(super().forward(x).var(0, correction=0).sqrt()).sum()}
+
+    class Thawing(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, model, **kwargs):
+            model.requires_grad_(True) if state.epoch >= 1 else None
+
+    model = Rooted(4, 4).requires_grad_(False)
+    model.head = nn.Linear(4, 1)
+    run = trainer(model, table(9), TrainerGuard(), Thawing())
+    with pytest.raises(RunWouldFail, match="gradient"):
+        run.train()
+    assert run.state.global_step == 3
+
+
+def test_a_loss_that_uses_the_trainers_accelerator_and_optimizer_changes_neither():
+    class Meddling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            self.optimizer.param_groups[0]["uses"] = self.optimizer.param_groups[0].get("uses", 0) + 1
+            self.accelerator.uses = getattr(self.accelerator, "uses", 0) + 1
+            return super().compute_loss(model, inputs, **kwargs)
+
+    (run := trainer(Tabular(), table(8), TrainerGuard(), cls=Meddling)).train()
+    assert run.accelerator.uses == run.optimizer.param_groups[0]["uses"] == 4

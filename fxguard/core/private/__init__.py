@@ -86,6 +86,7 @@ from .parallel import (
     REPLICATE,
     collectives,
     gather_with,
+    is_functional_collective,
     is_sharded,
     lone_group,
     scatter_with,

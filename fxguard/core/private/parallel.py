@@ -87,6 +87,10 @@ def lone_group(rank: int, size: int) -> Any:
     return ANSWERING_COLLECTIVES.names.Group(rank, size)
 
 
+def is_functional_collective(function: Any) -> bool:
+    return "_c10d_functional" in (getattr(function, "__module__", None) or "")
+
+
 def is_sharded(model: nn.Module) -> bool:
     """By FSDP, tensor parallelism or DeepSpeed."""
     is_wrapped = any(

@@ -1,0 +1,70 @@
+"""The command line leaves a project's files alone, also while it imports the model's."""
+
+import ctypes
+import sys
+
+import pytest
+
+import projects
+from support import contents_of
+
+HAS_LANDLOCK = sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, 0, 1) > 0
+NET = """
+import logging, os, shutil, sqlite3, subprocess
+from os import mkdir
+from pathlib import Path
+
+shutil.rmtree("runs")
+mkdir("runs")
+logging.basicConfig(filename="runs/log", level=logging.INFO)
+torch.save(nn.Linear(4, 2).state_dict(), "best.pt")
+ROWS = open("runs/rows", "w")
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.load_state_dict(torch.load("best.pt"))
+
+    def forward(self, x):
+        assert sorted(os.listdir("runs")) == ["rows"]
+        print(len(x), file=ROWS)
+        return super().forward(x)
+"""
+
+
+@pytest.fixture
+def used(project):
+    projects.write("runs/old", "last week")
+    projects.write("best.pt", "last week")
+    (project / "temporary").mkdir()
+    return project
+
+
+def test_what_a_file_writes_as_it_is_imported_is_there_for_its_model_alone(used):
+    projects.write("net.py", NET)
+    before = contents_of(used)
+    status, output, errors = projects.run("report net.py:Net -i 4 --batch 3 --save out.pt", TMPDIR=f"{used}/temporary")
+    after = contents_of(used)
+    assert status == 0 and after.pop("out.pt"), output + errors
+    assert {name: content for name, content in after.items() if "torchinductor" not in name} == before
+
+
+@pytest.mark.skipif(not HAS_LANDLOCK, reason="needs Landlock")
+def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used):
+    writes = """
+        import ctypes, os, subprocess
+        os.system("echo new > best.pt; rm -r runs")
+        assert subprocess.check_output("echo $(mktemp)", shell=True).strip()
+
+        class Net(nn.Identity):
+            def forward(self, x):
+                ctypes.CDLL(None).unlink(b"best.pt")
+                return x
+    """
+    projects.write("net.py", writes)
+    projects.write("db.py", "import sqlite3\nsqlite3.connect('runs.db').execute('create table t (x)')")
+    before = contents_of(used)
+    assert projects.run("check net.py:Net -i 4 --batch 2")[0] == 0
+    status, _, errors = projects.run("check db.py:Net -i 4")
+    assert status == 2 and "db.py:7 fails where fxguard lets no compiled code" in " ".join(errors.split())
+    assert contents_of(used) == before
