@@ -25,7 +25,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    for name in ("_first_packages", "_left_behind"):  # as in a new worker
+    for name in ("_first_packages", "_left_behind", "_patched"):  # as in a new worker
         monkeypatch.setattr(importing, name, set())
     return tmp_path
 

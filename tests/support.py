@@ -4,6 +4,8 @@ import copy
 import importlib
 import io
 import pkgutil
+import types
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -101,6 +103,15 @@ def reloaded(model):
     file = io.BytesIO()
     torch.save(model, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+class Spy(types.ModuleType):
+    """A queue that runs on fake tensors share too, as they do every module."""
+
+    def __init__(self):
+        super().__init__("torch.spy")
+        queue = SimpleQueue()
+        self.put, self.get, self.qsize = queue.put, queue.get, queue.qsize
 
 
 def drained(queue):

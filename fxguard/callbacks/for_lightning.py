@@ -93,9 +93,10 @@ def _training(trainer: Any) -> Task:
     if trainer.reload_dataloaders_every_n_epochs:
         limits.append(trainer.reload_dataloaders_every_n_epochs * batches)
     steps = min(limits)
-    is_within_an_epoch = trainer.fit_loop.epoch_loop.batch_idx > 0
-    length = Length(_finite(batches if is_within_an_epoch else min(batches, steps)), _finite(steps))
-    return Task("the training loader", trainer.train_dataloader, LightningStep(keeps_modes=True), True, length)
+    step = LightningStep(keeps_modes=True)
+    step.is_within_an_epoch = trainer.fit_loop.epoch_loop.batch_idx > 0
+    length = Length(_finite(batches if step.is_within_an_epoch else min(batches, steps)), _finite(steps))
+    return Task("the training loader", trainer.train_dataloader, step, True, length)
 
 
 def _evaluations(stage: str, trainer: Any, has_begun: bool) -> list[Task]:

@@ -77,6 +77,7 @@ def _calling_trainer() -> Any:
 def _tasks(trainer: Any, loader: Any) -> Iterator[Task]:
     args, state = trainer.args, trainer.state
     step, replicas = _StepOfTrainer(trainer), max(args.n_gpu, 1)
+    step.is_within_an_epoch = bool((state.epoch or 0) % 1)
     steps = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
     if steps <= 0:
         return

@@ -14,7 +14,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -36,6 +36,7 @@ _folders: list[str] = []  # that were put on the path for the present model
 _aliases: dict[str, str] = {}  # the names that its files got in place of their own, which were taken
 _first_packages: set[str] = set()  # those that were imported when this process began its first model
 _left_behind: set[str] = set()  # those that earlier models have imported since, and that were not forgotten
+_patched: set[str] = set()  # the libraries' modules that hold code of a model's
 
 
 class _Trains(BaseException):
@@ -60,9 +61,33 @@ def fresh(folder: str, roots: Sequence[str], edited: Mapping[str, bytes] | None 
             with _standing_in(edited or {}):
                 yield
         finally:
+            _note_patched_libraries()
             for name in [name for name in project_modules() if name.partition(".")[0] not in packages]:
                 del sys.modules[name]
             os.chdir(start)
+
+
+def has_patched_a_library() -> bool:
+    """Whether a model has put code of its own into an installed library, where later models would meet it."""
+    return bool(_patched)
+
+
+def _note_patched_libraries() -> None:
+    """Only the libraries that the project's modules name are searched. `serving` watches torch."""
+    own = {name for name in project_modules() if name.partition(".")[0] not in _first_packages}
+    named = [value for name in own for value in vars(sys.modules[name]).values()]
+    homes = {value.__name__ if type(value) is ModuleType else value.__module__ for value in filter(_is_code, named)}
+    libraries = {str(home).partition(".")[0] for home in homes - own} - {"torch", "fxguard", "builtins"}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in libraries and name not in own:
+            values = list(getattr(module, "__dict__", {}).values())
+            values += [member for value in values if issubclass(type(value), type) for member in vars(value).values()]
+            if any(type(value) is not ModuleType and _is_code(value) and value.__module__ in own for value in values):
+                _patched.add(name)
+
+
+def _is_code(value: Any) -> bool:
+    return type(value) in (ModuleType, FunctionType) or issubclass(type(value), type)
 
 
 def project_modules() -> dict[str, str]:

@@ -104,7 +104,7 @@ def is_spoilt(before: dict[tuple[object, str], object]) -> bool:
         machine.ask(torch.device("cuda") if torch.cuda.is_initialized() else None)
     except machine.DeviceLost:
         return True
-    return any(before.get(key) is not value for key, value in torchs_own().items())
+    return importing.has_patched_a_library() or any(before.get(key) is not now for key, now in torchs_own().items())
 
 
 def _about_shapes(request: Request) -> str:

@@ -52,7 +52,7 @@ def _judge_write(room: Room, event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and (isinstance(args[0], int) or not args[2] & WRITING):
         return
     for given in (args[position] for position in _WRITES[event]):
-        path = open_files.path_of(given) if isinstance(given, int) else given
+        path: Any = open_files.path_of(given) if isinstance(given, int) else given
         if not is_path(path) or room.scratch.is_writable(os.path.realpath(os.fsdecode(path))):
             continue
         if not callers.may_really_write():

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 from ..core.location import Location
 from ..core.project import is_installed
@@ -55,7 +56,7 @@ def users_line() -> Location | None:
 
 def signal_handlers() -> list[CodeType]:
     handlers = map(signal.getsignal, signal.valid_signals())
-    functions = (getattr(handler, "func", handler) for handler in handlers)  # it may be a partial
+    functions: list[Any] = [getattr(handler, "func", handler) for handler in handlers]  # it may be a partial
     return [function.__code__ for function in functions if hasattr(function, "__code__")]
 
 

@@ -6,15 +6,18 @@ import contextlib
 import ctypes
 import mmap
 import os
+import signal
 from pathlib import Path
 
 from . import open_files, scratch
 
-_FIXED = 0x10  # MAP_FIXED, which Python's mmap does not name
+_FIXED, _NO_RESERVE = 0x10, 0x4000  # flags that Python's mmap does not name
+_SIGNAL_AT_PARENTS_DEATH = 1
 _ANONYMOUS = "/dev/zero"  # how the kernel lists shared memory that has no file
 
 
 def part_from_parent() -> None:
+    ctypes.CDLL(None).prctl(_SIGNAL_AT_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL))
     descriptors = open_files.descriptors()
     _make_mappings_private({os.fstat(descriptor).st_ino: descriptor for descriptor in descriptors})
     for descriptor in descriptors:
@@ -54,6 +57,6 @@ def _map_at(address: int, length: int, flags: int, descriptor: int, offset: int)
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p
     call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    flags |= _FIXED | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    flags |= _FIXED | _NO_RESERVE
     if call(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset) != address:
         raise OSError(ctypes.get_errno(), "shared memory cannot be made private")

@@ -35,8 +35,8 @@ class Room:
         self.process = os.getpid()
         self.refusal = ""  # the first
         self.cleanup = contextlib.ExitStack()
-        self.scratch: Scratch = Scratch(outer and outer.scratch)
-        self.files: Overlay = Overlay(outer and outer.files, self.scratch)
+        self.scratch: Scratch = Scratch(outer.scratch if outer else None)
+        self.files: Overlay = Overlay(outer.files if outer else None, self.scratch)
         self.opened: dict[int, str] = {}  # the path of each descriptor from `os.open`, as the user's code knows it
         self.twins: dict[Any, Any] = {}  # of the files that were open before; see open_files.py
         self._users = 1

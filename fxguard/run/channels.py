@@ -80,7 +80,7 @@ def _own_file(file: Any) -> Any:
             return file if file.seekable() or file.isatty() else Withheld(file)
         if type(file) not in _READERS or not isinstance(file.name, str) or isinstance(_under(file), io.BufferedIOBase):
             return Withheld(file)
-        text = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
+        text: Any = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
         own = open(file.name, "r" if text else "rb", **text)  # noqa: SIM115
         own.seek(file.tell())
     except (OSError, ValueError, AttributeError):

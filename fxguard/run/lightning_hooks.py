@@ -11,7 +11,7 @@ from torch import nn
 
 from ..core import private
 from .copier import descends_from
-from .names import Usage, is_library_function, usage_of
+from .names import CHANGING, Usage, is_library_function, usage_of
 from .quiet_trainer import real_trainer, users_callbacks
 
 BETWEEN_EPOCHS = (
@@ -24,7 +24,6 @@ BETWEEN_STEPS = (
     "on_before_zero_grad", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step",
 )  # fmt: skip
 _METRICS = ("torchmetrics",)
-_WRITES = re.compile(r"[a-z]\w*_|(reset|clear|init|pop).*|append|extend|update")  # they change what they are called on
 
 Code = list[FunctionType]
 
@@ -87,7 +86,7 @@ def steered(readers: Code, writers: Code, model: nn.Module) -> str:
 
 
 def _written(usage: Usage, assignable: Collection[str], changeable: Collection[str]) -> frozenset[str]:
-    may_write = usage.stores_items or any(map(_WRITES.fullmatch, usage.attributes))
+    may_write = usage.stores_items or any(map(CHANGING.fullmatch, usage.attributes))
     return usage.assigned_attributes.intersection(assignable) | usage.attributes.intersection(
         changeable if may_write else ()
     )

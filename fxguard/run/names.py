@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import itertools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +24,8 @@ from ..emit.calls import nested_code
 _UNBOUND = object()
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class whose attributes cannot be set
 _NOT_RUN = ("__init__", "__new__", "__post_init__", "__annotate_func__")  # a forward does not build its model again
+#: Methods that change what they are called on.
+CHANGING = re.compile(r"[a-z]\w*_|(reset|clear|init|pop|append).*|add|extend|insert|update|setdefault|remove")
 _THREAD_PACKAGES = ("threading", "concurrent", "_thread")
 
 
@@ -71,6 +75,23 @@ def usage_of(code: CodeType) -> Usage:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def changed_globals(code: CodeType) -> frozenset[str]:
+    """Those that the code assigns, or names in a line that stores into something or calls a changing method."""
+    changed = set(usage_of(code).assigned)
+    for inner in nested_code(code):
+        lines = {offset: line for start, end, line in inner.co_lines() for offset in range(start, end)}
+        for _, steps in itertools.groupby(dis.get_instructions(inner), lambda step: lines.get(step.offset)):
+            named: set[str] = set()
+            for step in steps:
+                is_call = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and CHANGING.fullmatch(step.argval)
+                if step.opname == "LOAD_GLOBAL":
+                    named.add(step.argval)
+                elif is_call or step.opname in ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR"):
+                    changed |= named
+    return frozenset(changed)
+
+
 class Names:
     """Collects the names that some code can reach, each with the copy that `copy(value, name)` makes of its value."""
 
@@ -86,6 +107,7 @@ class Names:
         self._seen: set[tuple[int, str]] = set()
         self._undoing: contextlib.ExitStack | None = None  # while the names are bound
         self.shares_a_global = False
+        self.contested = ""  # a global that both the code and another thread change, so that no run is possible
 
     @contextlib.contextmanager
     def rebound(self) -> Iterator[None]:
@@ -131,13 +153,28 @@ class Names:
         usage = usage_of(function.__code__)
         self._may_call(usage.attributes | usage.constants)
         self.uses_threads |= any(name.partition(".")[0] in _THREAD_PACKAGES for name in usage.imports)
-        in_use = _in_use_by_other_threads(function.__globals__)
+        busy = _changed_by_other_threads(function.__globals__)
         for name in sorted(usage.read | usage.assigned):
-            self._add(function.__globals__, name, name in usage.assigned, is_busy=name in in_use)
+            if name in busy:
+                self._share_global(function, name)
+                continue
+            self._add(function.__globals__, name, name in usage.assigned)
             module = function.__globals__.get(name)
             if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `config.step += 1`
                 for attribute in sorted((usage.attributes | usage.assigned_attributes) & vars(module).keys()):
                     self._add(vars(module), attribute, attribute in usage.assigned_attributes)
+
+    def _share_global(self, function: FunctionType, name: str) -> None:
+        """What the other thread writes meanwhile would be lost with a copy."""
+        value = _look_up(function.__globals__, name)
+        is_assigned = name in usage_of(function.__code__).assigned
+        if not is_assigned and (value is _UNBOUND or self.copy(value, name) is value):
+            return
+        if name in changed_globals(function.__code__):
+            self.contested = name
+        elif self._is_new(function.__globals__, f"name {name}"):
+            self.shared.append(f"{name} (a global that another thread uses)")
+            self.shares_a_global = True
 
     def add_function(self, function: FunctionType) -> None:
         """For a function that stays itself, as a method must."""
@@ -180,14 +217,10 @@ class Names:
             elif not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
                 self._add(holder, name, True, f"{holder.__qualname__}.{name}")
 
-    def _add(self, holder: Any, name: str, may_be_assigned: bool, label: str = "", is_busy: bool = False) -> None:
+    def _add(self, holder: Any, name: str, may_be_assigned: bool, label: str = "") -> None:
         value = _look_up(holder, name)
         copy = value if value is _UNBOUND else self.copy(value, label or name)
         if (may_be_assigned or copy is not value) and self._is_new(holder, f"name {name}"):
-            if is_busy:  # what that thread writes meanwhile would be lost with the copy
-                self.shared.append(f"{name} (a global that another thread uses)")
-                self.shares_a_global = True
-                return
             self._bindings.append((holder, name, copy, label or name))
             if self._undoing:
                 _bind_until(self._undoing, holder, name, copy)
@@ -198,14 +231,16 @@ class Names:
         return is_new
 
 
-def _in_use_by_other_threads(namespace: dict[str, Any]) -> set[str]:
-    """The globals that are named by code which other threads are in the middle of."""
+def _changed_by_other_threads(namespace: dict[str, Any]) -> set[str]:
+    """The globals that are changed by code which other threads are in the middle of, or by functions that it names."""
     names: set[str] = set()
     for thread, innermost in sys._current_frames().items():
         frame: FrameType | None = innermost if thread != threading.get_ident() else None
         while frame is not None:
             if frame.f_globals is namespace:
-                names.update(frame.f_code.co_names)
+                code = frame.f_code
+                called = [value.__code__ for value in map(namespace.get, code.co_names) if type(value) is FunctionType]
+                names.update(*map(changed_globals, [code] if code.co_name == "<module>" else [code, *called]))
             frame = frame.f_back
     return names
 

@@ -110,7 +110,8 @@ class QuietTrainer:
     def __init__(self, real: Any, module: nn.Module, package: Any) -> None:
         real_loggers = [None] if real.barebones else real.loggers
         loggers = [MutedLogger(logger, str(real.default_root_dir)) for logger in real_loggers]
-        own = {"lightning_module": module, "model": module, "logger": next(iter(loggers), None), "loggers": loggers}
+        own: dict[str, Any] = {"lightning_module": module, "model": module, "loggers": loggers}
+        own["logger"] = loggers[0] if loggers else None
         own.update(package=package, progress={}, has_read_progress=False, logged={}, ever_logged={})
         object.__setattr__(self, "own", own)
         object.__setattr__(self, "real", real)

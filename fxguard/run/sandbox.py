@@ -64,6 +64,8 @@ def running(copier: Copier) -> Iterator[confine.Room]:
             collectives.answered_alone(),
             copier.names.rebound(),
         ):
+            if name := copier.names.contested:
+                raise machine.Unanswerable(f"the code changes the global {name}, and so does a thread that is running")
             room.lends_arrays = lambda: copier.has_lent_arrays
             yield room
     finally:

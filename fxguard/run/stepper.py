@@ -83,7 +83,11 @@ class Step:
 class TrainersStep(Step):
     """A step of a library's trainer, which is called without the rest of that trainer's loop."""
 
+    is_within_an_epoch = False  # the job has resumed there, while each run starts one
+
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
+        if training and self.is_within_an_epoch:
+            return "the job resumes within an epoch, so its steps come in another order"
         is_missing = issubclass(symptom.error_type or object, (AttributeError, KeyError, NameError))
         return "what it lacks may come from the trainer" if is_missing or "NoneType" in symptom.message else ""
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Case
-from ..core import private, tree
+from ..core import contents, private, tree
 from ..core.tree import Inputs
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
@@ -151,7 +151,8 @@ def _take_steps(
 def _outputs(output: Any) -> dict[Any, Any]:
     constants = {path: leaf for path, leaf in tree.leaves(output) if isinstance(leaf, (int, float, str))}
     if isinstance(output, Stepped):
-        constants = {path: leaf for path, leaf in constants.items() if leaf == leaf or not output.is_figure(path, leaf)}
+        figures = {path for path, value in contents.numbers(output) if output.is_figure(path, value)}
+        constants = {path: leaf for path, leaf in constants.items() if path not in figures}
     return {"type": type(output).__name__, **constants, **without_figures(output)}
 
 

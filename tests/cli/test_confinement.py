@@ -68,3 +68,10 @@ def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used
     status, _, errors = projects.run("check db.py:Net -i 4")
     assert status == 2 and "db.py:7 fails where fxguard lets no compiled code" in " ".join(errors.split())
     assert contents_of(used) == before
+
+
+def test_a_library_that_one_model_has_patched_is_whole_for_the_next(project):
+    patch = "import statistics\nstatistics.mean = lambda values: 0\n"
+    projects.write("first.py", f"{patch}Net = nn.Identity()")
+    projects.write("second.py", "import statistics\nNet = nn.BatchNorm1d(2) if statistics.mean([1]) else nn.Identity()")
+    assert projects.run("check first.py:Net second.py:Net -i 2 --batch 3")[0] == 1

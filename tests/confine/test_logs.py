@@ -69,10 +69,20 @@ def test_a_hook_for_every_module_keeps_nothing():
 SIZES = []
 
 
-def test_a_global_that_another_thread_uses_gets_no_symbol():
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_global_that_another_thread_uses_gets_nothing(writes):
+    def read():
+        is_over.wait()
+        return len(SIZES)
+
+    def write():
+        is_over.wait()
+        SIZES.append("real")
+
     is_over = threading.Event()
-    (thread := threading.Thread(target=lambda: is_over.wait() and SIZES)).start()
-    fxguard.check(Net(lambda model, x: SIZES.append(x.shape[0]) or model.fc(x)), X, batch=12, mode="eval")
+    SIZES.clear()
+    (thread := threading.Thread(target=write if writes else read)).start()
+    report = fxguard.check(Net(lambda model, x: SIZES.append(x.shape[0]) or model.fc(x)), X, batch=3, mode="eval")
     is_over.set()
     thread.join()
-    assert {type(size) for size in SIZES} == {int}
+    assert ["real"] * writes == SIZES and ("SIZES" in report.undecided.reason if writes else report.ok), report

@@ -1,6 +1,5 @@
 """The work of a call is bounded. It is counted here in runs of the model, and timed in benchmarks/scaling.py."""
 
-from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -10,14 +9,14 @@ from torch import nn
 import fxguard
 from fxguard.core import clock, private
 from fxguard.sweep.runner import Runner
-from support import Net, drained
+from support import Net, Spy, drained
 
 X = torch.randn(4, 4)
 RUNS_PAST_THE_LIMIT = 16  # docs/api.md names them
 
 
 def logged(body, **parts):
-    log = SimpleQueue()
+    log = Spy()
     return Net(lambda m, x: log.put(None if private.faking() else len(x)) or body(m, x), **parts), log
 
 
@@ -75,9 +74,11 @@ def test_the_memory_of_a_run_follows_from_its_shapes(monkeypatch, steer):
 
 def test_no_further_path_is_traced_once_time_is_up(monkeypatch):
     """Each run on fake tensors takes a second, and every fourth size starts a new path."""
-    log, faked = [], Program.faked
+    log = Spy()
 
     def body(m, x):
+        if private.faking():
+            log.put(None)
         return m.fc(x) * next((n for n in range(2, 40, 4) if len(x) < n), 0)
 
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=log.qsize))

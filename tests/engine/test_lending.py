@@ -6,7 +6,6 @@ import gc
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from torch import nn
 import fxguard
 from fxguard.core import private
 from fxguard.run import weights
-from support import Net, drained, norm_net, repaired, same
+from support import Net, Spy, drained, norm_net, repaired, same
 
 X = torch.randn(4, 4)
 
@@ -88,7 +87,7 @@ def test_a_large_weight_is_copied_before_it_is_written_to(lending, name):
         pytest.skip("this torch has no torch.jit.script")
     if name == "dlpack" and not np.from_dlpack(torch.ones(1)).flags.writeable:
         pytest.skip("this torch gives numpy no writable memory")
-    log, write = SimpleQueue(), WRITES[name]
+    log, write = Spy(), WRITES[name]
 
     def body(m, x):
         write(m.table, m.fc(x))
@@ -132,7 +131,7 @@ def test_a_large_weight_is_copied_before_compiled_code_gets_it(lending, monkeypa
 
 
 def test_a_large_tensor_that_is_new_for_each_run_ends_the_restarts(lending):
-    keep = SimpleQueue()  # so that no two have the same address
+    keep = Spy()  # so that no two have the same address
 
     def example(size):
         keep.put(cache := types.SimpleNamespace(total=torch.zeros(4)))
@@ -142,7 +141,7 @@ def test_a_large_tensor_that_is_new_for_each_run_ends_the_restarts(lending):
 
 
 def test_a_large_weight_that_is_only_read_is_not_copied():
-    log = SimpleQueue()
+    log = Spy()
 
     def body(m, x):
         if not private.faking():
@@ -161,7 +160,7 @@ def test_views_of_one_block_stay_views_of_one_block():
 
 
 def test_runs_leave_nothing_in_autocasts_cache():
-    log = SimpleQueue()
+    log = Spy()
     model = Net(lambda m, x: log.put(torch.utils.weak.TensorWeakRef(m.fc.weight)) or m.net(m.fc(x)), net=norm_net())
     with torch.autocast("cpu", torch.bfloat16):
         repaired(model)

@@ -11,6 +11,7 @@ from fxguard.batches import Batches, parse
 from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
 from fxguard.loader.data import sizes_of
+from fxguard.run.sandbox import isolated
 
 sets = st.sets(st.integers(1, 300))
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -61,8 +62,6 @@ def test_an_epoch_has_the_loaders_sizes(drop_last, ranks):
     data = torch.arange(103)
     sampler = torch.utils.data.DistributedSampler(data, ranks, 0)
     loader = torch.utils.data.DataLoader(data, 10, sampler=sampler, drop_last=drop_last)
-    assert (
-        sizes_of(loader, Policy(), Clock(60)).sizes
-        == parse(Epoch(103, 10, drop_last, ranks))[0]
-        == {len(batch) for batch in loader}
-    )
+    with isolated():
+        sizes = sizes_of(loader, Policy(), Clock(60)).sizes
+    assert sizes == parse(Epoch(103, 10, drop_last, ranks))[0] == {len(batch) for batch in loader}

@@ -1,6 +1,5 @@
 import math
 import time
-from queue import SimpleQueue
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 import fxguard
 from fxguard.core import private
 from fxguard.core.formula import BATCH, fit
-from support import Net, clean, drained, fails, norm_net, rows
+from support import Net, Spy, clean, drained, fails, norm_net, rows
 
 X = torch.randn(4, 4)
 
@@ -41,7 +40,7 @@ def test_a_failure_that_no_rule_knows_is_found_at_exactly_its_sizes(body):
 
 
 def test_a_million_sizes_take_few_runs_and_no_large_tensor():
-    log = SimpleQueue()
+    log = Spy()
 
     def body(model, x):
         log.put(None if private.faking() else len(x))
@@ -58,7 +57,7 @@ def test_a_million_sizes_take_few_runs_and_no_large_tensor():
     "body", [lambda m, x: torch.stack([m.fc(row) for row in x]), lambda m, x: torch.cat([m.fc(p) for p in x.split(16)])]
 )
 def test_a_loop_over_rows_is_never_run_a_million_times(body):
-    log = SimpleQueue()
+    log = Spy()
 
     def counted(model, x):
         log.put(int(x.shape[0].node.hint if isinstance(x.shape[0], torch.SymInt) else len(x)))

@@ -283,3 +283,20 @@ def test_a_guard_refuses_bad_options_at_once():
         LightningGuard(loss=F.mse_loss)
     with pytest.raises(fxguard.UsageError, match="unknown rule"):
         LightningGuard(ignore="nothing")
+
+
+def test_a_run_that_resumes_within_an_epoch_is_not_stopped_for_the_order_of_its_steps(tmp_path):
+    class Cycling(Scorer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros((), dtype=torch.long))
+
+        def training_step(self, batch, batch_idx):
+            start = int(self.seen)
+            self.seen += len(batch[0])
+            return (self(batch[0])[:, 0] @ torch.ones(12)[start : start + len(batch[0])]).sum()
+
+    saving = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    trainer(saving, enable_checkpointing=True, max_epochs=1).fit(Cycling(), loader(10))
+    with pytest.warns(RuntimeWarning, match="resumes within an epoch"):
+        trainer(LightningGuard(), max_epochs=1).fit(Cycling(), loader(10), ckpt_path=tmp_path / "step=1.ckpt")
