@@ -31,7 +31,7 @@ class CarriedState(Rule):
             names = failure.run.trace.leaves
             listed = ", ".join([*names[:_MOST_NAMES], "…"] if len(names) > _MOST_NAMES else names)
             message, suggestion = _account(failure, study)
-            detail = f"steps change {listed}"
+            detail = f"steps change {listed or 'their own number'}"
             call = failure.call
             edits = [Edit(call, _round_the_end, _WRAP)] if call and message == _OVERFULL else []
             yield Fault.at(
@@ -54,7 +54,7 @@ def _account(failure: Failure, study: Study) -> tuple[str, str]:
     case = failure.run.case
     is_new_code = all(call.location != failure.location for call in study.example.calls)
     is_kept = any(value.role in (Role.ATTRIBUTE, Role.BUFFER) for value in failure.operands)
-    if (is_new_code or failure.kind is Kind.NON_FINITE) and not is_kept:
+    if not failure.run.trace.leaves or ((is_new_code or failure.kind is Kind.NON_FINITE) and not is_kept):
         return "Code that waits for a later step fails", "make that line take this size"
     if failure.call is not None and failure.call.name in ("__setitem__", "copy_", "index_copy_", "narrow"):
         suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"

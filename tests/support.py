@@ -1,9 +1,11 @@
 """What the tests share. `hold` keeps every rule to the same promises."""
 
 import copy
+import ctypes
 import importlib
 import io
 import pkgutil
+import sys
 import types
 from queue import SimpleQueue
 
@@ -28,6 +30,9 @@ def needs_torch(version):
     return pytest.mark.skipif(not is_torch_from(version), reason=f"needs torch {version}")
 
 
+needs_landlock = pytest.mark.skipif(
+    sys.platform != "linux" or ctypes.CDLL(None).syscall(444, None, 0, 1) < 1, reason="needs Landlock"
+)
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 
 

@@ -77,8 +77,8 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
         if stage in self._checked or not (stage == "predict" or has_own(module, f"{stage}_step")):
             return
         is_early = not has_begun or trainer.sanity_checking
-        may_stop = not (is_early and LightningStep(stage).may_change_with_training(module))
-        done = [self.protect(module, task, not is_early, may_stop) for task in _evaluations(stage, trainer, has_begun)]
+        may_change = is_early and LightningStep(stage).may_change_with_training(module)
+        done = [self.protect(module, task, is_early, may_change) for task in _evaluations(stage, trainer, has_begun)]
         if all(done):
             self._checked |= {stage}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import itertools
 import warnings
 from collections.abc import Iterator
 from types import FunctionType
@@ -16,7 +15,8 @@ from torch import nn
 
 from ..diagnose.job import Length
 from ..errors import UsageError
-from ..run.names import usage_of
+from ..run import sandbox
+from ..run.names import is_library, usage_of
 from ..run.placement import Move
 from ..run.stepper import Caller, TrainersStep
 from .guard import Guard, Task
@@ -26,17 +26,16 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("TrainerGuard needs transformers: pip install 'transformers[torch]'") from error
 
-#: Those of Trainer's own attributes that a loss may write to.
-_CHANGED_BY_A_LOSS = frozenset({
-    "compute_loss_func", "label_smoother", "state", "control", "accelerator", "optimizer", "lr_scheduler",
-})  # fmt: skip
+#: Those of Trainer's own attributes in which a loss may keep state between steps.
+_CHANGED_BY_A_LOSS = frozenset({"compute_loss_func", "label_smoother", "state", "control"})
+_REAL = "_fxguard_real"
 _PREPARING = ("_prepare_inputs", "_prepare_input")  # the methods that get a batch ready for `compute_loss`
 
 
 class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
     """Checks `compute_loss` and `prediction_step` on the run's own loaders, before the first step."""
 
-    _is_new_epoch = False
+    _is_new_epoch = _has_checked_evaluation = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = _calling_trainer()
@@ -44,20 +43,33 @@ class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
             message = f"fxguard checks compute_loss, and not what {type(trainer).__name__}.training_step adds to it"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         self.forget_layers()
-        self._protect_if_new(trainer, kwargs["train_dataloader"], with_evaluation=True)
+        self._has_checked_evaluation = False
+        if args.eval_on_start:
+            self._protect_evaluation(is_early=True)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._is_new_epoch = True  # a later callback may yet unfreeze a layer
+        self._is_new_epoch = True  # the check waits for the first step, since a later callback may yet change the model
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._is_new_epoch:
-            self._is_new_epoch = False
-            self._protect_if_new(_calling_trainer(), kwargs["train_dataloader"], with_evaluation=False)
-
-    def _protect_if_new(self, trainer: Any, loader: Any, with_evaluation: bool) -> None:
+        is_new_epoch, self._is_new_epoch = self._is_new_epoch, False
+        if not is_new_epoch:
+            return
+        trainer = _calling_trainer()
         if self.trains_other_layers(trainer.model, goes_by_modes=False):  # the trainer sets those at each step
-            for task in itertools.islice(_tasks(trainer, loader), None if with_evaluation else 1):
-                self.protect(trainer.model, task)
+            self.protect(trainer.model, _training(trainer, kwargs["train_dataloader"]))
+            self._protect_evaluation(is_early=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_evaluate:
+            self._protect_evaluation(is_early=False)
+
+    on_epoch_end = on_step_end
+
+    def _protect_evaluation(self, is_early: bool) -> None:
+        if not self._has_checked_evaluation:
+            trainer = _calling_trainer()
+            done = [self.protect(trainer.model, task, is_early) for task in _evaluations(trainer)]
+            self._has_checked_evaluation = all(done)
 
 
 def _has_own_training_step(trainer: Any) -> bool:
@@ -74,23 +86,25 @@ def _calling_trainer() -> Any:
     raise UsageError("TrainerGuard was not called by a Trainer: pass it as Trainer(..., callbacks=[TrainerGuard()])")
 
 
-def _tasks(trainer: Any, loader: Any) -> Iterator[Task]:
-    args, state = trainer.args, trainer.state
-    step, replicas = _StepOfTrainer(trainer), max(args.n_gpu, 1)
+def _training(trainer: Any, loader: Any) -> Task:
+    args, state, step = trainer.args, trainer.state, _StepOfTrainer(trainer)
     step.is_within_an_epoch = bool((state.epoch or 0) % 1)
-    steps = (state.max_steps - state.global_step) * args.gradient_accumulation_steps
-    if steps <= 0:
-        return
-    yield Task("the training loader", loader, step, True, Length(None if state.global_step else steps, steps), replicas)
+    steps = max(state.max_steps - state.global_step, 1) * args.gradient_accumulation_steps
+    length = Length(None if state.global_step else steps, steps)
+    return Task("the training loader", loader, step, True, length, max(args.n_gpu, 1))
+
+
+def _evaluations(trainer: Any) -> Iterator[Task]:
+    args, step = trainer.args, _StepOfTrainer(trainer)
     if trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start):
         for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
             label = "the evaluation loader" if name is None else f"the evaluation loader {name!r}"
-            yield Task(label, trainer.get_eval_dataloader(name), step, False, Length(), replicas)
+            yield Task(label, trainer.get_eval_dataloader(name), step, False, Length(), max(args.n_gpu, 1))
 
 
 class _StepOfTrainer(TrainersStep):
     def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer  # runs share it, and each has its own copy of what a subclass keeps there
+        self.trainer = trainer  # runs only read it, and each has its own copy of what a subclass keeps there
         self.own = _own_state(trainer)
 
     def describe(self, training: bool) -> str:
@@ -106,18 +120,51 @@ class _StepOfTrainer(TrainersStep):
         return Move.ALL
 
     def left_out(self, model: nn.Module) -> list[str]:
-        parts = ["callbacks", "code that waits for a later global_step"]
+        parts = ["callbacks other than on_step_begin", "code that waits for a later global_step"]
         if _has_own_training_step(self.trainer):
             parts.append("the trainer's own training_step")
         return parts
 
     def __call__(self, model: nn.Module, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
-        batch, trainer = copy.copy(args[0]), copy.copy(self.trainer)  # `compute_loss` may take the labels out
-        vars(trainer).update(self.own, model=model, model_wrapped=model, log=_log_nothing)
+        batch = copy.copy(args[0])  # `compute_loss` may take the labels out
+        trainer = _runs_own(self.trainer, {**self.own, "model": model, "model_wrapped": model, "log": _log_nothing})
+        if model.training and any(map(_begins_steps, self.trainer.callback_handler.callbacks)):
+            trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
         try:
             return (_training_loss if model.training else _evaluation_loss)(trainer, model, caller, batch)
         finally:
             self.own.update(_own_state(trainer))
+
+
+def _runs_own(real: Any, state: dict[str, Any]) -> Any:
+    """A trainer with this state. Each of its other attributes is the run's copy, made when it is first asked for."""
+    cls: Any = type(real)
+    trainer: Any = object.__new__(_copying_class(cls))
+    shadowed = {name: value for name, value in vars(real).items() if hasattr(cls, name)}
+    vars(trainer).update({**shadowed, **state, _REAL: real})
+    return trainer
+
+
+@functools.cache
+def _copying_class(cls: type) -> type:
+    def copy_of(trainer: Any, name: str) -> Any:
+        real, copier = vars(trainer)[_REAL], sandbox.current_copier()
+        if name not in vars(real):
+            raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+        if name == "callback_handler":  # the library's callbacks report and save
+            every = real.callback_handler.callbacks
+            copier.replace(every, [copier.later(callback, "callback") for callback in filter(_is_users, every)])
+        return copier.later(vars(real)[name], f"trainer.{name}")
+
+    return type(cls.__name__, (cls,), {"__getattr__": copy_of, "__module__": cls.__module__})
+
+
+def _is_users(callback: Any) -> bool:
+    return not is_library(type(callback).__module__) and not isinstance(callback, Guard)
+
+
+def _begins_steps(callback: Any) -> bool:
+    return _is_users(callback) and type(callback).on_step_begin is not TrainerCallback.on_step_begin
 
 
 def _training_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -> Any:
@@ -141,7 +188,7 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _own_state(trainer: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(trainer).items() if name not in _machinery()}
+    return {name: value for name, value in vars(trainer).items() if name not in _machinery() and name != _REAL}
 
 
 @functools.cache

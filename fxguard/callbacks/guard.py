@@ -21,6 +21,7 @@ from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
 from ..run.collectives import is_distributed
+from ..run.names import is_library
 from ..run.sandbox import isolated
 from ..run.stepper import Step
 from ..work import check_job, transform_job
@@ -78,17 +79,20 @@ class Guard:
 
     def trains_other_layers(self, model: nn.Module, goes_by_modes: bool = True) -> bool:
         """Whether the layers that train are not as in any epoch that was checked. Every rank must call this."""
-        modes = [(path, module.training and goes_by_modes) for path, module in model.named_modules()]
+        modes = [
+            (path, module.training and goes_by_modes, *_switches(module)) for path, module in model.named_modules()
+        ]
         trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
         layers = hash((*modes, *trained))
         is_new = layers not in self._layers_met
         self._layers_met.add(layers)
         return any(_of_all_ranks(is_new))
 
-    def protect(self, model: nn.Module, task: Task, is_last_chance: bool = True, may_stop: bool = True) -> bool:
+    def protect(self, model: nn.Module, task: Task, is_early: bool = False, may_change: bool = False) -> bool:
         """Every rank must call this. Returns whether the task is dealt with, which is the same on all of them.
 
-        Unless it `may_stop`, a failure leaves the task for later, since it may rest on what the run has yet to do.
+        A task that `is_early` is left for later if it cannot be checked yet, or if its failure may rest on what the run
+        has yet to do. `may_change` says that the run will set something that the step reads.
         """
         if self.options.get("mode") == ("eval" if task.training else "train"):
             return True
@@ -97,7 +101,7 @@ class Guard:
         outcomes = _of_all_ranks(own)
         reports = [outcome.report for outcome in outcomes if outcome.report]
         failing = next((report for report in reports if fails_anywhere(report) or not report.parity_holds), None)
-        if failing and not may_stop:
+        if failing and is_early and (may_change or _fails_whatever_the_batch(failing)):
             return False
         if own.report:
             self.reports.append(own.report)
@@ -107,7 +111,7 @@ class Guard:
             with torch.inference_mode(False):  # a repair's state must serve in training too
                 emit_in_place(model, plan)
         obstacle = next((outcome.obstacle for outcome in outcomes if outcome.obstacle), "")
-        if obstacle and not is_last_chance:
+        if obstacle and is_early:
             return False
         if not is_distributed() or dist.get_rank() == 0:
             _tell(task, reports, obstacle)
@@ -130,6 +134,18 @@ class Guard:
                 return _Outcome(report, plan or ())
         except Exception as error:
             return _Outcome(obstacle=str(error) if isinstance(error, UsageError) else describe(error))
+
+
+def _switches(module: nn.Module) -> list[str]:
+    """The flags of the user's own that are on, since one may switch a layer in."""
+    attributes = [] if is_library(type(module).__module__) else private.own_attributes(module)
+    return [name for name, value in attributes if value is True]
+
+
+def _fails_whatever_the_batch(report: Report) -> bool:
+    """As a model may that has yet to be trained."""
+    errors = [finding for finding in report.findings if finding.severity == "error" and not finding.fixed]
+    return any(finding.sample is None and not report.checked - finding.sizes for finding in errors)
 
 
 def _of_all_ranks(own: T) -> list[T]:

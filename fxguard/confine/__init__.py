@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from . import audit, files, libraries, logs, open_files, stand_ins, threads
+from . import audit, files, libraries, logs, open_files, process, stand_ins, threads
 from .blame import refuse_if_caused_here
 from .room import Refused, Room, current, inside, refuse, suspended
 from .stand_ins import stand_in_for
@@ -19,7 +19,11 @@ __all__ = [
     "Refused", "Room", "confined", "current", "inside", "refuse", "refuse_if_caused_here", "stand_in_for", "suspended",
 ]  # fmt: skip
 
-_REPLACEMENTS = {**files.REPLACEMENTS, **libraries.REPLACEMENTS, **logs.REPLACEMENTS, **threads.REPLACEMENTS}
+_REPLACEMENTS = {
+    place: replacement
+    for module in (files, libraries, logs, process, threads)
+    for place, replacement in module.REPLACEMENTS.items()
+}
 
 
 @contextlib.contextmanager
@@ -34,12 +38,12 @@ def confined(is_strict: bool = False) -> Iterator[Room]:
     try:
         if outer is None:
             audit.listen()
-            room.cleanup.enter_context(stand_ins.in_place(_REPLACEMENTS, files.EARLY_BINDERS))
+            room.cleanup.enter_context(stand_ins.in_place(_REPLACEMENTS))
             with suspended():
                 open_files.divert_all()
         with inside(room):
             yield room
     finally:
-        room.release()
+        room.leave()
     if room.refusal:
         raise Refused(room.refusal)

@@ -43,6 +43,12 @@ def may_really_write() -> bool:
     return is_machinery(counts_imports=scratch.process_folder is None)
 
 
+def is_python_or_machinery() -> bool:
+    """Whether the caller is Python's own library or torch, which set things up once for the whole process."""
+    caller = next(_frames(), None)
+    return caller is None or _home(caller).partition(".")[0] in (*sys.stdlib_module_names, "torch") or is_machinery()
+
+
 def is_called_by_user() -> bool:
     caller = next(_frames(), None)
     return caller is not None and is_users(caller)
@@ -78,7 +84,8 @@ def _home(frame: FrameType) -> str:
 
 def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return not file.startswith("<frozen") and not is_installed(file) and not _is_ours(frame)
+    is_compiled = file.startswith("<frozen") or file.endswith((".pyx", ".pxd", ".pxi"))
+    return not is_compiled and not is_installed(file) and not _is_ours(frame)
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -129,7 +129,7 @@ def _link(room: Room, original: Call, src: Any, dst: Any, **options: Any) -> Non
 
 
 def _chdir(room: Room, original: Call, path: Any) -> None:
-    room.cleanup.callback(original, os.getcwd())
+    room.leaving.callback(original, os.getcwd())
     with naming(room, path) if is_path(path) else contextlib.nullcontext():
         original(room.files.locate(resolved(room, path)) if is_path(path) else path)
 
@@ -246,5 +246,3 @@ REPLACEMENTS: dict[str, Replacement] = {
     "tempfile:_sanitize_params": _temporary_place,
     "tempfile:_TemporaryFileCloser/close|cleanup": _close_temporary,
 }
-#: Parts of Python that keep those functions under names of their own, in one version or another.
-EARLY_BINDERS = ("bz2", "tarfile", "tokenize", "pathlib:_NormalAccessor", "glob:_StringGlobber")

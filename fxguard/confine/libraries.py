@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from ..core import private
 from . import audit, callers
 from .files import Call, is_path, naming, resolved
-from .overlay import LARGEST_COPY
+from .overlay import LARGEST_COPY, TooLarge
 from .room import Room, inside
-from .stand_ins import Replacement
+from .stand_ins import Replacement, stand_in_for
 
 
 def _with_path(position: int, keyword: str, writes: bool) -> Replacement:
@@ -54,6 +55,26 @@ def _connect(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _open_sqlite(room: Room, original: Call, database: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where databases are allowed, this opens a copy. A large one is opened so that nothing is written beside it."""
+    if not room.is_strict and is_path(database) and database != ":memory:" and not kwargs.get("uri"):
+        path = resolved(room, database)
+        try:
+            for part in (f"{path}-wal", path):
+                database = room.files.for_writing(part, keeps_content=True, reads_content=True)
+        except TooLarge:
+            mode = "mode=ro" if room.files.exists(f"{path}-wal") else "immutable=1"
+            database, kwargs = f"{Path(room.files.locate(path)).as_uri()}?{mode}", {**kwargs, "uri": True}
+    with inside(room):
+        return original(database, *args, **kwargs)
+
+
+def _choose_opener(room: Room, original: Call, *args: Any) -> Any:
+    """numpy's functions for text keep the real `open` in a table."""
+    opener = original(*args)
+    return stand_in_for(opener) or opener
+
+
 def _open_lmdb(room: Room, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Data sets mostly leave it at its defaults, which write to a lock file."""
     return _connect(room, original, path, *args, **{**kwargs, "readonly": True, "lock": False})
@@ -79,6 +100,8 @@ REPLACEMENTS: dict[str, Replacement] = {
         )
     },
     "numpy:memmap/__new__": _map_array,
+    "numpy.lib._datasource:_FileOpeners/__getitem__": _choose_opener,
+    "sqlite3:connect": _open_sqlite,
     "lmdb:open": _open_lmdb,
     "dbm:open": _connect,
     "duckdb:connect": _connect,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -64,10 +65,35 @@ def _handle(room: Room, original: Call, logger: logging.Logger, record: logging.
         original(logger, record)
 
 
-def _set_up_logging(room: Room, original: Call, *args: Any, **kwargs: Any) -> None:
-    """A handler would stay on its logger, and even `logging.info` gives one to a root that has none."""
-    if callers.is_machinery():
-        original(*args, **kwargs)
+def _note_logger(room: Room, logger: logging.Logger) -> None:
+    """Have the logger put back as it is. Even `logging.info` gives a handler to a root that has none."""
+    if logger not in room.loggers and not callers.is_machinery():
+        room.loggers.add(logger)
+        state = {**vars(logger), "handlers": list(logger.handlers), "filters": list(logger.filters)}
+        room.leaving.callback(_put_back, logger, state)
+
+
+def _put_back(logger: logging.Logger, state: dict[str, Any]) -> None:
+    vars(logger).update({name: state[name] for name in ("handlers", "filters", "propagate", "disabled")})
+    logger.setLevel(state["level"])
+
+
+def _change_logger(room: Room, original: Call, logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
+    _note_logger(room, logger)
+    original(logger, *args, **kwargs)
+
+
+def _get_logger(room: Room, original: Call, *args: Any, **kwargs: Any) -> logging.Logger:
+    logger = original(*args, **kwargs)
+    _note_logger(room, logger)
+    return logger
+
+
+def _make_log_folder(room: Room, original: Call, writer: Any) -> Sink:
+    """Scripts put their configuration in the folder that a new writer has made."""
+    with inside(room):
+        os.makedirs(getattr(writer, "logdir", None) or writer.log_dir, exist_ok=True)
+    return Sink()
 
 
 def _take(room: Room, original: Call, *args: Any, **kwargs: Any) -> Sink:
@@ -87,14 +113,17 @@ def _configure_wandb(room: Room, original: Call, *args: Any, **kwargs: Any) -> N
         original(*args, **kwargs)
 
 
-_WRITING = r"add_\w+|flush|close|_get_file_writer"
+_WRITING = r"add_\w+|flush|close"
 _OF_A_RUN = r"_?log|log_\w+|finish|save|alert|(un)?watch|define_metric|(use|link|upsert|finish)_(artifact|model)"
 _OF_MLFLOW = r"(log|set|delete|create|register|update)_\w+|(start|end)_run|autolog"
 
 REPLACEMENTS: dict[str, Replacement] = {
     "logging:Logger/handle": _handle,
-    "logging:Logger/addHandler|removeHandler|setLevel": _set_up_logging,
-    "logging:basicConfig": _set_up_logging,
+    "logging:Logger/addHandler|removeHandler|setLevel": _change_logger,
+    "logging:getLogger": _get_logger,
+    "logging:FileHandler/close": _take,
+    "torch.utils.tensorboard.writer:SummaryWriter/_get_file_writer": _make_log_folder,
+    "tensorboardX.writer:SummaryWriter/_get_file_writer": _make_log_folder,
     f"torch.utils.tensorboard.writer:SummaryWriter/{_WRITING}": _take,
     f"tensorboardX.writer:SummaryWriter/{_WRITING}": _take,
     f"wandb:{_OF_A_RUN}|login": _take,

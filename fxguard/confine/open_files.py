@@ -35,14 +35,12 @@ _bare: set[_Key] = set()  # those that had no object
 
 
 def divert_all() -> None:
-    """Give the stand-ins to each object that writes to a plain file. Standard output and error are left alone."""
+    """Give the stand-ins to each object that writes to a plain file. The process's standard streams are left alone."""
     keys = _open_for_writing()
     if keys is None or not all(key in _bare or _live(key) for key in keys):
         _search(keys)  # it takes as long as a small check, so it is made only when a file is new
     for key in _found.keys() & (_found.keys() if keys is None else keys):
         files = _live(key)
-        if any(file is stream for file in files for stream in (sys.stdout, sys.stderr)):
-            continue
         for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOBase)):
             _flush(file)  # or a room's flush of an inner layer would divert what the user has written
         for file in files:

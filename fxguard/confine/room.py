@@ -34,16 +34,28 @@ class Room:
         self.lends_arrays: Callable[[], bool] = bool  # whether the code has been given arrays that it cannot write to
         self.process = os.getpid()
         self.refusal = ""  # the first
-        self.cleanup = contextlib.ExitStack()
+        self.threads: set[threading.Thread] = set()  # that the user's code has started in it
+        self.is_left = self.is_closed = False
+        self.leaving = contextlib.ExitStack()  # what the thread that opened it undoes as it leaves
+        self.cleanup = contextlib.ExitStack()  # what is done when it closes
         self.scratch: Scratch = Scratch(outer.scratch if outer else None)
         self.files: Overlay = Overlay(outer.files if outer else None, self.scratch)
         self.opened: dict[int, str] = {}  # the path of each descriptor from `os.open`, as the user's code knows it
         self.twins: dict[Any, Any] = {}  # of the files that were open before; see open_files.py
+        self.loggers: set[Any] = set()  # that are put back as it is left
         self._users = 1
         if outer:
             outer.hold()
             self.cleanup.callback(outer.release)
         self.cleanup.callback(self.scratch.remove)
+
+    def leave(self) -> None:
+        self.is_left = True
+        try:
+            with suspended():
+                self.leaving.close()
+        finally:
+            self.release()
 
     def hold(self) -> None:
         with _counting:
@@ -54,6 +66,7 @@ class Room:
             self._users -= 1
             is_last = not self._users
         if is_last:
+            self.is_closed = True
             with suspended():
                 self.cleanup.close()
 
@@ -73,7 +86,8 @@ class Room:
 
 
 def current() -> Room | None:
-    return _here.room
+    room = _here.room
+    return None if room is None or room.is_closed else room
 
 
 def refuse(deed: str) -> NoReturn:

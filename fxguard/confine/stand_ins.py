@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
 from .room import current, suspended
@@ -18,6 +18,9 @@ from .room import current, suspended
 Replacement = Callable[..., Any]
 
 _ABSENT = object()
+#: Modules and classes that keep originals under names of their own, in one version of Python or another.
+_EARLY_BINDERS = ("bz2", "tarfile", "tokenize", "pathlib:_NormalAccessor", "glob:_StringGlobber")
+_OFTEN_IMPORTED = ("open", "safe_open")  # these names are looked for in every module
 
 
 class StandIn:
@@ -61,14 +64,15 @@ class _Installation(importlib.abc.MetaPathFinder):
         self.by_original: dict[int, StandIn] = {}
         self.replaced: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, its value before, and ours
 
-    def begin(self, early_binders: Sequence[str]) -> None:
+    def begin(self) -> None:
         for module in self.by_module.keys() & sys.modules.keys():
             self.replace_in(module)
-        for module, _, path in (place.partition(":") for place in early_binders):
-            owner = _follow(sys.modules.get(module), path)
-            for name, value in list(vars(owner).items()) if owner else ():
-                if stand_in := self.by_original.get(id(getattr(value, "__func__", value))):
-                    self.put(owner, name, stand_in)
+        for module, _, path in (place.partition(":") for place in _EARLY_BINDERS):
+            if owner := _follow(sys.modules.get(module), path):
+                self.replace_known(owner, list(vars(owner)))
+        for owner in list(sys.modules.values()):
+            if type(owner) is ModuleType and not vars(owner).keys().isdisjoint(_OFTEN_IMPORTED):
+                self.replace_known(owner, _OFTEN_IMPORTED)
         sys.meta_path.insert(0, self)
 
     def end(self) -> None:
@@ -88,6 +92,13 @@ class _Installation(importlib.abc.MetaPathFinder):
             owner = _follow(sys.modules.get(module), path)
             for name in filter(re.compile(pattern).fullmatch, list(vars(owner)) if owner else ()):
                 self.replace(owner, name, replacement)
+
+    def replace_known(self, owner: Any, names: Sequence[str]) -> None:
+        """Those of these names that hold a function which has a stand-in."""
+        for name in names:
+            held = vars(owner).get(name)
+            if stand_in := self.by_original.get(id(held.__func__ if type(held) is staticmethod else held)):
+                self.put(owner, name, stand_in)
 
     def replace(self, owner: Any, name: str, replacement: Replacement) -> None:
         held = vars(owner).get(name)
@@ -126,11 +137,8 @@ _installation: _Installation | None = None
 
 
 @contextlib.contextmanager
-def in_place(replacements: Mapping[str, Replacement], early_binders: Sequence[str]) -> Iterator[None]:
-    """A replacement's place is "module:names" or "module:Class/names", where the names are a regular expression.
-
-    `early_binders` are the modules and classes, written "module:Class", that hold originals under names of their own.
-    """
+def in_place(replacements: Mapping[str, Replacement]) -> Iterator[None]:
+    """A replacement's place is "module:names" or "module:Class/names", where the names are a regular expression."""
     global _installation
     with _lock:
         installation = _installation = _installation or _Installation(replacements)
@@ -138,7 +146,7 @@ def in_place(replacements: Mapping[str, Replacement], early_binders: Sequence[st
     try:
         with _lock:
             if installation.users == 1:
-                installation.begin(early_binders)
+                installation.begin()
         yield
     finally:
         with _lock:

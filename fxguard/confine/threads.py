@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
+import functools
+import queue
+import threading
+import weakref
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from . import audit, callers
@@ -11,13 +14,16 @@ from .files import Call
 from .room import Room, inside
 from .stand_ins import Replacement
 
+_PATIENCE = 10  # seconds, for a thread that a run leaves behind, such as one that saves a checkpoint
+_POLLING = 0.02  # seconds
+
 
 def _start_thread(room: Room, original: Call, thread: Any) -> None:
-    """A library's thread is left free, since it may go on to serve the user's real job."""
-    if not callers.is_called_by_user():
+    """The user's thread keeps its room open. A library's is free once that closes, since it may serve the real job."""
+    if callers.is_machinery() or thread.ident is not None:
         original(thread)
         return
-    run = thread.run
+    run, is_users = thread.run, callers.is_called_by_user()
 
     def run_confined() -> None:
         try:
@@ -25,30 +31,57 @@ def _start_thread(room: Room, original: Call, thread: Any) -> None:
                 run()
         finally:
             del thread.run
-            room.release()
+            if is_users:
+                room.release()
 
-    room.hold()
+    if is_users:
+        room.hold()
+        room.threads.add(thread)
     thread.run = run_confined
-    try:
-        original(thread)
-    except RuntimeError:  # it has been started before
-        room.release()
-        raise
+    original(thread)
+    if is_users and not thread.daemon:  # so that it meets no later run
+        room.leaving.callback(thread.join, _PATIENCE)
+
+
+def _take_from_queue(room: Room, original: Call, waiting: Any, block: bool = True, timeout: Any = None) -> Any:
+    """A run's own writer would wait for ever for more work, and keep the room open. It ends with the run instead."""
+    if not block or timeout is not None or threading.current_thread() not in room.threads:
+        return original(waiting, block, timeout)
+    while True:
+        was_left = room.is_left
+        try:
+            return original(waiting, timeout=_POLLING)
+        except queue.Empty:
+            if was_left:
+                raise SystemExit from None
+
+
+def _confined_task(room: Room, function: Call) -> Call:
+    def task(*args: Any, **kwargs: Any) -> Any:
+        with inside(room):
+            return function(*args, **kwargs)
+
+    return task
 
 
 def _submit(room: Room, original: Call, executor: Any, function: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The task is confined, and the pool's thread is not."""
     if callers.is_machinery():
         return original(executor, function, *args, **kwargs)
-
-    def task() -> Any:
-        with inside(room):
-            return function(*args, **kwargs)
-
-    future = original(executor, task)
+    future = original(executor, _confined_task(room, functools.partial(function, *args, **kwargs)))
     room.hold()
     future.add_done_callback(lambda _: room.release())
     return future
+
+
+def _give_to_pool(room: Room, original: Call, pool: Any, func: Call, *args: Any, **kwargs: Any) -> Any:
+    """The same for multiprocessing's pools, which let go of a function when they are done with it."""
+    if not isinstance(pool, ThreadPool):
+        return _use_process(room, original, pool, func, *args, **kwargs)
+    task = _confined_task(room, func)
+    room.hold()
+    weakref.finalize(task, room.release)
+    return original(pool, task, *args, **kwargs)
 
 
 def _use_process(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
@@ -59,18 +92,11 @@ def _use_process(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _exit(room: Room, original: Call, status: Any = None) -> None:
-    """`os._exit` would end the caller, and `exit` would close its standard input. A loader's worker must really end."""
-    if os.getpid() != room.process or callers.is_machinery():
-        original(status)
-    sys.exit(status)
-
-
 REPLACEMENTS: dict[str, Replacement] = {
     "threading:Thread/start": _start_thread,
+    "queue:Queue/get": _take_from_queue,
     "concurrent.futures.thread:ThreadPoolExecutor/submit": _submit,
     "concurrent.futures.process:ProcessPoolExecutor/submit": _use_process,
+    "multiprocessing.pool:Pool/apply_async|_map_async|imap|imap_unordered": _give_to_pool,
     "multiprocessing.process:BaseProcess/start": _use_process,
-    "os:_exit": _exit,
-    "builtins:exit|quit": _exit,
 }

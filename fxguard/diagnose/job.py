@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..batches import Batches, steps_in
+from ..batches import Batches
 from ..contract.faults import Rule
 from ..core import private
 from ..core.clock import Clock
@@ -124,7 +124,7 @@ def prepare(model: Any, example: Any, options: Options, length: Length | None = 
         data = loaders.read(example, length.batches, POLICY, clock) if is_loader(example) else None
         order = _order(example, data, options.get("batch"), clock)
     if isinstance(step, lightning.LightningStep) and order:
-        step.epoch_length = steps_in(order.runs)
+        step.follow(order.runs)
     likely_sizes = _likely_sizes(checked, order)
 
     def settle(data: Data | None) -> tuple[OtherAxes, Settled]:

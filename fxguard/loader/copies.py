@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from ..core import private
 from ..errors import UsageError
 from ..run import channels
 from ..run.copier import CONTAINERS, Copier
@@ -33,11 +34,17 @@ class Unreadable(UsageError):
         return Unreadable, (self.reason,)
 
 
+class Unconfinable(UsageError):
+    def __init__(self, refusal: str) -> None:
+        super().__init__(f"the loader cannot be read without a trace, since {refusal}. {_ADVICE}")
+
+
 class Parts(NamedTuple):
     dataset: Any
     collate: Any
     sampler: Any  # of batches
     bound: Callable[[], contextlib.AbstractContextManager[None]]  # binds the globals that they use to copies
+    as_a_worker: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # to read a sample
 
 
 def parts_for_a_child(loader: Any) -> Parts | None:
@@ -54,7 +61,23 @@ def parts_for_a_child(loader: Any) -> Parts | None:
     needs_its_threads = copier.names.uses_threads and not loader.num_workers  # a child would have none of them
     if needs_its_threads or copier.has_tensors_on_a_device:
         return None
-    return Parts(dataset, collate, sampler, copier.names.rebound)
+    parts = Parts(dataset, collate, sampler, copier.names.rebound)
+    return parts._replace(as_a_worker=_Worker(loader, dataset).at_work) if loader.num_workers else parts
+
+
+class _Worker:
+    """Lets a data set take the child for the first of its loader's workers."""
+
+    def __init__(self, loader: Any, dataset: Any) -> None:
+        self.count, self.dataset, self.start = loader.num_workers, dataset, loader.worker_init_fn
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        with private.as_first_worker(self.dataset, self.count):
+            if self.start:
+                self.start(0)
+                self.start = None
+            yield
 
 
 def parts_for_this_process(loader: Any, weights: Weights) -> Parts:
@@ -86,12 +109,12 @@ class _ForAChild(Copier):
 
     def _channel(self, value: Any) -> Any:
         is_queue = isinstance(value, queue.Queue) or type(value).__module__ in channels.QUEUES
-        is_file = isinstance(value, io.IOBase)
+        is_file = issubclass(type(value), io.IOBase)
         self.reaches_what_is_used_up |= is_queue or (is_file and not value.closed and not value.seekable())
         return value if is_file or type(value).__module__ == "sqlite3" else super()._channel(value)
 
     def _in_place_of(self, value: Any) -> Any:
-        self.reaches_what_is_used_up |= isinstance(value, Iterator)
+        self.reaches_what_is_used_up |= issubclass(type(value), Iterator)
         return value
 
 

@@ -15,7 +15,7 @@ from ..errors import UsageError
 from ..run.weights import Weights
 from . import child
 from .child import Child, Tell
-from .copies import Parts, Unreadable, parts_for_a_child, parts_for_this_process
+from .copies import Parts, Unconfinable, parts_for_a_child, parts_for_this_process
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Reader:
                 return self._call_in_child(args) if self._child else self._call_here(args)
         except confine.Refused as refusal:
             self.room.refusal = ""  # it is told here
-            raise Unreadable(str(refusal)) from None
+            raise Unconfinable(str(refusal)) from None
 
     def _call_in_child(self, args: tuple[Any, ...]) -> Any:
         assert self._child is not None

@@ -59,6 +59,7 @@ class Fetcher:
 
     def __init__(self, parts: Parts, samples: Samples) -> None:
         self.dataset, self.collate, self.samples = parts.dataset, parts.collate, samples
+        self.as_a_worker = parts.as_a_worker
 
     def makes_batches(self, indices: Sequence[Any]) -> bool:
         """See what `__getitems__` gives for the first two of these samples that can be read."""
@@ -76,7 +77,7 @@ class Fetcher:
 
     def _get_items(self, indices: Sequence[Any]) -> Any:
         what = f"sample {indices[0]}" if len(indices) == 1 else f"a batch of {len(indices)}"
-        with blaming_the_loader(f"reading {what}"):
+        with blaming_the_loader(f"reading {what}"), self.as_a_worker():
             return self.dataset.__getitems__(list(indices))
 
     def read(self, index: Any) -> Any:
@@ -84,7 +85,7 @@ class Fetcher:
         if getattr(self.dataset, "__getitems__", None):
             fetched = self._get_items([index])
             return fetched if self.samples.makes_batches else fetched[0]
-        with blaming_the_loader(f"reading sample {index}"):
+        with blaming_the_loader(f"reading sample {index}"), self.as_a_worker():
             return self.dataset[index]
 
     def alone(self, sample: Any) -> Any:
@@ -145,7 +146,7 @@ def _arranged(node: Any, count: int, rows: list[int]) -> Any:
 def blaming_the_loader(doing: str) -> Iterator[None]:
     try:
         yield
-    except machine.FAILURES as error:
+    except machine.failures() as error:
         raise_if_forked(error)
         machine.raise_unless_users(error)
         raise LoaderRaised(doing, error) from error

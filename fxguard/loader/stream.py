@@ -35,7 +35,7 @@ def batches_of(loader: Any, own_dataset: Any) -> Generator[list[Any], None, None
             samples = pickle.loads(batch) if workers else batch
             count += len(samples)
             yield samples
-    except machine.FAILURES as error:
+    except machine.failures() as error:
         raise_if_forked(error)
         machine.raise_unless_users(error)
         raise LoaderRaised(f"reading the batch after {count} samples", error) from error

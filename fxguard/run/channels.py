@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import gc
+import gzip
 import io
 import mmap
 import queue
@@ -12,6 +13,7 @@ import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,6 @@ from ..confine.overlay import LARGEST_COPY
 
 _PATIENCE = 1.0  # seconds, for a thread of the run's own to fill a queue
 _CSV_WRITER, _COMPRESSOR = type(csv.writer(io.StringIO())), type(zlib.compressobj())
-_READERS = (io.TextIOWrapper, io.BufferedReader, io.FileIO)
 # Using one of these acts on something that no copy could stand for.
 _CONNECTIONS = (
     "socket", "ssl", "subprocess", "sqlite3", "psycopg", "psycopg2", "duckdb", "_duckdb", "asyncio",
@@ -40,7 +41,9 @@ def own_version(value: Any, copy: Callable[[Any], Any]) -> Any:
         return csv.writer(_Writing(copy(write)), value.dialect)
     if kind is _COMPRESSOR:
         return value.copy()
-    if isinstance(value, io.IOBase):
+    if isinstance(value, ThreadPool):  # confinement follows its tasks
+        return value
+    if issubclass(kind, io.IOBase):
         return _own_file(value)
     if isinstance(value, queue.Queue) or home in QUEUES:
         return OwnQueue([copy(item) for item in list(getattr(value, "queue", ()))])
@@ -78,20 +81,20 @@ def _own_file(file: Any) -> Any:
             return file
         if file.writable():  # such as the terminal, a file in scratch space, or the input of another program
             return file if file.seekable() or file.isatty() else Withheld(file)
-        if type(file) not in _READERS or not isinstance(file.name, str) or isinstance(_under(file), io.BufferedIOBase):
-            return Withheld(file)
-        text: Any = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
-        own = open(file.name, "r" if text else "rb", **text)  # noqa: SIM115
+        own = _opened_again(file)
         own.seek(file.tell())
     except (OSError, ValueError, AttributeError):
         return Withheld(file)
     return own
 
 
-def _under(file: Any) -> Any:
-    """The decompressor or the like under a text file, if it has one."""
-    buffer = getattr(file, "buffer", None)
-    return None if type(buffer) in _READERS else buffer
+def _opened_again(file: Any) -> Any:
+    """Raises ValueError for a kind of file that cannot be."""
+    if type(file) is io.TextIOWrapper:
+        return io.TextIOWrapper(_opened_again(file.buffer), file.encoding, file.errors)
+    if type(file) not in (io.BufferedReader, io.FileIO, gzip.GzipFile) or not isinstance(file.name, str):
+        raise ValueError
+    return (gzip.open if type(file) is gzip.GzipFile else open)(file.name, "rb")
 
 
 def own_mapping(array: Any) -> Any:

@@ -7,7 +7,6 @@ send cannot always be known. The answer is then a guess, and a failure that may 
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,11 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .. import confine
 from ..confine import stand_ins
 from ..core import private, tree
-from . import machine
-
-_ABOUT_SHAPES = re.compile(r"size|shape|dim|length|per channel", re.IGNORECASE)
-_ABOUT_VALUES = re.compile(r"out of (bounds|range)|index|TypeError", re.IGNORECASE)
-_guesses: list[list[str]] = []  # for each run that is under way, the collectives whose answers were guessed
+from . import guesses, machine
 
 
 def is_distributed() -> bool:
@@ -40,30 +35,18 @@ def answered_alone() -> Iterator[None]:
     for module in (dist, dist.distributed_c10d):
         for name in ("broadcast_object_list", "scatter_object_list", "recv_object_list"):
             stand_ins.replace_method(module, name, _receive_objects)
-    _guesses.append([])
     try:
         for name, method in real.items():
             setattr(dist.ProcessGroup, name, _stand_in(name, method, threading.get_ident()))
         with _RefusingFunctional():
             yield
     finally:
-        _guesses.pop()
         for name, method in real.items():
             setattr(dist.ProcessGroup, name, method)
 
 
-def require_no_guess(failure: str, may_be_about_shapes: bool = False) -> None:
-    """Raise Unanswerable if this run's failure may come from an answer that was guessed.
-
-    `may_be_about_shapes` says that it is the error of a call to torch, in a run where no value has steered the code.
-    """
-    if not _guesses or not _guesses[-1]:
-        return
-    if may_be_about_shapes and _ABOUT_SHAPES.search(failure) and not _ABOUT_VALUES.search(failure):
-        return
-    raise machine.Unanswerable(
-        f"the step fails after {_guesses[-1][0]}, whose real answer only another rank has ({failure})"
-    )
+def _note_guess(name: str) -> None:
+    guesses.note(f"{name}, whose real answer only another rank has", guesses.Reach.VALUES_THAT_MAY_STEER)
 
 
 def _stand_in(name: str, method: Any, thread: int) -> Callable[..., Any]:
@@ -95,7 +78,7 @@ def _complete(name: str, rank: int, ranks: int, args: tuple[Any, ...]) -> None:
     elif name in ("broadcast", "scatter") or name.startswith("recv"):
         roots = [getattr(arg, "rootRank", arg) for arg in args if hasattr(arg, "rootRank") or type(arg) is int]
         if name.startswith("recv") or roots[:1] != [rank]:  # a broadcast leaves what this rank has, as a replica would
-            _guesses[-1].append(f"a {name}")
+            _note_guess(f"a {name}")
 
 
 def _fill(outputs: list[torch.Tensor], inputs: list[torch.Tensor], rank: int) -> None:
@@ -139,14 +122,14 @@ def _slots(tensor: torch.Tensor, rank: int, ranks: int) -> tuple[torch.Tensor, .
 
 def _receive_objects(room: confine.Room, original: Any, objects: list[Any], *args: Any, **kwargs: Any) -> None:
     """torch would unpickle whatever the receiver's buffer held. The list keeps what this rank has put there."""
-    if not _guesses:
+    if not room.is_strict:  # it is in no run
         original(objects, *args, **kwargs)
         return
     name, given = original.__name__, [*args]
     sent = (given.pop(0) if given else kwargs.get("scatter_object_input_list")) if name.startswith("scatter") else None
     source = given[0] if given else kwargs.get("src", kwargs.get("group_src"))
     if name.startswith("recv") or dist.get_rank() != (source or 0):
-        _guesses[-1].append(name)
+        _note_guess(name)
     elif sent:
         objects[0] = sent[dist.get_rank() % len(sent)]
 

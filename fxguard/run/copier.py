@@ -45,7 +45,7 @@ _CONSTANTS = (
 # Instances of the classes in these packages are machinery, not state, and are often compared by identity.
 _MACHINERY = (
     "logging", "threading", "_thread", "concurrent", "re", "typing", "inspect", "torch._", "torch.fx", "torch.jit",
-    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph", "triton", "pyarrow",
+    "torch.distributed", "torch.cuda", "torch.backends", "torch.autograd.graph", "triton", "pyarrow", "tokenizers",
     "multiprocessing.synchronize", *TRACKERS,
 )  # fmt: skip
 # These drive a whole job, with its loaders, loggers and optimizers. A step is given a quiet stand-in for its own.
@@ -131,7 +131,7 @@ class Copier:
 
     def _in_place_of(self, value: Any) -> Any:
         """For a value that cannot be copied. Any use of an iterator would change it."""
-        if isinstance(value, Iterator):
+        if issubclass(type(value), Iterator):
             return channels.Withheld(value)
         self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")
         return value
@@ -277,7 +277,7 @@ class Copier:
             vars(result).update(self.copy(vars(value)))
             return result
         self.names.notice_threads(value)
-        if isinstance(value, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
+        if issubclass(kind, _CONSTANTS) or _belongs_to(kind, _MACHINERY) or _is_singleton(value):
             return value
         if descends_from(kind, _TRAINERS):
             return value

@@ -270,7 +270,7 @@ def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[in
             with settings.generators_restored(), machine.watching():
                 settings.seed(size)
                 return _normalise(function(size, **lengths), extra)
-        except machine.FAILURES as error:
+        except machine.failures() as error:
             machine.raise_unless_users(error)
             given = "".join(f", {name}={length}" for name, length in lengths.items())
             raise UsageError(f"the example function failed for batch size {size}{given}: {describe(error)}") from error

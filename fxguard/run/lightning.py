@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from types import CodeType
@@ -14,13 +15,14 @@ from typing import Any
 
 from torch import nn
 
+from ..batches import Runs, steps_in
 from ..contract.records import Symptom
 from ..core import tree
 from ..source import syntax
 from . import lightning_hooks as hooks
 from .placement import CPU, Move
 from .quiet_trainer import package_of, real_trainer, users_callbacks
-from .stepper import Caller, TrainersStep, is_called_a_loss
+from .stepper import FIGURES, PREDICTION, Caller, TrainersStep, is_called_a_loss
 
 STEPS = {"train": "training_step", "validation": "validation_step", "test": "test_step", "predict": "predict_step"}
 _CONTEXTS = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
@@ -38,10 +40,26 @@ def modes_with_a_step(module: nn.Module, modes: tuple[bool, ...]) -> tuple[bool,
     return tuple(training for training in modes if has_own(module, STEPS["train" if training else "validation"]))
 
 
+class _Epoch:
+    """The sizes of an epoch's steps."""
+
+    def __init__(self, runs: Runs) -> None:
+        self.runs, self.length = runs, steps_in(runs)  # 0 if they are unknown
+
+    def index_for(self, size: int, position: int) -> int:
+        """That position, if its batch has this size. Otherwise the first that has: a short batch is the last."""
+        starts = itertools.accumulate((count for _, count in self.runs), initial=0)
+        places = [
+            range(start, start + count) for (own, count), start in zip(self.runs, starts, strict=False) if own == size
+        ]
+        return position if not places or any(position in place for place in places) else places[0].start
+
+
 class LightningStep(TrainersStep):
     """`training_step` in training mode, and another stage's step in eval mode, with the hooks around a batch."""
 
     must_give_a_loss = False  # None skips a batch
+    own_state = ("step.count", "step.unfinished")
 
     def __init__(
         self, eval_stage: str = "validation", loader_index: int | None = None, keeps_modes: bool = False
@@ -49,9 +67,17 @@ class LightningStep(TrainersStep):
         """`loader_index` is given if there are several loaders. `keeps_modes` says that Lightning has set them."""
         self.eval_stage, self.loader_index, self.keeps_modes = eval_stage, loader_index, keeps_modes
         self.stage = "train"  # of this run
-        self.epoch_length = 0  # in steps; 0 if it is unknown
+        self.epoch = _Epoch(())
+        self.size = range(0)  # of the batch at hand; a number would be taken for state
         self.count = 0  # it counts only for a module that asks how far the run is, since it is state to be followed
         self.unfinished: tuple[Any, ...] = ()  # the arguments for the hook that ends the last step
+
+    def follow(self, runs: Runs) -> None:
+        """Learn the job's own steps."""
+        self.epoch = _Epoch(runs)
+
+    def expect(self, size: int) -> None:
+        self.size = range(size)
 
     def _stage(self, training: bool) -> str:
         return "train" if training else self.eval_stage
@@ -64,6 +90,7 @@ class LightningStep(TrainersStep):
 
     def set_mode(self, model: Any, training: bool) -> None:
         self.stage = self._stage(training)
+        self.other_results = PREDICTION if self.stage == "predict" else FIGURES
         if self.keeps_modes:
             return
         if training or not has_own(model, f"on_{self.stage}_model_eval"):
@@ -83,8 +110,12 @@ class LightningStep(TrainersStep):
         stage, trainer = self.stage, model.trainer
         training, precision = stage == "train", trainer.precision_plugin
         self._finish_last_step(model)
-        epochs, batch_index = divmod(self.count, self.epoch_length) if self.epoch_length else (0, self.count)
-        trainer.begin_step(stage, self.count * training // trainer.accumulate_grad_batches, epochs * training)
+        epochs, position = divmod(self.count, self.epoch.length) if self.epoch.length else (0, self.count)
+        batch_index, updates = (
+            self.epoch.index_for(len(self.size), position),
+            self.count // trainer.accumulate_grad_batches,
+        )
+        trainer.begin_step(stage, updates * training, epochs * training, batch_index == self.epoch.length - 1)
         batch = self._transferred(model, precision.convert_input(args[0]))
         numbers = (batch_index,) if self.loader_index is None else (batch_index, self.loader_index)
         result = None
@@ -129,7 +160,7 @@ class LightningStep(TrainersStep):
     def loss_in(self, model: nn.Module, returned: Any) -> Any:
         """Lightning does nothing with what an evaluation returns, so only its name tells a loss from another figure."""
         if self.stage in ("train", "predict"):
-            return super().loss_in(model, returned)
+            return super().loss_in(model, returned) if self.stage == "train" else None
         if isinstance(returned, Mapping):
             return super().loss_in(model, returned) if any(map(is_called_a_loss, returned)) else None
         method = inspect.unwrap(self.code(model, training=False))
@@ -142,16 +173,18 @@ class LightningStep(TrainersStep):
 
     # The hooks that are not run.
 
-    def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
-        return hooks.may_reset(hooks.of_all(model, hooks.BETWEEN_EPOCHS), model, state)
+    def resets_each_epoch(self, model: nn.Module, training: bool, state: Collection[str]) -> bool:
+        return hooks.may_reset(
+            hooks.of_all(model, hooks.BETWEEN_EPOCHS), self._run_code(model, self._stage(training)), model, state
+        )
 
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
         stage = self._stage(training)
         skipped = hooks.of_all(model, hooks.BETWEEN_STEPS if training else ())
         skipped += hooks.of_others(model, [f"on_{stage}_batch_end"])
-        if hooks.may_reset(skipped, model, state):
+        if hooks.may_reset(skipped, self._run_code(model, stage), model, state):
             return "a hook that runs between steps may change the state that leads there"
-        if 0 < self.epoch_length <= steps:
+        if 0 < self.epoch.length <= steps:
             other_step = STEPS["validation" if training else "train"]
             skipped += hooks.of_all(model, (*hooks.BETWEEN_EPOCHS, other_step))
         if name := self._steered_by(skipped, model, stage):
@@ -166,10 +199,14 @@ class LightningStep(TrainersStep):
 
     def _steered_by(self, skipped: hooks.Code, model: nn.Module, stage: str) -> str:
         """The name of an attribute that this stage's step reads, and that the skipped code may write to."""
-        around = (f"on_{stage}_batch_start", *_ON_THE_CPU, "on_after_batch_transfer")
-        run = hooks.of_all(model, around) + hooks.of_module(model, (STEPS[stage], f"on_{stage}_batch_end"))
-        run += hooks.forwards(model)
+        run = self._run_code(model, stage)
         return hooks.steered(run, [function for function in skipped if function not in run], model)
+
+    def _run_code(self, model: nn.Module, stage: str) -> hooks.Code:
+        """The user's code that this stage's step runs."""
+        around = (f"on_{stage}_batch_start", *_ON_THE_CPU, "on_after_batch_transfer")
+        own = hooks.of_module(model, (STEPS[stage], f"on_{stage}_batch_end"))
+        return hooks.of_all(model, around) + own + hooks.forwards(model)
 
 
 def _data_module_has(model: Any, hook: str) -> bool:

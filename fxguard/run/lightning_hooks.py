@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from types import FunctionType
@@ -10,6 +12,7 @@ from types import FunctionType
 from torch import nn
 
 from ..core import private
+from ..emit.calls import nested_code
 from .copier import descends_from
 from .names import CHANGING, Usage, is_library_function, usage_of
 from .quiet_trainer import real_trainer, users_callbacks
@@ -68,21 +71,31 @@ def forwards(model: nn.Module) -> Code:
     return _reached(classes, classes, ["forward"])
 
 
-def may_reset(code: Code, model: nn.Module, state: Collection[str]) -> bool:
-    """Whether the code may write to any of this state, which is named as `State` names it."""
+def may_reset(code: Code, readers: Code, model: nn.Module, state: Collection[str]) -> bool:
+    """Whether the code may write to any of this state, as `State` names it, that may steer the readers."""
     classes: dict[str, type] = {path: type(module) for path, module in model.named_modules()}
     metrics = tuple(f"{path}." for path, cls in classes.items() if descends_from(cls, _METRICS))
     steering = [name for name in state if not name.startswith(metrics)]  # most hooks reset a metric
-    names = {part for name in steering for part in re.findall(r"[A-Za-z_]\w*", name)}
+    names = {part for name in steering for part in re.findall(r"[A-Za-z_]\w*", name)} - _only_added_to(readers)
     return any(_written(usage_of(function.__code__), names, names) for function in code)
 
 
 def steered(readers: Code, writers: Code, model: nn.Module) -> str:
     """The name of an attribute that the readers use and the writers may write to, or nothing."""
-    read = {name for function in readers for name in usage_of(function.__code__).attributes}
+    read = {name for function in readers for name in usage_of(function.__code__).attributes} - _only_added_to(readers)
     values = {name for module in model.modules() for name in _names_of_values(module)}
     written = (_written(usage_of(function.__code__), read, read & values) for function in writers)
     return min(set().union(*written), default="")
+
+
+def _only_added_to(code: Code) -> set[str]:
+    """The attributes that the code uses only to append to, as it does a list of outputs. They steer nothing."""
+    added, read = set[str](), set[str]()
+    for inner in (inner for function in code for inner in nested_code(function.__code__)):
+        for step, following in itertools.pairwise(dis.get_instructions(inner)):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                (added if following.argval in ("append", "extend") else read).add(step.argval)
+    return added - read
 
 
 def _written(usage: Usage, assignable: Collection[str], changeable: Collection[str]) -> frozenset[str]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 
@@ -120,12 +121,14 @@ def own_errors_raised() -> Iterator[None]:
         raise OwnError(texts[0])
 
 
-#: What ends a step of the user's. Training scripts call `sys.exit` on a NaN loss.
-FAILURES = (Exception, SystemExit)
+def failures() -> tuple[type[BaseException], ...]:
+    """What ends a step of the user's. Scripts call `sys.exit` on NaN, and one error of torch's is no Exception."""
+    checkpoints = sys.modules.get("torch.distributed.checkpoint")
+    return Exception, SystemExit, getattr(checkpoints, "CheckpointException", Exception)
 
 
 def raise_unless_users(error: BaseException) -> None:
-    """For one of the `FAILURES`: raise what it really means, if that is no failure of the user's code."""
+    """For one of the `failures`: raise what it really means, if that is no failure of the user's code."""
     if isinstance(error, SystemExit):
         handlers = callers.signal_handlers()
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):

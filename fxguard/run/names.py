@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from multiprocessing.pool import ThreadPool
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ class Names:
             self.uses_threads |= value.__name__.partition(".")[0] in _THREAD_PACKAGES
         else:
             self.uses_threads |= issubclass(
-                value if isinstance(value, type) else type(value), (threading.Thread, Executor)
+                value if isinstance(value, type) else type(value), (threading.Thread, Executor, ThreadPool)
             )
 
     def add_class(self, cls: type) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import logging
@@ -15,7 +16,7 @@ from torch import nn
 
 from ..confine.logs import Sink
 from ..core import tree
-from . import sandbox
+from . import guesses, sandbox
 from .names import is_library
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -25,6 +26,7 @@ STAGES = {"train": "training", "validation": "validating", "test": "testing", "p
 _DEVICE = "_device"
 _TAKEN_OVER = ("log", "log_dict", "print", "optimizers", "lr_schedulers", "manual_backward")
 _METRICS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
+_LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
 _PLAIN = (str, int, float, os.PathLike)
 
 
@@ -121,9 +123,11 @@ class QuietTrainer:
             raise AttributeError(name)
         if name in self.own["progress"]:
             self.own["has_read_progress"] = True
-            return getattr(self.real, name) + self.own["progress"][name]
+            return self.own["progress"][name]
         if name in self.own:
             return self.own[name]
+        if name in _LOOPS:
+            guesses.note(f"it reads trainer.{name}, which follows only the real job", guesses.Reach.SHAPES)
         return self._metrics(name) if name in _METRICS else self.copy_of(getattr(self.real, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -132,21 +136,33 @@ class QuietTrainer:
     def copy_of(self, value: Any) -> Any:
         return sandbox.current_copier().later(value, "trainer")
 
-    def begin_step(self, stage: str, steps: int, epochs: int) -> None:
+    def begin_step(self, stage: str, steps: int, epochs: int, is_last_batch: bool) -> None:
         """So many of the optimizer's steps and so many epochs have gone by in this run."""
-        self.own["progress"] = {"global_step": steps, "current_epoch": epochs}
+        steps, epochs = self.real.global_step + steps, self.real.current_epoch + epochs
+        self.own["progress"] = {"global_step": steps, "current_epoch": epochs, "is_last_batch": is_last_batch}
+        self.own["state"] = copy.copy(self.real.state)
+        self.state.stage = self._imported("trainer.states").RunningStage("validate" if stage == "validation" else stage)
         self.own.update({flag: stage == other for other, flag in STAGES.items()})
         self.own.update(evaluating=stage in ("validation", "test"), sanity_checking=False)
         self.logged.clear()
 
+    def _note_if_behind(self, name: str, progress: str) -> None:
+        """For a part of the trainer that the real loop would have brought up to date by now."""
+        if self.progress and self.progress[progress] > getattr(self.real, progress):
+            guesses.note(f"it reads the trainer's {name}, which only the real loop fills", guesses.Reach.VALUES)
+
     def _metrics(self, name: str) -> dict[str, Any]:
         """The real trainer's own property would reduce its metrics over all ranks."""
+        self._note_if_behind(name, "current_epoch")
         earlier = vars(vars(self.real)["_logger_connector"]).get(f"_{name}", {})
         figures = {key: value for key, value in self.ever_logged.items() if not isinstance(value, nn.Module)}
         return {**self.copy_of(earlier), **{key: torch.as_tensor(value).detach() for key, value in figures.items()}}
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """The step may go on to rename or delete the file, so there is one."""
+        guesses.note("it saves a checkpoint, which is empty in a check", guesses.Reach.VALUES)
+        os.makedirs(os.path.dirname(filepath) or ".", exist_ok=True)
+        torch.save({}, filepath)
 
     @property
     def log_dir(self) -> Any:
@@ -155,6 +171,8 @@ class QuietTrainer:
 
     @property
     def optimizers(self) -> list[Any]:
+        if self.lightning_module.automatic_optimization:
+            self._note_if_behind("optimizers", "global_step")
         return self.copy_of(self.real.optimizers) or self._configured(torch.optim.Optimizer)
 
     @property
@@ -200,11 +218,12 @@ class QuietTrainer:
         pass
 
     def module_optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        optimizers = self.optimizers
         if "wrapped" not in self.own:
-            self.own["wrapped"] = list(map(self._imported("core.optimizer").LightningOptimizer, self.optimizers))
+            self.own["wrapped"] = list(map(self._imported("core.optimizer").LightningOptimizer, optimizers))
             for wrapper in self.wrapped:
                 vars(wrapper)["_strategy"] = self
-        return _alone_if_single(self.wrapped if use_pl_optimizer else self.optimizers)
+        return _alone_if_single(self.wrapped if use_pl_optimizer else optimizers)
 
     def module_lr_schedulers(self) -> Any:
         return _alone_if_single([config.scheduler for config in self.lr_scheduler_configs]) or None

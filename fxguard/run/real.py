@@ -17,7 +17,7 @@ from ..core import contents, private, tree
 from ..core.clock import Clock
 from ..core.tree import Inputs
 from ..repair import Site
-from . import collectives, finite, machine, settings, step
+from . import finite, guesses, machine, settings, step
 from .program import Program, own_copy
 from .recorder import Recorder
 from .state import State
@@ -70,7 +70,7 @@ def run_real(
         leaves = changes(State(model)) if changes else ()
         non_finite = finite.non_finite(model, output, program.model, weights.is_lent)
         for product in (product for product, is_nan in non_finite.items() if is_nan):
-            collectives.require_no_guess(f"{product} is NaN")
+            guesses.require_none(f"{product} is NaN")
         stored_nans = recorder.abstract(finite.stored_nans(model)) if any(non_finite.values()) else ()
         dense = [t for t in without_figures(output).values() if t.layout == torch.strided and not t.is_nested]
         digest = [_digest(t, program.policy.digest_values) for t in dense]

@@ -22,7 +22,7 @@ from ..core.clock import Clock
 from ..core.formula import Dim
 from ..core.tree import Inputs
 from ..errors import PatchError, describe
-from . import collectives, finite, machine
+from . import finite, guesses, machine
 from .locate import Locator, extension_name, profiled, repair_to_blame
 from .program import Program
 from .step import Watcher
@@ -308,7 +308,7 @@ class Recorder(TorchFunctionMode, Watcher):
             self.abstract([v for group in held for v in group if isinstance(v, torch.Tensor)], operands)
         machine.raise_if_machines(error, site.module, location)
         message = f"{describe(error)} (in backward)" if in_backward else describe(error)
-        collectives.require_no_guess(message, may_be_about_shapes=call is not None and not self.reads)
+        guesses.require_none(message, is_torchs_error=call is not None, has_read_values=bool(self.reads))
         repair = repair_to_blame(frames)
         self.error = Symptom(Kind.RAISES, message, site, location, call, operands, type(error), in_backward, repair)
 

@@ -14,7 +14,7 @@ from .. import confine
 from ..confine import logs
 from ..core import private
 from ..errors import UsageError
-from . import collectives, machine, settings
+from . import collectives, guesses, machine, settings
 from .asserts import AssertGuard
 from .copier import Copier
 from .weights import Weights, is_plain
@@ -61,6 +61,7 @@ def running(copier: Copier) -> Iterator[confine.Room]:
             settings.restored(),
             _eagerly(),
             private.own_parametrization_cache(),
+            guesses.noted(),
             collectives.answered_alone(),
             copier.names.rebound(),
         ):

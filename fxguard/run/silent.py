@@ -11,7 +11,7 @@ from ..repair import Site
 from ..sizes import SizeSet
 from .program import Program
 from .real import run_real
-from .stepper import LOSS
+from .stepper import LOSS, PREDICTION
 
 _UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided")  # whose memory may hold any old NaN
 
@@ -25,8 +25,9 @@ def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom 
 
 def first_non_finite(trace: Trace, reference: Trace) -> Product | None:
     for product, is_nan in trace.non_finite.items():
-        # Infinity is often a mask, and an attribute may hold NaN to say "no value yet".
-        may_be_meant = (not is_nan and product != str(LOSS)) or product.role is Role.ATTRIBUTE
+        # Infinity is often a mask, and an attribute may hold NaN to say "no value yet". So may a prediction.
+        is_kept = product.role is Role.ATTRIBUTE or product.startswith(PREDICTION)
+        may_be_meant = (not is_nan and product != str(LOSS)) or is_kept
         if not may_be_meant or product not in reference.non_finite:
             return product
     return None

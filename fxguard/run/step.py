@@ -14,7 +14,7 @@ from ..core import contents, private, tree
 from ..core.tree import Inputs
 from ..errors import describe
 from . import machine, settings
-from .stepper import LOSS, Stepped
+from .stepper import LOSS, Stepped, Stepper
 
 
 class Watcher:
@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
 def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) -> Outcome:
     """Call a copy that `Program` has made ready. An error of the machine's or of fxguard's own is raised."""
     settings.seed(case.seed)
+    if isinstance(model, Stepper):
+        model.step.expect(case.size)
     in_backward = False
     forcing = case.force() if case.force else contextlib.nullcontext()
     with machine.own_errors_raised(), forcing, contextlib.ExitStack() as watching:
@@ -52,7 +54,7 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
                 output = model(*inputs[0], **inputs[1])
             in_backward = True
             watcher.after_forward(output)
-        except machine.FAILURES as error:
+        except machine.failures() as error:
             watcher.failed(error, in_backward)
             machine.raise_unless_users(error)
             return Outcome(error=describe(error))
@@ -61,8 +63,8 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
 
 def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case, watcher: Watcher | None = None) -> str:
     """Take the steps that come before a case's own. Gives the error of one that fails."""
-    for inputs in earlier:
-        if error := take_step(model, inputs, Case(case.size, seed=case.seed), watcher or Watcher()).error:
+    for size, inputs in zip(case.before, earlier, strict=True):
+        if error := take_step(model, inputs, Case(size, seed=case.seed), watcher or Watcher()).error:
             return error
         nn.Module.zero_grad(model)
     return ""

@@ -19,6 +19,7 @@ from .replicas import Spread
 #: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
 OUTSIDE = "<step>"
 LOSS, OUTPUT, FIGURES = tree.Name("the loss"), tree.Name("output"), tree.Name("the result")
+PREDICTION = tree.Name("the prediction")
 
 
 def is_outside(site: Site) -> bool:
@@ -34,10 +35,15 @@ class Step:
 
     name = "the step"  # in the scope, and in errors
     must_give_a_loss = True
+    other_results = FIGURES  # what it returns is called this, if it holds no loss
+    own_state: tuple[str, ...] = ()  # what `State` finds in the step itself, and no report should name
 
     def __call__(self, model: nn.Module, caller: Caller, /, *args: Any, **kwargs: Any) -> Any:
         """Call the user's functions through `caller`, so that what they do has a site."""
         raise NotImplementedError
+
+    def expect(self, size: int) -> None:
+        """Is told the size of each batch before it is called."""
 
     def code(self, model: nn.Module, training: bool) -> Any:
         """The user's function, whose first line is blamed where no other can be."""
@@ -67,13 +73,14 @@ class Step:
         """The parts of the job's real step that this one lacks. Each reads well after "Not checked:"."""
         return []
 
-    def resets_each_epoch(self, model: nn.Module, state: Collection[str]) -> bool:
+    def resets_each_epoch(self, model: nn.Module, training: bool, state: Collection[str]) -> bool:
         """Whether the job may reset any of this state between its epochs."""
         return False
 
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
         """Why a failure after so many steps, which have changed this state, may not be the real job's. Or nothing."""
-        return ""
+        is_a_clean_exit = symptom.message in ("SystemExit", "SystemExit: 0")
+        return "that may be how the job is meant to end" if is_a_clean_exit else ""
 
     def also_made(self, model: nn.Module) -> dict[tree.Name, Any]:
         """Other results of the step that has just ended, which must be finite too."""
@@ -88,8 +95,10 @@ class TrainersStep(Step):
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
         if training and self.is_within_an_epoch:
             return "the job resumes within an epoch, so its steps come in another order"
-        is_missing = issubclass(symptom.error_type or object, (AttributeError, KeyError, NameError))
-        return "what it lacks may come from the trainer" if is_missing or "NoneType" in symptom.message else ""
+        is_pythons = symptom.error_type not in (None, AssertionError, SystemExit) and symptom.call is None
+        if (is_pythons and not symptom.in_backward) or "NoneType" in symptom.message:
+            return "what it lacks may come from the trainer's loop"
+        return super().excuse(model, training, symptom, steps, state)
 
 
 class Stepped(dict[tree.Name, Any]):
@@ -177,7 +186,7 @@ class Stepper(nn.Module):
         loss = self.step.loss_in(self.model, returned)
         stepped = Stepped({LOSS: loss})
         if loss is None and returned is not None and not self.training:
-            stepped[FIGURES] = returned
+            stepped[self.step.other_results] = returned
         if loss is None and self.training and not self.gradients:
             return stepped  # it has skipped this batch, perhaps for a NaN
         stepped.update(self.step.also_made(self.model))

@@ -54,8 +54,30 @@ def _excuse_sizes_that_never_come_first(ledger: Ledger, runs: Runs) -> None:
         for cover in covers:
             assert cover.failure is not None
             case = replace(cover.case, before=(first,)) if cover.size == size else Case(size, before=(first,))
-            if cover.real and cover.failure.kind is not Kind.LOADER and not runner.trial(case, ()).symptom:
+            if not cover.real or cover.failure.kind is Kind.LOADER:
+                continue
+            later = runner.trial(case, ())
+            doubt = _doubt_about_any_second_step(ledger, later, first) if later.symptom else ""
+            if doubt or not later.symptom:
                 ledger.enter(cover, fails_at=cover.failure.sizes - [size])
+            if doubt:
+                ledger.undecided.append((SizeSet([size]), doubt))
+
+
+def _doubt_about_any_second_step(ledger: Ledger, later: Cover, first: int) -> str:
+    """A short batch is told that it comes last, so it may fail only as a full one would after the first step."""
+    doubt = _doubt(ledger, later)
+    return doubt if doubt and label(ledger.runner.trial(Case(first, before=(first,)), ())) == label(later) else ""
+
+
+def _doubt(ledger: Ledger, cover: Cover) -> str:
+    """Why the failure of a later step may come from the parts of a job that runs leave out. Or nothing."""
+    subject, symptom = ledger.program.model, cover.symptom
+    if not isinstance(subject, Stepper) or symptom is None:
+        return ""
+    steps, state = len(cover.case.before), ledger.reference.leaves
+    excuse = subject.step.excuse(subject.model, ledger.program.training, symptom, steps, state)
+    return excuse and f"a later step fails at {symptom.location} ({symptom.message}), but {excuse}"
 
 
 class _Follower:
@@ -76,7 +98,9 @@ class _Follower:
     def most_steps(self) -> int:
         limits, subject = [self.policy.horizon, self.batches.most_steps], self.ledger.program.model
         state = [name for name, _ in self.survey.cursors] or self.ledger.reference.leaves
-        if isinstance(subject, Stepper) and subject.step.resets_each_epoch(subject.model, state):
+        if isinstance(subject, Stepper) and subject.step.resets_each_epoch(
+            subject.model, self.ledger.program.training, state
+        ):
             limits.append(steps_in(self.batches.runs))
         return min(filter(None, limits))
 
@@ -206,21 +230,15 @@ class _Follower:
         if cover.symptom is None:
             self.ledger.undecided.append((sizes, "a fault in the state between steps could not be made to recur"))
             return
-        if excuse := self.excuse(cover.symptom, len(cover.case.before)):
-            failure = f"a later step fails at {cover.symptom.location} ({cover.symptom.message})"
-            self.ledger.undecided.append((sizes, f"{failure}, but {excuse}"))
+        if doubt := _doubt(self.ledger, cover):
+            self.ledger.undecided.append((sizes, doubt))
             return
-        trace = replace(cover.trace, case=replace(cover.case, note=when), leaves=self.ledger.reference.leaves)
+        subject = self.ledger.program.model
+        hidden = subject.step.own_state if isinstance(subject, Stepper) else ()
+        leaves = tuple(name for name in self.ledger.reference.leaves if not name.startswith(hidden))
+        trace = replace(cover.trace, case=replace(cover.case, note=when), leaves=leaves)
         entry = replace(cover, trace=trace, sizes=sizes)
         self.ledger.later_failures.append(entry.failure_of(cover.symptom, sizes, cover.inferred))
-
-    def excuse(self, symptom: Symptom, steps: int) -> str:
-        """Why a failure after so many steps may come from the parts of a trainer that runs leave out."""
-        program = self.ledger.program
-        if not isinstance(program.model, Stepper):
-            return ""
-        state = self.ledger.reference.leaves
-        return program.model.step.excuse(program.model.model, program.training, symptom, steps, state)
 
 
 def _cover_of(walked: Walked) -> Cover:

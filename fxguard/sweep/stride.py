@@ -12,7 +12,7 @@ from ..contract.records import Call, Case, Kind, Symptom, Trace, Value
 from ..core import tree
 from ..core.tree import Inputs
 from ..repair import Site
-from ..run import finite, step
+from ..run import finite, guesses, step
 from ..run.program import Program, own_copy
 from ..run.recorder import Recorder
 from ..run.state import Gauge, State
@@ -93,6 +93,7 @@ class Strider:
         self._meant = found if self._meant is None else self._meant
         for product in (product for product, is_nan in found.items() if is_nan and product not in self._meant):
             message = f"{product} is NaN, and nothing is raised"
+            guesses.require_none(message)
             return Symptom(Kind.NON_FINITE, message, first_new.site, first_new.location)
         return None
 

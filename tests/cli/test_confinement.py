@@ -1,14 +1,10 @@
 """The command line leaves a project's files alone, also while it imports the model's."""
 
-import ctypes
-import sys
-
 import pytest
 
 import projects
-from support import contents_of
+from support import contents_of, needs_landlock
 
-HAS_LANDLOCK = sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, 0, 1) > 0
 NET = """
 import logging, os, shutil, sqlite3, subprocess
 from os import mkdir
@@ -18,6 +14,7 @@ shutil.rmtree("runs")
 mkdir("runs")
 logging.basicConfig(filename="runs/log", level=logging.INFO)
 torch.save(nn.Linear(4, 2).state_dict(), "best.pt")
+sqlite3.connect("runs.db").execute("create table t (x)")
 ROWS = open("runs/rows", "w")
 
 class Net(nn.Linear):
@@ -26,7 +23,7 @@ class Net(nn.Linear):
         self.load_state_dict(torch.load("best.pt"))
 
     def forward(self, x):
-        assert sorted(os.listdir("runs")) == ["rows"]
+        assert sorted(os.listdir("runs")) == ["log", "rows"]
         print(len(x), file=ROWS)
         return super().forward(x)
 """
@@ -49,7 +46,7 @@ def test_what_a_file_writes_as_it_is_imported_is_there_for_its_model_alone(used)
     assert {name: content for name, content in after.items() if "torchinductor" not in name} == before
 
 
-@pytest.mark.skipif(not HAS_LANDLOCK, reason="needs Landlock")
+@needs_landlock
 def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used):
     writes = """
         import ctypes, os, subprocess
@@ -62,11 +59,11 @@ def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used
                 return x
     """
     projects.write("net.py", writes)
-    projects.write("db.py", "import sqlite3\nsqlite3.connect('runs.db').execute('create table t (x)')")
+    projects.write("mapped.py", "torch.from_file('best.pt', shared=True, size=1)")
     before = contents_of(used)
     assert projects.run("check net.py:Net -i 4 --batch 2")[0] == 0
-    status, _, errors = projects.run("check db.py:Net -i 4")
-    assert status == 2 and "db.py:7 fails where fxguard lets no compiled code" in " ".join(errors.split())
+    status, _, errors = projects.run("check mapped.py:Net -i 4")
+    assert status == 2 and "mapped.py:6 fails where fxguard lets no compiled code" in " ".join(errors.split())
     assert contents_of(used) == before
 
 

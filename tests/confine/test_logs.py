@@ -42,6 +42,7 @@ def test_a_step_does_not_set_up_the_users_logging(tmp_path, monkeypatch):
     def set_up():
         logging.info("first")
         logging.getLogger("lazy").addHandler(logging.FileHandler(tmp_path / "log"))
+        logging.getLogger("lazy").handlers[0].setLevel(logging.INFO)
 
     monkeypatch.setattr(logging.root, "handlers", [])
     assert fxguard.check(nn.Linear(4, 2), X, step=stepping(set_up), batch=2).ok

@@ -1,5 +1,6 @@
 """What cannot be kept inside a run is refused, and the sizes are then undecided. No step ends the caller."""
 
+import atexit
 import contextlib
 import io
 import multiprocessing
@@ -11,6 +12,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -120,3 +122,30 @@ def test_a_signal_handler_still_saves_and_ends_the_job(tmp_path):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert contents_of(tmp_path) == {"last.pt": b"real"}
+
+
+def test_handlers_and_variables_that_a_step_sets_are_gone_afterwards(tmp_path):
+    def set_up():
+        atexit.register(print)
+        weakref.finalize(torch.ones(1), (tmp_path / "final").touch)
+        signal.signal(signal.SIGUSR1, print)
+        os.environ["STEP"] = "1"
+        assert os.environ["STEP"]
+
+    before = signal.getsignal(signal.SIGUSR1)
+    assert check(set_up).ok and "STEP" not in os.environ and not contents_of(tmp_path)
+    assert signal.getsignal(signal.SIGUSR1) == before
+    count = atexit._ncallbacks()  # a first check imports libraries, which register their own
+    assert check(set_up).ok and atexit._ncallbacks() == count
+
+
+def test_a_clean_exit_at_a_later_step_is_no_finding():
+    steps = [0]
+
+    def count():
+        steps[0] += 1
+        if steps[0] > 4:
+            sys.exit(0)
+
+    report = check(count)
+    assert not report.failing and "meant to end" in report.undecided.reason, report

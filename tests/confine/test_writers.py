@@ -1,16 +1,19 @@
 """What a step writes can be read back in its run, and reaches none of the user's files."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
 import os
 import pickle
+import queue
 import sys
 import tempfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from os import remove
 from pathlib import Path
 
@@ -18,6 +21,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, save
+from torch.distributed import checkpoint
 
 import fxguard
 from fxguard.confine import overlay
@@ -43,6 +47,8 @@ def with_numpy(path):
     np.arange(3.0).tofile(path)
     np.save(path.with_name("more.npy"), np.fromfile(path))
     assert np.load(path.with_name("more.npy")).sum() == 3
+    np.savetxt(path, [7])
+    assert np.loadtxt(path) == 7
 
 
 def atomically(path):
@@ -83,6 +89,17 @@ def in_a_pool(path):
     assert path.read_text() == "new"
 
 
+def in_a_new_pool(path):
+    with ThreadPool(2) as pool:
+        pool.map(path.write_text, ["new"])
+    assert path.read_text() == "new"
+
+
+def as_a_distributed_checkpoint(path):
+    writer = checkpoint.FileSystemWriter(path.parent / "shards", thread_count=2)
+    checkpoint.save({"x": torch.ones(2), "y": torch.ones(3)}, storage_writer=writer)
+
+
 def with_safetensors(path):
     from safetensors.torch import load_file, save_file
 
@@ -93,7 +110,7 @@ def with_safetensors(path):
 
 WRITERS = [
     with_torch, by_an_imported_name, with_numpy, atomically, from_the_temporary_folder, in_a_new_folder, in_a_thread,
-    in_a_pool, pytest.param(with_safetensors, marks=pytest.mark.libraries),
+    in_a_pool, in_a_new_pool, as_a_distributed_checkpoint, pytest.param(with_safetensors, marks=pytest.mark.libraries),
 ]  # fmt: skip
 
 
@@ -116,7 +133,7 @@ def test_a_thread_that_outlives_the_check_stays_confined(tmp_path):
     may_write, threads = threading.Event(), set(threading.enumerate())
 
     def save_later():
-        threading.Thread(target=lambda: may_write.wait(60) and torch.save(1, tmp_path / "late")).start()
+        threading.Thread(target=lambda: may_write.wait(60) and torch.save(1, tmp_path / "late"), daemon=True).start()
 
     fxguard.check(nn.Linear(4, 2), X, step=stepping(save_later), batch=2, mode="eval")
     late = set(threading.enumerate()) - threads
@@ -251,3 +268,24 @@ def test_a_compiler_may_start_a_process_and_write_anywhere(tmp_path):
     exec(compile(source, "/site-packages/triton/runtime/build.py", "exec"), compiler)
     report = fxguard.check(nn.Linear(4, 2), X, step=stepping(lambda: compiler["build"](tmp_path / "so")), batch=2)
     assert report.ok and contents_of(tmp_path) == {"so": b""}
+
+
+def test_a_runs_own_writer_ends_with_it(tmp_path):
+    def start_writing():
+        jobs = queue.Queue()
+        threading.Thread(
+            target=lambda: [(tmp_path / name).touch() for name in iter(jobs.get, None)], daemon=True
+        ).start()
+        jobs.put("made up")
+
+    threads = set(threading.enumerate())
+    assert fxguard.check(nn.Linear(4, 2), X, step=stepping(start_writing), batch=2, mode="eval").ok
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+    assert set(threading.enumerate()) == threads and not contents_of(tmp_path)
+
+
+def test_standard_output_that_is_the_users_file_gets_nothing(tmp_path):
+    with open(tmp_path / "log", "w") as log, contextlib.redirect_stdout(log):
+        fxguard.check(nn.Linear(4, 2), X, step=stepping(print), batch=2)
+    assert contents_of(tmp_path) == {"log": b""}

@@ -1,5 +1,6 @@
 """A data set is as it was after a check, whatever its `__getitem__` writes, opens or closes."""
 
+import contextlib
 import multiprocessing
 import os
 import sqlite3
@@ -10,12 +11,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 import fxguard
-from fxguard.confine import kernel
 from fxguard.loader import child
-from support import contents_of, norm_net, stepping
+from support import contents_of, needs_landlock, norm_net, stepping
 
 needs_a_child = pytest.mark.skipif(not child.IS_POSSIBLE, reason="no child is forked here")
 
@@ -118,14 +118,33 @@ def test_a_cache_in_a_manager_stays_empty(either_way):
         assert not len(cache)
 
 
-def test_a_data_set_may_read_a_database(either_way, tmp_path):
-    sqlite3.connect(tmp_path / "db").executescript("create table t (x); insert into t values (2)").connection.close()
+def test_a_data_set_may_use_a_database(either_way, tmp_path):
+    script = "pragma journal_mode=wal; create table t (x); insert into t values (2)"
+    sqlite3.connect(tmp_path / "db").executescript(script).connection.close()
+    before = contents_of(tmp_path)
 
     def read(data, index):
-        (scale,) = sqlite3.connect(tmp_path / "db").execute("select x from t").fetchone()
-        return torch.randn(4) * scale
+        with contextlib.closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as database:
+            database.execute("insert into t values (3)")
+            return torch.randn(4) * database.execute("select x from t").fetchone()[0]
 
     check(Rows(read))
+    assert contents_of(tmp_path) == before
+
+
+@needs_a_child
+def test_the_child_is_a_worker_to_a_loader_that_has_some():
+    def start(number):
+        get_worker_info().dataset.scale = 2
+
+    check(Rows(lambda data, _: torch.randn(4) * data.scale + get_worker_info().id), num_workers=2, worker_init_fn=start)
+
+
+def test_an_archive_of_arrays_is_read(either_way, tmp_path):
+    np.savez(tmp_path / "rows", x=np.random.rand(9, 4).astype("float32"))
+    with np.load(tmp_path / "rows.npz") as archive:
+        check(Rows(lambda data, index: data.archive["x"][index], archive=archive))
+        assert archive["x"].shape == (9, 4)
 
 
 def test_a_stream_and_a_sampler_do_not_shuffle_the_users_data(either_way):
@@ -169,7 +188,7 @@ def test_a_sample_that_calls_exit_is_a_finding(either_way):
 
 @needs_a_child
 def test_no_child_is_left_and_a_workers_death_is_named():
-    check(Rows(lambda data, index: torch.randn(4), pids=os.getpid()))
+    check(Rows(lambda data, index: torch.randn(4)))
     dying = Rows(lambda data, index: os.kill(os.getpid(), 9))
     with pytest.raises(fxguard.UsageError, match="kills the process"):
         fxguard.check(nn.Linear(4, 2), DataLoader(dying, 3, num_workers=1))
@@ -178,14 +197,13 @@ def test_no_child_is_left_and_a_workers_death_is_named():
     assert all("multiprocessing" in command or "compile_worker" in command for command in commands)
 
 
-@needs_a_child
+@needs_landlock
 def test_the_kernel_refuses_what_a_data_set_writes_in_compiled_code(tmp_path):
-    def logging_to_a_database(data, index):
-        assert kernel.is_guarding() or pytest.skip("no Landlock")
-        sqlite3.connect(tmp_path / "db").execute("create table t (x)")
+    def caching(data, index):
+        return torch.from_file(str(tmp_path / "cache"), shared=True, size=4)
 
     with pytest.raises(fxguard.UsageError, match="lets no compiled code"):
-        check(Rows(logging_to_a_database))
+        check(Rows(caching))
     assert not contents_of(tmp_path)
 
 

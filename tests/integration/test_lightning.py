@@ -207,7 +207,7 @@ def test_a_queue_may_be_filled_when_a_batch_ends():
     ("is_due", "when"),
     [
         (lambda module, index: index == 0, None),
-        (lambda module, index: index % 2 == 0, "step 3 of epoch 1"),
+        (lambda module, index: index % 2 == 0, "raises at batch 1"),
         (lambda module, index: module.global_step > 9, "step 3 of epoch 4"),
         (lambda module, index: module.current_epoch == 4, "step 3 of epoch 5"),
     ],

@@ -279,3 +279,88 @@ def test_layers_that_a_later_epoch_unfreezes_are_checked_then():
         fit(guard := LightningGuard())
     assert [report.ok for report in guard.reports] == [True, True, False]
     assert fit(guard := LightningGuard(repair=True)).global_step == 12 and len(guard.reports) == 3
+
+
+class FillsByIndex(Plain):
+    def validation_step(self, batch, batch_idx):
+        torch.zeros(9, 3)[batch_idx * 4 : (batch_idx + 1) * 4].copy_(self(batch[0]).view(-1, 3) @ torch.eye(3))
+        assert len(range(9)[batch_idx * 4 : (batch_idx + 1) * 4]) == len(batch[0]) or len(batch[0]) not in (1, 4)
+
+
+class SkipsTheLastBatch(Plain):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d)
+
+    def training_step(self, batch, batch_idx):
+        return None if self.trainer.is_last_batch else self.loss(batch)
+
+
+class StartsAtZero(Plain):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.head.weight)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch) * self.head.weight.norm() / self.head.weight.norm())
+
+
+@pytest.mark.parametrize("make", [FillsByIndex, SkipsTheLastBatch, StartsAtZero])
+def test_a_step_is_checked_at_its_real_place_in_the_run(make):
+    assert not warnings_of_a_healthy_run(make, data=with_validation)
+
+
+class ReadsAdamsState(Plain):
+    def training_step(self, batch, batch_idx):
+        if self.global_step:
+            torch.stack([state["exp_avg"].norm() for state in self.trainer.optimizers[0].state.values()])
+        return self.loss(batch)
+
+
+class ReadsAFigureOfTheLastEpoch(Plain):
+    def on_train_epoch_end(self):
+        self.log("weight", 2.0)
+
+    def training_step(self, batch, batch_idx):
+        weight = torch.as_tensor(self.trainer.callback_metrics.get("weight", 0.0) if self.current_epoch else 1.0)
+        return self.loss(batch) * (1 / float(weight))
+
+
+class DiffersAfterTheFirstBatch(Plain):
+    def on_after_backward(self):
+        self.norm = 1.0
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (self.norm if batch_idx else 1)
+
+
+@pytest.mark.parametrize("make", [ReadsAdamsState, ReadsAFigureOfTheLastEpoch, DiffersAfterTheFirstBatch])
+def test_a_step_that_rests_on_the_loop_is_undecided(make):
+    (warning,) = warnings_of_a_healthy_run(make)
+    assert "undecided" in warning
+
+
+def test_a_list_of_outputs_does_not_put_the_stop_off():
+    class Collecting(Plain):
+        outputs = []
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(self(batch[0]).squeeze().argmax(1))
+
+        def on_validation_epoch_end(self):
+            self.outputs.clear()
+
+    with pytest.raises(RunWouldFail):
+        (run := trainer(LightningGuard())).fit(Collecting(), loader(), loader())
+    assert run.global_step == 0
+
+
+def test_a_layer_that_a_flag_switches_in_is_checked_then():
+    class Switching(Plain):
+        def on_train_epoch_start(self):
+            self.is_deep = self.current_epoch > 0
+
+        def forward(self, x):
+            return self.head(self.backbone(x) if self.is_deep else x)
+
+    with pytest.raises(RunWouldFail, match="BatchNorm"):
+        trainer(LightningGuard()).fit(Switching(nn.BatchNorm1d), loader())

@@ -242,12 +242,30 @@ def test_weights_that_a_later_epoch_unfreezes_are_checked_then():
     assert run.state.global_step == 3
 
 
-def test_a_loss_that_uses_the_trainers_accelerator_and_optimizer_changes_neither():
+def test_a_loss_that_uses_the_trainers_parts_changes_none():
     class Meddling(transformers.Trainer):
         def compute_loss(self, model, inputs, **kwargs):
             self.optimizer.param_groups[0]["uses"] = self.optimizer.param_groups[0].get("uses", 0) + 1
+            self.args.uses = getattr(self.args, "uses", 0) + 1
+            super().log({"uses": 1})
             self.accelerator.uses = getattr(self.accelerator, "uses", 0) + 1
             return super().compute_loss(model, inputs, **kwargs)
 
     (run := trainer(Tabular(), table(8), TrainerGuard(), cls=Meddling)).train()
-    assert run.accelerator.uses == run.optimizer.param_groups[0]["uses"] == 4
+    assert run.accelerator.uses == run.optimizer.param_groups[0]["uses"] == run.args.uses == 4
+    assert sum("uses" in entry for entry in run.state.log_history) == 4
+
+
+def test_a_value_that_a_callback_sets_at_each_step_is_there():
+    class Tempered(Tabular):
+        temperature = 0.0
+
+        def forward(self, x, labels):
+            return super().forward(x * self.temperature / self.temperature, labels)
+
+    class Heating(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            model.temperature = 1.0
+
+    run = trainer(Tempered(), table(8), guard := TrainerGuard(), Heating(), held_out=table(8))
+    assert run.train().global_step == 4 and [report.ok for report in guard.reports] == [True, True]

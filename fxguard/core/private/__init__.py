@@ -96,6 +96,7 @@ from .process import (
     LOADER_ITERATOR,
     PARAMETRIZATION_CACHE,
     PENDING_CUDA_SEED,
+    as_first_worker,
     default_device_setting,
     global_hook_tables,
     may_have_compiled,

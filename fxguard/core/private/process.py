@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -101,6 +102,18 @@ def may_have_compiled() -> bool:
 def state_without_workers(loader: DataLoader[Any]) -> dict[str, Any]:
     """The attributes of a loader like this one that reads in its own process."""
     return {**vars(loader), "num_workers": 0, "timeout": 0, "_iterator": None}
+
+
+@contextlib.contextmanager
+def as_first_worker(dataset: Any, workers: int) -> Iterator[None]:
+    """Give `get_worker_info` an answer. That holds for every thread, so it is for a process of fxguard's own."""
+    space = torch.utils.data.get_worker_info.__globals__
+    outer = space.get("_worker_info")
+    space["_worker_info"] = SimpleNamespace(id=0, num_workers=workers, seed=0, dataset=dataset, rng=None)
+    try:
+        yield
+    finally:
+        space["_worker_info"] = outer
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
