@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .contract.faults import Rewrite, Rule
 from .core import private, tree
 from .core.location import Location
 from .diagnose import registry
 from .emit.rewrite import rewrite_call
+from .emit.states import Need, states_for
 from .errors import UsageError, describe
 from .report.model import Finding, Undecided
 from .report.report import Report
@@ -32,7 +32,6 @@ _compiled: set[int] = set()
 _undecided: dict[str, SizeSet] = {}  # by the reason
 _known: dict[str, str] = {}  # each rule's name, by its code
 _applied: set[str] = set()
-_states: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 def backend(
@@ -50,33 +49,15 @@ def backend(
     if target not in ("cpu", "cuda"):
         raise UsageError(f"target must be 'cpu' or 'cuda', got {target!r}")
     size, graph_module = _batch_size(graph_module), private.editable_copy(graph_module)
-    wanted = [
-        need
-        for g in graph_module.modules()
-        if isinstance(g, fx.GraphModule)
-        for need in _repair(g, rules, target, size, keeps_state=g is graph_module and private.LEAVING_TRACING.works)
-    ]
+    placeholders = graph_module.graph.find_nodes(op="placeholder") if private.LEAVING_TRACING.works else []
+    needs = _repair(graph_module, rules, target, size, {node: i for i, node in enumerate(placeholders)})
     with _lock:
         _compiled.add(size)
         _applied.update(rule.code for rule in rules if _can_read_graphs(rule))
         _known.update({rule.code: rule.name for rule in (*registry.installed(), *rules)})
-
-    def states(args: Sequence[Any]) -> list[torch.Tensor]:
-        found = []
-        for position, new_state in wanted:
-            if (state := _states.get(args[position])) is None:
-                state = _states[args[position]] = _made(new_state)
-            found.append(state)
-        return found
-
-    fresh = [_made(new_state) for _, new_state in wanted]
-    compiled = private.compile_with(own.get("backend", "inductor"), graph_module, [*inputs, *fresh], mode, options)
-    return (lambda *args: compiled(*args, *states(args))) if wanted else compiled
-
-
-def _made(new_state: Callable[[], torch.Tensor]) -> torch.Tensor:
-    with private.outside_tracing():
-        return new_state()
+    examples = [*inputs, *(need.new_state() for need in needs)]
+    compiled = private.compile_with(own.get("backend", "inductor"), graph_module, examples, mode, options)
+    return (lambda *args: compiled(*args, *states_for(needs, args))) if needs else compiled
 
 
 def _missed_features() -> list[str]:
@@ -132,30 +113,41 @@ def _batch_size(graph_module: fx.GraphModule) -> int:
 
 
 def _repair(
-    graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, keeps_state: bool
-) -> list[tuple[int, Any]]:
-    """Rewrite the graph. Returns, for each input that it adds, the position of its key and how to make it."""
-    graph, wanted = graph_module.graph, list[tuple[int, Any]]()
-    placeholders = list(graph.find_nodes(op="placeholder"))
-    state_inputs: dict[fx.Node, fx.Node] = {}
+    graph_module: fx.GraphModule, rules: Sequence[Rule], target: str, size: int, positions: Mapping[Any, int]
+) -> list[Need]:
+    """Rewrite the graph and its subgraphs. Returns what each input that this adds to the graph is to be given.
+
+    `positions` has the nodes that stand for inputs of the outermost graph, each with its place among those.
+    """
+    graph, needs = graph_module.graph, list[Need]()
+    inputs = list(graph.find_nodes(op="placeholder"))
+
+    def input_for(need: Need) -> fx.Node:
+        with graph.inserting_after(inputs[-1]):
+            inputs.append(private.extra_input(graph, f"fxguard_state_{len(needs)}"))
+        needs.append(need)
+        return inputs[-1]
+
+    subgraphs = {name: child for name, child in graph_module.named_children() if isinstance(child, fx.GraphModule)}
     for node in [n for n in graph.nodes if n.op == "call_function"]:
+        if (name := private.checkpointed_subgraph(node)) in subgraphs:
+            inner = subgraphs.pop(name)
+            passed = zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=False)
+            known = {own: positions[operand] for own, operand in passed if operand in positions}
+            node.args = (*node.args, *map(input_for, _repair(inner, rules, target, size, known)))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), private.example_value)
         rewrites = [(rule, r) for rule in rules if (r := _ask(rule, node, args, dict(kwargs), target, size))]
         for rule, rewrite in reversed(rewrites):
             rewrite_call(node, [((), rewrite.repair)], None)
-            key = rewrite.state_key
-            if keeps_state and key is not None and key in placeholders:
-                if key not in state_inputs:
-                    with graph.inserting_after([*placeholders, *state_inputs.values()][-1]):
-                        state_inputs[key] = private.extra_input(graph, f"fxguard_state_{len(wanted)}")
-                    wanted.append((placeholders.index(key), rewrite.new_state))
-                node.kwargs = {**node.kwargs, "state": state_inputs[key]}
-            elif key is not None:  # a subgraph, such as a checkpoint's, cannot be given an input
-                node.kwargs = {**node.kwargs, "state": False}
+            if rewrite.state_key is not None:
+                need = Need.of(rewrite, positions)
+                node.kwargs = {**node.kwargs, "state": input_for(need) if need else False}
             if rewrite.message:
                 _record(rule, rewrite, node, size)
+    for inner in subgraphs.values():  # such as the branches of `cond`, which are given no state
+        _repair(inner, rules, target, size, {})
     graph_module.recompile()
-    return wanted
+    return needs
 
 
 def _ask(rule: Rule, node: fx.Node, args: Any, kwargs: dict[str, Any], target: str, size: int) -> Rewrite | None:

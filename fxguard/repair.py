@@ -52,6 +52,17 @@ class Repair:
         """Whether this is right for any call of a torch function or a layer. It then outlasts a swap of its layer."""
         return False
 
+    def for_layer(self, layer: nn.Module) -> Repair | None:
+        """The repair for a layer that takes the place of this one's. It goes around the calls there that it `suits`."""
+        return None if type(self).suits is Repair.suits else self
+
+    def progress(self) -> Any:
+        """What it has counted so far, as plain numbers. A state dict carries that beside its keys."""
+        return None
+
+    def resume(self, progress: Any) -> None:
+        """Go on from a state dict that is being loaded. `progress` is None if the dict carries none."""
+
 
 @dataclass(frozen=True, order=True)
 class CallName:

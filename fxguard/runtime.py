@@ -15,8 +15,9 @@ from .core.private import (
     weights,
 )
 from .emit.names import original_class
+from .emit.swaps import keep_repairs
 
 __all__ = [
     "AdaptiveOutput", "buffer_slots", "exporting", "faking", "follows_data", "has_storage", "in_backward",
-    "is_scripted", "original_class", "outside_transforms", "tracing", "version", "weights",
+    "is_scripted", "keep_repairs", "original_class", "outside_transforms", "tracing", "version", "weights",
 ]  # fmt: skip

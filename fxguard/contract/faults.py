@@ -66,6 +66,10 @@ class Rewrite:
     #: The repair takes a tensor as its keyword `state`. One is kept for each tensor that arrives at `state_key`.
     state_key: torch.fx.Node | None = None
     new_state: Callable[[], torch.Tensor] | None = field(default=None, repr=False)
+    #: Updates the state outside the graph, before each run, so that a checkpoint's recomputation cannot repeat that.
+    #: It takes the state and the tensors at `state_key` and at `reads`. The repair gets its result as `state`.
+    advance: Callable[..., torch.Tensor] | None = field(default=None, repr=False)
+    reads: Sequence[torch.fx.Node] = ()
 
 
 class Rule:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -13,13 +12,12 @@ from torch import fx, nn
 
 from ..core import private
 from ..errors import describe
-from ..repair import Repair
 from .forward import compile_forward
 from .hooks import NodeTarget, op_name
-from .names import ADDED, ARGUMENTS, DELIVERED, SELF, SOURCE, STAYS_PYTHON, original_class
+from .names import ARGUMENTS, DELIVERED, SELF, SOURCE, STAYS_PYTHON, original_class
 from .nodes import python_forward
 from .patch import repairs_in
-from .plain import is_emitted
+from .plain import added_names, is_emitted
 from .rewrite import rewrite_graph
 from .scan import Untraceable
 from .traced import Traced, from_graph
@@ -35,7 +33,7 @@ class Meta:
 
     @staticmethod
     def of(module: fx.GraphModule) -> Meta:
-        is_fxs = not is_emitted(module) or "meta" in vars(module)[ADDED]
+        is_fxs = not is_emitted(module) or "meta" in added_names(module)
         nodes = {node.name: node.meta for node in private.graph_of(module).nodes}
         return Meta(module.meta if is_fxs else None, nodes)
 
@@ -46,7 +44,6 @@ class Built:
     code: str | None  # None if the graph is to be the module's only forward
     traced: Traced | None = None  # None for one call of the Python forward
     forward: FunctionType | None = None
-    layers: dict[str, Sequence[Repair]] = field(default_factory=dict)
     delivered: str = ""  # the digest of the one graph that may run in place of the Python
 
 
@@ -55,17 +52,17 @@ def build(module: nn.Module, deliver: bool = False) -> Built:
 
     Raises Untraceable.
     """
-    traced = _unrepaired(module)
     try:
-        layers = rewrite_graph(traced, module)
+        traced = _unrepaired(module)
+        rewrite_graph(traced, module)
         if hasattr(original_class(module), SOURCE):
-            return Built(traced.graph, None, traced, layers=layers)
+            return Built(traced.graph, None, traced)
         _list_deeper_repairs(traced.graph, module)
         code = traced.graph.python_code("self")
         digest = _digest(code.src)
         delivered = digest if deliver else vars(module).get(DELIVERED, "")
         forward = compile_forward(traced, code, module, runs=digest == delivered)
-        return Built(traced.graph, code.src, traced, forward, layers, delivered)
+        return Built(traced.graph, code.src, traced, forward, delivered)
     except Untraceable:
         raise
     except Exception as error:  # the Python forward is always right

@@ -7,6 +7,7 @@ import copy
 import functools
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from ..core import private
 from .hooks import cell_values, copy_function
+from .identity import AsOriginal, ModuleSearch
 from .patch import RepairedMethod
 from .plain import is_emitted, parametrized_as, plain_class, plain_state
 from .views import BufferView, InheritedHook, NormParameters
@@ -29,17 +31,24 @@ def clone(model: nn.Module) -> nn.Module:
 
     What is in those tables is shared, and so is every attribute that does not point back at a module.
     """
-    return _Cloner(model).remap(model)
+    cloner = _Cloner(model)
+    result = cloner.remap(model)
+    cloner.fill_hook_tables()
+    return result
 
 
 class _Cloner:
     def __init__(self, model: nn.Module) -> None:
-        self.members = {id(module) for module in (model, *model.modules())}
+        self.members = {id(module): module for module in (model, *model.modules())}
+        self.hook_tables: list[tuple[nn.Module, dict[int, Any], dict[int, Any]]] = []  # the original's, and the copy's
+        self.search = ModuleSearch(self.members)
         self.memo: dict[int, Any] = {}
         self.alive: list[Any] = []
 
     def remap(self, value: Any, depth: int = 0) -> Any:
         """`depth` counts the plain objects passed through since the last module."""
+        if type(value) is int and value in self.members:  # as in a table of names by `id(module)`
+            return id(self.remap(self.members[value]))
         if type(value) in _ATOMS:
             return value
         if id(value) not in self.memo:
@@ -74,13 +83,14 @@ class _Cloner:
         return self.plain_object(value, depth)
 
     def container(self, value: Any, depth: int) -> Any:
-        old = list(value.values() if isinstance(value, dict) else value)
+        old = [*value, *value.values()] if isinstance(value, dict) else list(value)
         new = [self.remap(item, depth) for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
         if isinstance(value, dict):
             result = value.copy()
-            result.update(zip(value, new, strict=True))
+            result.clear()
+            result.update(zip(new[: len(value)], new[len(value) :], strict=True))
             return result
         return deque(new, value.maxlen) if isinstance(value, deque) else type(value)(new)
 
@@ -92,11 +102,9 @@ class _Cloner:
         state = dict(vars(module)) if foreign else plain_state(module)
         for name in private.table_names(module):  # first, so that a hook's handle follows its table
             self.alive.append(state[name])
-            self.memo[id(state[name])] = self.table(name, state[name])
+            self.memo[id(state[name])] = self.table(module, name, state[name])
         vars(result).update({key: self.remap(value) for key, value in state.items()})
-        for slot in slots_of(type(module)):
-            with contextlib.suppress(AttributeError):  # it is not set
-                slot.__set__(result, self.remap(slot.__get__(module)))
+        copy_slots(module, result, self.remap)
         private.forget_compiled_call(result)
         if isinstance(module, private.BatchNormBase):
             parameters, buffers = state[private.PARAMETERS], state[private.BUFFERS]
@@ -104,20 +112,58 @@ class _Cloner:
             vars(result)[private.BUFFERS] = buffers
         return result
 
-    def table(self, name: str, table: Any) -> Any:
+    def table(self, module: nn.Module, name: str, table: Any) -> Any:
         if type(table) in _CONTAINERS and not table:  # each module has a dozen, so they are most of the work
             return type(table)()
         if name == private.BUFFERS and table:
             return BufferView(table)
-        result = copy.copy(self.container(table, 0))
-        if name not in private.CALL_HOOKS:
-            return result
-        for key, hook in table.items():
-            # torch finds its own hooks, such as pruning's, by their type.
-            is_torchs = type(hook).__module__.startswith("torch.")
-            if result[key] is hook and not is_torchs and type(hook) is not InheritedHook:
-                result[key] = InheritedHook(hook, table, key)
-        return result
+        if name in private.CALL_HOOKS:
+            self.hook_tables.append((module, table, type(table)()))
+            return self.hook_tables[-1][2]
+        return copy.copy(self.container(table, 0))
+
+    def fill_hook_tables(self) -> None:
+        """This comes last, when it is known which objects are part of the model and have been copied with it."""
+        for module, table, copied in self.hook_tables:
+            for key, hook in table.items():
+                if type(hook).__module__.startswith("torch."):  # torch finds its own, such as pruning's, by their type
+                    copied[key] = self.remap(hook)
+                elif type(hook) is InheritedHook:
+                    copied[key] = InheritedHook(self.hook(hook.hook, module), hook.table, hook.key)
+                else:
+                    new = self.hook(hook, module)
+                    follows_the_copy = new is not hook and type(new) is not AsOriginal
+                    copied[key] = new if follows_the_copy else InheritedHook(new, table, key)
+
+    def hook(self, hook: Any, module: nn.Module) -> Any:
+        """What the copy of `module` calls in place of a hook."""
+        if type(hook) is AsOriginal:
+            return AsOriginal(hook.hook, [(original, self.remap(twin)) for original, twin in hook.pairs])
+        moved = self.moved_hook(hook)
+        if id(module) not in self.search.known_to(moved) and not self.search.held_by(moved):
+            return moved
+        # A hook that is part of the model goes with the copy. Any other stays the very object that the user holds.
+        owner = getattr(hook, "__self__", hook)
+        hook = moved if self.memo.get(id(owner), owner) is not owner else hook
+        known = self.search.held_by(hook) | (self.search.known_to(hook) & {id(module)})
+        return AsOriginal(hook, [(self.members[key], self.remap(self.members[key])) for key in known])
+
+    def moved_hook(self, hook: Any) -> Any:
+        """The hook for the copy's modules, as far as that takes no copy of an object that is not the model's."""
+        if type(hook) is functools.partial:
+            args = [self.copied(value) for value in hook.args]
+            keywords = {name: self.copied(value) for name, value in hook.keywords.items()}
+            function = self.moved_hook(hook.func)
+            old, new = (hook.func, *hook.args, *hook.keywords.values()), (function, *args, *keywords.values())
+            is_same = all(a is b for a, b in zip(old, new, strict=True))
+            return hook if is_same else functools.partial(function, *args, **keywords)
+        if type(hook) is MethodType:
+            owner = self.copied(hook.__self__)
+            return hook if owner is hook.__self__ else MethodType(hook.__func__, owner)
+        return self.closure(hook) if type(hook) is FunctionType else self.copied(hook)
+
+    def copied(self, value: Any) -> Any:
+        return self.memo.get(id(value), value)
 
     def closure(self, function: FunctionType) -> FunctionType:
         """Hooks and lambdas often close over the module that holds them."""
@@ -148,6 +194,12 @@ def _own_class(module: nn.Module) -> type[nn.Module]:
     if isinstance(module, fx.GraphModule):
         return plain_class(module)
     return parametrized_as(module, parametrize.type_before_parametrizations(module))
+
+
+def copy_slots(source: Any, target: Any, convert: Callable[[Any], Any] = lambda value: value) -> None:
+    for slot in slots_of(type(source)):
+        with contextlib.suppress(AttributeError):  # it is not set
+            slot.__set__(target, convert(slot.__get__(source)))
 
 
 def slots_of(cls: type) -> list[Any]:

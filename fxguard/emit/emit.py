@@ -6,7 +6,6 @@ on the way to one is then traced if it can be, and there the graph runs instead,
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,14 +13,16 @@ from torch import fx, nn
 
 from ..core import private
 from ..repair import Plan
-from .build import Meta, build
+from .build import Meta
 from .clone import clone
-from .graph import adopt, give_graph
-from .layers import carries_repairs, for_swapped_layers, is_stock
-from .names import ARGUMENTS, LAYERS, STAYS_PYTHON
+from .copies import keep_in_copies
+from .graph import give_graph, give_graph_if_traceable
+from .layers import carries_repairs, is_stock
+from .names import ARGUMENTS, STAYS_PYTHON
 from .patch import install
 from .plain import drop_graph, is_emitted
-from .scan import Untraceable, gives_super_its_own_class
+from .scan import gives_super_its_own_class
+from .swaps import keep_repairs
 from .traced import Arguments
 
 
@@ -58,14 +59,13 @@ def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Modul
         elif path in metas or (not path and not graphs.keeps_root_class):
             give_graph(module, metas.get(path), deliver=True)
         elif not is_stock(module):
-            with contextlib.suppress(Untraceable):  # it keeps its class
-                adopt(module, build(module, deliver=True))
+            give_graph_if_traceable(module)
     return patched
 
 
 def emit_in_place(model: nn.Module, plan: Plan) -> None:
     """Repair the model itself. Only modules that were GraphModules already are given a new graph."""
-    metas = _metas(model, on_the_way(model, [site.module for site, _ in (*for_swapped_layers(model), *plan)]))
+    metas = _metas(model, on_the_way(model, [site.module for site, _ in plan]))
     try:
         _install(model, plan, metas)
     finally:
@@ -106,7 +106,5 @@ def _install(model: nn.Module, plan: Plan, graph_paths: Iterable[str]) -> None:
         if isinstance(module, fx.GraphModule):
             drop_graph(module)
     install(model, plan)
-    install(model, for_swapped_layers(model))
-    for module in model.modules():
-        if not isinstance(module, fx.GraphModule):
-            vars(module).pop(LAYERS, None)
+    keep_repairs(model)
+    keep_in_copies(model)

@@ -14,29 +14,16 @@ import operator
 from types import FunctionType
 from typing import Any, NoReturn
 
-import torch
 from torch import fx, nn
 from torch.fx.graph import PythonCode
 
 from ..core import private
 from ..errors import PatchError
-from .layers import lend_repairs, swapped_layers, take_repairs_back
 from .nodes import python_forward
 from .scan import reads_variable
 from .traced import Traced, nodes_by_line
 
 _NO_COLUMN = -1
-_DYNAMO_FOLLOWS_A_LOAN = torch.__version__ >= "2.14"  # that of 2.10 cannot trace `lend_repairs`
-
-
-def _run_python(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _DYNAMO_FOLLOWS_A_LOAN and torch.compiler.is_compiling():
-        return python_forward(module, args, kwargs)
-    lend_repairs(module)
-    try:
-        return python_forward(module, args, kwargs)
-    finally:
-        take_repairs_back(module)
 
 
 def _keywords(keywords: Any, is_read: bool) -> dict[str, Any]:
@@ -56,8 +43,8 @@ def _changed(subject: str) -> NoReturn:
 
 
 _HELPERS = {
-    "_fxguard_python": _run_python, "_fxguard_keywords": _keywords, "_fxguard_changed": _changed,
-    "_fxguard_proxy": fx.Proxy, "_fxguard_swapped": swapped_layers,
+    "_fxguard_python": python_forward, "_fxguard_keywords": _keywords, "_fxguard_changed": _changed,
+    "_fxguard_proxy": fx.Proxy,
 }  # fmt: skip
 
 
@@ -92,16 +79,15 @@ def _fallback(traced: Traced, parameters: list[inspect.Parameter], runs: bool) -
     """The statement that hands a call to the Python forward."""
     assumptions = traced.assumptions
     reasons = [f"not ({condition})" for condition in (*assumptions.about_arguments, *assumptions.about_module)]
-    # fx's own tracer is shown the Python, which it can trace if it could before. Only a node repairs a swapped layer.
-    proxies = [f"isinstance({p.name}, _fxguard_proxy)" for p in parameters if p.kind is not p.VAR_KEYWORD]
-    reasons.append(f"({' or '.join(proxies) or False}) and not _fxguard_swapped(self)")
+    # fx's own tracer is shown the Python, which it can trace if it could before.
+    reasons += [f"isinstance({p.name}, _fxguard_proxy)" for p in parameters if p.kind is not p.VAR_KEYWORD]
     args = [f"{p.name}, " for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     kwargs = [f"{p.name!r}: {p.name}" for p in parameters if p.kind is p.KEYWORD_ONLY]
     for name in (p.name for p in parameters if p.kind is p.VAR_KEYWORD):
         keywords = f"_fxguard_keywords({name}, {reads_variable(traced.function.__code__, name)})"
         reasons.append(keywords)
         kwargs.append(f"**{keywords}")
-    test = " or ".join(reasons) if runs else "True"
+    test = " or ".join(reasons or ["False"]) if runs else "True"
     return f"if {test}: return _fxguard_python(self, ({''.join(args)}), {{{', '.join(kwargs)}}})"
 
 

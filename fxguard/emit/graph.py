@@ -6,10 +6,12 @@ working. Saved models name `restore` and `Source` by this module's import path.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -18,12 +20,14 @@ from torch import fx, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..core import private
+from ..errors import describe
 from ..repair import Plan
 from .build import Built, Meta, build, build_python
-from .clone import clone
-from .layers import carries_repairs, swapped_layers
-from .names import ADDED, CLASS, CODE, DELIVERED, FORWARD, LAYERS, SOURCE, TRACED, original_class
-from .patch import RepairedMethod, install, plan_of, rebind, refuse_scripting
+from .clone import clone, copy_slots
+from .copies import at_risk, install_again
+from .layers import carries_repairs
+from .names import ADDED, CLASS, CODE, DELIVERED, FORWARD, SOURCE, STAYS_PYTHON, TRACED, original_class
+from .patch import RepairedMethod, rebind, refuse_scripting
 from .plain import Source as Source
 from .plain import (
     Unregistered,
@@ -61,26 +65,35 @@ class PatchedModule(Unregistered, fx.GraphModule):
         return self
 
     @property
-    def graph(self) -> fx.Graph:
-        return _fx_graph(self)
+    def graph(self) -> Any:
+        is_own = _holds(self, "graph") and not private.is_read_as_fx_graph()
+        return _held(self, "graph") if is_own else _fx_graph(self)
 
     @graph.setter
-    def graph(self, graph: fx.Graph) -> None:
-        fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
+    def graph(self, graph: Any) -> None:
+        if isinstance(graph, fx.Graph):
+            fx.GraphModule.graph.fset(self, graph)  # type: ignore[attr-defined]
+        else:
+            vars(self)["graph"] = graph
 
     @property
-    def code(self) -> str:
-        return private.code_of(_up_to_date(self))
+    def code(self) -> Any:
+        return _held(self, "code") if _holds(self, "code") else private.code_of(_up_to_date(self))
+
+    @code.setter
+    def code(self, value: Any) -> None:
+        vars(self)["code"] = value
 
     def recompile(self) -> Any:
         cls, state = _emitted_class(self), vars(self)
         code = private.regenerate_code(self)
         if has_only_its_graph(self):
-            cls.forward = private.compile_forward(code.src, code.globals)
+            forward = private.compile_forward(code.src, code.globals)
             if state.get("forward") is state.get(FORWARD):
                 state.pop("forward", None)
         else:
-            cls.forward = vars(cls)[_FORWARD_AS_EMITTED]
+            forward = vars(cls)[_FORWARD_AS_EMITTED]
+        type.__setattr__(cls, "forward", forward)  # the model's metaclass may refuse, or keep a list
         return code
 
     def add_submodule(self, target: str, m: nn.Module) -> bool:
@@ -88,7 +101,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
         traced = getattr(type(_up_to_date(self)), TRACED)
         is_added = fx.GraphModule.add_submodule(self, target, m)
         if traced is not None and not traced.assumptions.hold_for(self):
-            setattr(_emitted_class(self), CODE, None)
+            type.__setattr__(_emitted_class(self), CODE, None)
             self.recompile()
         return is_added
 
@@ -97,7 +110,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript compiles source code, so it is given the model as that was written."""
-        if any(carries_repairs(module) or swapped_layers(module) for module in self.modules()):
+        if any(map(carries_repairs, self.modules())):
             refuse_scripting()
         twin = clone(self)
         for module in twin.modules():
@@ -107,7 +120,9 @@ class PatchedModule(Unregistered, fx.GraphModule):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cls = plain_class(self)
-        return restore, (vars(cls).get(SOURCE, cls), _at_risk(self)), _state_for_copies(self, cls)
+        meta = Meta.of(self).of_module
+        saved = {"meta": meta} if meta and _can_be_pickled(meta) else {}  # other passes may note anything there
+        return restore, (vars(cls).get(SOURCE, cls), at_risk(self)), _state_for_copies(self, cls, **saved)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.__reduce_ex__(2)
@@ -115,6 +130,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
     def __copy__(self) -> Any:
         result = object.__new__(plain_class(self))
         vars(result).update(plain_state(self))
+        copy_slots(self, result)
         rebind(result)
         give_graph(result, Meta.of(self))
         return result
@@ -123,7 +139,7 @@ class PatchedModule(Unregistered, fx.GraphModule):
         cls = bare_class(self)
         result = memo[id(self)] = object.__new__(parametrized_as(self, cls))
         result.__setstate__(copy.deepcopy(_state_for_copies(self, cls), memo))
-        _install_again(result, _at_risk(self))
+        install_again(result, at_risk(self))
         give_graph(result, Meta.of(self))
         return result
 
@@ -136,22 +152,19 @@ def _emitted_class(module: nn.Module) -> Any:
     return next(base for base in type(module).__mro__ if CLASS in vars(base))
 
 
-def _at_risk(module: nn.Module) -> Plan:
-    """The repairs that a copy may lose, because the class has a way of its own to save and restore its state."""
-    cls = original_class(module)
-    is_stock = cls.__getstate__ is nn.Module.__getstate__ and cls.__setstate__ is nn.Module.__setstate__
-    return () if is_stock else plan_of(module)
-
-
-def _install_again(model: nn.Module, plan: Plan) -> None:
-    bare = {path for path, module in model.named_modules() if not carries_repairs(module)} if plan else ()
-    install(model, [(site, repair) for site, repair in plan if site.module in bare])
-
-
-def _state_for_copies(module: nn.Module, cls: type[nn.Module]) -> Any:
+def _state_for_copies(module: nn.Module, cls: type[nn.Module], **more: Any) -> Any:
     plain = object.__new__(cls)
-    vars(plain).update(plain_state(module))
+    vars(plain).update(plain_state(module), **more)
+    copy_slots(module, plain)
     return plain.__getstate__()
+
+
+def _can_be_pickled(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 def restore(cls: type[nn.Module] | Source, plan: Plan = ()) -> nn.Module:
@@ -161,7 +174,7 @@ def restore(cls: type[nn.Module] | Source, plan: Plan = ()) -> nn.Module:
     def set_state(module: Any, state: dict[str, Any]) -> None:
         object.__setattr__(module, "__class__", base)
         module.__setstate__(state)
-        _install_again(module, plan)
+        install_again(module, plan)
         give_graph(module)
 
     def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,14 +188,34 @@ def give_graph(module: nn.Module, meta: Meta | None = None, deliver: bool = Fals
     """Make the module a GraphModule, in place. If its forward must stay Python, its graph is one call of that."""
     if not private.MAKING_GRAPHS.works:  # its Python forward has the same repairs
         return
+    with _or_staying_python(module):
+        try:
+            built = build(module, deliver)
+        except Untraceable:
+            built = build_python(module)
+        _adopt(module, built, meta)
+
+
+def give_graph_if_traceable(module: nn.Module) -> None:
+    """For a module below the root, which keeps its class if its forward must stay Python."""
+    with _or_staying_python(module), contextlib.suppress(Untraceable):
+        _adopt(module, build(module, deliver=True))
+
+
+@contextlib.contextmanager
+def _or_staying_python(module: nn.Module) -> Iterator[None]:
+    """If anything goes wrong, put the module back as it was. Its Python forward has the same repairs."""
+    cls, state = type(module), dict(vars(module))
     try:
-        built = build(module, deliver)
-    except Untraceable:
-        built = build_python(module)
-    adopt(module, built, meta)
+        yield
+    except Exception as error:
+        object.__setattr__(module, "__class__", cls)
+        vars(module).clear()
+        vars(module).update(state)
+        vars(module)[STAYS_PYTHON] = f"belongs to a module that cannot become a GraphModule ({describe(error)})"
 
 
-def adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
+def _adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
     """Make `built` the module's graph."""
     base, state = type_before_parametrizations(module), vars(module)
     added = {key: value for key, value in private.graph_module_state().items() if not _has_own(module, key)}
@@ -193,9 +226,9 @@ def adopt(module: nn.Module, built: Built, meta: Meta | None = None) -> None:
             node.meta = {**meta.of_nodes.get(node.name, {}), **node.meta}
     cls = derive(base, _class_body(module, base, built), PatchedModule)
     object.__setattr__(module, "__class__", parametrized_as(module, cls))
-    state.update({**added, ADDED: tuple(added), private.GRAPH: built.graph})
-    state.pop(LAYERS, None)
-    state.update({name: value for name, value in ((LAYERS, built.layers), (DELIVERED, built.delivered)) if value})
+    state.update({**added, ADDED: added, private.GRAPH: built.graph})
+    if built.delivered:
+        state[DELIVERED] = built.delivered
     if FORWARD not in state and "forward" in state:
         # A Python forward is called as before. A graph takes its place, and falls back on it.
         state[FORWARD] = state["forward"] if built.traced is None else state.pop("forward")
@@ -235,8 +268,16 @@ def _python_forward(module: nn.Module, base: type[nn.Module]) -> Any:
 
 
 def _has_own(module: nn.Module, name: str) -> bool:
-    is_in_a_table = any(name in table for table in private.slot_tables(module))
-    return is_in_a_table or name in vars(module) or hasattr(type(module), name)
+    return _holds(module, name) or hasattr(type(module), name)
+
+
+def _holds(module: nn.Module, name: str) -> bool:
+    """Whether the instance itself has an attribute, a weight or a child of this name."""
+    return name in vars(module) or any(name in table for table in private.slot_tables(module))
+
+
+def _held(module: nn.Module, name: str) -> Any:
+    return vars(module)[name] if name in vars(module) else module.__getattr__(name)
 
 
 class _OwnAttribute:
@@ -254,7 +295,7 @@ class _OwnAttribute:
         if self.name in vars(module) and not hasattr(inherited, "__set__"):
             return vars(module)[self.name]
         if inherited is self:
-            return vars(module)[self.name] if self.name in vars(module) else module.__getattr__(self.name)
+            return _held(module, self.name)
         return inherited.__get__(module, type(module)) if hasattr(inherited, "__get__") else inherited
 
     def __set__(self, module: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Repairs of a whole layer. The layer carries them, and its node gives them to any other that takes its place."""
+"""Repairs of a whole layer. The layer carries them, and a node of its parent's graph shows them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.overrides import TorchFunctionMode
 
 from ..core import private
-from ..repair import Function, Plan, Repair, Site
+from ..repair import Function, Repair
 from .hooks import NodeTarget
-from .names import LAYERS
 from .patch import repairs_in
 
 
@@ -28,6 +27,16 @@ def carries_repairs(layer: nn.Module) -> bool:
     return private.REPLICATE in vars(layer)
 
 
+def own_repairs(module: nn.Module) -> list[Repair]:
+    """The repairs in the module's own methods, and those that it holds as attributes, as a layer of `fxguard.nn` does."""
+    built_in = [value for value in vars(module).values() if issubclass(type(value), Repair)]
+    return [*built_in, *_unwrapped(repairs_in(module))]
+
+
+def _unwrapped(repairs: Sequence[Repair]) -> list[Repair]:
+    return [inner for repair in repairs for inner in (repair.repairs if isinstance(repair, InAnyLayer) else [repair])]
+
+
 def layer_repairs(layer: nn.Module) -> list[Repair]:
     """The repairs that the layer's node stands for: those of one of torch's layers, or of a class derived from one."""
     if isinstance(layer, fx.GraphModule):
@@ -36,24 +45,17 @@ def layer_repairs(layer: nn.Module) -> list[Repair]:
         base.__module__.startswith("torch.nn.") and "forward" in vars(base) and base not in (nn.Module, nn.Sequential)
         for base in type(layer).__mro__
     )
-    repairs: list[Repair] = []
-    for repair in repairs_in(layer):
-        repairs += repair.repairs if isinstance(repair, InAnyLayer) else [repair]
+    repairs = _unwrapped(repairs_in(layer))
     if is_stock(layer):
         return repairs
     return [repair for repair in repairs if has_stock_forward and type(repair).suits is not Repair.suits]
 
 
 class RepairedLayer(NodeTarget):
-    """Calls the layer that is its first argument."""
+    """Calls the layer that is its first argument, and that carries the repairs."""
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if private.REPLICATE in getattr(layer, "__dict__", ()):  # `carries_repairs`, less the cost of a call
-            return layer(*args, **kwargs)
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, fx.Proxy):
-                return argument.tracer.create_proxy("call_function", self, (layer, *args), kwargs)
-        return InAnyLayer(self.repairs)(layer, layer, *args, **kwargs)
+        return layer(*args, **kwargs)
 
 
 class InAnyLayer(Repair):
@@ -81,59 +83,3 @@ def _with_repairs(call: Function, callee: Function, layer: nn.Module, repairs: S
         if repair.suits(callee):
             call = functools.partial(repair.__call__, layer, call)
     return call
-
-
-def swapped_layers(module: nn.Module) -> dict[str, Sequence[Repair]]:
-    """The layers of the module's graph that have only their node to repair them, by path."""
-    found = {}
-    for path, repairs in vars(module).get(LAYERS, {}).items():
-        try:
-            layer = module.get_submodule(path)
-        except AttributeError:  # it has been removed
-            continue
-        if not carries_repairs(layer):
-            found[path] = repairs
-    return found
-
-
-class _Lent:
-    """The forward of a swapped layer, for as long as the Python forward runs in place of the layer's node."""
-
-    def __init__(self, layer: nn.Module, repairs: Sequence[Repair]) -> None:
-        self.layer, self.repair = layer, InAnyLayer(repairs)
-        self.forward, self.was_own = layer.forward, "forward" in layer.__dict__
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.repair(self.layer, self.forward, *args, **kwargs)
-
-
-def lend_repairs(module: nn.Module, *_: Any) -> None:
-    for path, repairs in swapped_layers(module).items():
-        layer = module.get_submodule(path)
-        if not isinstance(layer.forward, _Lent):
-            layer.__dict__["forward"] = _Lent(layer, repairs)
-
-
-def take_repairs_back(module: nn.Module, *_: Any) -> None:
-    for layer in map(module.get_submodule, swapped_layers(module)):
-        lent = layer.forward
-        if isinstance(lent, _Lent) and lent.was_own:
-            layer.__dict__["forward"] = lent.forward
-        elif isinstance(lent, _Lent):
-            layer.__dict__.pop("forward", None)
-
-
-def stand_in_for_nodes(model: nn.Module) -> None:
-    """Make a copy of the model that has no graphs repair its swapped layers just when the model does."""
-    for module in filter(swapped_layers, model.modules()):
-        module.register_forward_pre_hook(lend_repairs)
-        module.register_forward_hook(take_repairs_back, always_call=True)
-
-
-def for_swapped_layers(model: nn.Module) -> Plan:
-    """What lets each swapped layer carry the repairs of its node."""
-    return [
-        (Site(f"{prefix}.{path}".lstrip(".")), InAnyLayer(repairs))
-        for prefix, module in model.named_modules()
-        for path, repairs in swapped_layers(module).items()
-    ]

@@ -7,10 +7,10 @@ from torch import nn
 SELF = "_fxguard_self"  # a graph has no other way to name its own module
 FORWARD = "_fxguard_forward"  # where a module with a graph keeps its own Python forward, if it has one
 ARGUMENTS = "_fxguard_arguments"  # the `Arguments` that its graph is traced for
-LAYERS = "_fxguard_layers"  # by each layer's path, the repairs that its graph gives to whichever layer stands there
+LAYERS = "_fxguard_layers"  # only in older saved models: by path, the repairs for whichever layer stands there
 DELIVERED = "_fxguard_delivered"  # a digest of the graph that `transform` gave it; no other has been verified
 STAYS_PYTHON = "_fxguard_stays_python"  # why it must not be traced, also in a copy
-ADDED = "_fxguard_graph_state"  # the names of the attributes that came with its graph
+ADDED = "_fxguard_graph_state"  # the attributes that came with its graph, as they were then
 
 # On its class.
 CLASS = "_fxguard_class"  # the class that it had before

@@ -63,17 +63,23 @@ class RepairedMethod:
         return RepairedMethod(module, self.name, copy.deepcopy(self.edits), remap(self.own))
 
 
-class Replicator:
-    """Makes the module's replicas for DataParallel, so that a replica's methods run on the replica's weights."""
+class Attachment:
+    """A method of fxguard's own on one module. Like a repaired method, it lives in the module's `__dict__`."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+
+
+class Replicator(Attachment):
+    """Makes the module's replicas for DataParallel, so that a replica's methods run on the replica's weights."""
 
     def __call__(self) -> nn.Module:
         replica: nn.Module = getattr(type(self.module), private.REPLICATE)(self.module)
         for key, value in list(vars(replica).items()):
             if isinstance(value, RepairedMethod):  # the repairs themselves are shared, and so is their state
                 vars(replica)[key] = ReplicaMethod(replica, value)
+            elif isinstance(value, Attachment) and value is not self:
+                del vars(replica)[key]
         return replica
 
 
@@ -126,7 +132,8 @@ def rebind(twin: nn.Module) -> None:
     for key, value in list(state.items()):
         if isinstance(value, RepairedMethod):
             state[key] = RepairedMethod(twin, value.name, value.edits, value.own)
-            state[private.REPLICATE] = Replicator(twin)
+        elif isinstance(value, Attachment):
+            state[key] = type(value)(twin)
 
 
 def repaired_methods(module: nn.Module) -> list[RepairedMethod]:

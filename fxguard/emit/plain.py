@@ -18,6 +18,8 @@ from .hooks import NodeTarget
 from .names import ADDED, CLASS, CODE, FORWARD, SELF, SOURCE, original_class
 from .nodes import python_forward
 
+_IN_EVERY_CLASS = {"__module__", "__doc__", "__dict__", "__weakref__", "__abstractmethods__", "_abc_impl"}
+
 
 class Unregistered(nn.Module):
     """Hides a class that fxguard derives from the model's `__init_subclass__`, which may list or refuse it."""
@@ -28,10 +30,30 @@ class Unregistered(nn.Module):
 
 def derive(base: type, body: dict[str, Any], mixin: type = Unregistered) -> Any:
     """A subclass with the same name. A metaclass of the model's own is not asked, for the same reason."""
-    metaclass: Any = type(base)
+    bases = (base,) if issubclass(base, mixin) else (*_same_layout(base), mixin, base)
+    return _new_class(base.__name__, bases, body, type(base))
+
+
+def _new_class(name: str, bases: tuple[type, ...], body: dict[str, Any], metaclass: Any) -> type:
     new: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
-    bases = (base,) if issubclass(base, mixin) else (mixin, base)
-    return new(metaclass, base.__name__, bases, body)
+    return new(metaclass, name, bases, body)
+
+
+def _same_layout(base: type) -> tuple[type, ...]:
+    """An empty class to put first among the bases, if a subclass of `base` needs one.
+
+    An object can take another class only if both got their `__dict__` on top of the same class. For a mixin of ours
+    that is `object`. For `class Metric(ABC, nn.Module)` it is ABC, and for others it is Generic or Protocol.
+    """
+    root: Any = base
+    while root.__dictoffset__:
+        root = root.__base__
+    if root is object or root.__basicsize__ != object.__basicsize__:  # slots make `base` decide the layout itself
+        return ()
+    empty = _new_class(root.__name__, (root,), {"__orig_bases__": ()}, type(root))
+    for name in vars(empty).keys() - _IN_EVERY_CLASS:  # what Generic and Protocol have added would hide the model's
+        type.__delattr__(empty, name)
+    return (empty,)
 
 
 @dataclass(frozen=True)
@@ -100,12 +122,18 @@ def parametrized_as(module: nn.Module, cls: type[nn.Module]) -> type[nn.Module]:
     return type(type(module).__name__, (cls,), body)
 
 
+def added_names(module: nn.Module) -> list[str]:
+    """The attributes that came with the module's graph. One that has been assigned since is the model's own."""
+    state = vars(module)
+    return [name for name, value in state.get(ADDED, {}).items() if name in state and state[name] is value]
+
+
 def plain_state(module: nn.Module) -> dict[str, Any]:
     """The module's attributes, less those that came with a graph."""
     state = dict(vars(module))
     if not isinstance(module, fx.GraphModule):
         return state
-    for key in (*state.pop(ADDED, ()), private.GRAPH, private.CODE):
+    for key in (*added_names(module), ADDED, private.GRAPH, private.CODE):
         state.pop(key, None)
     python, assigned = state.pop(FORWARD, None), state.pop("forward", None)
     if isinstance(assigned, MethodType) and assigned == MethodType(type(module).forward, module):

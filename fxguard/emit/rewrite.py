@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -11,15 +11,15 @@ from torch import fx, nn
 from ..repair import Repair, Site
 from .hooks import OnResult, RepairedCall, RoutedRepair
 from .layers import RepairedLayer, layer_repairs
-from .names import LAYERS, SELF
+from .names import SELF
 from .nodes import ByReference
 from .patch import repaired_methods
 from .scan import Untraceable
 from .traced import Traced
 
 
-def rewrite_graph(traced: Traced, module: nn.Module) -> dict[str, Sequence[Repair]]:
-    """Make a node of each repair that the module has, and of each that its layers have. Returns the latter by path.
+def rewrite_graph(traced: Traced, module: nn.Module) -> None:
+    """Make a node of each repair that the module has, and of each that its layers have.
 
     Raises Untraceable if one cannot be a node.
     """
@@ -40,7 +40,7 @@ def rewrite_graph(traced: Traced, module: nn.Module) -> dict[str, Sequence[Repai
         rewrite_call(node, edits, module)
     for repair in on_output:
         traced.nodes.setdefault(Site(""), []).append(_rewrite_output(traced.graph, repair, module))
-    return _rewrite_layers(traced.graph, module, vars(module).get(LAYERS, {}))
+    _rewrite_layers(traced.graph, module)
 
 
 def rewrite_call(node: fx.Node, edits: Sequence[RoutedRepair], module: nn.Module | None) -> None:
@@ -70,17 +70,11 @@ def _rewrite_output(graph: fx.Graph, repair: Repair, module: nn.Module) -> fx.No
     return node
 
 
-def _rewrite_layers(
-    graph: fx.Graph, module: nn.Module, earlier: Mapping[str, Sequence[Repair]]
-) -> dict[str, Sequence[Repair]]:
-    """`earlier` has the repairs of layers that may have been swapped since."""
-    layers = dict(earlier)
+def _rewrite_layers(graph: fx.Graph, module: nn.Module) -> None:
     for node in graph.find_nodes(op="call_module"):
         path = str(node.target)
-        if repairs := layer_repairs(module.get_submodule(path)) or earlier.get(path):
-            layers[path] = repairs
+        if repairs := layer_repairs(module.get_submodule(path)):
             _become_call(node, RepairedLayer(repairs), path)
-    return layers
 
 
 def _become_call(node: fx.Node, target: Any, first: str | None) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
+from .identity import AsOriginal
 
 
 class BufferView(dict[str, Tensor | None]):
@@ -116,7 +117,7 @@ class InheritedHook:
         """Leave a table with the hooks that are still in force, as they were registered."""
         for key, hook in list(hooks.items()):
             if isinstance(hook, InheritedHook) and hook.key in hook.table:
-                hooks[key] = hook.hook
+                hooks[key] = hook.hook.hook if isinstance(hook.hook, AsOriginal) else hook.hook
             elif isinstance(hook, InheritedHook):
                 del hooks[key]
 

@@ -66,6 +66,7 @@ class Copier:
         self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
         self._path: list[str] = []
         self._cells: list[tuple[str, CellType]] = []  # the copies
+        self._modules: dict[int, nn.Module] = {}  # the originals, by id
 
     def named(self, value: Any, name: str) -> Any:
         """A copy of a value that is not reached through another."""
@@ -102,6 +103,8 @@ class Copier:
         self.names = Names(self.named, [])
 
     def copy(self, value: Any) -> Any:
+        if type(value) is int and value in self._modules:  # as in a hook's table of names by `id(module)`
+            return id(self.copy(self._modules[value]))
         if type(value) in _ATOMS:
             return value
         if id(value) not in self._memo:
@@ -174,6 +177,8 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         if private.is_scripted(module):
             return _scripted(module)
+        if id(module) not in self._modules:
+            self._modules.update({id(inner): inner for inner in nn.Module.modules(module)})
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
         vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})

@@ -23,7 +23,6 @@ from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import Inputs
-from ..emit.layers import stand_in_for_nodes
 from ..emit.names import original_class
 from ..emit.patch import install
 from ..emit.plan import obstacle
@@ -170,7 +169,6 @@ class Program:
     @contextlib.contextmanager
     def _ready(self, model: nn.Module) -> Iterator[None]:
         install(model, self.plan)
-        stand_in_for_nodes(model)
         replicas.run_in_turn(model)
         if model.training != self.training:  # otherwise it is left as it stands, so that frozen layers stay frozen
             model.train(self.training)

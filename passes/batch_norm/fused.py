@@ -15,6 +15,7 @@ from fxguard.rules import Repair
 
 from ..shared.arguments import Key, by_key, call_with
 from . import stray
+from .repairs import for_stock_layer
 
 ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "identity": lambda x, _: x,
@@ -68,11 +69,9 @@ class Roles:
     flag: Key | None = None  # true in training
 
 
-class SafeFusedNorm(Repair):
+class SafeFusedNorm(stray.Counting, Repair):
     summary = "uses its running statistics at that size, with its own scale and activation"
     compared_with = "a batch with those statistics"
-    uses_module = False
-    history = ""  # for the reference alone: R for each real batch, s for each single value
 
     def __init__(self, roles: Roles, formula: Formula | None, gradient: str) -> None:
         """Without a formula, the kernel itself is called with its training flag off."""
@@ -86,13 +85,16 @@ class SafeFusedNorm(Repair):
         shape = given[self.roles.x].shape
         return self._is_training(given) and math.prod(shape) == shape[self.roles.axis]
 
+    def for_layer(self, layer: Any) -> Repair | None:
+        return for_stock_layer(self, layer)
+
     def __call__(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         roles, given = self.roles, by_key(args, kwargs)
         if not self.acts_on(*args, **kwargs):
             if self._is_training(given):
                 stray.note_real_batch(self.age)
             return call(*args, **kwargs)
-        x = stray.gate(given[roles.x], self.age, self.gradient)
+        x = self.gated(given[roles.x], given[roles.mean], stray.counter_of(module))
         mean, var = given[roles.mean].clone(), given[roles.var].clone()
         if self.formula is not None:
             return self.formula(given, x.flatten(), mean, var).view(x.shape)
@@ -107,8 +109,7 @@ class SafeFusedNorm(Repair):
             if training:
                 self.history += "R"
             return call(*args, **kwargs)
-        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-8:])
-        self.history += "s"
+        stopped = self.stops_in_reference(given[roles.mean], stray.counter_of(module))
         mean, var = given[roles.mean].double().flatten(), given[roles.var].double().flatten()
         offset = (x.detach() if stopped else x).double().flatten() - mean
         pairs = min(int((offset.square() / var.clamp(min=1e-12)).max()), 2**16) + 2

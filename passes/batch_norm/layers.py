@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fxguard.rules import UsageError
+from fxguard.rules import UsageError, runtime
 
 from .repairs import SafeBatchNorm
 
@@ -25,6 +25,7 @@ class _Safe:
         require_known_gradient(gradient, "gradient")
         super().__init__(*args, **kwargs)
         self.repair = SafeBatchNorm(gradient, counts=True)  # no buffer, so the state dict is the stock layer's
+        runtime.keep_repairs(self)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
         return safe_batch_norm(self, input)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fxguard.rules import Repair, runtime, tree
@@ -24,11 +24,10 @@ def is_single(shape: Any) -> Any:
     return len(shape) > 1 and shape[0] * math.prod(shape[2:]) == 1
 
 
-class SafeBatchNorm(Repair):
+class SafeBatchNorm(stray.Counting, Repair):
     summary = "uses its running statistics at that size; other sizes are bit-identical"
     compared_with = "fp64 formula"
     zeroed_at = -1  # the version of `age` when a real batch last reset it
-    history = ""  # for the reference alone: R for each real batch, s for each single value
 
     def __init__(self, gradient: str = "auto", counts: bool = False, low_level: bool = False) -> None:
         self.gradient, self.age = gradient, stray.new_age()
@@ -44,6 +43,9 @@ class SafeBatchNorm(Repair):
 
     def suits(self, callee: Any) -> bool:
         return callee is (torch.batch_norm if self.low_level else F.batch_norm)
+
+    def for_layer(self, layer: Any) -> Repair | None:
+        return for_stock_layer(self, layer) or self
 
     def _bind(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return _bind_low_level(*args, **kwargs) if self.low_level else bind(*args, **kwargs)
@@ -62,23 +64,25 @@ class SafeBatchNorm(Repair):
                     raise
                 return cudnn.after_refusal(error, *args)
         x, mean, var, weight, bias, training, momentum, eps = bound = self._bind(args, kwargs)
-        # The compile backend keeps the state for us, or passes False where it cannot.
-        age = self.age if state is None else state
-        gradient = "pass" if state is False and self.gradient == "auto" else self.gradient
-        counter = getattr(module, "num_batches_tracked", None) if self.counts else None  # a swapped layer may have none
+        counter = stray.counter_of(module)
+        counted = counter if self.counts else None
         if training and runtime.exporting() and math.prod(x.shape[2:]) == 1:
-            return _without_branches(x, mean, var, weight, bias, momentum, eps, counter)
+            return _without_branches(x, mean, var, weight, bias, momentum, eps, counted)
         if not training or not is_single(x.shape):
-            if training and gradient == "auto":
-                stray.note_real_batch(age)
+            if training and self.gradient == "auto" and state is None:
+                stray.note_real_batch(self.age)
             return call(*args, **kwargs) if self.low_level else cudnn.batch_norm(call, *bound)
         if mean is None:  # the value is its own mean
             zeros = x.new_zeros(x.shape[1], dtype=x.dtype if weight is None else weight.dtype)
             return F.batch_norm(x * 0, zeros, zeros + 1, weight, bias, False, 0.0, eps)
-        if counter is not None:
-            counter.sub_(1)
+        if counted is not None:
+            counted.sub_(1)
+        if state is None:
+            x = self.gated(x, mean, counter, is_exact=self.counts)
+        elif state is not False or self.gradient != "auto":  # the compile backend gives the age, where it can count
+            x = stray.gate(x, state, self.gradient)
         # Copies, since a real batch may update the statistics before this call's backward reads them.
-        return F.batch_norm(stray.gate(x, age, gradient), mean.clone(), var.clone(), weight, bias, False, 0.0, eps)
+        return F.batch_norm(x, mean.clone(), var.clone(), weight, bias, False, 0.0, eps)
 
     def reference(self, module: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, mean, var, weight, bias, training, _, eps = self._bind(args, kwargs)
@@ -90,13 +94,22 @@ class SafeBatchNorm(Repair):
         if mean is None:
             y = y - y
         else:
-            stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-stray.MEMORY :])
-            self.history += "s"
-            y = ((y.detach() if stopped else y) - mean.double()) / (var.double() + eps).sqrt()
             if self.counts:
                 module.num_batches_tracked -= 1
+            stopped = self.stops_in_reference(mean, stray.counter_of(module))
+            y = ((y.detach() if stopped else y) - mean.double()) / (var.double() + eps).sqrt()
         y = y if weight is None else y * weight.double()
         return (y if bias is None else y + bias.double()).to(x.dtype).view(x.shape)
+
+
+def for_stock_layer(repair: stray.Counting, layer: Any) -> SafeBatchNorm | None:
+    """The repair that goes on from another in a layer with the forward of torch's BatchNorms, or None in any other."""
+    if type(layer).forward not in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward):
+        return None
+    result = SafeBatchNorm(repair.gradient, counts=True)
+    result.expects_batches = repair.expects_batches
+    result.resume(repair.progress())
+    return result
 
 
 def bind(
@@ -147,12 +160,11 @@ def _without_branches(
     return (y if bias is None else y + bias).to(x.dtype).view(x.shape)
 
 
-class SafeNormModule(Repair):
+class SafeNormModule(stray.Counting, Repair):
     """For a layer with running statistics whose forward spells the normalisation out."""
 
     summary = "takes its own eval path at that size, which uses the running statistics"
     compared_with = "the layer in eval mode"
-    history = ""  # for the reference alone: R for each real batch, s for each single value
 
     def __init__(self, gradient: str) -> None:
         self.gradient, self.age = gradient, stray.new_age()
@@ -163,18 +175,22 @@ class SafeNormModule(Repair):
                 stray.note_real_batch(self.age)
             return call(x, *args, **kwargs)
         frozen = _stand_in(module, training=False)
-        return type(frozen).forward(frozen, stray.gate(x, self.age, self.gradient), *args, **kwargs)
+        x = self.gated(x, module.running_mean, stray.counter_of(module))
+        return type(frozen).forward(frozen, x, *args, **kwargs)
+
+    def for_layer(self, layer: Any) -> Repair | None:
+        return for_stock_layer(self, layer)
 
     def reference(self, module: Any, call: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         training, single = module.training, x.shape.numel() == len(module.running_mean.flatten())
-        stopped = self.gradient == "stop" or (self.gradient == "auto" and "R" in self.history[-stray.MEMORY :])
-        if training:
-            self.history += "s" if single else "R"
+        stopped = training and single and self.stops_in_reference(module.running_mean, stray.counter_of(module))
+        if training and not single:
+            self.history += "R"
         if single and training and not _learns_its_eval_path(module, x, args, kwargs):
             raise ValueError("its eval path does more than use the running statistics in place of the batch's")
         module.training = training and not single
         try:
-            return call(x.detach() if stopped and single and training else x, *args, **kwargs)
+            return call(x.detach() if stopped else x, *args, **kwargs)
         finally:
             module.training = training
 

@@ -53,6 +53,8 @@ class BatchNorm(Rule):
             axis = study.other_axis(fault.sizes)
             otherwise = f"use a larger {axis}" if axis else "set drop_last=True"
             fault.suggestion, fault.edits = advice.of(study, fault, otherwise)
+            if isinstance(fault.repair, stray.Counting) and not study.grid:
+                fault.repair.expects_batches = study.sizes.last > 1
             yield fault
 
     def _faults(self, study: Study) -> Iterator[Fault]:
@@ -130,13 +132,32 @@ class BatchNorm(Rule):
         counter = node.prev
         while counter.op == "placeholder":
             counter = counter.prev
+        counters = []
         if single and counter.target == "add_" and "num_batches_tracked" in str(counter.args[0]):
             counter.args = (counter.args[0], 0)
+            counters = [counter.args[0]]
         repair = SafeBatchNorm(self.gradient if mean is not None else "pass")
-        return Rewrite(repair, _MESSAGES[False] if single else "", state_key=key, new_state=stray.new_age)
+        return Rewrite(
+            repair, _MESSAGES[False] if single else "", state_key=key, new_state=_unknown_age,
+            advance=_count_single_value if single else _count_real_batch, reads=counters,
+        )  # fmt: skip
 
 
 _MESSAGES = {False: "BatchNorm sees one value per channel", True: "GroupNorm sees one value per group"}
+
+
+def _unknown_age() -> torch.Tensor:
+    """The backend does not see a state dict being loaded, so it takes any layer to come from one."""
+    return stray.new_age(stray.LOADED)
+
+
+def _count_single_value(age: torch.Tensor, mean: torch.Tensor, counter: torch.Tensor | None = None) -> torch.Tensor:
+    stray.note_single_value(age, stray.has_trained(age, mean, counter, is_exact=True))
+    return age.clone()
+
+
+def _count_real_batch(age: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    return age.zero_()
 
 
 def _fault(place: Call | Failure, repair: Repair, **fields: Any) -> Fault:

@@ -8,6 +8,7 @@ from .autograd import WATCHING_BACKWARD, gradients_at, run_backward
 from .dynamo import (
     BACKEND_FEATURES,
     LEAVING_TRACING,
+    checkpointed_subgraph,
     compile_with,
     editable_copy,
     example_value,
@@ -63,8 +64,11 @@ from .modules import (
     forget_compiled_call,
     global_module_hooks,
     has_backward_hooks,
+    is_being_prepared_for_qat,
+    layers_converted_from,
     own_attributes,
     slot_tables,
+    state_dict_hooks,
     table_names,
     weights,
 )

@@ -18,6 +18,7 @@ from .features import Feature
 #: The attributes under which Dynamo's wrappers of a backend keep what they wrap.
 _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "backend_compile_fn", "compiler_fn")
 _MOST_WRAPPERS = 10
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 LEAVING_TRACING = Feature(
     'the backend cannot count the single values of a BatchNorm, so batch-norm.gradient "auto" acts as "pass"',
@@ -78,6 +79,12 @@ def editable_copy(module: fx.GraphModule) -> fx.GraphModule:
             new._dynamo_source = old._dynamo_source
     vars(result).update({key: value for key, value in vars(module).items() if key not in vars(result) or key == "meta"})
     return result
+
+
+def checkpointed_subgraph(node: fx.Node) -> str:
+    """The name of the subgraph if this node of Dynamo's is an activation checkpoint. Its inputs follow in `args`."""
+    subgraph: Any = node.args[0] if getattr(node.target, "__name__", "") in _CHECKPOINTS else None
+    return subgraph.target if isinstance(subgraph, fx.Node) and len(subgraph.users) == 1 else ""
 
 
 def extra_input(graph: fx.Graph, name: str) -> fx.Node:

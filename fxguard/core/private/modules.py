@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,6 +83,32 @@ def global_module_hooks() -> list[Any]:
     """The hooks that run for every module."""
     tables = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
     return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+
+
+def state_dict_hooks(module: nn.Module) -> list[Any]:
+    return list(getattr(module, "_state_dict_hooks", {}).values())
+
+
+def layers_converted_from(layer: nn.Module) -> list[nn.Module]:
+    """For a BatchNorm's `named_children`: the layer that its caller has built in its place, if that is a converter.
+
+    torch's `convert_sync_batchnorm` asks for the old layer's children, to move them to the new one. So do the
+    converters of timm and apex, which are modelled on it.
+    """
+    frame = sys._getframe(2)
+    if "convert" not in frame.f_code.co_name:
+        return []
+    norms = [value for value in frame.f_locals.values() if isinstance(value, BatchNormBase) and value is not layer]
+    return [new for new in norms if new.running_mean is layer.running_mean and new.num_features == layer.num_features]
+
+
+def is_being_prepared_for_qat() -> bool:
+    """Whether `prepare_qat_fx` is running this code."""
+    prepare = getattr(sys.modules.get("torch.ao.quantization.quantize_fx"), "prepare_qat_fx", None)
+    if prepare is None:
+        return False
+    code = inspect.unwrap(prepare).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
