@@ -106,7 +106,7 @@ class Squeeze(Rule):
 
     `x.squeeze()` removes every axis of length one. At batch 1, or on a replica that gets one row, that includes the
     batch axis: a later line raises, or the model silently returns another shape or other values. A squeeze that makes
-    no difference to the result is not reported.
+    no difference to the result is not reported. Several in a row, each of which would drop the axis, are all reported.
 
     The repair squeezes the axes that the call squeezes at other sizes. Where one squeeze is given both `(batch,
     length)` and `(batch, 1)`, the repair goes around its function, and tells them apart by their order. `fxguard
@@ -161,10 +161,9 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
 
     for run in (*study.runs, *(() if study.grid else forced_runs(study, hits=1))):
         lines: dict[Location, _Line] = {}
-        for call in run.calls:
-            if call.name in _NAMES and wanted(call) and _loses_an_axis(study, call):
-                site, repair = _repair(study, call)
-                lines.setdefault(call.location, {}).setdefault(site, (call, repair))
+        latest: Run | None = run
+        while latest is not None and _add_squeezes(study, latest, wanted, lines):
+            latest = _behind_squeezes(study, run, latest, lines)
 
         def harms(sites: _Line) -> bool:
             ones = [tuple(length == 1 for length in call.inputs[0].shape) for call, _ in sites.values()]
@@ -184,12 +183,44 @@ def harmful_squeezes(study: Study, wanted: Callable[[Call], bool], message: str,
                 study.sizes if forced else study.reach(run),
                 message,
                 site=site,
+                run=run,
                 repair=repair,
                 suggestion=suggestion,
                 edits=[edit_of(call)],
                 explains=[run.failure] if run.failure else [],
                 warning=forced,
             )
+
+
+def _add_squeezes(study: Study, run: Run, wanted: Callable[[Call], bool], lines: dict[Location, _Line]) -> bool:
+    """Add the run's squeezes that lose an axis to `lines`, each with its repair. Returns whether any was new."""
+    count = sum(map(len, lines.values()))
+    for call in run.calls:
+        if call.name in _NAMES and wanted(call) and _loses_an_axis(study, call):
+            site, repair = _repair(study, call)
+            lines.setdefault(call.location, {}).setdefault(site, (call, repair))
+    return sum(map(len, lines.values())) > count
+
+
+def _behind_squeezes(study: Study, run: Run, latest: Run, lines: dict[Location, _Line]) -> Run | None:
+    """The run with these squeezes repaired, if its `latest` form has a later squeeze whose input had lost the axis.
+
+    That one would drop the axis in its turn, so a repair of the first alone changes nothing.
+    """
+    plan = [(site, repair) for sites in lines.values() for site, (_, repair) in sites.items()]
+    is_hiding = any(call.name in _NAMES and _follows_a_loss(study, call) for call in latest.calls)
+    if not is_hiding or not all(study.can_repair(site) for site, _ in plan):
+        return None
+    witness = study.witness(run)
+    return study.trial(witness.case, plan) if witness else None
+
+
+def _follows_a_loss(study: Study, call: Call) -> bool:
+    """Whether an earlier squeeze has left this one's input with fewer axes than it has in another run."""
+    x = call.inputs[0]
+    if all(twin.inputs[0].rank <= x.rank for twin in study.twins(call)):
+        return False
+    return any(maker.name in _NAMES and _loses_an_axis(study, maker) for maker in x.makers())
 
 
 def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Line]) -> list[_Line]:
@@ -228,6 +259,8 @@ def _with_named_axes(study: Study, call: Call, written: Written) -> Written:
     """One edit must suit every tensor that the line is given: it drops the axes that go now, and none that varies."""
     wishes, kept = [], []
     for mode, each in instances(study, call):
+        if _follows_a_loss(mode, each):  # once that squeeze is edited too, this one is given no such tensor
+            continue
         x, varying = each.inputs[0], _kept(mode, each)
         kept.append((x.rank, varying))
         axes = tuple(sorted(d for d in _asked_by(each) if x.shape[d] == 1 and d not in varying)) if x.rank else ()

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..core.project import repository_root
 from ..diagnose import findings
 from ..diagnose.job import prepare
 from ..diagnose.rounds import Diagnosis, diagnose
@@ -21,8 +22,11 @@ from ..report.report import Report
 from ..run import machine
 from ..run.sandbox import isolated
 from ..sizes import SizeSet, union
+from ..source.callers import Observed, names_around, unrun_caller
+from ..source.project_files import Project
 from ..verify import versions
 from . import importing, serving
+from .observing import observing
 from .request import Edits, Request, Send
 from .sources import Loaded
 
@@ -55,13 +59,18 @@ class _Progress:
 
 def fix(request: Request, send: Send) -> tuple[Report, Edits]:
     """The report is of the source with the edits."""
+    observed = Observed()
     with serving.built(request, send) as loaded, isolated():
         diagnosis, report = _check(loaded)
-        original = _original(request, loaded, diagnosis, report, is_compared=bool(_fixable(report)))
+        original = _original(request, loaded, diagnosis, report, observed if _fixable(report) else None)
+        project = Project(repository_root(), importing.project_modules().values())
     files = {os.path.realpath(change.file) for finding in _fixable(report) for change in finding.changes}
-    others, unheard = _models_that_import(files, request.others, send)
+    others, unheard = _models_that_import(files, request.others, observed, send)
     progress, is_one_by_one = _Progress(report), False
     while pending := progress.pending:
+        if reasons := _shared_with_unrun_code(pending, progress.revisions, project, observed):
+            progress.declined.update(reasons)
+            continue
         tried = pending[:1] if is_one_by_one else pending
         try:
             _adopt(progress, tried, original, others, files, send)
@@ -70,6 +79,21 @@ def fix(request: Request, send: Send) -> tuple[Report, Edits]:
                 progress.declined[_identity(tried[0])] = str(objection)
             is_one_by_one = True
     return _outcome(progress, unheard)
+
+
+def _shared_with_unrun_code(
+    pending: list[Finding], revisions: Mapping[str, Revision], project: Project, observed: Observed
+) -> dict[object, str]:
+    """Why each edit is declined whose function has a caller that no comparison reaches, by `_identity`."""
+    edited = {os.path.realpath(file): revision.new for file, revision in revisions.items()}
+    reasons = {}
+    for finding in pending:
+        for change in finding.changes:
+            path = os.path.realpath(change.file)
+            names = names_around(edited.get(path) or project.file(path).content, change.line)
+            if reason := unrun_caller(project, path, names, observed):
+                reasons[_identity(finding)] = reason
+    return reasons
 
 
 def _adopt(
@@ -121,13 +145,20 @@ def _check(loaded: Loaded) -> tuple[Diagnosis, Report]:
     return diagnosis, findings.build(diagnosis)
 
 
-def _original(request: Request, loaded: Loaded, diagnosis: Diagnosis, report: Report, is_compared: bool) -> _Original:
+def _original(
+    request: Request, loaded: Loaded, diagnosis: Diagnosis, report: Report, observed: Observed | None
+) -> _Original:
+    """With `observed`, the model is run for comparisons, and the calls that it makes are added to that."""
     state = loaded.model.state_dict()
     is_lazy = any(map(nn.parameter.is_lazy, state.values()))
-    return _Original(request, report, {} if is_lazy else state, list(versions.record(diagnosis)) if is_compared else [])
+    recorded = []
+    if observed is not None:
+        with observing(loaded.model, observed):
+            recorded = list(versions.record(diagnosis))
+    return _Original(request, report, {} if is_lazy else state, recorded)
 
 
-def _models_that_import(files: set[str], requests: Sequence[Request], send: Send) -> tuple[list[_Original], list[str]]:
+def _models_that_import(files: set[str], requests: Sequence[Request], observed: Observed, send: Send) -> tuple[list[_Original], list[str]]:
     """Also gives a remark on each model that cannot be asked."""
     if not files:
         return [], []
@@ -139,7 +170,7 @@ def _models_that_import(files: set[str], requests: Sequence[Request], send: Send
                     continue
                 if request.meta:  # it has no values to compare
                     raise UsageError("it is listed with meta = true")
-                found.append(_original(request, loaded, *_check(loaded), is_compared=True))
+                found.append(_original(request, loaded, *_check(loaded), observed))
         except UsageError as error:
             unheard.append(f"The edits were not tried on {request.model}: {error}")
     return found, unheard

@@ -78,7 +78,7 @@ class ModuleSearch:
         self.members = members
         self.found: dict[
             tuple[int, bool], tuple[Any, frozenset[int]]
-        ] = {}  # with the value, so that its id stays taken
+        ] = {}  # the value keeps its id taken
 
     def known_to(self, hook: Any) -> frozenset[int]:
         """All of them, also as the keys of a dict and as the results of `id`."""

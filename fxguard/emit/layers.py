@@ -28,7 +28,7 @@ def carries_repairs(layer: nn.Module) -> bool:
 
 
 def own_repairs(module: nn.Module) -> list[Repair]:
-    """The repairs in the module's own methods, and those that it holds as attributes, as a layer of `fxguard.nn` does."""
+    """The repairs in the module's own methods, and any that is its attribute, as in a layer of `fxguard.nn`."""
     built_in = [value for value in vars(module).values() if issubclass(type(value), Repair)]
     return [*built_in, *_unwrapped(repairs_in(module))]
 

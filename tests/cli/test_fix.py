@@ -1,6 +1,7 @@
 """`fxguard fix`. Most of these call the worker's half in this process, which saves importing torch for each."""
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 
@@ -69,6 +70,13 @@ def test_the_edit_is_what_a_person_would_write(old, new):
 def test_a_scalar_output_becomes_1d(lines, new):
     path = forward(*lines)
     assert fix(request(replicas=2))[0].ok and path.read_text().endswith(f"{new[0]}\n")
+
+
+def test_squeezes_in_a_row_are_all_edited():
+    path = forward("y = x[None].squeeze()", "y = y[..., None].squeeze()", "return self.fc(y).squeeze()")
+    report, edits = fix()
+    assert report.ok and not report.findings and len(edits.made) == 3
+    assert re.findall(r"squeeze\((.*)\)", path.read_text()) == ["0", "-1", "-1"]
 
 
 def test_a_number_in_a_branch_that_was_not_run_becomes_a_tensor_too():

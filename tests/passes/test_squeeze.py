@@ -51,3 +51,28 @@ def test_the_edit_of_a_line_is_worked_out_once_however_many_modules_run_it():
         report = fxguard.check(model, torch.randn(4, 4), batch=4, mode="eval", device="cpu")
     assert "squeeze(-1)" in report.findings[0].suggestion and len(report.findings[0].modules) == 8
     assert instances.call_count == 1
+
+
+def on_two_lines(m, x):
+    hidden = m.fc(x)[None].squeeze()
+    return hidden[..., :1].squeeze()
+
+
+def on_three_lines(m, x):
+    pooled = torch.squeeze(x[..., None, None])
+    hidden = m.fc(pooled).unsqueeze(-1).squeeze()
+    return hidden.sum(-1, keepdim=True).squeeze()
+
+
+@pytest.mark.parametrize(
+    ("body", "right"),
+    [
+        (on_two_lines, lambda m, x: m.fc(x)[:, 0]),
+        (on_three_lines, lambda m, x: m.fc(x).sum(1)),
+        (lambda m, x: m.fc(x)[:, None].squeeze().squeeze().softmax(1), lambda m, x: m.fc(x).softmax(1)),
+        (lambda m, x: m.fc(x.squeeze(0)).squeeze(0).flip(0).view(-1, 4), lambda m, x: m.fc(x).flip(0)),
+    ],
+    ids=["two lines", "three lines", "raises", "values"],
+)
+def test_squeezes_in_a_row_are_all_repaired(body, right):
+    hold(Net(body), X, "FXG201", [1], right=right)

@@ -1,0 +1,57 @@
+"""In the worker: note which calls of the user's source lead to which of their functions, while a model is compared."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from ..core.project import is_installed
+from ..run.locate import profiled
+from ..source.callers import CallEnd, Observed
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+
+
+@contextlib.contextmanager
+def observing(model: nn.Module, observed: Observed) -> Iterator[None]:
+    """Add this model, and the calls that are made meanwhile, to what is observed."""
+    observed.roots.update(cls.__name__ for cls in type(model).__mro__)
+    observed.classes.update(cls.__name__ for module in model.modules() for cls in type(module).__mro__)
+    stacks: set[tuple[CodeType, tuple[tuple[CodeType, int, int], ...]]] = set()
+
+    def see(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and _is_users(frame.f_code.co_filename):
+            stacks.add((frame.f_code, tuple(_users_callers(frame))))
+
+    with profiled(see):
+        yield
+    for code, callers in stacks:
+        ends = observed.calls.setdefault((os.path.realpath(code.co_filename), code.co_firstlineno), set())
+        ends.update(_end_of(*caller) for caller in callers)
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return os.path.isfile(file) and not is_installed(file) and not os.path.realpath(file).startswith(_PACKAGE)
+
+
+def _users_callers(frame: FrameType) -> Iterator[tuple[CodeType, int, int]]:
+    outer = frame.f_back
+    while outer is not None:
+        if _is_users(outer.f_code.co_filename):
+            yield outer.f_code, outer.f_lasti, outer.f_lineno
+        outer = outer.f_back
+
+
+def _end_of(code: CodeType, offset: int, line: int) -> CallEnd:
+    file = os.path.realpath(code.co_filename)
+    if not hasattr(code, "co_positions"):  # Python 3.10
+        return CallEnd(file, line, None)
+    _, end_line, _, end_column = list(code.co_positions())[offset // 2]  # an instruction has two bytes
+    return CallEnd(file, end_line or line, end_column)
