@@ -26,6 +26,10 @@ from .run.placement import is_nvidias
 from .sizes import LARGEST, SizeSet, union
 
 _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")
+_NO_STATE = (
+    "fxguard: the backend cannot keep the state of a repair of {} ({}) here, so that acts on each call as if it were "
+    "the first. fxguard.compile can."
+)
 _lock = threading.Lock()
 _findings: dict[tuple[Any, ...], Finding] = {}
 _compiled: set[int] = set()
@@ -142,6 +146,8 @@ def _repair(
             if rewrite.state_key is not None:
                 need = Need.of(rewrite, positions)
                 node.kwargs = {**node.kwargs, "state": input_for(need) if need else False}
+                if need is None and rewrite.message and private.LEAVING_TRACING.works:
+                    warnings.warn(_NO_STATE.format(rule.code, rule.name), RuntimeWarning, stacklevel=1)
             if rewrite.message:
                 _record(rule, rewrite, node, size)
     for inner in subgraphs.values():  # such as the branches of `cond`, which are given no state

@@ -106,7 +106,7 @@ class Squeeze(Rule):
 
     `x.squeeze()` removes every axis of length one. At batch 1, or on a replica that gets one row, that includes the
     batch axis: a later line raises, or the model silently returns another shape or other values. A squeeze that makes
-    no difference to the result is not reported. Several in a row, each of which would drop the axis, are all reported.
+    no difference to the result is not reported. Several in a row, which each would drop the axis, are all reported.
 
     The repair squeezes the axes that the call squeezes at other sizes. Where one squeeze is given both `(batch,
     length)` and `(batch, 1)`, the repair goes around its function, and tells them apart by their order. `fxguard

@@ -153,12 +153,14 @@ def _original(
     is_lazy = any(map(nn.parameter.is_lazy, state.values()))
     recorded = []
     if observed is not None:
-        with observing(loaded.model, observed):
+        with observing(loaded, observed):
             recorded = list(versions.record(diagnosis))
     return _Original(request, report, {} if is_lazy else state, recorded)
 
 
-def _models_that_import(files: set[str], requests: Sequence[Request], observed: Observed, send: Send) -> tuple[list[_Original], list[str]]:
+def _models_that_import(
+    files: set[str], requests: Sequence[Request], observed: Observed, send: Send
+) -> tuple[list[_Original], list[str]]:
     """Also gives a remark on each model that cannot be asked."""
     if not files:
         return [], []

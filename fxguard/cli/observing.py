@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import nn
-
 from ..core.project import is_installed
 from ..run.locate import profiled
 from ..source.callers import CallEnd, Observed
+from .sources import Loaded
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
 
 
 @contextlib.contextmanager
-def observing(model: nn.Module, observed: Observed) -> Iterator[None]:
+def observing(loaded: Loaded, observed: Observed) -> Iterator[None]:
     """Add this model, and the calls that are made meanwhile, to what is observed."""
-    observed.roots.update(cls.__name__ for cls in type(model).__mro__)
+    model = loaded.model
+    for root in (model, *(loaded.options[name] for name in ("loss", "step") if loaded.options.get(name) is not None)):
+        observed.roots.update(
+            [root.__name__] if inspect.isroutine(root) else [cls.__name__ for cls in type(root).__mro__]
+        )
     observed.classes.update(cls.__name__ for module in model.modules() for cls in type(module).__mro__)
     stacks: set[tuple[CodeType, tuple[tuple[CodeType, int, int], ...]]] = set()
 

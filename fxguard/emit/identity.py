@@ -7,7 +7,9 @@ attributes for as long as the hook runs. Saved models name `AsOriginal` by its i
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import itertools
 import threading
 import weakref
 from collections import Counter, deque
@@ -34,15 +36,17 @@ class AsOriginal:
 
     def __init__(self, hook: Callable[..., Any], pairs: Sequence[tuple[nn.Module, nn.Module]]) -> None:
         self.hook, self.pairs = hook, pairs
+        self.uses_attributes = len(pairs) > 1 or _uses_attributes_of_its_module(hook)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        for original, twin in self.pairs:
-            if module is twin:
-                module = original
-        # Dynamo cannot trace the exchange. Weights are shared, so the hook can do without one if the modes agree.
-        if torch.compiler.is_dynamo_compiling() and all(a.training == b.training for a, b in self.pairs):
-            return self.hook(module, *args, **kwargs)
-        return self.call_exchanged(module, *args, **kwargs)
+        originals = [original for original, twin in self.pairs if module is twin]
+        if not originals:
+            return self.call_exchanged(module, *args, **kwargs)
+        original = originals[0]
+        # The exchange breaks Dynamo's graph, and most hooks only look the module up.
+        if torch.compiler.is_dynamo_compiling() and not self.uses_attributes and original.training == module.training:
+            return self.hook(original, *args, **kwargs)
+        return self.call_exchanged(original, *args, **kwargs)
 
     def call_exchanged(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -51,6 +55,23 @@ class AsOriginal:
             for original, twin in self.pairs:
                 stack.enter_context(_with_attributes_of(twin, original))
             return self.hook(*args, **kwargs)
+
+
+def _uses_attributes_of_its_module(hook: Any, position: int = 0) -> bool:
+    """Whether the hook's own code may read or write an attribute of its argument at that position."""
+    if type(hook) is functools.partial:
+        return _uses_attributes_of_its_module(hook.func, position + len(hook.args))
+    if type(hook) is not FunctionType:
+        method = hook.__func__ if type(hook) is MethodType else type(hook).__call__
+        return type(method) is not FunctionType or _uses_attributes_of_its_module(method, position + 1)
+    code = hook.__code__
+    if position >= code.co_argcount or {"getattr", "setattr", "vars"}.intersection(code.co_names):
+        return True
+    for load, use in itertools.pairwise(dis.get_instructions(code)):
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)  # one step may load two
+        if loaded == (code.co_varnames[position],) and use.opname.endswith(("_ATTR", "_METHOD")):
+            return True
+    return False
 
 
 @contextlib.contextmanager
@@ -76,9 +97,7 @@ class ModuleSearch:
 
     def __init__(self, members: Collection[int]) -> None:
         self.members = members
-        self.found: dict[
-            tuple[int, bool], tuple[Any, frozenset[int]]
-        ] = {}  # the value keeps its id taken
+        self.found: dict[tuple[int, bool], tuple[Any, frozenset[int]]] = {}  # the value keeps its id taken
 
     def known_to(self, hook: Any) -> frozenset[int]:
         """All of them, also as the keys of a dict and as the results of `id`."""

@@ -8,9 +8,10 @@ and `ChildLister` by their import paths.
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from ..repair import Repair, Site, Step
 from .calls import lines_of_calls
 from .hooks import op_name
 from .layers import InAnyLayer, own_repairs
-from .patch import Attachment, install
+from .patch import Attachment, RepairedMethod, install
 from .progress import keep_progress
 
 #: Repairs, each with the path of its module below the one that is being replaced.
@@ -37,7 +38,7 @@ def keep_repairs(model: nn.Module) -> None:
         state = vars(module)
         if private.child_slots(module) and not isinstance(state[private.CHILDREN], ChildTable):
             state[private.CHILDREN] = ChildTable(state[private.CHILDREN])
-        if isinstance(module, private.BatchNormBase):
+        if isinstance(module, private.BatchNormBase) or isinstance(state.get("forward"), RepairedMethod):
             state["named_children"] = ChildLister(module)
 
 
@@ -101,18 +102,26 @@ class ChildTable(dict[str, Any]):
 
 
 class ChildLister(Attachment):
-    """The `named_children` of a repaired BatchNorm, which a converter calls once it has built the new layer."""
+    """The `named_children` of a repaired module. The tools that leave a repair behind all call that on their way."""
 
     def __call__(self) -> Iterator[tuple[str, nn.Module]]:
-        layer = self.module
         if not torch.compiler.is_compiling():
-            offer = [("", repair) for repair in own_repairs(layer)]
-            for new in private.layers_converted_from(layer):
-                if lost := hand_over(offer, new):
-                    _warn(f"the new {type(new).__name__} lacks", lost)
-            if private.is_being_prepared_for_qat():
-                _warn("prepare_qat_fx builds a new layer for each BatchNorm that it fuses, which lacks", offer)
-        return type(layer).named_children(layer)
+            _follow_tool(self.module, sys._getframe(1))
+        return type(self.module).named_children(self.module)
+
+
+def _follow_tool(module: nn.Module, caller: FrameType) -> None:
+    """Hand the module's repairs to what the caller makes of it, or warn that they will be missing there."""
+    offer = [("", repair) for repair in own_repairs(module)]
+    if private.is_traced_as_root(module, caller) and not isinstance(module, fx.GraphModule):
+        advice = "Trace the result of a transform that is not in place."
+        _warn("fx takes the root's forward from its class, so its graph lacks", offer, advice)
+    if isinstance(module, private.BatchNormBase):
+        for new in private.layers_converted_from(module, caller):
+            if lost := hand_over(offer, new):
+                _warn(f"the new {type(new).__name__} lacks", lost)
+        if private.is_preparing_for_qat(caller):
+            _warn("prepare_qat_fx builds a new layer for each BatchNorm that it fuses, which lacks", offer)
 
 
 def _offer_of(module: nn.Module) -> Offer:
@@ -176,7 +185,6 @@ def _is_torchs(forward: Any) -> bool:
     return isinstance(forward, FunctionType) and (forward.__module__ or "").startswith(("torch.nn.", "torch.ao."))
 
 
-def _warn(start: str, lost: Offer) -> None:
+def _warn(start: str, lost: Offer, advice: str = "Transform the model again.") -> None:
     names = ", ".join(dict.fromkeys(op_name(repair) for _, repair in lost))
-    message = f"fxguard: {start} the repair that the old one had ({names}). Transform the model again."
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(f"fxguard: {start} the repair {names}. {advice}", RuntimeWarning, stacklevel=4)

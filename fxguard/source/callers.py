@@ -35,8 +35,9 @@ class Observed:
 
     #: For each function that ran, by its file and first line, the calls that were under way then.
     calls: dict[tuple[str, int], set[CallEnd]] = field(default_factory=dict)
-    roots: set[str] = field(default_factory=set)  # the names of the models' classes and of their bases
-    classes: set[str] = field(default_factory=set)  # the same for all their modules
+    #: The names of what is checked as a whole: the classes of the models with their bases, and any loss or step.
+    roots: set[str] = field(default_factory=set)
+    classes: set[str] = field(default_factory=set)  # those of all the models' modules
 
 
 class _Use(NamedTuple):
@@ -60,8 +61,8 @@ def unrun_caller(project: Project, path: str, names: list[str], observed: Observ
     file = project.file(path)
     for function in (node for node in file.parents if isinstance(node, Function)):
         if [function.name] == names[-1:] and names_around(file.content, function.lineno) == names:
-            ran = observed.calls.get((path, first_line(function)))
-            if ran is not None and (use := _Search(project, observed, ran).start(file, function)):
+            ran = observed.calls.get((path, first_line(function)), ())
+            if use := _Search(project, observed, ran).start(file, function):
                 name = ".".join(names)
                 return f"{name} is also used by {use}, which did not run, so the edit might change what that gets"
     return ""
@@ -75,11 +76,9 @@ class _Search:
 
     def start(self, file: SourceFile, function: Function) -> _Use | None:
         owner = file.parents[function]
-        if not isinstance(owner, ast.ClassDef) or function.name not in _WHOLE_CALLS:
-            return self.unrun(self.uses_of(file, function))
-        if owner.name in self.observed.roots:  # the model's own callers give it what the example stands for
-            return None
-        return self.unrun_layer(self.uses_of(file, owner))
+        if isinstance(owner, ast.ClassDef) and function.name in _WHOLE_CALLS:
+            return self.unrun_layer(self.uses_of(file, owner))
+        return self.unrun(self.uses_of(file, function))
 
     def unrun_layer(self, uses: Iterable[_Use]) -> _Use | None:
         """Among the uses of a layer's class: an instance that no checked model has, or a call that did not run."""
@@ -153,7 +152,9 @@ class _Search:
         return found
 
     def uses_of(self, file: SourceFile, definition: Function | ast.ClassDef) -> Iterator[_Use]:
-        return self.uses_of_name(file, definition, definition.name)
+        """A root has none, since the example stands for what its callers give it."""
+        if definition.name not in self.observed.roots:
+            yield from self.uses_of_name(file, definition, definition.name)
 
     def uses_of_name(self, file: SourceFile, statement: ast.stmt, name: str) -> Iterator[_Use]:
         """Of a name that this statement binds, in a function, in a class or as a global."""

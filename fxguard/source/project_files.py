@@ -61,7 +61,7 @@ class Project:
     @cached_property
     def files(self) -> dict[str, SourceFile]:
         elsewhere = {path.parent for path in self.imported if not path.is_relative_to(_FXGUARD)}
-        found = [*_files_below(self.root), *(path for folder in elsewhere for path in folder.glob("*.py"))]
+        found = [*_files_below(self.root), *(str(path) for folder in elsewhere for path in folder.glob("*.py"))]
         paths = sorted(set(map(os.path.realpath, found)))
         return {path: SourceFile(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ from . import stray
 _TRIAL_ROWS = 256  # enough that a biased and an unbiased variance agree
 _STEPS_IN_A_ROUND, _MOST_ROUNDS = 50, 100  # enough for a momentum of 0.001
 _NEAR = 0.05  # running statistics in 16 bits come no nearer
+_EXPORTED = (
+    "fxguard: an exported BatchNorm keeps no count of its batches, so in training it passes a stray row's gradient. "
+    'Export in eval mode, or set batch-norm.gradient to "pass" if that is what you want.'
+)
 
 
 def is_single(shape: Any) -> Any:
@@ -67,6 +72,8 @@ class SafeBatchNorm(stray.Counting, Repair):
         counter = stray.counter_of(module)
         counted = counter if self.counts else None
         if training and runtime.exporting() and math.prod(x.shape[2:]) == 1:
+            if self.gradient == "auto" and mean is not None and not torch.compiler.is_dynamo_compiling():
+                warnings.warn(_EXPORTED, RuntimeWarning, stacklevel=1)
             return _without_branches(x, mean, var, weight, bias, momentum, eps, counted)
         if not training or not is_single(x.shape):
             if training and self.gradient == "auto" and state is None:

@@ -132,7 +132,7 @@ class BatchNorm(Rule):
         counter = node.prev
         while counter.op == "placeholder":
             counter = counter.prev
-        counters = []
+        counters: list[Any] = []
         if single and counter.target == "add_" and "num_batches_tracked" in str(counter.args[0]):
             counter.args = (counter.args[0], 0)
             counters = [counter.args[0]]

@@ -40,7 +40,9 @@ class Net(nn.Module):
 
 {more}
 """
-ASKED = Request("net.py:Net", False, notation.inputs(["4"], None), options={"batch": 2, "device": "cpu", "mode": "eval"})
+ASKED = Request(
+    "net.py:Net", False, notation.inputs(["4"], None), options={"batch": 2, "device": "cpu", "mode": "eval"}
+)
 
 
 def edits_of(body, method="", other="", asked=ASKED):
@@ -54,14 +56,16 @@ def edits_of(body, method="", other="", asked=ASKED):
 @pytest.mark.parametrize(
     ("body", "method", "other", "caller"),
     [
-        ("flat(self.fc(x))", "return list(map(flat, x))", "", "Net.embed at net.py:34"),
+        ("flat(self.fc(x))", "return list(map(flat, x))", "", "Net.embed at net.py:33"),
         ("flat(self.fc(x))", "return self.op(x)", "", "Net.embed"),
         ("self.scores(x)", "return self.scores(x[None])", "", "Net.embed"),
         ("self.layer(self.fc(x))", "return self.layer(x)", "", "Net.embed"),
         ("flat(self.fc(x))", "", "from net import flat as thin\ndef save(x):\n    return thin(x)", "save at tools/"),
         ("flat(self.fc(x))", "", "import net as models\nmodels.flat(torch.ones(2, 1, 2))", "tools/export.py:7"),
         ("self.drop(self.fc(x))", "", "def save(model, x):\n    return model.drop(x)", "save at tools/"),
-        pytest.param("flat(x[:, None]) if self.is_wide else flat(self.fc(x))", "", "", "Net.forward", marks=needs_columns),
+        pytest.param(
+            "flat(x[:, None]) if self.is_wide else flat(self.fc(x))", "", "", "Net.forward", marks=needs_columns
+        ),
     ],
     ids=["as a value", "an alias", "a caller's caller", "a layer", "import as", "a module", "static", "a branch"],
 )
@@ -84,7 +88,7 @@ class Other:
     ("body", "method", "other"),
     [
         ("self.op(self.fc(x)) + flat(x[:, :1]) + self.scores(x)", "flat = x\n    return flat", NAMESAKES),
-        ("sum(map(Net.drop, [self.fc(x)]))", "return self(x)", NAMESAKES),
+        ("torch.utils.checkpoint.checkpoint(Net.drop, self.fc(x), use_reentrant=False)", "return self(x)", NAMESAKES),
         ("self.layer(self.fc(x))", "return self.layer.training", "from net import Net\nNet()(torch.ones(2, 4))"),
     ],
     ids=["a function", "a static method", "a layer"],
@@ -92,6 +96,14 @@ class Other:
 def test_an_edit_whose_callers_all_ran_is_made(body, method, other):
     edits = edits_of(body, method, other)
     assert edits.revisions and not edits.declined
+
+
+def test_the_callers_of_the_checked_loss_do_not_hold_its_edit_back():
+    loss = "def loss(y, target):\n    return (y.squeeze().softmax(0)[0] + target).sum()\n"
+    write("net.py", f"{loss}def build():\n    return nn.Linear(4, 1), (torch.ones(2, 4), torch.ones(2))")
+    write("train.py", "from net import loss\ndef train(model, x, y):\n    loss(model(x), y).backward()")
+    asked = Request("net.py:build", False, loss="net.py:loss", options={"batch": 2})
+    assert editing.fix(asked, lambda *_, **__: None)[1].revisions
 
 
 def test_a_caller_that_another_listed_model_runs_has_run():

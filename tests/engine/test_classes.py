@@ -136,10 +136,33 @@ class Rebuilt(Base):
         return self.net(x) if self.training else x
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["root", "child"])
-def test_a_module_that_rebuilds_its_layers_when_it_is_copied_stays_repaired(wrap, inplace):
-    patched = patch(wrap(Rebuilt()), X, inplace=inplace)
+def with_weights(cls, weights):
+    model = cls()
+    model.load_state_dict(weights)
+    return model
+
+
+class Reduced(Base):
+    forward = Rebuilt.forward
+
+    def __reduce__(self):
+        return with_weights, (Reduced, self.state_dict())
+
+    def __deepcopy__(self, memo):
+        return with_weights(Reduced, self.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("build", "inplace"),
+    [
+        (Rebuilt, True),
+        (Reduced, True),
+        (lambda: nn.Sequential(Rebuilt()), False),
+        (lambda: nn.Sequential(Reduced()), False),
+    ],
+)
+def test_a_module_that_rebuilds_its_layers_when_it_is_copied_stays_repaired(build, inplace):
+    patched = patch(build(), X, inplace=inplace)
     for version in (copy.deepcopy(patched), pickle.loads(pickle.dumps(reloaded(patched)))):
         assert isinstance(version, fx.GraphModule) != inplace
         same(version(ONE), patched(ONE), exact=True)

@@ -92,11 +92,22 @@ def test_such_a_hook_reads_and_writes_the_patched_modules_state():
         return module.last
 
     model[1].register_forward_hook(hook)
-    patched = patch(model, X).eval()
+    patched = patch(model, X)
     torch.compiler.reset()
-    for call in (patched, torch.compile(patched, backend="eager")):
+    compiled = torch.compile(patched, backend="eager")
+    compiled(ONE)
+    assert patched.eval()[1].last.any()
+    for call in (patched, compiled):
         assert torch.equal(call(ONE)[0], model[3].bias) and not patched[1].last.any()
     assert model[1].training and not hasattr(model[1], "last")
+
+
+def test_a_hook_that_only_looks_its_module_up_adds_no_graph_break():
+    model = norm_net()
+    scales = {model[1]: 0.0}
+    model[1].register_forward_hook(lambda module, args, output: output * scales[module])
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(patch(model, X), backend="eager", fullgraph=True)(ONE)[0], model[3].bias)
 
 
 def test_a_table_that_the_model_keeps_follows_the_copy():

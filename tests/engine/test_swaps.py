@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 
 import fxguard
 from support import norm_net, reloaded, same
@@ -131,6 +131,13 @@ def test_a_repair_that_cannot_go_on_is_announced(patched):
     model = patch(nn.Sequential(Squeezing()), X)
     with pytest.warns(RuntimeWarning, match="keep_axes"):
         model[0] = Squeezing()
+
+
+def test_a_trace_that_leaves_out_the_roots_repair_is_announced():
+    model = patch(Squeezing(), X, inplace=True)
+    assert fx.symbolic_trace(nn.Sequential(model))(ONE).shape == (1, 3)
+    with pytest.warns(RuntimeWarning, match="its graph lacks the repair keep_axes"):
+        fx.symbolic_trace(model)
 
 
 def test_quantization_aware_training_announces_its_new_layers():

@@ -120,6 +120,11 @@ def test_the_state_dict_is_the_originals_and_holds_nothing_of_fxguard(tmp_path):
     same(model.state_dict(), patched.state_dict(), exact=True)
 
 
+def test_an_export_for_training_says_that_it_cannot_tell_a_stray_row():
+    with pytest.warns(RuntimeWarning, match="passes a stray row's gradient"):
+        torch.export.export(build("ours"), (X,), strict=False)
+
+
 def compiled(model, backend="aot_eager"):
     torch.compiler.reset()
     return torch.compile(model, backend="fxguard", options={"backend": backend})

@@ -84,7 +84,7 @@ def editable_copy(module: fx.GraphModule) -> fx.GraphModule:
 def checkpointed_subgraph(node: fx.Node) -> str:
     """The name of the subgraph if this node of Dynamo's is an activation checkpoint. Its inputs follow in `args`."""
     subgraph: Any = node.args[0] if getattr(node.target, "__name__", "") in _CHECKPOINTS else None
-    return subgraph.target if isinstance(subgraph, fx.Node) and len(subgraph.users) == 1 else ""
+    return str(subgraph.target) if isinstance(subgraph, fx.Node) and len(subgraph.users) == 1 else ""
 
 
 def extra_input(graph: fx.Graph, name: str) -> fx.Node:

@@ -7,10 +7,11 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from .features import Feature
 
@@ -89,26 +90,33 @@ def state_dict_hooks(module: nn.Module) -> list[Any]:
     return list(getattr(module, "_state_dict_hooks", {}).values())
 
 
-def layers_converted_from(layer: nn.Module) -> list[nn.Module]:
-    """For a BatchNorm's `named_children`: the layer that its caller has built in its place, if that is a converter.
+def layers_converted_from(layer: nn.Module, frame: FrameType) -> list[nn.Module]:
+    """The layer that the caller of a BatchNorm's `named_children` has built in its place, if that is a converter.
 
     torch's `convert_sync_batchnorm` asks for the old layer's children, to move them to the new one. So do the
     converters of timm and apex, which are modelled on it.
     """
-    frame = sys._getframe(2)
     if "convert" not in frame.f_code.co_name:
         return []
     norms = [value for value in frame.f_locals.values() if isinstance(value, BatchNormBase) and value is not layer]
     return [new for new in norms if new.running_mean is layer.running_mean and new.num_features == layer.num_features]
 
 
-def is_being_prepared_for_qat() -> bool:
-    """Whether `prepare_qat_fx` is running this code."""
+def is_traced_as_root(module: nn.Module, caller: FrameType) -> bool:
+    """Whether the caller of a module's `named_children` is fx's tracer, at the start of a trace of that module."""
+    outer = caller.f_back
+    if outer is None or outer.f_code is not inspect.unwrap(fx.Tracer.trace).__code__:
+        return False
+    return outer.f_locals.get("root") is module
+
+
+def is_preparing_for_qat(caller: FrameType) -> bool:
+    """Whether the caller runs within `prepare_qat_fx`."""
     prepare = getattr(sys.modules.get("torch.ao.quantization.quantize_fx"), "prepare_qat_fx", None)
     if prepare is None:
         return False
     code = inspect.unwrap(prepare).__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(caller))
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
