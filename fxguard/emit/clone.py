@@ -130,23 +130,35 @@ class _Cloner:
                     copied[key] = self.remap(hook)
                 elif type(hook) is InheritedHook:
                     copied[key] = InheritedHook(self.hook(hook.hook, module), hook.table, hook.key)
+                elif self.is_part_of_the_model(hook):
+                    copied[key] = self.hook(hook, module)
                 else:
-                    new = self.hook(hook, module)
-                    follows_the_copy = new is not hook and type(new) is not AsOriginal
-                    copied[key] = new if follows_the_copy else InheritedHook(new, table, key)
+                    copied[key] = InheritedHook(self.hook(hook, module), table, key)
+
+    def is_part_of_the_model(self, hook: Any) -> bool:
+        owner = hook.__self__ if type(hook) is MethodType else hook
+        return self.copied(owner) is not owner
 
     def hook(self, hook: Any, module: nn.Module) -> Any:
         """What the copy of `module` calls in place of a hook."""
         if type(hook) is AsOriginal:
-            return AsOriginal(hook.hook, [(original, self.remap(twin)) for original, twin in hook.pairs])
+            pairs = [(original, self.remap(twin)) for original, twin in hook.pairs]
+            return AsOriginal(hook.hook, pairs, list(map(self.remap, hook.parents)))
         moved = self.moved_hook(hook)
         if id(module) not in self.search.known_to(moved) and not self.search.held_by(moved):
             return moved
-        # A hook that is part of the model goes with the copy. Any other stays the very object that the user holds.
-        owner = getattr(hook, "__self__", hook)
-        hook = moved if self.memo.get(id(owner), owner) is not owner else hook
-        known = self.search.held_by(hook) | (self.search.known_to(hook) & {id(module)})
-        return AsOriginal(hook, [(self.members[key], self.remap(self.members[key])) for key in known])
+        hook = moved if self.is_part_of_the_model(hook) else hook  # any other stays the object that the user holds
+        own, held = self.search.known_to(hook) & {id(module)}, self.search.held_by(hook)
+        pairs = [(self.members[key], self.remap(self.members[key])) for key in own | held]
+        return AsOriginal(hook, pairs, list(map(self.remap, self.parents[id(module)])) if own else [])
+
+    @functools.cached_property
+    def parents(self) -> dict[int, list[nn.Module]]:
+        found = defaultdict(list)
+        for module in self.members.values():
+            for child in nn.Module.children(module):
+                found[id(child)].append(module)
+        return found
 
     def moved_hook(self, hook: Any) -> Any:
         """The hook for the copy's modules, as far as that takes no copy of an object that is not the model's."""

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core import private
 from ..core.project import is_installed
 from .calls import nested_code
 from .hooks import cell_values
@@ -32,10 +33,13 @@ _borrowers = Counter[int]()  # how many hooks are running on it
 
 
 class AsOriginal:
-    """Calls a hook as if the patched model's modules were the original's. Each pair has an original and its twin."""
+    """Calls a hook as if the patched model's modules were the original's."""
 
-    def __init__(self, hook: Callable[..., Any], pairs: Sequence[tuple[nn.Module, nn.Module]]) -> None:
-        self.hook, self.pairs = hook, pairs
+    def __init__(
+        self, hook: Callable[..., Any], pairs: Sequence[tuple[nn.Module, nn.Module]], parents: Sequence[nn.Module]
+    ) -> None:
+        """Each pair has an original and its twin in the patched model. `parents` hold the twin that has the hook."""
+        self.hook, self.pairs, self.parents = hook, pairs, parents
         self.uses_attributes = len(pairs) > 1 or _uses_attributes_of_its_module(hook)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +58,8 @@ class AsOriginal:
         with contextlib.ExitStack() as stack:
             for original, twin in self.pairs:
                 stack.enter_context(_with_attributes_of(twin, original))
+                for parent in self.parents:  # for a test such as `module is model.head`
+                    stack.enter_context(_in_place_of(twin, original, private.child_slots(parent)))
             return self.hook(*args, **kwargs)
 
 
@@ -90,6 +96,16 @@ def _with_attributes_of(twin: nn.Module, original: nn.Module) -> Iterator[None]:
             if not _borrowers[key]:
                 del _borrowers[key]
                 object.__setattr__(original, "__dict__", _own_attributes.pop(key))
+
+
+@contextlib.contextmanager
+def _in_place_of(twin: nn.Module, original: nn.Module, children: dict[str, Any]) -> Iterator[None]:
+    names = [name for name, child in children.items() if child is twin]
+    children.update(dict.fromkeys(names, original))  # unlike an assignment, this is not taken for a swap
+    try:
+        yield
+    finally:
+        children.update({name: twin for name in names if children.get(name) is original})
 
 
 class ModuleSearch:

@@ -37,6 +37,11 @@ def by_a_partial(model):
     return functools.partial(hook, weakref.WeakKeyDictionary({m: n for n, m in model.named_modules()}), seen), seen
 
 
+def by_a_table_and_the_parent(model):
+    names, seen = {module: name for name, module in model.named_modules()}, []
+    return lambda module, *_: seen.append((names[module], module is model[0][1])), seen
+
+
 class Recorder:
     def __init__(self, model):
         self.layers, self.seen, self.calls = list(model.named_modules()), [], 0
@@ -56,7 +61,9 @@ def by_a_method(model):
     return recorder.__call__, recorder.seen
 
 
-@pytest.mark.parametrize("make", [by_a_global, by_id, by_a_partial, by_an_object, by_a_method])
+@pytest.mark.parametrize(
+    "make", [by_a_global, by_id, by_a_partial, by_a_table_and_the_parent, by_an_object, by_a_method]
+)
 def test_each_kind_of_hook_knows_its_module(make):
     model = nn.Sequential(norm_net())
     hook, seen = make(model)
@@ -81,6 +88,17 @@ def test_the_users_own_object_hears_the_calls_until_its_handle_is_removed():
     handle.remove()
     patched(ONE)
     assert (recorder.calls, recorder.seen) == (1, ["1"])
+
+
+def test_the_handle_of_a_hook_that_closes_over_its_layer_removes_it():
+    model, seen = norm_net(), []
+    layer = model[1]
+    handle = layer.register_forward_hook(lambda module, *_: seen.append(module is layer))
+    patched = patch(model, X)
+    patched(ONE)
+    handle.remove()
+    patched(ONE)
+    assert seen == [True]
 
 
 def test_such_a_hook_reads_and_writes_the_patched_modules_state():
