@@ -254,7 +254,7 @@ class Module(StandIn):
         if self.fxg_path:  # a container may be replaced by one of another class
             function = assumptions.name_for(getattr(type(self.fxg_held), method))
             assumptions.add(self.fxg_chain, "getattr(type({}),", f"{method!r}, None) is {function}")
-        assumptions.add(self.fxg_chain, f"[*{{}}.{private.CHILDREN}] ==", repr(names))
+        assumptions.add(self.fxg_chain, f"[*{{}}.{private.CHILDREN}.keys()] ==", repr(names))
         return {name: self.__getattr__(name) for name in names}
 
     def fxg_container(self, method: str) -> Any:

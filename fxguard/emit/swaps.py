@@ -52,7 +52,7 @@ def _holders(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-class ChildTable(dict[str, Any]):
+class ChildTable(private.TraceableDict):
     """The children of a module that has repairs below it. A new child gets those of the child that it replaces."""
 
     #: By name, the repairs of earlier children. A slot may be empty for a while, or hold a layer that needs none.
@@ -60,7 +60,7 @@ class ChildTable(dict[str, Any]):
 
     def __setitem__(self, name: str, child: nn.Module | None) -> None:
         old = self.get(name)
-        dict.__setitem__(self, name, child)
+        super().__setitem__(name, child)
         if child is old:
             return
         self._remember(name, old)
@@ -72,7 +72,7 @@ class ChildTable(dict[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         old = self[name]
-        dict.__delitem__(self, name)
+        super().__delitem__(name)
         # Sequential and ModuleList now number their children again, in a new table.
         if name.isdigit() and (offer := self._departing(old)):
             _warn(f"a module that is put in place of the deleted {type(old).__name__} will lack", offer)

@@ -145,3 +145,28 @@ def test_quantization_aware_training_announces_its_new_layers():
     quantize_fx = pytest.importorskip("torch.ao.quantization.quantize_fx")
     with pytest.warns(RuntimeWarning, match="prepare_qat_fx"):
         quantize_fx.prepare_qat_fx(patch(norm_net(), X), quantization.get_default_qat_qconfig_mapping(), (X,))
+
+
+class Containers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.chain, self.blocks = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh()), nn.ModuleList([nn.BatchNorm1d(4)])
+        self.heads = nn.ModuleDict({"main": nn.BatchNorm1d(4)})
+
+    def forward(self, x):
+        x = self.chain[0](self.chain(x)) + self.blocks[-1](x) * len(self.blocks)
+        for layer in (*self.blocks, *self.heads.values(), *self.chain.children()):
+            x = layer(x)
+        for name in self.heads:
+            x = self.heads[name](x)
+        return x if self.training and "main" in self.heads else -x
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_dynamo_reads_every_kind_of_container_and_notices_a_swap(inplace):
+    patched = patch(Containers(), X, inplace=inplace)
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="eager", fullgraph=True)
+    same(compiled(X), patched(X))
+    patched.chain[1] = nn.Sigmoid()
+    same(compiled(X), patched(X))

@@ -58,6 +58,7 @@ from .modules import (
     STATE_DICT_VERSIONS,
     AdaptiveOutput,
     BatchNormBase,
+    TraceableDict,
     buffer_setter,
     buffer_slots,
     child_slots,

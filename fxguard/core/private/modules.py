@@ -37,6 +37,32 @@ def _tables_are_known() -> bool:
 COPYING_MODULES = Feature("fxguard cannot copy a model, so it runs none", _tables_are_known)
 
 
+class _SpeltOutDict(collections.OrderedDict[str, Any]):
+    """Of a subclass of dict, the Dynamo of torch 2.6 can trace only OrderedDict's `keys`, `items` and lookups."""
+
+    def __len__(self) -> int:
+        return len([*self.keys()]) if torch.compiler.is_dynamo_compiling() else super().__len__()
+
+    def __iter__(self) -> Any:
+        return iter(self.keys()) if torch.compiler.is_dynamo_compiling() else super().__iter__()
+
+    def values(self) -> Any:
+        return [value for _, value in self.items()] if torch.compiler.is_dynamo_compiling() else super().values()
+
+    def copy(self) -> Any:
+        """A plain dict, as from a subclass of dict."""
+        return dict(self.items())
+
+    def update(self, other: Any) -> None:  # type: ignore[override]
+        """Without a subclass's `__setitem__`, as in a subclass of dict."""
+        for key, value in other.items():
+            collections.OrderedDict.__setitem__(self, key, value)
+
+
+#: The base for a module's table of children that has methods of its own, and that Dynamo can still read.
+TraceableDict: Any = dict if torch.__version__ >= "2.7.0.dev0" else _SpeltOutDict
+
+
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's children by name, with repeats and empty slots."""
     return module._modules
