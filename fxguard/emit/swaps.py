@@ -52,7 +52,7 @@ def _holders(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-class ChildTable(private.TraceableDict):
+class ChildTable(private.TraceableDict):  # type: ignore[misc]
     """The children of a module that has repairs below it. A new child gets those of the child that it replaces."""
 
     #: By name, the repairs of earlier children. A slot may be empty for a while, or hold a layer that needs none.
