@@ -78,6 +78,7 @@ class Copier:
         self._memo: dict[int, tuple[Any, Any]] = {}  # the original too, so that its id stays taken
         self._path: list[str] = []
         self._cells: list[tuple[str, CellType]] = []  # the copies
+        self._modules: dict[int, nn.Module] = {}  # the originals, by id
 
     def named(self, value: Any, name: str) -> Any:
         """A copy of a value that is not reached through another."""
@@ -119,6 +120,8 @@ class Copier:
         self.names = Names(self.named, [])
 
     def copy(self, value: Any) -> Any:
+        if type(value) is int and value in self._modules:  # as in a hook's table of names by `id(module)`
+            return id(self.copy(self._modules[value]))
         if type(value) in _ATOMS:
             return value
         if id(value) not in self._memo:
@@ -212,6 +215,8 @@ class Copier:
         if self.is_in_data:  # such as a transform, or the model itself
             with self._within(is_data=False):
                 return self._module(module)
+        if id(module) not in self._modules:
+            self._modules.update({id(inner): inner for inner in nn.Module.modules(module)})
         result = self._keep(module, object.__new__(plain_class(module)))
         self.names.add_class(type(result))
         vars(result).update({key: self._item(key, value) for key, value in plain_state(module).items()})

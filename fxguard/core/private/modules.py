@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import sys
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from .features import Feature
 
@@ -32,6 +35,32 @@ def _tables_are_known() -> bool:
 
 
 COPYING_MODULES = Feature("fxguard cannot copy a model, so it runs none", _tables_are_known)
+
+
+class _SpeltOutDict(collections.OrderedDict[str, Any]):
+    """Of a subclass of dict, the Dynamo of torch 2.6 can trace only OrderedDict's `keys`, `items` and lookups."""
+
+    def __len__(self) -> int:
+        return len([*self.keys()]) if torch.compiler.is_dynamo_compiling() else super().__len__()
+
+    def __iter__(self) -> Any:
+        return iter(self.keys()) if torch.compiler.is_dynamo_compiling() else super().__iter__()
+
+    def values(self) -> Any:
+        return [value for _, value in self.items()] if torch.compiler.is_dynamo_compiling() else super().values()
+
+    def copy(self) -> Any:
+        """A plain dict, as from a subclass of dict."""
+        return dict(self.items())
+
+    def update(self, other: Any) -> None:  # type: ignore[override]
+        """Without a subclass's `__setitem__`, as in a subclass of dict."""
+        for key, value in other.items():
+            collections.OrderedDict.__setitem__(self, key, value)
+
+
+#: The base for a module's table of children that has methods of its own, and that Dynamo can still read.
+TraceableDict: Any = dict if torch.__version__ >= "2.7.0.dev0" else _SpeltOutDict
 
 
 def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -81,6 +110,39 @@ def global_module_hooks() -> list[Any]:
     """The hooks that run for every module."""
     tables = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
     return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+
+
+def state_dict_hooks(module: nn.Module) -> list[Any]:
+    return list(getattr(module, "_state_dict_hooks", {}).values())
+
+
+def layers_converted_from(layer: nn.Module, frame: FrameType) -> list[nn.Module]:
+    """The layer that the caller of a BatchNorm's `named_children` has built in its place, if that is a converter.
+
+    torch's `convert_sync_batchnorm` asks for the old layer's children, to move them to the new one. So do the
+    converters of timm and apex, which are modelled on it.
+    """
+    if "convert" not in frame.f_code.co_name:
+        return []
+    norms = [value for value in frame.f_locals.values() if isinstance(value, BatchNormBase) and value is not layer]
+    return [new for new in norms if new.running_mean is layer.running_mean and new.num_features == layer.num_features]
+
+
+def is_traced_as_root(module: nn.Module, caller: FrameType) -> bool:
+    """Whether the caller of a module's `named_children` is fx's tracer, at the start of a trace of that module."""
+    outer = caller.f_back
+    if outer is None or outer.f_code is not inspect.unwrap(fx.Tracer.trace).__code__:
+        return False
+    return outer.f_locals.get("root") is module
+
+
+def is_preparing_for_qat(caller: FrameType) -> bool:
+    """Whether the caller runs within `prepare_qat_fx`."""
+    prepare = getattr(sys.modules.get("torch.ao.quantization.quantize_fx"), "prepare_qat_fx", None)
+    if prepare is None:
+        return False
+    code = inspect.unwrap(prepare).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(caller))
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
