@@ -18,7 +18,9 @@ _NOT_FOUND = re.compile(
     r"no such file|does not exist|not found|(unable to|cannot|can't|failed to|could not) open", re.I
 )
 _DENIED = re.compile(
-    r"permission denied|read-only file system|readonly database|unable to open database|bad file descriptor", re.I
+    r"permission denied|read-only file system|bad file descriptor"
+    r"|readonly database|unable to open database|no write intent",
+    re.I,
 )
 
 

@@ -69,6 +69,19 @@ def _open_sqlite(room: Room, original: Call, database: Any, *args: Any, **kwargs
         return original(database, *args, **kwargs)
 
 
+def _open_hdf5(room: Room, original: Call, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+    """Data sets often ask to write, and only read. A large file is opened for reading in place of a copy."""
+    if is_path(name):
+        with naming(room, name):
+            path = resolved(room, name)
+            try:
+                name = room.files.for_reading(path) if mode == "r" else room.files.for_writing(path, mode != "w", True)
+            except TooLarge:
+                name, mode = room.files.for_reading(path), "r"
+    with inside(room):
+        original(file, name, mode, *args, **kwargs)
+
+
 def _choose_opener(room: Room, original: Call, *args: Any) -> Any:
     """numpy's functions for text keep the real `open` in a table."""
     opener = original(*args)
@@ -101,6 +114,8 @@ REPLACEMENTS: dict[str, Replacement] = {
     },
     "numpy:memmap/__new__": _map_array,
     "numpy.lib._datasource:_FileOpeners/__getitem__": _choose_opener,
+    "torch.autograd.profiler:profile/export_chrome_trace": _with_path(1, "path", writes=True),
+    "h5py:File/__init__": _open_hdf5,
     "sqlite3:connect": _open_sqlite,
     "lmdb:open": _open_lmdb,
     "dbm:open": _connect,

@@ -49,7 +49,7 @@ class Sink:
 
 def silence(room: Room) -> None:
     """Also keep the room from printing, for a run whose values are not real."""
-    room.is_silent = True
+    room.is_fake = True
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "__dict__"):
             replace_method(stream, "write", _print)
@@ -57,11 +57,11 @@ def silence(room: Room) -> None:
 
 def _print(room: Room, original: Call, text: str) -> Any:
     with inside(room):  # the stream may be the user's own, which also writes to a file
-        return len(text) if room.is_silent else original(text)
+        return len(text) if room.is_fake else original(text)
 
 
 def _handle(room: Room, original: Call, logger: logging.Logger, record: logging.LogRecord) -> None:
-    if f"{logger.name}.".startswith("fxguard.") and not room.is_silent:
+    if f"{logger.name}.".startswith("fxguard.") and not room.is_fake:
         original(logger, record)
 
 

@@ -30,7 +30,7 @@ class Room:
 
     def __init__(self, outer: Room | None, is_strict: bool) -> None:
         self.is_strict: bool = is_strict or bool(outer and outer.is_strict)
-        self.is_silent = False  # nothing is printed or logged at all, since the values are not real
+        self.is_fake = False  # its values are not real, so nothing is printed or logged at all
         self.lends_arrays: Callable[[], bool] = bool  # whether the code has been given arrays that it cannot write to
         self.process = os.getpid()
         self.refusal = ""  # the first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
@@ -9,6 +10,7 @@ import weakref
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
+from ..core import private
 from . import audit, callers
 from .files import Call
 from .room import Room, inside
@@ -23,11 +25,12 @@ def _start_thread(room: Room, original: Call, thread: Any) -> None:
     if callers.is_machinery() or thread.ident is not None:
         original(thread)
         return
+    _require_real_values(room)
     run, is_users = thread.run, callers.is_called_by_user()
 
     def run_confined() -> None:
         try:
-            with inside(room):
+            with inside(room), contextlib.suppress(SystemExit):
                 run()
         finally:
             del thread.run
@@ -39,8 +42,14 @@ def _start_thread(room: Room, original: Call, thread: Any) -> None:
         room.threads.add(thread)
     thread.run = run_confined
     original(thread)
-    if is_users and not thread.daemon:  # so that it meets no later run
-        room.leaving.callback(thread.join, _PATIENCE)
+    if is_users:  # so that it meets no later run
+        room.leaving.callback(thread.join, 3 * _POLLING if thread.daemon else _PATIENCE)
+
+
+def _require_real_values(room: Room) -> None:
+    """Fake tensors of one run must not be used by two threads."""
+    if room.is_fake:
+        raise private.fake_limitation("it hands work to another thread")
 
 
 def _take_from_queue(room: Room, original: Call, waiting: Any, block: bool = True, timeout: Any = None) -> Any:
@@ -57,6 +66,8 @@ def _take_from_queue(room: Room, original: Call, waiting: Any, block: bool = Tru
 
 
 def _confined_task(room: Room, function: Call) -> Call:
+    _require_real_values(room)
+
     def task(*args: Any, **kwargs: Any) -> Any:
         with inside(room):
             return function(*args, **kwargs)

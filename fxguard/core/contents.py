@@ -54,5 +54,5 @@ def _items(node: Any) -> list[tuple[Any, Any]] | None:
     if issubclass(kind, (list, tuple, deque)):
         return list(enumerate(node))
     if kind.__dictoffset__:
-        return [(tree.Attribute(name), value) for name, value in vars(node).items()]
+        return [(tree.Attribute(name), value) for name, value in object.__getattribute__(node, "__dict__").items()]
     return None

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
@@ -28,7 +29,7 @@ _DEPTH = 4  # of containers and objects below an attribute
 _MOST_ITEMS = 64  # of one container
 _MOST_COUNTS = 128  # in a tensor; a larger one holds data, not cursors
 _CLOSED = (
-    nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer,
+    threading.Thread, nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer,
     torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler,  # a schedule ends with its job
 )  # fmt: skip
 _COUNTING = frozenset({"add", "add_", "sub", "sub_", "fill_", "copy_", "clone", "detach", "to"})
@@ -134,8 +135,9 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
             yield f"[{at}]", item, functools.partial(_put_in_list, node, at) if isinstance(node, list) else None
     else:
         if type(node).__dictoffset__:
-            for key, item in vars(node).items():
-                yield f".{key}", item, functools.partial(operator.setitem, vars(node), key)
+            attributes = object.__getattribute__(node, "__dict__")
+            for key, item in attributes.items():
+                yield f".{key}", item, functools.partial(operator.setitem, attributes, key)
         for slot in slots_of(type(node)):
             with contextlib.suppress(AttributeError):  # it is not set
                 yield f".{slot.__name__}", slot.__get__(node), functools.partial(slot.__set__, node)

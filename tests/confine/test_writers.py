@@ -101,16 +101,30 @@ def as_a_distributed_checkpoint(path):
 
 
 def with_safetensors(path):
-    from safetensors.torch import load_file, save_file
+    library = pytest.importorskip("safetensors.torch")
+    library.save_file({"x": torch.ones(2)}, path)
+    assert library.load_file(path)["x"].sum() == 2
 
-    if type(torch.ones(1)) is torch.Tensor:
-        save_file({"x": torch.ones(2)}, path)
-        assert load_file(path)["x"].sum() == 2
+
+def with_h5py(path):
+    h5py = pytest.importorskip("h5py")
+    for mode in ("w", "a"):
+        with h5py.File(path, mode) as file:
+            file[mode] = [1]
+    with h5py.File(path) as file:
+        assert sorted(file) == ["a", "w"]
+
+
+def beside_an_archive(path, archives=[]):  # noqa: B006
+    np.savez(path.with_suffix(".npz"), x=[1])
+    archives[:] = [np.load(path.with_suffix(".npz"))]
+    assert archives[0]["x"] == [1]
 
 
 WRITERS = [
     with_torch, by_an_imported_name, with_numpy, atomically, from_the_temporary_folder, in_a_new_folder, in_a_thread,
-    in_a_pool, in_a_new_pool, as_a_distributed_checkpoint, pytest.param(with_safetensors, marks=pytest.mark.libraries),
+    in_a_pool, in_a_new_pool, as_a_distributed_checkpoint, beside_an_archive,
+    *(pytest.param(write, marks=pytest.mark.libraries) for write in (with_safetensors, with_h5py)),
 ]  # fmt: skip
 
 
@@ -289,3 +303,12 @@ def test_standard_output_that_is_the_users_file_gets_nothing(tmp_path):
     with open(tmp_path / "log", "w") as log, contextlib.redirect_stdout(log):
         fxguard.check(nn.Linear(4, 2), X, step=stepping(print), batch=2)
     assert contents_of(tmp_path) == {"log": b""}
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_thread_is_given_no_fake_tensor(tmp_path):
+    def step(model, x):
+        threading.Thread(target=torch.save, args=(output := model(x), tmp_path / "last.pt")).start()
+        return output.sum()
+
+    assert fxguard.check(nn.Linear(4, 2), X, step=step, batch=12, mode="eval").ok
