@@ -7,7 +7,7 @@ WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 BIN := $(VENV)/bin
 # What a change in torch is likeliest to break. These need no package but pytest.
-CORE := -m "not libraries" tests/torch_api tests/confine tests/cli/test_shards.py tests/passes/test_batch_norm.py \
+CORE := -m "not libraries" tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools))
 
 .PHONY: demo test lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons

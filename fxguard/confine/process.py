@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from . import callers
+from . import callers, scratch
 from .files import Call
 from .room import Room
 from .stand_ins import Replacement
@@ -28,7 +28,7 @@ def _finalise(
 
 def _set_handler(room: Room, original: Call, number: int, handler: Any) -> Any:
     before = original(number, handler)
-    if before is not None and not callers.is_machinery():
+    if before is not None and not callers.is_python_or_machinery():
         room.leaving.callback(original, number, before)
     return before
 
@@ -47,11 +47,16 @@ def _put_back(variables: Any, name: Any, value: Any) -> None:
             del variables[name]
 
 
-def _exit(room: Room, original: Call, status: Any = None) -> None:
-    """`os._exit` would end the caller, and `exit` would close its standard input. A loader's worker must really end."""
-    if os.getpid() != room.process or callers.is_machinery():
+def _end_process(room: Room, original: Call, status: int) -> None:
+    """`os._exit` must not end the caller. A process of fxguard's own, or a loader's worker, may really end."""
+    if os.getpid() != room.process or scratch.process_folder is not None or callers.is_machinery():
         original(status)
     sys.exit(status)
+
+
+def _exit(room: Room, original: Call, code: Any = None) -> None:
+    """The built-in `exit` would close standard input."""
+    sys.exit(code)
 
 
 REPLACEMENTS: dict[str, Replacement] = {
@@ -59,6 +64,6 @@ REPLACEMENTS: dict[str, Replacement] = {
     "weakref:finalize/__init__": _finalise,
     "signal:signal": _set_handler,
     "os:_Environ/__setitem__|__delitem__": _set_variable,
-    "os:_exit": _exit,
+    "os:_exit": _end_process,
     "builtins:exit|quit": _exit,
 }

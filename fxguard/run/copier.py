@@ -382,12 +382,7 @@ def _without_finaliser(kind: type) -> type:
     """The class of a copy. Its `__del__` would release what the original holds."""
     if not _has_finaliser(kind):
         return kind
-    body = {
-        "__del__": lambda _: None,
-        "__slots__": (),
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-    }
+    body = {"__del__": lambda _: None, "__slots__": (), "__module__": kind.__module__}
     return type(kind)(kind.__name__, (kind,), body)
 
 

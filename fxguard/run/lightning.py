@@ -7,7 +7,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Collection, Mapping
 from types import CodeType
@@ -48,10 +47,11 @@ class _Epoch:
 
     def index_for(self, size: int, position: int) -> int:
         """That position, if its batch has this size. Otherwise the first that has: a short batch is the last."""
-        starts = itertools.accumulate((count for _, count in self.runs), initial=0)
-        places = [
-            range(start, start + count) for (own, count), start in zip(self.runs, starts, strict=False) if own == size
-        ]
+        places, start = [], 0
+        for own_size, count in self.runs:
+            if own_size == size:
+                places.append(range(start, start + count))
+            start += count
         return position if not places or any(position in place for place in places) else places[0].start
 
 
@@ -68,7 +68,7 @@ class LightningStep(TrainersStep):
         self.eval_stage, self.loader_index, self.keeps_modes = eval_stage, loader_index, keeps_modes
         self.stage = "train"  # of this run
         self.epoch = _Epoch(())
-        self.size = range(0)  # of the batch at hand; a number would be taken for state
+        self.rows = range(0)  # of the batch at hand; their number would be followed as state
         self.count = 0  # it counts only for a module that asks how far the run is, since it is state to be followed
         self.unfinished: tuple[Any, ...] = ()  # the arguments for the hook that ends the last step
 
@@ -77,7 +77,7 @@ class LightningStep(TrainersStep):
         self.epoch = _Epoch(runs)
 
     def expect(self, size: int) -> None:
-        self.size = range(size)
+        self.rows = range(size)
 
     def _stage(self, training: bool) -> str:
         return "train" if training else self.eval_stage
@@ -111,10 +111,8 @@ class LightningStep(TrainersStep):
         training, precision = stage == "train", trainer.precision_plugin
         self._finish_last_step(model)
         epochs, position = divmod(self.count, self.epoch.length) if self.epoch.length else (0, self.count)
-        batch_index, updates = (
-            self.epoch.index_for(len(self.size), position),
-            self.count // trainer.accumulate_grad_batches,
-        )
+        batch_index = self.epoch.index_for(len(self.rows), position)
+        updates = self.count // trainer.accumulate_grad_batches
         trainer.begin_step(stage, updates * training, epochs * training, batch_index == self.epoch.length - 1)
         batch = self._transferred(model, precision.convert_input(args[0]))
         numbers = (batch_index,) if self.loader_index is None else (batch_index, self.loader_index)
@@ -159,8 +157,10 @@ class LightningStep(TrainersStep):
 
     def loss_in(self, model: nn.Module, returned: Any) -> Any:
         """Lightning does nothing with what an evaluation returns, so only its name tells a loss from another figure."""
-        if self.stage in ("train", "predict"):
-            return super().loss_in(model, returned) if self.stage == "train" else None
+        if self.stage == "train":
+            return super().loss_in(model, returned)
+        if self.stage == "predict":
+            return None
         if isinstance(returned, Mapping):
             return super().loss_in(model, returned) if any(map(is_called_a_loss, returned)) else None
         method = inspect.unwrap(self.code(model, training=False))
@@ -174,9 +174,8 @@ class LightningStep(TrainersStep):
     # The hooks that are not run.
 
     def resets_each_epoch(self, model: nn.Module, training: bool, state: Collection[str]) -> bool:
-        return hooks.may_reset(
-            hooks.of_all(model, hooks.BETWEEN_EPOCHS), self._run_code(model, self._stage(training)), model, state
-        )
+        run = self._run_code(model, self._stage(training))
+        return hooks.may_reset(hooks.of_all(model, hooks.BETWEEN_EPOCHS), run, model, state)
 
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
         stage = self._stage(training)

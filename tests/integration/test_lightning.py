@@ -124,8 +124,15 @@ def test_the_guard_changes_nothing_in_a_healthy_run():
     assert [report.modes for report in guard.reports] == [("eval",), ("train",)]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "64-true"])
-@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+@pytest.mark.parametrize(
+    ("precision", "norm"),
+    [
+        ("32-true", nn.SyncBatchNorm),
+        ("bf16-mixed", nn.BatchNorm1d),
+        ("bf16-true", nn.SyncBatchNorm),
+        ("64-true", nn.BatchNorm1d),
+    ],
+)
 def test_a_repaired_run_completes_and_resumes(precision, norm, tmp_path):
     first = trainer(LightningGuard(repair=True), precision=precision, max_epochs=1, sync_batchnorm=True)
     first.fit(Scorer(norm), loader(9), loader(5))

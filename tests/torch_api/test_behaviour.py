@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader
 import cpu_data_parallel
 import fxguard
 import pretend_gpu
+from fxguard import confine
 from fxguard.core import private
 from fxguard.core.private import graphs
-from fxguard.run import collectives, sandbox, settings
+from fxguard.run import collectives, guesses, sandbox, settings
 from support import Net, needs_torch, norm_net
 
 X = torch.randn(4, 4)
@@ -303,7 +304,7 @@ def test_no_collective_of_a_run_reaches_the_real_group(lone_rank):
         return dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
 
     x, out, before = torch.arange(2.0), torch.full((2,), torch.nan), count()
-    with collectives.answered_alone(), warnings.catch_warnings():
+    with confine.confined(is_strict=True), guesses.noted(), collectives.answered_alone(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         dist.all_reduce(x), dist.broadcast(x, 0), dist.reduce(x, 0), dist.barrier()
         for call in (dist.all_gather_into_tensor, dist.reduce_scatter_tensor, dist.all_to_all_single):
