@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from . import audit, files, libraries, logs, open_files, process, stand_ins, threads
+from . import audit, files, libraries, logs, open_files, plots, process, stand_ins, threads
 from .blame import refuse_if_caused_here
 from .room import Refused, Room, current, inside, refuse, suspended
 from .stand_ins import stand_in_for
@@ -21,7 +21,7 @@ __all__ = [
 
 _REPLACEMENTS = {
     place: replacement
-    for module in (files, libraries, logs, process, threads)
+    for module in (files, libraries, logs, plots, process, threads)
     for place, replacement in module.REPLACEMENTS.items()
 }
 

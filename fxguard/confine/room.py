@@ -43,6 +43,7 @@ class Room:
         self.opened: dict[int, str] = {}  # the path of each descriptor from `os.open`, as the user's code knows it
         self.twins: dict[Any, Any] = {}  # of the files that were open before; see open_files.py
         self.loggers: set[Any] = set()  # that are put back as it is left
+        self.has_own_figures = False  # see plots.py
         self._users = 1
         if outer:
             outer.hold()

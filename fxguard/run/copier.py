@@ -17,7 +17,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -35,6 +35,7 @@ from ..emit.patch import RepairedMethod
 from ..emit.plain import plain_class, plain_state
 from ..emit.views import BufferView, NormParameters
 from . import channels
+from .data_items import copy_on_reading
 from .names import Names, is_cached_function, is_library, is_library_function, variable
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
@@ -65,7 +66,7 @@ class _NotCopied(Exception):
 
 class Copier:
     # A step reaches a data set mostly to ask for its length, so little is spent on copying one.
-    most_data_items: float = 64  # of a container in a data set; a longer one's items are shared
+    most_data_items: float = 64  # of a container in a data set; a longer one's items are copied as they are read
     most_data_bytes = 2**24  # of an array there; a larger one is lent, and cannot be written to
 
     def __init__(self, substitute: Substitute, substitute_data: Substitute | None = None) -> None:
@@ -165,7 +166,7 @@ class Copier:
     def _convert(self, value: Any) -> Any:
         kind = type(value)
         if self.is_in_data and kind in CONTAINERS and len(value) > self.most_data_items:
-            return copy.copy(value)
+            return self._long_container(value)
         if kind in _MAPPINGS:
             return self._mapping(value, kind)
         if kind in (list, set):
@@ -193,6 +194,15 @@ class Copier:
         if isinstance(value, weakref.ref):
             return value if value() is None else self._weak_reference(value)
         return self._callable(value) if callable(value) else self._instance(value)
+
+    def _long_container(self, container: Any) -> Any:
+        if type(container) is set or _are_atoms(container.values() if type(container) is dict else container):
+            return copy.copy(container)
+        return copy_on_reading(container, functools.partial(self._data_item, ".".join(self._path)))
+
+    def _data_item(self, name: str, item: Any) -> Any:
+        with self._within(is_data=True):
+            return self.later(item, name)
 
     def _mapping(self, value: Any, base: Any, result: Any = None) -> Any:
         result = self._keep(value, base() if result is None else result)
@@ -327,7 +337,7 @@ class Copier:
         if array.nbytes > _LARGE_ARRAY:
             gc.collect()  # an earlier run's copy may be waiting in a cycle
         result = self._keep(array, array.copy(order="K"))
-        if array.dtype == object and not (self.is_in_data and array.size > self.most_data_items):
+        if array.dtype == object and not _are_atoms(array.flat):
             for index in np.ndindex(array.shape):
                 result[index] = self.copy(array[index])
         return result
@@ -371,6 +381,10 @@ class Copier:
         except (TypeError, ValueError, AttributeError, RuntimeError, OSError):
             raise _NotCopied from None
         return result
+
+
+def _are_atoms(items: Iterable[Any]) -> bool:
+    return _ATOMS.issuperset(map(type, items))
 
 
 def _has_finaliser(kind: type) -> bool:

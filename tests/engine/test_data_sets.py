@@ -1,6 +1,8 @@
 """A data set is as it was after a check, whatever its `__getitem__` writes, opens or closes."""
 
+import collections
 import contextlib
+import copy
 import multiprocessing
 import os
 import sqlite3
@@ -217,3 +219,47 @@ def test_a_step_that_writes_to_its_data_set_writes_to_a_copy(store):
     report = fxguard.check(nn.Linear(4, 2), loader, step=stepping(reweigh), mode="eval")
     assert not report.failing and loader.dataset.rows.max() == 255 and not loader.dataset.seen, report
     assert "Not isolated" not in str(report)
+
+
+def as_object_array(samples):
+    array = np.empty(len(samples), object)
+    array[:] = samples
+    return array
+
+
+CONTAINERS = {
+    "list": list,
+    "tuple": tuple,
+    "deque": lambda samples: collections.deque(samples, maxlen=200),
+    "dict": lambda samples: dict(enumerate(samples)),
+    "object array": as_object_array,
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("full", [np.full, torch.full], ids=["arrays", "tensors"])
+def test_a_step_that_mines_samples_changes_copies_of_them(container, full):
+    def scale(data, index):
+        data.samples[index]["pixels"] /= 255
+        return data.samples[index]["pixels"]
+
+    def mine():
+        assert data[70][0] == 1 and data[70][0] < 1  # each run starts from the real sample, and sees its own write
+
+    samples = [{"pixels": full((4,), 255.0)} for _ in range(100)]
+    data = Rows(scale, samples=CONTAINERS[container](samples))
+    report = fxguard.check(nn.Linear(4, 2), torch.randn(2, 4), step=stepping(mine), batch=3, mode="eval")
+    assert not report.failing and all(sample["pixels"][0] == 255 for sample in samples), report
+
+
+def test_a_step_finds_what_it_put_in_a_data_set_and_copies_of_the_rest():
+    def replay():
+        new = {"uses": 0}
+        data.samples.insert(0, new)
+        for sample in (*data.samples[:3], data.samples.pop(), next(reversed(data.samples)), *data.samples):
+            sample["uses"] += 1
+        assert data.samples[0] is new and new["uses"] == 2 and type(copy.deepcopy(data.samples)) is list
+
+    data = Rows(None, samples=[{"uses": 0} for _ in range(100)])
+    report = fxguard.check(nn.Linear(4, 2), torch.randn(2, 4), step=stepping(replay), batch=3, mode="eval")
+    assert not report.failing and data.samples == [{"uses": 0}] * 100, report

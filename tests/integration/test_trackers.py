@@ -138,3 +138,24 @@ def test_an_accelerator_trains_as_if_there_had_been_no_check(has_scaler):
         torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_pyplot(tmp_path, monkeypatch):
+    plt = pytest.importorskip("matplotlib.pyplot")
+    plt.switch_backend("agg")
+    monkeypatch.setattr(plt, "show", lambda: pytest.fail("a made-up figure was shown"))
+
+    def log(loss):
+        assert not plt.get_fignums()
+        plt.plot([loss])
+        assert plt.figure() is not plt.figure()
+        plt.savefig(tmp_path / "loss.png")
+        plt.show()
+        plt.close(1)
+
+    curve = plt.figure().gca()
+    try:
+        check(log)
+        assert plt.get_fignums() == [1] and plt.gca() is curve and not curve.lines and not contents_of(tmp_path)
+    finally:
+        plt.close("all")
