@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import fxguard
+from stored_models import SpeltOutNorm
 from support import norm_net, reloaded, same
 from tool_models import Squeezing, X, patch
 
@@ -50,23 +51,13 @@ def test_a_converted_model_is_repaired_in_every_part(template, then):
     same(model(X), want(X), exact=True)
 
 
-class SpeltOut(nn.BatchNorm1d):
-    def forward(self, x):
-        mean, var = self.running_mean, self.running_var
-        if self.training:
-            mean, var = x.mean(0), x.var(0, correction=0)
-            self.running_mean.lerp_(mean.detach(), 0.1)
-            self.running_var.lerp_(x.detach().var(0), 0.1)
-        return (x - mean) / (var + self.eps).sqrt()
-
-
 @pytest.mark.parametrize(
     "build",
     [
         lambda: patch(nn.BatchNorm1d(4), X),
         lambda: patch(nn.BatchNorm1d(4), X, inplace=True),
         lambda: patch(norm_net(), X)[:2],
-        lambda: patch(nn.Sequential(SpeltOut(4)), X),
+        lambda: patch(nn.Sequential(SpeltOutNorm(4)), X),
         lambda: reloaded(nn.Sequential(fxguard.nn.BatchNorm1d(4))),
     ],
     ids=["root", "root in place", "slice", "hand-written", "ours"],
@@ -124,8 +115,8 @@ def test_a_layer_that_is_wrapped_or_moved_is_no_loss(patched):
 
 
 def test_a_repair_that_cannot_go_on_is_announced(patched):
-    with pytest.warns(RuntimeWarning, match="SpeltOut that is now 'norm' lacks .*safe_batch_norm"):
-        patched.norm = SpeltOut(2)
+    with pytest.warns(RuntimeWarning, match="SpeltOutNorm that is now 'norm' lacks .*safe_batch_norm"):
+        patched.norm = SpeltOutNorm(2)
     with pytest.warns(RuntimeWarning, match="deleted BatchNorm1d"):
         del patched.parts["blocks"][0][1]
     model = patch(nn.Sequential(Squeezing()), X)
