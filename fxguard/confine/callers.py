@@ -19,6 +19,7 @@ _MACHINERY = (
     "huggingface_hub.file_download", "ctypes.util", "platform", "multiprocessing.util",
     "multiprocessing.resource_tracker", "importlib._bootstrap_external", "_frozen_importlib_external",
 )  # fmt: skip
+_MACHINERY_PREFIXES = tuple(f"{package}." for package in _MACHINERY)
 
 
 def is_machinery(counts_imports: bool = True) -> bool:
@@ -30,7 +31,7 @@ def is_machinery(counts_imports: bool = True) -> bool:
     for frame in _frames():
         if is_users(frame):
             break
-        if f"{_home(frame)}.".startswith(tuple(f"{package}." for package in _MACHINERY)):
+        if f"{_home(frame)}.".startswith(_MACHINERY_PREFIXES):
             return True
         if counts_imports and frame.f_code.co_name == "<module>":
             return True

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import callers, open_files, scratch
+from .overlay import TooLarge
 from .room import Room, inside
 from .stand_ins import Replacement
 
@@ -30,10 +31,14 @@ def resolved(room: Room, path: Any, dir_fd: int | None = None, follows_link: boo
 
 @contextlib.contextmanager
 def naming(room: Room, path: Any) -> Iterator[None]:
-    """An error names the path that the user's code gave, and not its place in scratch space."""
+    """An error names the path that the user's code gave, and not its place in scratch space.
+
+    A file that is too large to copy is refused.
+    """
     try:
-        with room.refusing_large_files():
-            yield
+        yield
+    except TooLarge as error:
+        room.refuse(f"changes and reads {error}, which is too large to copy for each run")
     except OSError as error:
         if error.errno is not None:
             error.filename = os.fspath(path)

@@ -22,7 +22,7 @@ def _with_path(position: int, keyword: str, writes: bool) -> Replacement:
         if is_path(path) and (not callers.may_really_write() if writes else room.files.has_changes):
             with naming(room, path):
                 seen = resolved(room, path)
-                place = _place_to_write(room, seen) if writes else room.files.for_reading(seen)
+                place = room.files.for_writing(seen, keeps_content=False) if writes else room.files.for_reading(seen)
             if position < len(args):
                 args = (*args[:position], place, *args[position + 1 :])
             else:
@@ -31,10 +31,6 @@ def _with_path(position: int, keyword: str, writes: bool) -> Replacement:
             return original(*args, **kwargs)
 
     return call
-
-
-def _place_to_write(room: Room, path: str) -> str:
-    return room.files.for_writing(path, keeps_content=False)
 
 
 def _map_array(room: Room, original: Call, cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import callers
-from .overlay import Overlay, TooLarge
+from .overlay import Overlay
 from .scratch import Scratch
 
 
@@ -77,13 +77,6 @@ class Room:
         text = f"the code{f' at {line}' if line else ''} {deed}"
         self.refusal = self.refusal or text
         raise Refused(text)
-
-    @contextlib.contextmanager
-    def refusing_large_files(self) -> Iterator[None]:
-        try:
-            yield
-        except TooLarge as error:
-            self.refuse(f"changes and reads {error}, which is too large to copy for each run")
 
 
 def current() -> Room | None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..core import private
+from ..core.dict_view import DictView
 from .identity import AsOriginal
 
 
-class BufferView(dict[str, Tensor | None]):
+class BufferView(DictView):
     """The buffers of a patched module: the original's, apart from those that an edit has added, removed or reshaped.
 
     `Module.to` and many forwards replace a buffer rather than write to it, so sharing the tensors is not enough.
@@ -38,24 +39,6 @@ class BufferView(dict[str, Tensor | None]):
     def __delitem__(self, name: str) -> None:
         dict.__delitem__(self, name)
         self.linked.discard(name)
-
-    def __iter__(self) -> Any:
-        return dict.__iter__(self)  # overriding this makes `dict(view)` read through `__getitem__`
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def copy(self) -> dict[str, Tensor | None]:
-        return {name: self[name] for name in self}
-
-    def items(self) -> Any:
-        return self.copy().items()
-
-    def values(self) -> Any:
-        return self.copy().values()
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.items())
 
 
 def _is_an_update(old: Tensor | None, new: Tensor | None, setter: str) -> bool:

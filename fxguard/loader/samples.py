@@ -77,7 +77,7 @@ class Fetcher:
 
     def _get_items(self, indices: Sequence[Any]) -> Any:
         what = f"sample {indices[0]}" if len(indices) == 1 else f"a batch of {len(indices)}"
-        with blaming_the_loader(f"reading {what}"), self.as_a_worker():
+        with _blaming_the_loader(f"reading {what}"), self.as_a_worker():
             return self.dataset.__getitems__(list(indices))
 
     def read(self, index: Any) -> Any:
@@ -85,14 +85,14 @@ class Fetcher:
         if getattr(self.dataset, "__getitems__", None):
             fetched = self._get_items([index])
             return fetched if self.samples.makes_batches else fetched[0]
-        with blaming_the_loader(f"reading sample {index}"), self.as_a_worker():
+        with _blaming_the_loader(f"reading sample {index}"), self.as_a_worker():
             return self.dataset[index]
 
     def alone(self, sample: Any) -> Any:
         """A batch of this one sample, to be measured; None if the collate function raises."""
         own = tree.map_leaves(_own, sample)
         try:
-            with blaming_the_loader("collating one sample"):
+            with _blaming_the_loader("collating one sample"):
                 return self.collate(own if self.samples.makes_batches else [own])
         except LoaderRaised:
             return None
@@ -101,7 +101,7 @@ class Fetcher:
         with settings.generators_restored():
             fetched = tree.map_leaves(_own, self._fetch(indices))
             settings.seed(len(indices))
-            with blaming_the_loader(f"collating a batch of {len(indices)}"):
+            with _blaming_the_loader(f"collating a batch of {len(indices)}"):
                 return self.collate(fetched)
 
     def _fetch(self, indices: Sequence[Any]) -> Any:
@@ -143,7 +143,7 @@ def _arranged(node: Any, count: int, rows: list[int]) -> Any:
 
 
 @contextlib.contextmanager
-def blaming_the_loader(doing: str) -> Iterator[None]:
+def _blaming_the_loader(doing: str) -> Iterator[None]:
     try:
         yield
     except machine.failures() as error:

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..core.dict_view import DictView
+
 #: Gives a run's own version of an item.
 Own = Callable[[Any], Any]
 
@@ -47,6 +49,14 @@ class _Sequence:
     def __reversed__(self) -> Iterator[Any]:
         return map(self.__getitem__, reversed(range(self.plain.__len__(self))))
 
+    def __add__(self, other: Any) -> Any:
+        return self.plain(self) + other
+
+    def __mul__(self, times: Any) -> Any:
+        return self.plain(self) * times
+
+    __rmul__ = __mul__
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return self.plain, (list(self),)
 
@@ -54,9 +64,17 @@ class _Sequence:
 class _Tuple(_Sequence, tuple[Any, ...]):
     plain = tuple
 
+    def __radd__(self, other: Any) -> Any:
+        return other + tuple(self) if isinstance(other, tuple) else NotImplemented
+
 
 class _List(_Sequence, list[Any]):
     plain = list
+
+    def __radd__(self, other: Any) -> Any:
+        """Copy every item, and leave the sum to Python, since `other += self` comes here too and must work in place."""
+        self[:] = list(self)
+        return NotImplemented
 
     def pop(self, index: Any = -1) -> Any:
         return self.own(super().pop(index))
@@ -80,14 +98,11 @@ class _Deque(_Sequence, deque[Any]):
     __copy__ = copy
 
 
-class _Dict(dict[Any, Any]):
+class _Dict(DictView):
     own: Own
 
     def __getitem__(self, key: Any) -> Any:
         return self.own(super().__getitem__(key))
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self.own(super().get(key, default))
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         return self.own(super().setdefault(key, default))
@@ -95,17 +110,9 @@ class _Dict(dict[Any, Any]):
     def pop(self, key: Any, *default: Any) -> Any:
         return self.own(super().pop(key, *default))
 
-    def copy(self) -> dict[Any, Any]:
-        return {key: self[key] for key in self}
-
-    def values(self) -> Any:
-        return self.copy().values()
-
-    def items(self) -> Any:
-        return self.copy().items()
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (self.copy(),)
+    def popitem(self) -> tuple[Any, Any]:
+        key, item = super().popitem()
+        return key, self.own(item)
 
 
 _CLASSES: dict[type, Any] = {tuple: _Tuple, list: _List, dict: _Dict}

@@ -263,3 +263,34 @@ def test_a_step_finds_what_it_put_in_a_data_set_and_copies_of_the_rest():
     data = Rows(None, samples=[{"uses": 0} for _ in range(100)])
     report = fxguard.check(nn.Linear(4, 2), torch.randn(2, 4), step=stepping(replay), batch=3, mode="eval")
     assert not report.failing and data.samples == [{"uses": 0}] * 100, report
+
+
+def added_in_place(pool, samples):
+    alias = pool
+    alias += samples
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("container", "read"),
+    [
+        ("dict", lambda samples: dict(samples)[3]),
+        ("dict", lambda samples: {**samples}[3]),
+        ("dict", lambda samples: (samples | {})[3]),
+        ("dict", lambda samples: samples.popitem()[1]),
+        ("list", lambda samples: (samples + [])[3]),
+        ("list", lambda samples: ([] + samples)[3]),
+        ("list", lambda samples: added_in_place([], samples)[3]),
+        ("tuple", lambda samples: added_in_place([], samples)[3]),
+        ("tuple", lambda samples: (() + samples)[3]),
+        ("tuple", lambda samples: (samples * 2)[3]),
+    ],
+)
+def test_a_container_that_a_step_builds_from_a_data_set_holds_copies(container, read):
+    def count_a_use():
+        read(data.samples)["uses"] += 1
+
+    samples = [{"uses": 0} for _ in range(100)]
+    data = Rows(None, samples=CONTAINERS[container](samples))
+    report = fxguard.check(nn.Linear(4, 2), torch.randn(2, 4), step=stepping(count_a_use), batch=3, mode="eval")
+    assert not report.failing and samples == [{"uses": 0}] * 100, report

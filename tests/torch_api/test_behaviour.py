@@ -123,7 +123,7 @@ def test_a_hook_runs_under_the_code_of_its_modules_call():
 def test_a_global_hook_is_listed():
     hook = lambda *_: None  # noqa: E731
     with nn.modules.module.register_module_forward_hook(hook):
-        assert hook in private.global_module_hooks()
+        assert any(hook in table.values() for table in private.global_hook_tables())
 
 
 def test_a_copy_of_a_compiled_module_runs_on_its_own_weights():

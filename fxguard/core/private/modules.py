@@ -106,10 +106,10 @@ def forget_compiled_call(copy: nn.Module) -> None:
         del state[name]
 
 
-def global_module_hooks() -> list[Any]:
-    """The hooks that run for every module."""
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The tables of the hooks that run for every module."""
     tables = [table for name, table in vars(nn.modules.module).items() if name.startswith("_global_")]
-    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+    return [table for table in tables if isinstance(table, dict)]
 
 
 def state_dict_hooks(module: nn.Module) -> list[Any]:

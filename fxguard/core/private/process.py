@@ -114,9 +114,3 @@ def as_first_worker(dataset: Any, workers: int) -> Iterator[None]:
         yield
     finally:
         space["_worker_info"] = outer
-
-
-def global_hook_tables() -> list[dict[int, Any]]:
-    """Those of the hooks that run for every module."""
-    tables = [table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
-    return [table for table in tables if isinstance(table, dict)]
