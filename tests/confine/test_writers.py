@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import csv
+import gc
 import gzip
 import io
 import os
@@ -192,6 +193,16 @@ def test_a_file_that_is_open_already_gets_only_the_users_writes(name, tmp_path):
         return content
 
     assert written(True) == written(False)
+
+
+def test_a_file_that_was_open_when_the_job_froze_the_collector_gets_only_the_users_writes(tmp_path):
+    with open(tmp_path / "rows", "w") as file:
+        gc.freeze()  # as jobs do before they fork a loader's workers
+        frozen = gc.get_freeze_count()
+        assert fxguard.check(nn.Linear(4, 2), X, step=stepping(lambda: file.write("made up")), batch=3).ok
+        assert gc.get_freeze_count() <= frozen
+        file.write("real")
+    assert (tmp_path / "rows").read_text() == "real"
 
 
 def test_a_step_reads_back_an_open_file_and_cannot_close_it(tmp_path):
