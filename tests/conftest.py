@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -52,3 +53,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    """Spare every later collection of garbage the million objects that torch and the tests have imported."""
+    import torch._dynamo  # noqa: F401  # the largest of torch's late imports
+
+    gc.freeze()
