@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import io
 import os
 import shutil
 import stat
 import sys
 import tempfile
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from . import file_objects
 from .room import Room
 from .stand_ins import replace_method
 
@@ -96,39 +95,13 @@ def _live(key: _Key) -> list[Any]:
 
 def _search(keys: set[_Key] | None) -> None:
     """Find the objects that write to these descriptors, or with None to any."""
-    known = [file for files in _found.values() for file in files]
-    listed = gc.get_objects()
-    _keep_writers([*listed, *known], keys)
-    unmatched = (keys or set()) - _found.keys() - _bare
-    if unmatched and not any(value is os.environ for value in listed):  # `gc.freeze()` has hidden the older objects
-        _keep_writers(_reachable_from([*listed, sys.modules, *_local_variables()]), keys)
-    _bare.clear()
-    _bare.update((keys or set()) - _found.keys())
-
-
-def _keep_writers(objects: list[Any], keys: set[_Key] | None) -> None:
-    kinds = {kind for kind in set(map(type, objects)) if io.FileIO.__mro__[-2] in kind.__mro__}
     _found.clear()
-    for file in (value for value in objects if type(value) in kinds):
+    for file in file_objects.every_one():
         key = _key_of_writer(file)
         if key and (key[0] > 2 if keys is None else key in keys):
             _found.setdefault(key, weakref.WeakSet()).add(file)
-
-
-def _reachable_from(roots: list[Any]) -> list[Any]:
-    """Every container that the roots lead to. Unfreezing would be quicker, but cannot be undone."""
-    seen: dict[int, Any] = {}
-    while roots:
-        new = {id(value): value for value in filter(gc.is_tracked, roots) if id(value) not in seen}
-        seen.update(new)
-        roots = gc.get_referents(*new.values())
-    return list(seen.values())
-
-
-def _local_variables() -> list[Any]:
-    """The values in the running frames of every thread, which the collector does not list."""
-    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
-    return [value for frame in frames for value in list(frame.f_locals.values())]
+    _bare.clear()
+    _bare.update((keys or set()) - _found.keys())
 
 
 def _key_of_writer(file: Any) -> _Key | None:
