@@ -158,3 +158,49 @@ class TidiedColumns(nn.Module):
 def columns(batch, length=6):
     generator = torch.Generator().manual_seed(length)
     return torch.randint(5, (batch, length), generator=generator), torch.randint(5, (batch, 1), generator=generator)
+
+
+class Normalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        left, right = self.fc(x).chunk(2, 1)
+        return self.norm(torch.cat([right, left], 1))
+
+
+class RestoresItself(Normalised):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+
+
+class ReducesItself(Normalised):
+    def __reduce__(self):
+        return ReducesItself, (), self.__dict__
+
+
+class CopiesItself(Normalised):
+    def __deepcopy__(self, memo):
+        twin = CopiesItself()
+        twin.load_state_dict(self.state_dict())
+        return twin
+
+
+def doubling_hook(module, inputs, output):
+    return 2 * output
+
+
+class HookByModule:
+    """Knows its module by identity, as a hook that looks up a layer's name does."""
+
+    def __init__(self, module):
+        self.factors = {module: 3}
+
+    def __call__(self, module, inputs, output):
+        return self.factors[module] * output
+
+
+class OwnNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
