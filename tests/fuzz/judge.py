@@ -90,7 +90,7 @@ def judge_sizes(seed):
 
 
 def judge_repairs(seed):
-    """Raises AssertionError unless `transform` repairs what can be repaired, and rightly."""
+    """Raises AssertionError unless `transform` repairs what can be repaired, and rightly. Returns the report."""
     model, size, _ = build(seed, drawn_share=0)
     mode = "train" if model.training else "eval"
     patched, report = fxguard.transform(model, inputs(size), batch=FEW, mode=mode, device="cpu")
@@ -100,9 +100,10 @@ def judge_repairs(seed):
     if admits_a_leak_unchecked(report, told):
         model = mended(model, lambda block: isinstance(block, AcrossSamples))
         assert set(report.failing) >= wrong_sizes(model, model.training, FEW, size), told
-        return
+        return report
     assert set(report.failing) == wrong, f"should fail at {sorted(wrong)}: {told}"
     assert set(report.remaining) == left, f"should remain at {sorted(left)}: {told}"
     assert report.parity_holds and not report.undecided, told
     for size in set(FEW) - left:
         same(step(copy.deepcopy(patched), inputs(size))[:2], step(mended(model), inputs(size))[:2])
+    return report
