@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import warnings
@@ -14,6 +13,7 @@ from torch import fx
 
 from .contract.faults import Rewrite, Rule
 from .core import private, tree
+from .core.code import Owner, owner_of_file
 from .core.location import Location
 from .diagnose import registry
 from .emit.rewrite import rewrite_call
@@ -169,11 +169,7 @@ def _ask(rule: Rule, node: fx.Node, args: Any, kwargs: dict[str, Any], target: s
 
 def _record(rule: Rule, rewrite: Rewrite, node: fx.Node, size: int) -> None:
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [
-        Location(file, int(line))
-        for file, line in frames
-        if not file.startswith(os.path.dirname(torch.__file__) + os.sep)
-    ]
+    own = [Location(file, int(line)) for file, line in frames if owner_of_file(file) is not Owner.TORCH]
     location = own[-1] if own else caller() or Location("<unknown>", 0)
     module, kind = private.module_of(node)
     key = rule.code, module, location

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.code import is_users_module
 from ..diagnose.job import Length
 from ..errors import UsageError
 from ..run import sandbox
-from ..run.names import is_library, usage_of
+from ..run.names import usage_of
 from ..run.placement import Move
 from ..run.stepper import Caller, TrainersStep
 from .guard import Guard, Task
@@ -160,7 +161,7 @@ def _copying_class(cls: type) -> type:
 
 
 def _is_users(callback: Any) -> bool:
-    return not is_library(type(callback).__module__) and not isinstance(callback, Guard)
+    return is_users_module(type(callback).__module__) and not isinstance(callback, Guard)
 
 
 def _begins_steps(callback: Any) -> bool:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..core import private
+from ..core.code import is_users_module
 from ..diagnose.job import Length, prepare
 from ..diagnose.options import Options, validate
 from ..emit.emit import emit_in_place
@@ -21,7 +22,6 @@ from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
 from ..run.collectives import is_distributed
-from ..run.names import is_library
 from ..run.sandbox import isolated
 from ..run.stepper import Step
 from ..work import check_job, transform_job
@@ -138,7 +138,7 @@ class Guard:
 
 def _switches(module: nn.Module) -> list[str]:
     """The flags of the user's own that are on, since one may switch a layer in."""
-    attributes = [] if is_library(type(module).__module__) else private.own_attributes(module)
+    attributes = private.own_attributes(module) if is_users_module(type(module).__module__) else []
     return [name for name, value in attributes if value is True]
 
 

@@ -21,12 +21,12 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..core.code import is_users_file, raised_at
 from ..core.location import Location
-from ..core.project import is_installed
 from ..emit.imports import Imports, import_as
 from ..errors import UsageError, describe
 from ..run import settings
-from ..run.locate import caller, raised_at
+from ..run.locate import caller
 from ..source import syntax
 
 _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is a training loop
@@ -99,7 +99,7 @@ def project_modules() -> dict[str, str]:
         place = file if isinstance(file, str) and file.endswith(".py") else None
         if not file and spec is not None:  # a package with no __init__.py
             place = next(iter(spec.submodule_search_locations or ()), None)
-        if place and not is_installed(place):
+        if place and is_users_file(place):
             found[name] = os.path.realpath(place)
     return found
 
@@ -142,7 +142,7 @@ def attribute_with_location(reference: str) -> tuple[Any, Location]:
     where, _, name = reference.rpartition(":")
     module = _module(where)
     path = getattr(module, "__file__", None) or where
-    file = syntax.read(path) if not is_installed(path) else None
+    file = syntax.read(path) if is_users_file(path) else None
     assignments = [node for node in file.tree.body if isinstance(node, ast.Assign)] if file else []
     lines = [node.lineno for node in assignments if name in map(syntax.dotted_name, node.targets)]
     return _look_up(module, where, name), Location(path, lines[-1] if lines else 1)

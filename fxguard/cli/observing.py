@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import os
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ..core.project import is_installed
+from ..core.code import is_users_frame
 from ..run.locate import profiled
 from ..source.callers import CallEnd, Observed
 from .sources import Loaded
-
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
 
 
 @contextlib.contextmanager
@@ -30,7 +27,7 @@ def observing(loaded: Loaded, observed: Observed) -> Iterator[None]:
     stacks: set[tuple[CodeType, tuple[tuple[CodeType, int, int], ...]]] = set()
 
     def see(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and _is_users(frame.f_code.co_filename):
+        if event == "call" and is_users_frame(frame):
             stacks.add((frame.f_code, tuple(_users_callers(frame))))
 
     with profiled(see):
@@ -40,15 +37,10 @@ def observing(loaded: Loaded, observed: Observed) -> Iterator[None]:
         ends.update(_end_of(*caller) for caller in callers)
 
 
-@functools.cache
-def _is_users(file: str) -> bool:
-    return os.path.isfile(file) and not is_installed(file) and not os.path.realpath(file).startswith(_PACKAGE)
-
-
 def _users_callers(frame: FrameType) -> Iterator[tuple[CodeType, int, int]]:
     outer = frame.f_back
     while outer is not None:
-        if _is_users(outer.f_code.co_filename):
+        if is_users_frame(outer):
             yield outer.f_code, outer.f_lasti, outer.f_lineno
         outer = outer.f_back
 

@@ -14,7 +14,7 @@ from torch import nn
 from .. import api, confine
 from ..confine import kernel
 from ..core import private
-from ..core.project import is_installed
+from ..core.code import is_users_file
 from ..diagnose.options import validate
 from ..emit.imports import AfterImports
 from ..errors import ExampleRejected, UsageError, describe
@@ -94,7 +94,7 @@ def torchs_own() -> dict[tuple[object, str], object]:
 
 def _unwrapped(function: Any) -> object:
     """Dynamo and Lightning wrap some of torch's functions when they are imported, and leave what those do."""
-    is_a_librarys = isinstance(function, FunctionType) and is_installed(function.__code__.co_filename)
+    is_a_librarys = isinstance(function, FunctionType) and not is_users_file(function.__code__.co_filename)
     return _unwrapped(function.__wrapped__) if is_a_librarys and hasattr(function, "__wrapped__") else function
 
 

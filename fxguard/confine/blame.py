@@ -8,9 +8,10 @@ import subprocess
 import traceback
 from typing import NoReturn
 
+from ..core.code import is_users_frame
 from ..core.location import Location
 from ..errors import describe
-from . import callers, kernel
+from . import kernel
 from .room import Refused, current
 
 # Compiled libraries say it in words.
@@ -45,7 +46,7 @@ def refuse_if_caused_here(error: BaseException) -> None:
 
 
 def _refuse(error: BaseException, deed: str) -> NoReturn:
-    places = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if callers.is_users(frame)]
+    places = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_frame(frame)]
     where = f" at {Location(places[-1][0].f_code.co_filename, places[-1][1])}" if places else ""
     raise Refused(f"the code{where} {deed} ({describe(error)})") from None
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from ..core.code import Owner, is_users_frame, owner_of_frame
 from ..core.location import Location
-from ..core.project import is_installed
 from . import scratch
 
 # Compilers, downloads, and parts of Python that keep what they make for the whole process.
@@ -29,7 +29,7 @@ def is_machinery(counts_imports: bool = True) -> bool:
     A signal handler belongs to the user's real job, although it runs in this thread.
     """
     for frame in _frames():
-        if is_users(frame):
+        if is_users_frame(frame):
             break
         if f"{_home(frame)}.".startswith(_MACHINERY_PREFIXES):
             return True
@@ -52,12 +52,12 @@ def is_python_or_machinery() -> bool:
 
 def is_called_by_user() -> bool:
     caller = next(_frames(), None)
-    return caller is not None and is_users(caller)
+    return caller is not None and is_users_frame(caller)
 
 
 def users_line() -> Location | None:
     """The innermost line of the user's on the stack."""
-    places = ((frame, line) for frame, line in traceback.walk_stack(sys._getframe()) if is_users(frame))
+    places = ((frame, line) for frame, line in traceback.walk_stack(sys._getframe()) if is_users_frame(frame))
     return next((Location(frame.f_code.co_filename, line) for frame, line in places), None)
 
 
@@ -73,7 +73,7 @@ def _frames() -> Iterator[FrameType]:
     while frame is not None:
         home = _home(frame)
         if not home.startswith(f"{__package__}."):
-            if _is_ours(frame):
+            if owner_of_frame(frame) is Owner.FXGUARD:
                 return
             yield frame
         frame = frame.f_back
@@ -81,13 +81,3 @@ def _frames() -> Iterator[FrameType]:
 
 def _home(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
-
-
-def is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    is_compiled = file.startswith("<frozen") or file.endswith((".pyx", ".pxd", ".pxi"))
-    return not is_compiled and not is_installed(file) and not _is_ours(frame)
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return _home(frame).startswith("fxguard.") and not _home(frame).startswith("fxguard.models_zoo")

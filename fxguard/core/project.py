@@ -1,9 +1,7 @@
-"""Where the user's project lies: which files are theirs, its root, and its `[tool.fxguard]`."""
+"""Where the user's project lies: its root, and its `[tool.fxguard]`."""
 
 from __future__ import annotations
 
-import functools
-import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,27 +10,11 @@ import tomli
 from ..errors import UsageError
 
 PYPROJECT = "pyproject.toml"
-_LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 class Settings(NamedTuple):
     file: Path
     table: dict[str, Any]
-
-
-@functools.lru_cache(maxsize=4096)
-def is_installed(file: str) -> bool:
-    """Whether the file belongs to Python or to a library that an installer has copied."""
-    path = Path(file).resolve()
-    if _LIBRARY_FOLDERS.intersection(path.parts) or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()):
-        return True
-    return any(_is_on_record(path, folder) for folder in path.parents)  # as after `pip install --target`
-
-
-def _is_on_record(path: Path, folder: Path) -> bool:
-    entry = f"{path.relative_to(folder).as_posix()},".encode()
-    records = folder.glob("*.dist-info/RECORD")
-    return any(line.startswith(entry) for record in records for line in record.read_bytes().splitlines())
 
 
 def repository_root() -> Path:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..contract.faults import Fault, Rule
+from ..core.code import is_users_file
 from ..core.location import Location
-from ..core.project import is_installed
 from ..repair import Function, Repair
 from ..source import acceptances, syntax
 from ..source.acceptances import Acceptance
@@ -64,7 +64,7 @@ def _comments(path: str) -> Sequence[Acceptance]:
 
 def _comments_near(path: str, lines: set[int]) -> Iterator[Acceptance]:
     comments = _comments(path)
-    file = syntax.read(path) if comments and not is_installed(path) else None
+    file = syntax.read(path) if comments and is_users_file(path) else None
     for statement in file.tree.body if file else ():
         own = range(syntax.first_line(statement), syntax.last_line(statement) + 1)
         if lines.intersection(own):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..contract.edits import Edit, Target
 from ..contract.faults import Fault
-from ..core.project import is_installed
+from ..core.code import is_users_file
 from ..errors import describe
 from ..report.model import Change, Finding
 from ..source import syntax
@@ -39,7 +39,7 @@ def apply(fault: Fault, place: Place) -> Edited:
             reason = str(error) if type(error) is LookupError else f"its rule raised {describe(error)}"
             obstacle = reason if edit.is_fix else obstacle
             continue
-        if not any(is_installed(change.file) for change in changes):
+        if all(is_users_file(change.file) for change in changes):
             return Edited(suggestion, tuple(changes) if edit.is_fix else ())
         if edit.is_fix:  # it is worth passing on to the library's authors
             return Edited(suggestion, (), "it is in an installed library")

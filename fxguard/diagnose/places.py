@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import nn
 
 from ..contract.faults import Fault
+from ..core.code import is_users_file
 from ..core.location import Location
-from ..core.project import is_installed
 from ..emit.names import original_class
 from ..run.locate import OUR_LAYERS
 from ..run.stepper import is_outside
@@ -54,7 +54,7 @@ class Places:
         if is_outside(fault.site):
             return Place(location, running)
         is_layer = fault.site.method is not None and self._is_layer(path)
-        if not is_layer and not is_installed(location.file):
+        if not is_layer and is_users_file(location.file):
             return Place(location, running)
         own = builders.find(self.model, path, self.origin, in_project=True)
         built = own.expression if own else None
@@ -63,7 +63,7 @@ class Places:
         builder = builders.find(self.model, path, self.origin)
         constructor = builder.expression if builder and builder.is_exact else None
         callee, names = syntax.callee_name(running.node) if running else None, path.split(".")
-        is_users_call = not is_origin and not is_installed(location.file)
+        is_users_call = not is_origin and is_users_file(location.file)
         if callee == names[-1] or (is_users_call and constructor is None and (callee in names or builder is None)):
             return Place(location, running, constructor, built)
         if builder is None:

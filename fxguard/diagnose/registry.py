@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterable, Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from ..contract.faults import Rule, UnknownFailure
@@ -22,12 +24,9 @@ def bundled(name: str) -> Any:
 
 
 def installed() -> list[Rule]:
-    package = bundled("passes")
-    found: list[Rule] = [UnknownFailure()]
-    for info in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        module = importlib.import_module(info.name)
-        found += [c() for c in vars(module).values() if _is_rule_class(c) and c.__module__ == module.__name__]
-    for entry in entry_points(group="fxguard.rules"):
+    """Return a new instance of each built-in rule, and of each that another package declares."""
+    found: list[Rule] = [UnknownFailure(), *(rule() for rule in _built_in_classes())]
+    for entry in _entry_points(tuple(sys.path)):
         try:
             found.append(_instance(entry.load()))
         except Exception as error:
@@ -35,6 +34,21 @@ def installed() -> list[Rule]:
                 f"the rule {entry.value} from another package failed to load: {describe(error)}"
             ) from error
     return _unique(found)
+
+
+@functools.cache
+def _built_in_classes() -> list[type[Rule]]:
+    package, classes = bundled("passes"), []
+    for info in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        module = importlib.import_module(info.name)
+        classes += [value for value in vars(module).values() if _is_rule_class(value) and value.__module__ == info.name]
+    return classes
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(path: tuple[str, ...]) -> list[EntryPoint]:
+    """Reading every package's metadata takes longer than checking a small model, so it is done once for each path."""
+    return list(entry_points(group="fxguard.rules"))
 
 
 def choose(

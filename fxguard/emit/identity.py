@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from ..core import private
-from ..core.project import is_installed
+from ..core.code import is_users_file
 from .calls import nested_code
 from .hooks import cell_values
 
@@ -171,7 +171,7 @@ def _named_parts(value: Any) -> list[Any]:
 
 def _globals_named_by(function: FunctionType) -> list[Any]:
     """With those of other Python modules, as in `registry.NAMES`. A library's globals do not know the user's model."""
-    if is_installed(function.__code__.co_filename):
+    if not is_users_file(function.__code__.co_filename):
         return []
     names = {name for code in nested_code(function.__code__) for name in code.co_names}
     values = [function.__globals__[name] for name in names & function.__globals__.keys()]

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from ..core import tree
+from ..core.code import raised_at
 from ..errors import UsageError, describe
 from ..run import machine, settings
-from ..run.locate import raised_at
 from .child import raise_if_forked
 from .copies import Parts
 from .reader import Reader

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ..core.code import is_users_file
 from ..core.location import Location
-from ..core.project import is_installed, repository_root
+from ..core.project import repository_root
 from ..version import __version__
 from . import diff, words
 from .gate import Entry, Gate
@@ -180,7 +181,7 @@ def _place(location: Location, root: Path, columns: tuple[int, int] | None = Non
 
 
 def _is_in_repository(file: str, root: Path) -> bool:
-    return not file.startswith("<") and Path(file).resolve().is_relative_to(root) and not is_installed(file)
+    return not file.startswith("<") and Path(file).resolve().is_relative_to(root) and is_users_file(file)
 
 
 def _artifact(file: str, root: Path) -> dict[str, str]:

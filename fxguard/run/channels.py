@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from .. import confine
-from ..confine import callers, open_files
+from ..confine import open_files
 from ..confine.overlay import LARGEST_COPY
+from ..core.code import is_users_frame
 
 _PATIENCE = 1.0  # seconds, for a thread of the run's own to fill a queue
 _CSV_WRITER, _COMPRESSOR = type(csv.writer(io.StringIO())), type(zlib.compressobj())
@@ -62,7 +63,7 @@ def is_for_watching(value: Any) -> bool:
     if type(value) is not queue.SimpleQueue:
         return False
     others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
-    return not any(callers.is_users(frame) for innermost in others for frame, _ in traceback.walk_stack(innermost))
+    return not any(is_users_frame(frame) for innermost in others for frame, _ in traceback.walk_stack(innermost))
 
 
 class _Writing:

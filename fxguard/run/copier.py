@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader
 from .. import confine
 from ..confine.logs import TRACKERS
 from ..core import private
+from ..core.code import is_users_module
 from ..emit.clone import slots_of
 from ..emit.hooks import cell_values, copy_function
 from ..emit.patch import RepairedMethod
@@ -36,7 +37,7 @@ from ..emit.plain import plain_class, plain_state
 from ..emit.views import BufferView, NormParameters
 from . import channels
 from .data_items import copy_on_reading
-from .names import Names, is_cached_function, is_library, is_library_function, variable
+from .names import Names, is_cached_function, is_library_function, variable
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, torch.dtype, torch.device})
 _CONSTANTS = (
@@ -435,4 +436,4 @@ def _is_singleton(value: Any) -> bool:
     """Whether a library keeps this very object under a name, as it does a sentinel or a registry."""
     home = type(value).__module__
     namespace = getattr(sys.modules.get(home), "__dict__", {})
-    return is_library(home) and any(value is other for other in list(namespace.values()))
+    return not is_users_module(home) and any(value is other for other in list(namespace.values()))

@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..core import private
+from ..core.code import Owner, is_model_code, owner_of_file, owner_of_frame
 from ..core.location import Location, Span
 from ..emit.calls import call_at, original_code
 from ..emit.patch import RepairedMethod
@@ -28,25 +25,13 @@ from .stepper import Caller
 OUR_LAYERS = "fxguard.passes.batch_norm.layers"  # those of `fxguard.nn`, which count as torch's own do
 _blamed: list[Location | None] = []
 _positions: dict[int, tuple[CodeType, list[Any]]] = {}  # by id; each entry keeps its code alive
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+# Their compiled code is known to work on fake tensors, and to write to no weight unseen.
 _TRUSTED = frozenset({"torch", "numpy", "optree", "gmpy2", *sys.stdlib_module_names})
 # Code that only passes a call along. A repair in the function that it calls is reached through its caller.
 _CONDUITS = (
     "torch.autograd", "torch.utils.checkpoint", "torch.overrides", "torch.nn.functional", "torch.functional",
     *private.CONDUITS,
 )  # fmt: skip
-
-
-def _is_ours(frame: FrameType) -> bool:
-    home = home_of(frame)
-    return home.startswith("fxguard.") and not home.startswith("fxguard.models_zoo")
-
-
-def is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    standard = (file.startswith(_STANDARD) and "site-packages" not in file) or file.startswith("<frozen")
-    return not (standard or file.startswith((_TORCH, "<eval_with_key")) or _is_ours(frame))
 
 
 def _location(frame: FrameType, offset: int, line: int) -> Location:
@@ -57,11 +42,6 @@ def _location(frame: FrameType, offset: int, line: int) -> Location:
         _positions[id(code)] = code, list(code.co_positions())
     position = _positions[id(code)][1][offset // 2]  # an instruction has two bytes
     return Location(code.co_filename, line, None if None in position else Span(*position))
-
-
-def is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    return package not in _TRUSTED and package != "fxguard"
 
 
 @contextlib.contextmanager
@@ -79,7 +59,7 @@ def profiled(observer: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
 def extension_name(frame: FrameType, function: Any) -> str | None:
     """The name of a C function that `frame` is calling, if it comes from a compiled extension."""
     home = getattr(function, "__module__", None)
-    if not home or home.partition(".")[0] in _TRUSTED or not is_users(frame):
+    if not home or home.partition(".")[0] in _TRUSTED or not is_model_code(frame):
         return None
     return f"{home}.{function.__name__}"
 
@@ -99,21 +79,15 @@ def caller() -> Location | None:
     if _blamed:
         return _blamed[-1]
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame):
+    while frame is not None and not is_model_code(frame):
         frame = frame.f_back
     return _location(frame, frame.f_lasti, frame.f_lineno) if frame else None
-
-
-def raised_at(error: BaseException) -> Location | None:
-    """The user's innermost line in the error's traceback."""
-    places = [Location(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f)]
-    return places[-1] if places else None
 
 
 def definition(thing: Any, otherwise: Location | None = None) -> Location:
     """Where a function is defined, or `otherwise` if that is inside torch."""
     code = getattr(inspect.unwrap(thing), "__code__", None)
-    if otherwise and (code is None or code.co_filename.startswith((_TORCH, "<eval_with_key"))):
+    if otherwise and (code is None or owner_of_file(code.co_filename) is Owner.TORCH):
         return otherwise
     return Location(code.co_filename, code.co_firstlineno) if code else Location("<unknown>", 0)
 
@@ -187,7 +161,7 @@ class Locator:
             location = self.fallback or Location(*((last[0].f_code.co_filename, last[2]) if last else ("<unknown>", 0)))
         path, method = owner or ("", None)
         if method is None:  # a hook, or a forward that is not a plain method
-            chain = [entry for entry in chain if is_users(entry[0])][:1]
+            chain = [entry for entry in chain if is_model_code(entry[0])][:1]
         key = tuple((id(frame.f_code), offset) for frame, offset, _ in chain)
         if key not in self._steps:
             self._steps[key] = steps_of(chain[::-1])
@@ -196,11 +170,11 @@ class Locator:
     def _classify(self, frame: FrameType) -> tuple[CodeType, bool, bool, bool]:
         code = frame.f_code
         in_repair = _repair_in(frame) is not None
-        users = is_users(frame) and not in_repair
+        users = is_model_code(frame) and not in_repair
         if users:
             self.namespaces[id(frame.f_globals)] = frame.f_globals
         owns_sites = original_code(code) is Caller.forward.__code__ or home_of(frame) == OUR_LAYERS
-        is_plumbing = _is_ours(frame) and not owns_sites
+        is_plumbing = owner_of_frame(frame) is Owner.FXGUARD and not owns_sites
         passes_through = in_repair or is_plumbing or home_of(frame).startswith(_CONDUITS)
         kind = self._kinds[id(code)] = code, users, passes_through, in_repair
         return kind

@@ -19,7 +19,7 @@ from multiprocessing.pool import ThreadPool
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..core.project import is_installed
+from ..core.code import is_users_module
 from ..emit.calls import nested_code
 
 _UNBOUND = object()
@@ -30,16 +30,8 @@ CHANGING = re.compile(r"[a-z]\w*_|(reset|clear|init|pop|append).*|add|extend|ins
 _THREAD_PACKAGES = ("threading", "concurrent", "_thread")
 
 
-def is_library(module_name: str | None) -> bool:
-    package = (module_name or "").partition(".")[0]
-    if package in ("torch", "fxguard"):
-        return True
-    file = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
-    return is_installed(file) if isinstance(file, str) else package in sys.stdlib_module_names
-
-
 def is_library_function(function: FunctionType) -> bool:
-    return is_library(function.__globals__.get("__name__"))
+    return not is_users_module(function.__globals__.get("__name__"))
 
 
 def is_cached_function(value: Any) -> bool:
@@ -143,9 +135,9 @@ class Names:
         if not self._is_new(cls, "bases"):
             return
         for base in cls.__mro__:
-            if not base.__flags__ & _IMMUTABLE_TYPE and not is_library(base.__module__) and self._is_new(base, "body"):
+            if not base.__flags__ & _IMMUTABLE_TYPE and is_users_module(base.__module__) and self._is_new(base, "body"):
                 self._add_attributes(base)
-            elif is_library(base.__module__) and self._is_new(base, "overridden"):
+            elif not is_users_module(base.__module__) and self._is_new(base, "overridden"):
                 self._may_call(vars(base))  # a library's class calls the methods that override its own
 
     def add_globals(self, function: FunctionType) -> None:
@@ -161,7 +153,7 @@ class Names:
                 continue
             self._add(function.__globals__, name, name in usage.assigned)
             module = function.__globals__.get(name)
-            if isinstance(module, ModuleType) and not is_library(module.__name__):  # as in `config.step += 1`
+            if isinstance(module, ModuleType) and is_users_module(module.__name__):  # as in `config.step += 1`
                 for attribute in sorted((usage.attributes | usage.assigned_attributes) & vars(module).keys()):
                     self._add(vars(module), attribute, attribute in usage.assigned_attributes)
 

@@ -16,8 +16,8 @@ from torch import nn
 
 from ..confine.logs import Sink
 from ..core import tree
+from ..core.code import is_users_module
 from . import guesses, sandbox
-from .names import is_library
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 TRAINER = "_trainer"  # where a module keeps it; the property raises if there is none
@@ -43,7 +43,7 @@ def real_trainer(module: nn.Module) -> Any:
 
 
 def users_callbacks(trainer: Any) -> list[Any]:
-    return [callback for callback in getattr(trainer, "callbacks", ()) if not is_library(type(callback).__module__)]
+    return [callback for callback in getattr(trainer, "callbacks", ()) if is_users_module(type(callback).__module__)]
 
 
 def quieten(model: nn.Module) -> None:

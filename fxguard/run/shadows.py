@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..core import private
-from .locate import is_users_module
+from ..core.code import Owner, owner_of_module
 
 # For each symbolic type, a value of the type that a real run has in its place.
 _REAL_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
@@ -54,6 +54,7 @@ def _with_helpers(namespaces: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         if type(value) not in (FunctionType, ModuleType):  # `isinstance` would wake a lazy module or a proxy
             continue
         namespace = value.__globals__ if type(value) is FunctionType else vars(value)
-        if is_users_module(str(namespace.get("__name__"))):
+        name = str(namespace.get("__name__"))
+        if owner_of_module(name) in (Owner.USER, Owner.LIBRARY) and name.partition(".")[0] != "numpy":
             found[id(namespace)] = namespace
     return list(found.values())

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 
 from ..contract.written import arms
+from ..core.code import is_users_file
 from ..core.location import Location
-from ..core.project import is_installed
 from ..emit.names import original_class
 from . import syntax
 from .syntax import Expression, callee_name, dotted_name
@@ -86,7 +86,7 @@ class _Search:
         self.met_a_replacement = False
 
     def may_read(self, file: str) -> bool:
-        return not (self.in_project and is_installed(file))
+        return not self.in_project or is_users_file(file)
 
     def in_class(self, steps: Sequence[_Step]) -> Builder | None:
         for cls in self.owner.__mro__:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ..core.project import is_installed
+from ..core.code import is_users_file
 
 _FXGUARD = Path(__file__).resolve().parents[2]  # a checkout, whose files count as imported from a project
 _NOT_SOURCE = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
@@ -73,7 +73,7 @@ class Project:
     def mentioning(self, name: str) -> list[SourceFile]:
         """Only these need be parsed. A name that is not ASCII depends on the file's encoding."""
         found = [file for file in self.files.values() if not name.isascii() or name.encode() in file.content]
-        return [file for file in found if not is_installed(file.path)]
+        return [file for file in found if is_users_file(file.path)]
 
     def names_for(self, home: SourceFile, name: str) -> set[tuple[SourceFile, str]]:
         """The names that a global of one file has in each file, through any chain of `from ... import`."""

@@ -17,13 +17,14 @@ from ..contract.kernel import Kernel
 from ..contract.records import Call, Kind, Value, values_in
 from ..core import private, tree
 from ..core.clock import Clock
+from ..core.code import is_model_code
 from ..core.policy import Policy
 from ..core.tree import Inputs
 from ..errors import describe
 from ..repair import Site
 from ..run import machine, sandbox
 from ..run.example import take
-from ..run.locate import extension_name, is_users, profiled
+from ..run.locate import extension_name, profiled
 from ..run.program import progress
 from ..run.step import cotangent
 from ..sizes import LARGEST, SizeSet
@@ -234,7 +235,7 @@ class LoneKernel(Kernel):
         def observe(frame: FrameType, event: str, function: Any) -> None:
             if event == "c_call" and extension_name(frame, function):
                 found.add(_Nature.COMPILED)
-            elif event == "call" and is_users(frame):
+            elif event == "call" and is_model_code(frame):
                 if _COMPILED_WORDS.intersection(frame.f_code.co_names):
                     found.add(_Nature.COMPILED)
                 if _SIZE_WORDS.intersection(frame.f_code.co_names):

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard.run import names
+from fxguard.core.code import is_users_module
 from support import Net, caveats, drained, needs_script, norm_net, repaired
 
 X = torch.randn(4, 4)
@@ -226,4 +226,4 @@ def test_a_library_that_was_installed_into_a_folder_is_not_the_users_code(tmp_pa
     (tmp_path / "installed_there-1.dist-info" / "RECORD").write_text("installed_there.py,,\n")
     for name in ("installed_there", "written_there"):
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__file__=str(tmp_path / f"{name}.py")))
-    assert names.is_library("installed_there") and not names.is_library("written_there")
+    assert not is_users_module("installed_there") and is_users_module("written_there")
