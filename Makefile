@@ -10,14 +10,17 @@ BIN := $(VENV)/bin
 CORE := -m "not libraries" tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools))
 
-.PHONY: demo test lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
-.PHONY: test-cuda fuzz benchmark benchmark-libraries docs
+.PHONY: demo test test-slow lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
+.PHONY: test-cuda fuzz reports benchmark benchmark-libraries docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n $(WORKERS) -m "not libraries and not packaging and not zoo_on_gpu"
+	$(BIN)/pytest -n $(WORKERS) -m "not slow and not libraries and not packaging and not zoo_on_gpu"
+
+test-slow: $(VENV)/.ready
+	$(BIN)/pytest -m "slow and not libraries"
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -63,6 +66,10 @@ test-cuda: $(VENV)/.models
 
 fuzz: $(VENV)/.ready
 	cd tests && $(abspath $(BIN))/python -m fuzz 2000
+
+# Writes the reports in tests/recorded anew. `git diff` then shows what a change to the engine does to them.
+reports: $(VENV)/.ready
+	cd tests && printf 'fuzz\nzoo\n' | xargs -P $(WORKERS) -n 1 $(abspath $(BIN))/python -m recorded
 
 benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/speed.py

@@ -2,12 +2,15 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+
+import forked_cli
 
 needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="code objects have no columns")
 HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n\n"
@@ -34,9 +37,14 @@ def imported(path):
     return module
 
 
-def run(line, cwd=None, **env):
-    """The exit status, standard output and standard error."""
-    command = [sys.executable, "-m", "fxguard", *line.split()]
-    done = subprocess.run(command, capture_output=True, cwd=cwd, env={**os.environ, **env})
-    assert b"Traceback" not in done.stderr, done.stderr.decode()
-    return done.returncode, done.stdout.decode(env.get("PYTHONIOENCODING", "utf-8")), done.stderr.decode()
+def run(line, cwd=None, is_fresh=False, **env):
+    """Return the exit status, standard output and standard error. A fresh interpreter takes seconds longer."""
+    words = shlex.split(line, comments=True)
+    if is_fresh or env or not forked_cli.IS_POSSIBLE:
+        command = [sys.executable, "-m", "fxguard", *words]
+        done = subprocess.run(command, capture_output=True, cwd=cwd, env={**os.environ, **env})
+        status, output, errors = done.returncode, done.stdout, done.stderr
+    else:
+        status, output, errors = forked_cli.run(words, cwd or ".")
+    assert b"Traceback" not in errors, errors.decode()
+    return status, output.decode(env.get("PYTHONIOENCODING", "utf-8")), errors.decode()

@@ -45,6 +45,12 @@ class Answer(NamedTuple):
     edits: Edits = Edits()  # for `fix`
 
 
+def start_worker(scratch: str, save: str) -> subprocess.Popen[bytes]:
+    """Start a new interpreter in `worker.main`, with pipes for its requests and its messages."""
+    command = [sys.executable, "-c", _START, scratch, save, *sys.path]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
 class Worker:
     """One process serves the requests in turn, so that torch is imported once. One that is spoilt is replaced."""
 
@@ -82,8 +88,7 @@ class Worker:
     def _start(self, save: str | None) -> subprocess.Popen[bytes]:
         """`save` is the one file outside its scratch space that it may write."""
         self._scratch = tempfile.TemporaryDirectory(prefix="fxguard-", ignore_cleanup_errors=True)
-        command = [sys.executable, "-c", _START, self._scratch.name, save or "", *sys.path]
-        process = self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = self._process = start_worker(self._scratch.name, save or "")
         self._messages = queue.Queue()
         threading.Thread(target=_read, args=(process, self._messages), daemon=True).start()
         return process

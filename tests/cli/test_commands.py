@@ -54,7 +54,7 @@ def test_help_does_not_import_torch():
 
 
 def test_report_repairs_saves_and_keeps_prints_out_of_standard_output(tmp_path):
-    status, out, err = fxguard("report my_nets:normed -a width=6 -i 6 -b 1..8 -f json --save patched.pt")
+    status, out, err = fxguard("report my_nets:normed -a width=6 -i 6 -b 1..8 -f json --save patched.pt", is_fresh=True)
     report = Report.from_json(out)
     assert status == 0 and list(report.failing) == [1] and report.ok and "a print of" in err
     assert report.findings[0].location.file.endswith("my_nets.py")
@@ -78,10 +78,10 @@ def test_undecided_has_its_own_status():
 
 @pytest.mark.parametrize(
     ("how", "words"),
-    [("dies", "kills the interpreter (exit status 9) at batch 5"), ("hangs", "hangs (no result after 8 s) at batch 5")],
+    [("dies", "kills the interpreter (exit status 9) at batch 5"), ("hangs", "hangs (no result after 3 s) at batch 5")],
 )
 def test_a_model_that_hangs_or_dies_is_reported_with_the_size(how, words, tmp_path):
-    status, out, _ = fxguard(f"report my_nets.py:Awkward -a how={how} -i 4 -b 8 --timeout 8 --save p.pt")
+    status, out, _ = fxguard(f"report my_nets.py:Awkward -a how={how} -i 4 -b 8 --timeout 3 --save p.pt")
     assert status == 1 and words in out and len(list(tmp_path.iterdir())) == 2
 
 

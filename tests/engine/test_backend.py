@@ -33,7 +33,10 @@ def train(model, call, sizes):
     return results
 
 
-@pytest.mark.parametrize(("sizes", "options"), [((1, 4, 1), None), ((4, *[1] * 10, 3, 5, 6, 7, 8, 9, 10, 11, 1), FAST)])
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [pytest.param((1, 4, 1), None, marks=pytest.mark.slow), ((4, *[1] * 10, 3, 5, 6, 7, 8, 9, 10, 11, 1), FAST)],
+)
 def test_the_backend_trains_at_batch_one_as_transform_does(sizes, options):
     model = norm_net()
     patched, _ = fxguard.transform(copy.deepcopy(model), X, batch=2, device="cpu")
@@ -116,7 +119,7 @@ def test_a_stock_module_inside_ddp_is_compiled_for_this_backend_alone():
 @pytest.mark.parametrize(
     ("name", "sizes", "backend"),
     [
-        ("language_model", (4, 1), "inductor"),
+        pytest.param("language_model", (4, 1), "inductor", marks=pytest.mark.slow),
         ("pspnet", (1, 2, 3), "aot_eager"),
         ("dcn", (4, 117), "eager"),
         ("pooled_classifier", (1, 2, 3), "aot_eager"),
@@ -128,8 +131,8 @@ def test_a_stock_module_inside_ddp_is_compiled_for_this_backend_alone():
 def test_repairs_add_no_graph_break(name, sizes, backend):
     entry = models_zoo.load(name)
     options = {"batch": [1, *sizes], "device": "cpu", "mode": "train", **entry.options}
-    patched, _ = fxguard.transform(copy.deepcopy(entry.model), entry.example, **options)
     compiled = fxguard.compile(entry.model, entry.example, fullgraph=True, backend=backend, **options)
+    patched = copy.deepcopy(compiled._orig_mod)
     assert compiled.fxguard_report.ok
     with torch.set_grad_enabled(name != "dcn"):  # Dynamo cannot trace that kernel's own backward
         for size in sizes:

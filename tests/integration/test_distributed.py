@@ -7,10 +7,12 @@ from two_ranks import run_two_ranks
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_in_step_under_ddp_and_fsdp2(tmp_path):
     run_two_ranks(HERE / "ranks.py", lambda rank: [rank, tmp_path / "store"], tmp_path)
 
 
+@pytest.mark.slow
 def test_collectives_are_answered_as_the_ranks_would_or_leave_a_failure_undecided(tmp_path):
     run_two_ranks(HERE / "collectives.py", lambda rank: [rank, tmp_path / "store"], tmp_path)
 

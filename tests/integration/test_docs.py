@@ -9,15 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 import fxguard
-from fxguard.cli import editing, serving, supervisor
+from fxguard import models_zoo
 from fxguard.cli.main import main
 from fxguard.diagnose import registry
 from fxguard.diagnose.options import Options
 from fxguard.errors import describe
-from projects import needs_columns
+from projects import needs_columns, run
 from two_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
@@ -44,18 +43,10 @@ def assert_shows(shown, printed):
     assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
-def serve_here(worker, request):
-    """In place of `Worker.run`, which would import torch again for each command."""
-    if request.fix:
-        report, edits = editing.fix(request, lambda *_, **__: None)
-        return supervisor.Answer(report, edits=edits)
-    return supervisor.Answer(*serving.check(request, lambda *_, **__: None))
-
-
 def output_of(command, capsys):
     program, *words = shlex.split(command)
     if program == "fxguard":
-        return CliRunner().invoke(main, words).stdout
+        return run(shlex.join(words))[1]
     try:
         runpy.run_path(*words)
     except ValueError as error:
@@ -67,7 +58,6 @@ def output_of(command, capsys):
 
 @needs_columns
 def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
-    monkeypatch.setattr(supervisor.Worker, "run", serve_here)
     monkeypatch.syspath_prepend(project)
     net, train, transform = blocks(TUTORIAL, "python")
     Path("net.py").write_text(net)
@@ -108,6 +98,7 @@ def test_the_recipe_for_a_library_runs(title, tmp_path, monkeypatch):
     assert "trainer" in runpy.run_path(str(recipe(title, tmp_path)))
 
 
+@pytest.mark.slow
 def test_the_recipe_for_ddp_runs(tmp_path):
     run_two_ranks(recipe("DistributedDataParallel", tmp_path), lambda rank: [], tmp_path)
 
@@ -118,9 +109,9 @@ COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in b
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_commands_on_zoo_models_run(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    words = shlex.split(line, comments=True)[1:]
-    result = CliRunner().invoke(main, words)
-    assert result.exit_code == (words[0] == "check") and "FXG" in result.stdout
+    status, output, _ = run(line.removeprefix("fxguard "))
+    entry = models_zoo.load(re.search(r"zoo:(\w+)", line)[1])
+    assert status == line.startswith("fxguard check") and entry.code in output
 
 
 def test_the_rule_reference_is_current(capsys):
