@@ -7,6 +7,8 @@ import torch
 import fxguard
 import pretend_gpu
 from fxguard.cli import importing
+from fxguard.core.policy import Policy
+from fxguard.diagnose import job
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +31,12 @@ def project(tmp_path, monkeypatch):
     for name in ("_first_packages", "_left_behind", "_patched"):  # as in a new worker
         monkeypatch.setattr(importing, name, set())
     return tmp_path
+
+
+@pytest.fixture
+def use_policy(monkeypatch):
+    """Gives a function that changes these budgets of the default policy, for the rest of the test."""
+    return lambda **budgets: monkeypatch.setattr(job, "POLICY", Policy(**budgets))
 
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])

@@ -228,7 +228,7 @@ class Trace:
     valid_for: SizeSet = field(default_factory=SizeSet)  # of a symbolic run: the sizes that meet its guards
     thorough: bool = False  # it looked for compiled code, and kept its masks
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
-    skipped_backward: bool = False  # it left out all of its backward, or that of any trunk
+    skipped_backward: bool = False  # it left out its backward
     read_a_size: bool = False  # its Python code looked at more of an activation than its rank and type
     leaves: tuple[str, ...] = ()  # in a thorough run, names the state that it changed and a later step may depend on
     bytes: int = 0  # of the tensors that it made

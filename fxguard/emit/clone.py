@@ -20,7 +20,7 @@ from .hooks import cell_values, copy_function
 from .identity import AsOriginal, ModuleSearch
 from .patch import RepairedMethod
 from .plain import is_emitted, parametrized_as, plain_class, plain_state
-from .views import BufferView, InheritedHook, NormParameters
+from .views import BufferView, InheritedHook
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, deque)
@@ -106,10 +106,6 @@ class _Cloner:
         vars(result).update({key: self.remap(value) for key, value in state.items()})
         copy_slots(module, result, self.remap)
         private.forget_compiled_call(result)
-        if isinstance(module, private.BatchNormBase):
-            parameters, buffers = state[private.PARAMETERS], state[private.BUFFERS]
-            vars(result)[private.PARAMETERS] = NormParameters(result, parameters, buffers)
-            vars(result)[private.BUFFERS] = buffers
         return result
 
     def table(self, module: nn.Module, name: str, table: Any) -> Any:

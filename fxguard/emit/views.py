@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core import private
 from ..core.dict_view import DictView
@@ -50,40 +48,6 @@ def _is_an_update(old: Tensor | None, new: Tensor | None, setter: str) -> bool:
     if old.is_meta != new.is_meta:  # such a move replaces the parameters too, so it parts the two models
         return False
     return setter == private.CONVERSION or (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-
-
-class NormParameters(dict[str, Any]):
-    """The parameters of a patched BatchNorm. While they are the original's, so is its very table of buffers.
-
-    A network reads the buffers of dozens of these in each forward, and a `BufferView` would cost a small ResNet
-    0.5% of its time. Pruning, slimming and the other edits of such a layer all begin with a parameter.
-    """
-
-    def __init__(self, layer: nn.Module, parameters: dict[str, Any], buffers: dict[str, Tensor | None]) -> None:
-        super().__init__(parameters)
-        self.layer, self.original, self.shared_buffers = weakref.ref(layer), parameters, buffers
-
-    def __setitem__(self, name: str, parameter: Any) -> None:
-        dict.__setitem__(self, name, parameter)
-        self._choose_buffers()
-
-    def __delitem__(self, name: str) -> None:
-        dict.__delitem__(self, name)
-        self._choose_buffers()
-
-    def _choose_buffers(self) -> None:
-        layer = None if torch.compiler.is_compiling() else self.layer()
-        if layer is None:
-            return
-        state, shared = vars(layer), self.shared_buffers
-        is_same = self.keys() == self.original.keys() and all(self[name] is self.original[name] for name in self)
-        if not is_same and state[private.BUFFERS] is shared:
-            state[private.BUFFERS] = shared.copy()
-        elif is_same and state[private.BUFFERS].keys() == shared.keys():  # as after `functional_call`
-            state[private.BUFFERS] = shared
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.items())
 
 
 class InheritedHook:

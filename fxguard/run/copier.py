@@ -34,7 +34,7 @@ from ..emit.clone import slots_of
 from ..emit.hooks import cell_values, copy_function
 from ..emit.patch import RepairedMethod
 from ..emit.plain import plain_class, plain_state
-from ..emit.views import BufferView, NormParameters
+from ..emit.views import BufferView
 from . import channels
 from .data_items import copy_on_reading
 from .names import Names, is_cached_function, is_library_function, variable
@@ -190,7 +190,7 @@ class Copier:
                 self.names.notice_threads(value)
                 self.names.add_class(value)
             return value
-        if isinstance(value, (BufferView, NormParameters)):
+        if isinstance(value, BufferView):
             return self._mapping(value, dict)
         if isinstance(value, weakref.ref):
             return value if value() is None else self._weak_reference(value)

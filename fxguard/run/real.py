@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import nn
 
 from ..contract.listener import Listener
 from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace
-from ..core import contents, private, tree
+from ..core import contents, ops, private, tree
 from ..core.clock import Clock
 from ..core.tree import Inputs
 from ..repair import Site
@@ -22,7 +22,6 @@ from .program import Program, own_copy
 from .recorder import Recorder
 from .state import State
 from .stepper import without_figures
-from .trunk import NeedsWholeBackward, Trunk, has_tame_backward
 from .weights import Weights, is_plain
 
 #: The real arguments of a run's kernel calls.
@@ -38,13 +37,12 @@ def run_real(
     is_bad: Callable[[torch.Tensor], torch.Tensor] | None = None,
     noise: float = 0.0,
     clock: Clock | None = None,
-    seen: Collection[Site] = (),
 ) -> Trace:
     """With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks.
 
     A brief run skips a long backward that can show nothing which the backward at another size would not. `is_bad`
     marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
-    equal. With a `clock` it may raise OutOfTime. The backward stops at any trunk that the `seen` sites make up.
+    equal. With a `clock` it may raise OutOfTime.
     """
     if case.force and program.training:  # a checkpoint's recomputation must be forced too
         private.WATCHING_BACKWARD.require()
@@ -61,8 +59,6 @@ def run_real(
         recorder.is_bad, recorder.weights = is_bad, weights
         has_script = any(private.is_scripted(m) for m in model.modules())
         recorder.needs_data = has_script or not private.WATCHING_FUNCTIONS.works
-        if seen and not recorder.needs_data and not any(map(private.has_backward_hooks, model.modules())):
-            recorder.trunk = Trunk(seen)
         changes = State(model).watch(recorder) if samples is not None else None
         output, error = step.take_step(model, inputs, case, recorder)
         if error:
@@ -76,10 +72,6 @@ def run_real(
         digest = [_digest(t, program.policy.digest_values) for t in dense]
         return recorder.trace(non_finite=non_finite, stored_nans=stored_nans, digest=digest, leaves=leaves)
 
-    try:
-        return program.execute(case, record)
-    except NeedsWholeBackward:
-        seen = ()
     return program.execute(case, record)
 
 
@@ -125,7 +117,6 @@ def _in_recorded_order(node: Any) -> list[torch.Tensor]:
 class _RealRecorder(Recorder):
     brief = False
     noise = 0.0
-    trunk: Trunk | None = None
 
     def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__(program, model, case)
@@ -139,17 +130,10 @@ class _RealRecorder(Recorder):
             yield
 
     def _lose_sight(self) -> None:
-        """Code has been given tensors that may look at their sizes, or write to them, unrecorded."""
-        self.read_a_size, self.trunk = True, None
+        """Code has been given tensors that may look at their sizes unrecorded."""
+        self.read_a_size = True
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.trunk:
-            return self.trunk.follow(
-                call, _in_recorded_order((args, kwargs)), lambda: self._make(call, run, args, kwargs)
-            )
-        return self._make(call, run, args, kwargs)
-
-    def _make(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call, and note whether it writes to the model's state."""
         target: Any = kwargs.get("out", args[0] if args else None)
         state = self._state_under(target) if isinstance(target, torch.Tensor) else ""
@@ -174,15 +158,11 @@ class _RealRecorder(Recorder):
         with machine.own_code():
             self.drew_in_python = self.draws != _python_draws()
             is_long = self.bytes > self.policy.skipped_backward_bytes
-            self.skipped_backward = self.brief and is_long and all(map(has_tame_backward, self.calls))
+            self.skipped_backward = self.brief and is_long and all(map(_has_tame_backward, self.calls))
         if self.skipped_backward:
             return
         with self.profiling():
-            if self.trunk and self.trunk.is_intact:
-                self.skipped_backward = True
-                self.trunk.run_backward_up_to_it(output)
-            else:
-                step.backward(output)
+            step.backward(output)
 
 
 class _Untying(_RealRecorder):
@@ -197,6 +177,12 @@ class _Untying(_RealRecorder):
         # Each call draws the same, so a row that goes through a layer twice is still equal to itself.
         draws = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         return result * (1 + self.noise * draws).to(result)
+
+
+def _has_tame_backward(call: Call) -> bool:
+    """Whether the call's backward works wherever its forward does. In fp16 any gradient may overflow."""
+    is_half = any(value.dtype == torch.float16 for value in call.outputs)
+    return call.name in ops.TAME_BACKWARD and not call.is_kernel and not is_half
 
 
 def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:

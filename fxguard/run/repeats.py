@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import torch
 
 from ..contract.records import Case, Role, Trace
 from ..core.clock import Clock
-from ..repair import Site
 from .example import Example
 from .program import Program
 from .real import Samples, run_real
@@ -25,13 +22,12 @@ def run_fairly(
     clock: Clock | None,
     samples: Samples | None = None,
     brief: bool = False,
-    seen: Collection[Site] = (),
 ) -> Trace:
     """A real run. If its values go wrong, and do not once its repeated rows are made to differ, the latter counts.
 
     Equal rows are at distance zero, where a root has no gradient, and they leave a covariance singular.
     """
-    trace = run_real(program, case, samples=samples, brief=brief, clock=clock, seen=seen)
+    trace = run_real(program, case, samples=samples, brief=brief, clock=clock)
     if not program.example.repeats_rows(case) or not _fails_on_values(trace, reference):
         return trace
     is_singular = trace.error is not None and trace.error.error_type is torch.linalg.LinAlgError

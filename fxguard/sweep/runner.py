@@ -9,7 +9,7 @@ from ..contract.cover import Basis, Cover
 from ..contract.listener import Listener
 from ..contract.records import Case, Trace
 from ..core.clock import Clock
-from ..repair import Plan, Site
+from ..repair import Plan
 from ..run import symbolic
 from ..run.machine import NoEngine
 from ..run.program import Program
@@ -59,9 +59,8 @@ class Runner:
         if case not in self.real or (thorough and not self.real[case].thorough):
             samples: Samples | None = {} if thorough else None
             clock = self._clock_for(case) if timed else None
-            seen = self._seen_in_backward(case)
             try:
-                trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief, seen)
+                trace = self.real[case] = run_fairly(self.program, case, self.reference, clock, samples, brief)
             except NoEngine as error:
                 self.without_engine[case.size] = error.reason()
                 raise
@@ -69,17 +68,6 @@ class Runner:
             if samples:
                 self.samples[trace] = samples
         return self.cover(self.real[case])
-
-    def _seen_in_backward(self, case: Case) -> set[Site]:
-        """The sites whose backward this case may leave out, if they are tame. It is worth that in a long run alone."""
-        reference, is_on_cpu = self.reference, self.program.device.type == "cpu"  # a GPU's kernels have size limits
-        if reference is None or not reference.training or not reference.reads or not is_on_cpu:
-            return set()
-        if reference.error or reference.non_finite or reference.skipped_backward or reference.extension:
-            return set()
-        if case.size == 1 or case.samples or case.before or reference.bytes <= self.policy.skipped_backward_bytes:
-            return set()
-        return {call.site for call in reference.calls}
 
     def run_without_data(self, size: int) -> Cover:
         if size not in self.concrete:

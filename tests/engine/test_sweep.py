@@ -185,3 +185,10 @@ def test_uninitialised_memory_is_not_blamed_for_a_nan():
     finally:
         torch.use_deterministic_algorithms(False)
     assert [".log()" in finding.location.text() for finding in report.findings] == [True]
+
+
+def test_a_model_that_takes_a_list_is_decided_however_large_its_samples(use_policy):
+    use_policy(probe_limits=((0, 257),))
+    model = Net(lambda m, images: [m.fc(image) for image in images])
+    report = fxguard.check(model, ([torch.randn(3, 4), torch.randn(5, 4)],), mode="train", device="cpu")
+    assert report.ok and report.inferred.first == 4

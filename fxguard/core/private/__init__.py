@@ -4,7 +4,7 @@ A name that a new torch may drop or change belongs to a `Feature`. Where a featu
 it, and the report says so. `tests/torch_api/` holds the behaviour that each is relied on for.
 """
 
-from .autograd import WATCHING_BACKWARD, gradients_at, run_backward
+from .autograd import WATCHING_BACKWARD, run_backward
 from .dynamo import (
     BACKEND_FEATURES,
     LEAVING_TRACING,

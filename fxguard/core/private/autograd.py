@@ -13,7 +13,7 @@ from .features import Feature
 def _gives_gradients() -> bool:
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.ones(1, device="cpu", requires_grad=True)
-        (gradient,) = gradients_at([x * 3], [torch.ones_like(x)], [torch.autograd.graph.get_gradient_edge(x)])
+        (gradient,) = _run_engine([x * 3], [torch.ones_like(x)], [torch.autograd.graph.get_gradient_edge(x)], False)
         run_backward([x * 2], [torch.ones_like(x)])
         return x.grad is not None and (gradient.item(), x.grad.item()) == (3, 2)
 
@@ -31,13 +31,6 @@ def run_backward(outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Ten
         _run_engine(outputs, cotangents, (), accumulates=True)
     else:
         torch.autograd.backward(outputs, cotangents)
-
-
-def gradients_at(outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor], edges: Sequence[Any]) -> Any:
-    """`torch.autograd.grad`, for the same reason. An edge that no gradient reaches gives None."""
-    if WATCHING_BACKWARD.works:
-        return _run_engine(outputs, cotangents, edges, accumulates=False)
-    return torch.autograd.grad(outputs, edges, cotangents, allow_unused=True)
 
 
 def _run_engine(outputs: Sequence[Any], cotangents: Sequence[Any], edges: Sequence[Any], accumulates: bool) -> Any:
