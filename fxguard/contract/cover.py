@@ -61,14 +61,6 @@ class Cover:
     shapes: Mapping[Value, tuple[int, ...]] = field(default_factory=dict, repr=False)  # with inferred formulas
     grid: Grid | None = field(default=None, repr=False)  # if there is one, every set of sizes holds its points
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """The trace's other fields can be read here too."""
-            if name not in Trace.__dataclass_fields__:
-                raise AttributeError(f"a run has no attribute {name!r}")
-            return getattr(self.trace, name)
-
     @property
     def case(self) -> Case:
         return self.trace.case

@@ -139,7 +139,6 @@ class Call:
     overwrites: str = ""  # in a real run, the state whose memory it wrote to: "buffer start"
     non_finite: bool = False  # set only in a run that watches values
     autocast: torch.dtype | None = None  # the type that autocast was casting to, on the device of its first tensor
-    sample = None  # outside rules may read this; a kernel's real arguments are in `Kernel.sample`
 
     @property
     def key(self) -> CallKey:
@@ -233,7 +232,6 @@ class Trace:
     leaves: tuple[str, ...] = ()  # in a thorough run, names the state that it changed and a later step may depend on
     bytes: int = 0  # of the tensors that it made
     cost: float = 0.0  # see Policy
-    seconds: float = 0.0  # for information; nothing may be decided by it
 
     @property
     def size(self) -> int:

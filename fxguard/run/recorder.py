@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -104,7 +103,6 @@ class Recorder(TorchFunctionMode, Watcher):
         self._counts = Counter[Any]()
         self._inside: Call | None = None
         self._failed: tuple[int, Call] | None = None
-        self._start = time.perf_counter()
 
     def trace(self, **fields: Any) -> Trace:
         cost = self.policy.fake_cost(len(self.calls))
@@ -116,7 +114,7 @@ class Recorder(TorchFunctionMode, Watcher):
             namespaces=list(self.locator.namespaces.values()),
             thorough=self.samples is not None, drew_in_python=self.drew_in_python,
             skipped_backward=self.skipped_backward, read_a_size=self.read_a_size, bytes=self.bytes, cost=cost,
-            seconds=time.perf_counter() - self._start, **fields,
+            **fields,
         )  # fmt: skip
 
     @contextlib.contextmanager

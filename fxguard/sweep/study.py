@@ -38,7 +38,7 @@ def open_studies(sweeps: Sequence[Sweep], grids: Sequence[GridSweep], batches: B
     for sweep, grid in itertools.zip_longest(sweeps, grids):
         program = sweep.runner.program
         setting = program.module(""), program.example, program.training, program.device.type, target, batches
-        engine = sweep, program.clock, program.clock.left
+        engine = sweep, program.clock
         across = None
         if grid is not None:
             across = _GridStudy(
@@ -60,14 +60,10 @@ class _SweepStudy(Study):
 
     sweep: Sweep
     clock: Clock
-    seconds: float  # that the clock began with; outside rules may read this, `runner` and `spare_time`
 
     @property
     def runner(self) -> Runner:
         return self.sweep.runner
-
-    def spare_time(self) -> Clock:
-        return Clock(self.clock.left)
 
     def module(self, path: str) -> nn.Module:
         return self.runner.program.module(path)

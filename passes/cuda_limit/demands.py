@@ -174,6 +174,4 @@ def _cdist(given: Given) -> list[Demand]:
     if p != 0:  # whose gradient is zero, and needs no kernel
         found.append(Demand("cdist-backward-distances", q.DISTANCES, backward=True))
         found.append(Demand("cdist-backward-batched", q.EARLIER_DIFFERENCES, backward=True))
-    if p == 1:  # the table has these two only if the caller set them
-        found += [Demand("cdist", q.ROWS), Demand("cdist-backward", q.ROWS, backward=True)]
     return found

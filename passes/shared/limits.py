@@ -12,7 +12,7 @@ from typing import Any
 
 from fxguard.rules import Rule, SizeSet, Study, UsageError
 
-# Older settings count cdist's rows. Each such name, with the entry that counts distances and its own default number.
+# Older files from `fxguard probe` count cdist's rows. Each such name, with the entry that counts distances and its own default number.
 _CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}
 # Those numbers are of rows against this many others, which is the one shape that older probes tried.
 _CDIST_COLUMNS = 2048
@@ -42,12 +42,11 @@ def table(own: str | Path | Mapping[str, Any] | None = None) -> dict[str, Limit]
         basis = "measured"
     else:
         numbers, basis, source = own, "caller", "set by the caller"
-    _validate(numbers, limits)
+    _validate(numbers, [*limits, *_CDIST_IN_ROWS] if basis == "measured" else list(limits))
     for name, most in numbers.items():
         if name not in _CDIST_IN_ROWS:
             _change(limits, name, most, basis, source)
-    _migrate_cdist(limits, numbers, basis, source)
-    _migrate_grid_sample(limits, numbers, basis)
+    _migrate_cdist(limits, numbers, source)
     return limits
 
 
@@ -72,14 +71,13 @@ def _read(path: str | Path) -> tuple[Any, str]:
         ) from error
 
 
-def _validate(numbers: Any, limits: dict[str, Limit]) -> None:
+def _validate(numbers: Any, names: list[str]) -> None:
     if not isinstance(numbers, Mapping):
         raise UsageError(f"limits must be a file from `fxguard probe` or a mapping, got {numbers!r}")
     for name, most in numbers.items():
-        known = name in limits or name in _CDIST_IN_ROWS
-        if not known or not (most is None or (type(most) is int and most > 0)):
+        if name not in names or not (most is None or (type(most) is int and most > 0)):
             raise UsageError(
-                f"bad limit {name!r}: {most!r}: give a positive number or None for any of {', '.join(limits)}"
+                f"bad limit {name!r}: {most!r}: give a positive number or None for any of {', '.join(names)}"
             )
 
 
@@ -90,7 +88,8 @@ def _change(limits: dict[str, Limit], name: str, most: int | None, basis: str, s
         limits[name] = replace(limits[name], most=most, basis=basis, source=source)
 
 
-def _migrate_cdist(limits: dict[str, Limit], numbers: Mapping[str, Any], basis: str, source: str) -> None:
+def _migrate_cdist(limits: dict[str, Limit], numbers: Mapping[str, Any], source: str) -> None:
+    """Turn the rows that an older probe has measured into distances."""
     for old_name, (name, old_default) in _CDIST_IN_ROWS.items():
         rows = numbers.get(old_name, old_default)
         # An older probe writes the default when it finds the limit still there, so that number says nothing new.
@@ -99,17 +98,7 @@ def _migrate_cdist(limits: dict[str, Limit], numbers: Mapping[str, Any], basis: 
         if rows is None:
             del limits[name]
             continue
-        if basis == "caller":  # who may have found the number against far fewer columns, so it still caps the rows
-            limits[old_name] = replace(limits[name], most=rows, of="rows", basis=basis, source=source)
-        _change(limits, name, rows * _CDIST_COLUMNS, basis, f"{source}: {rows:,} rows against {_CDIST_COLUMNS:,}")
-
-
-def _migrate_grid_sample(limits: dict[str, Limit], numbers: Mapping[str, Any], basis: str) -> None:
-    """Older settings have one name for every grid. A lower number needs no help, as "grid-sample" covers them all."""
-    lifted = "grid-sample" in numbers and numbers["grid-sample"] is None
-    # A caller who lifts it means every grid. An older probe tried only 3x3, and so says nothing of larger ones.
-    if lifted and basis == "caller" and "grid-sample-large" not in numbers:
-        del limits["grid-sample-large"]
+        _change(limits, name, rows * _CDIST_COLUMNS, "measured", f"{source}: {rows:,} rows against {_CDIST_COLUMNS:,}")
 
 
 @dataclass(frozen=True)

@@ -64,27 +64,29 @@ def test_a_finding_says_when_its_limit_was_not_measured():
 
 
 def test_an_older_probe_that_confirmed_everything_changes_nothing(written):
-    assert numbers(written(FIRST_PROBE)) == numbers(FIRST_PROBE) == numbers()
+    assert numbers(written(FIRST_PROBE)) == numbers()
 
 
 @pytest.mark.parametrize(("name", "mode"), [("cdist", "eval"), ("cdist-backward", "train")])
 def test_older_numbers_for_cdist_are_rows_against_2048(name, mode, written):
-    for table in (written({name: 1000}), {name: 1000}):
-        assert [first_failure(against(n), table, mode) for n in (2048, 4096)] == [1001, 501]
-    assert first_failure(against(1024), written({name: 1000}), mode) == 2001
-    assert first_failure(against(1024), {name: 1000}, mode) == 1001  # a caller's number still caps the rows
+    table = written({name: 1000})
+    assert [first_failure(against(n), table, mode) for n in (1024, 2048, 4096)] == [2001, 1001, 501]
 
 
-def test_older_names_still_lift_a_limit(written):
+def test_an_older_probe_still_lifts_a_limit(written):
     assert not first_failure(against(2048), written({"cdist": None}))
-    assert not first_failure(against(2048), {"cdist": None, "cdist-backward": None}, "train")
-    assert numbers({"cdist": None, "cdist-distances": 7})["cdist-distances"] == 7
+    assert numbers(written({"cdist": None, "cdist-distances": 7}))["cdist-distances"] == 7
 
 
-def test_the_older_name_for_grid_sample_reaches_large_grids(written):
+@pytest.mark.parametrize("name", ["cdist", "cdist-backward"])
+def test_a_mapping_with_an_older_name_is_told_the_new_ones(name):
+    with pytest.raises(fxguard.UsageError, match=f"bad limit '{name}'.* {name}-distances"):
+        numbers({name: 1000})
+
+
+def test_the_limit_of_small_grids_caps_large_ones_and_does_not_lift_them(written):
     assert first_failure(large_grid, written({"grid-sample": 1000})) == 1001
-    assert first_failure(large_grid, written({"grid-sample": None})) == 65_536  # it tried only 3x3
-    assert not first_failure(large_grid, {"grid-sample": None})
+    assert first_failure(large_grid, {"grid-sample": None}) == 65_536
 
 
 def saved(op, most, of):
