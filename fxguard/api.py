@@ -11,15 +11,15 @@ from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from .core import private
-from .diagnose.job import prepare
-from .diagnose.options import Options
 from .emit.emit import emit_in_place
+from .engine.engine import check_job, transform_job, unchecked
+from .engine.options import Options
+from .engine.prepare import prepare
 from .errors import UsageTypeError
+from .isolate.sandbox import isolated
 from .report import words
 from .report.model import undecided_anywhere
 from .report.report import Report
-from .run.sandbox import isolated
-from .work import check_job, transform_job, unchecked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -19,10 +19,10 @@ from .diagnose import registry
 from .emit.rewrite import rewrite_call
 from .emit.states import Need, states_for
 from .errors import UsageError, describe
+from .inputs.placement import is_nvidias
+from .record.locate import caller
 from .report.model import Finding, Undecided
 from .report.report import Report
-from .run.locate import caller
-from .run.placement import is_nvidias
 from .sizes import LARGEST, SizeSet, union
 
 _OWN_OPTIONS = ("backend", "target", "select", "ignore", "rules", "settings")

@@ -79,13 +79,16 @@ class CallName:
 
 
 @dataclass(frozen=True)
-class Step:
+class CallStep:
     """One call made by one function. `call` is None for anything else, such as an index or a `raise`."""
 
     home: str  # the Python module that defines the function
     function: str
     call: CallName | None
     line: int = 0  # set only where there is no call to name
+
+
+Step = CallStep  # its name in saved models
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Site:
 
     module: str
     method: str | None = "forward"
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CallStep, ...] = ()
 
     @property
     def repairable(self) -> bool:

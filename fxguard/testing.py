@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .api import check
-from .diagnose.options import Options
+from .engine.options import Options
 from .report.report import Report
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ class CarriedState(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for failure in study.later_failures:
-            names = failure.run.trace.leaves
+            names = failure.run.trace.changed_state
             listed = ", ".join([*names[:_MOST_NAMES], "…"] if len(names) > _MOST_NAMES else names)
             message, suggestion = _account(failure, study)
             detail = f"steps change {listed or 'their own number'}"
@@ -48,13 +48,13 @@ def _round_the_end(written: Written) -> Written:
 
 
 def _account(failure: Failure, study: Study) -> tuple[str, str]:
-    state = " and ".join(failure.run.trace.leaves[:_MOST_NAMES]) or "it"
+    state = " and ".join(failure.run.trace.changed_state[:_MOST_NAMES]) or "it"
     if failure.in_backward and failure.kind is Kind.RAISES:
         return "Backward reaches into an earlier step", f"detach what is kept for the next step in {state}"
     case = failure.run.case
     is_new_code = all(call.location != failure.location for call in study.example.calls)
     is_kept = any(value.role in (Role.ATTRIBUTE, Role.BUFFER) for value in failure.operands)
-    if not failure.run.trace.leaves or ((is_new_code or failure.kind is Kind.NON_FINITE) and not is_kept):
+    if not failure.run.trace.changed_state or ((is_new_code or failure.kind is Kind.NON_FINITE) and not is_kept):
         return "Code that waits for a later step fails", "make that line take this size"
     if failure.call is not None and failure.call.name in ("__setitem__", "copy_", "index_copy_", "narrow"):
         suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"

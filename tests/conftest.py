@@ -8,7 +8,7 @@ import fxguard
 import pretend_gpu
 from fxguard.cli import importing
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 
 
 @pytest.fixture(autouse=True)

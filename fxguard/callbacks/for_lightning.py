@@ -9,9 +9,9 @@ import math
 import sys
 from typing import Any
 
-from ..diagnose.job import Length
-from ..run.lightning import LightningStep, has_own
-from ..run.quiet_trainer import PACKAGES
+from ..engine.prepare import Length
+from ..steps.lightning import LightningStep, has_own
+from ..steps.quiet_trainer import PACKAGES
 from .guard import Guard, Task
 
 #: For each stage but training: the trainer's word for it, and the name of its loader.

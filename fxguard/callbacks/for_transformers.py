@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from ..core.code import is_users_module
-from ..diagnose.job import Length
+from ..engine.prepare import Length
 from ..errors import UsageError
-from ..run import sandbox
-from ..run.names import usage_of
-from ..run.placement import Move
-from ..run.stepper import Caller, TrainersStep
+from ..isolate import sandbox
+from ..isolate.names import usage_of
+from ..steps.moves import Move
+from ..steps.stepper import Caller, TrainersStep
 from .guard import Guard, Task
 
 try:

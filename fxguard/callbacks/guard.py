@@ -12,19 +12,19 @@ from torch import nn
 
 from ..core import private
 from ..core.code import is_users_module
-from ..diagnose.job import Length, prepare
-from ..diagnose.options import Options, validate
 from ..emit.emit import emit_in_place
+from ..engine.engine import check_job, transform_job
+from ..engine.options import Options, validate
+from ..engine.prepare import Length, prepare
 from ..errors import UsageError, UsageTypeError, describe
-from ..loader.order import is_loader
+from ..inputs.loader.order import is_loader
+from ..isolate.collectives import is_distributed
+from ..isolate.sandbox import isolated
 from ..repair import Plan
 from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
-from ..run.collectives import is_distributed
-from ..run.sandbox import isolated
-from ..run.stepper import Step
-from ..work import check_job, transform_job
+from ..steps.stepper import Step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

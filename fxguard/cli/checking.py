@@ -20,7 +20,7 @@ from ..report.report import Report
 from ..report.suffixes import SUFFIXES
 from . import console
 from .supervisor import Worker, WorkerError
-from .targets import Command, Target
+from .targets import Command, ModelTarget
 
 #: The first outcome that any model has gives the status.
 _STATUSES = {
@@ -55,7 +55,7 @@ def status_of(*entries: Entry) -> int:
     return next(status for outcome, status in _STATUSES.items() if outcome in outcomes)
 
 
-def _run_one(target: Target, values: dict[str, Any], excused: set[str]) -> int:
+def _run_one(target: ModelTarget, values: dict[str, Any], excused: set[str]) -> int:
     request, save = target.request, values.get("save")
     with contextlib.suppress(console.Abandon), contextlib.ExitStack() as files:
         if save:  # the worker fills a hidden file, which takes the real name only once it is whole
@@ -72,7 +72,7 @@ def _run_one(target: Target, values: dict[str, Any], excused: set[str]) -> int:
     return status
 
 
-def _run_several(targets: Sequence[Target], values: dict[str, Any], excused: set[str]) -> int:
+def _run_several(targets: Sequence[ModelTarget], values: dict[str, Any], excused: set[str]) -> int:
     if values.get("save"):
         raise UsageError("--save writes one model: name just that one")
     entries = []
@@ -106,7 +106,7 @@ def _without_mention_of(acceptances: set[str], report: Report) -> Report:
     return replace(report, unmatched=tuple(each for each in report.unmatched if each not in acceptances))
 
 
-def _require_usable_paths(values: dict[str, Any], targets: Sequence[Target]) -> None:
+def _require_usable_paths(values: dict[str, Any], targets: Sequence[ModelTarget]) -> None:
     written = [*dict.fromkeys(path for path in values["outputs"] if path != "-"), *filter(None, [values.get("save")])]
     for path in written:
         console.require_writable(path)

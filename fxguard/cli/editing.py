@@ -12,15 +12,15 @@ from torch import nn
 
 from ..core.project import repository_root
 from ..diagnose import findings
-from ..diagnose.job import prepare
 from ..diagnose.rounds import Diagnosis, diagnose
+from ..engine.prepare import prepare
 from ..errors import UsageError, describe
+from ..isolate import machine
+from ..isolate.sandbox import isolated
 from ..report import diff, words
 from ..report.diff import Revision
 from ..report.model import Finding
 from ..report.report import Report
-from ..run import machine
-from ..run.sandbox import isolated
 from ..sizes import SizeSet, union
 from ..source.callers import Observed, names_around, unrun_caller
 from ..source.project_files import Project

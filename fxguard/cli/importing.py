@@ -25,8 +25,8 @@ from ..core.code import is_users_file, raised_at
 from ..core.location import Location
 from ..emit.imports import Imports, import_as
 from ..errors import UsageError, describe
-from ..run import settings
-from ..run.locate import caller
+from ..isolate import settings
+from ..record.locate import caller
 from ..source import syntax
 
 _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is a training loop

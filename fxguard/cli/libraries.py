@@ -13,7 +13,7 @@ from torch import nn
 
 from ..core import tree
 from ..errors import UsageError, describe
-from ..run import settings
+from ..isolate import settings
 
 #: What each name that people give an axis stands for among a model's own. The first that the model has counts.
 _MEANINGS = {
@@ -30,13 +30,13 @@ _SPECIAL_TOKENS = 3  # the lowest ids usually pad, start or end a text
 _CLIP_LENGTH = 16000  # a second of speech
 
 
-class Built(NamedTuple):
+class LibraryModel(NamedTuple):
     model: nn.Module
     example: Callable[[int], Any] | None = None
     dims: Mapping[Any, str] = {}  # for each of the example's inputs that has other axes
 
 
-def dims_for(built: Built, names: Iterable[str], reference: str) -> dict[Any, str]:
+def dims_for(built: LibraryModel, names: Iterable[str], reference: str) -> dict[Any, str]:
     """The model's own patterns, with the user's names for the axes that are to vary."""
     own = dict.fromkeys(word for pattern in built.dims.values() for word in pattern.split())
     own = {word: None for word in own if word not in ("batch", "_")}
@@ -80,7 +80,7 @@ def _check_name(library: str, name: str, known: Sequence[str]) -> None:
         raise UsageError(f"{library} has no model {name!r}" + (f"; did you mean {' or '.join(near)}?" if near else ""))
 
 
-def _torchvision(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
+def _torchvision(name: str, args: list[Any], kwargs: dict[str, Any]) -> LibraryModel:
     models = require("torchvision.models")
     _check_name("torchvision", name.lower(), models.list_models())
     builder = models.get_model_builder(name)
@@ -93,12 +93,12 @@ def _torchvision(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
         def samples(size: int) -> Any:
             return [torch.rand(3, 224, 224) for _ in range(size)], [_target(model) for _ in range(size)]
 
-        return Built(model, samples, {0: "_ height width"})
+        return LibraryModel(model, samples, {0: "_ height width"})
     if ".optical_flow." in family:
-        return Built(model, lambda size: tuple(torch.rand(2, size, 3, 128, 128)), {0: _IMAGES, 1: _IMAGES})
+        return LibraryModel(model, lambda size: tuple(torch.rand(2, size, 3, 128, 128)), {0: _IMAGES, 1: _IMAGES})
     if ".video." in family:
-        return Built(model, lambda size: torch.rand(size, 3, 16, crop, crop), {0: "batch _ frames height width"})
-    return Built(model, lambda size: torch.rand(size, 3, crop, crop), {0: _IMAGES})
+        return LibraryModel(model, lambda size: torch.rand(size, 3, 16, crop, crop), {0: "batch _ frames height width"})
+    return LibraryModel(model, lambda size: torch.rand(size, 3, crop, crop), {0: _IMAGES})
 
 
 def _target(detector: nn.Module) -> dict[str, torch.Tensor]:
@@ -111,16 +111,16 @@ def _target(detector: nn.Module) -> dict[str, torch.Tensor]:
     return target
 
 
-def _timm(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
+def _timm(name: str, args: list[Any], kwargs: dict[str, Any]) -> LibraryModel:
     timm = require("timm")
     _check_name("timm", name.split(".")[0], timm.list_models())
     model = timm.create_model(name, *args, **kwargs)
     channels, *image = model.pretrained_cfg["input_size"]
     image = [kwargs["img_size"]] * 2 if type(kwargs.get("img_size")) is int else kwargs.get("img_size", image)
-    return Built(model, lambda size: torch.rand(size, kwargs.get("in_chans", channels), *image), {0: _IMAGES})
+    return LibraryModel(model, lambda size: torch.rand(size, kwargs.get("in_chans", channels), *image), {0: _IMAGES})
 
 
-def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
+def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> LibraryModel:
     transformers = require("transformers")
     try:
         config = transformers.AutoConfig.from_pretrained(name, *args, trust_remote_code=False, **kwargs)
@@ -143,7 +143,7 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
     if hasattr(config, "text_config") and hasattr(model, "text_model"):
         names = ["input_ids", "pixel_values"]
     if not all(n in shapes or n.endswith("input_ids") for n in names):
-        return Built(model)
+        return LibraryModel(model)
     words = min(getattr(config, "vocab_size", _MOST_WORDS), _MOST_WORDS)
 
     def tokens(size: int) -> torch.Tensor:
@@ -153,7 +153,7 @@ def _transformers(name: str, args: list[Any], kwargs: dict[str, Any]) -> Built:
         return {n: torch.rand(size, *shapes[n]()).to(model.dtype) if n in shapes else tokens(size) for n in names}
 
     patterns = {"pixel_values": _IMAGES, "input_features": "batch _ length", "decoder_input_ids": "batch _"}
-    return Built(model, example, {name: patterns.get(name, "batch length") for name in names})
+    return LibraryModel(model, example, {name: patterns.get(name, "batch length") for name in names})
 
 
 def _dtype_in(config: Any) -> torch.dtype:

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..core.code import is_users_frame
-from ..run.locate import profiled
+from ..record.locate import profiled
 from ..source.callers import CallEnd, Observed
 from .sources import Loaded
 

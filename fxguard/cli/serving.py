@@ -15,12 +15,12 @@ from .. import api, confine
 from ..confine import kernel
 from ..core import private
 from ..core.code import is_users_file
-from ..diagnose.options import validate
 from ..emit.imports import AfterImports
+from ..engine.options import validate
 from ..errors import ExampleRejected, UsageError, describe
+from ..isolate import machine
+from ..record.locate import blaming, definition
 from ..report.report import Report
-from ..run import machine
-from ..run.locate import blaming, definition
 from . import importing, sources
 from .request import Request, Send
 from .sources import Loaded

@@ -15,12 +15,12 @@ from torch import nn
 
 from ..core.location import Location
 from ..diagnose import registry
-from ..diagnose.options import validate
-from ..diagnose.stretching import likely_lengths, takes_lengths
+from ..engine.options import validate
 from ..errors import UsageError
-from ..loader.order import is_loader
-from ..run import settings
-from ..run.locate import definition
+from ..inputs.loader.order import is_loader
+from ..inputs.other_axes import likely_lengths, takes_lengths
+from ..isolate import settings
+from ..record.locate import definition
 from . import importing, libraries, weights
 from .importing import attribute, with_place
 from .notation import InputSpec
@@ -76,7 +76,7 @@ def load(request: Request) -> Loaded:
     return loaded
 
 
-def _from_library(request: Request, built: libraries.Built) -> Loaded:
+def _from_library(request: Request, built: libraries.LibraryModel) -> Loaded:
     loaded = Loaded(built.model, built.example)
     if built.example and not (request.inputs or request.loader):
         loaded.notes.append(

@@ -24,7 +24,7 @@ _NO_MODELS = (
 )
 
 
-class Target(NamedTuple):
+class ModelTarget(NamedTuple):
     name: str  # in the summary
     request: Request
     section: Section
@@ -43,7 +43,7 @@ class Command:
         #: For what is no one model's, such as the outputs.
         self.values = self._layered(Section(), Path.cwd(), self.typed)
 
-    def targets(self, names: Sequence[str], repair: bool) -> list[Target]:
+    def targets(self, names: Sequence[str], repair: bool) -> list[ModelTarget]:
         """With no names, every listed model. A name that is listed takes its flags from there."""
         if not names and not self.config.models:
             raise UsageError(_NO_MODELS)
@@ -52,7 +52,7 @@ class Command:
         ]
         return [self._target(section, repair, self.typed) for section in sections or self.config.models]
 
-    def beside(self, target: Target) -> list[Target]:
+    def beside(self, target: ModelTarget) -> list[ModelTarget]:
         """The other listed models, each with its own flags."""
         others = [section for section in self.config.models if section is not target.section]
         return [self._target(section, False, {}) for section in others]
@@ -61,7 +61,7 @@ class Command:
         wanted = _identity(name, Path.cwd())
         return [section for section in self.config.models if _identity(section.model, self.config.folder) == wanted]
 
-    def _target(self, section: Section, repair: bool, typed: dict[str, Any]) -> Target:
+    def _target(self, section: Section, repair: bool, typed: dict[str, Any]) -> ModelTarget:
         folder = self.config.folder if section.location else Path.cwd()
         name = self._name(section)
         try:
@@ -73,7 +73,7 @@ class Command:
         accept = [*(replace(each, model=name) for each in section.accept), *self.config.defaults.accept]
         roots = (str(self.config.folder),) if self.config.file else ()
         request = replace(request, options={**request.options, "accept": accept}, folder=str(folder), roots=roots)
-        return Target(name, request, section)
+        return ModelTarget(name, request, section)
 
     def _name(self, section: Section) -> str:
         twins = [other for other in self.config.models if other.model == section.model]

@@ -32,7 +32,7 @@ def main(scratch: str, save: str) -> None:
         print(json.dumps({"kind": kind, **fields}), file=channel, flush=True)
 
     progress = logging.getLogger("fxguard.progress")
-    progress.addHandler(_Progress(send))
+    progress.addHandler(_ProgressSender(send))
     progress.setLevel(logging.DEBUG)
     progress.propagate = False
     with contextlib.suppress(EOFError, KeyboardInterrupt):
@@ -59,7 +59,7 @@ def _guard_files(scratch: str, save: str) -> None:
         kernel.take_over_process(scratch, [save] if save else [])
 
 
-class _Progress(logging.Handler):
+class _ProgressSender(logging.Handler):
     def __init__(self, send: Send) -> None:
         super().__init__()
         self.send = send

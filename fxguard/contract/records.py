@@ -229,7 +229,9 @@ class Trace:
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
     skipped_backward: bool = False  # it left out its backward
     read_a_size: bool = False  # its Python code looked at more of an activation than its rank and type
-    leaves: tuple[str, ...] = ()  # in a thorough run, names the state that it changed and a later step may depend on
+    changed_state: tuple[
+        str, ...
+    ] = ()  # in a thorough run, names the state that it changed and a later step may depend on
     bytes: int = 0  # of the tensors that it made
     cost: float = 0.0  # see Policy
 

@@ -23,7 +23,7 @@ from .listener import Listener
 from .records import At, Call, Case, Value
 
 
-class Layout(Protocol):
+class ExampleInputs(Protocol):
     """The example's inputs, and where their samples lie."""
 
     @property
@@ -50,7 +50,7 @@ class Study(abc.ABC):
     """
 
     model: nn.Module  # the caller's, to look at and never to run
-    inputs: Layout
+    inputs: ExampleInputs
     training: bool
     device: str  # where the runs are: "cpu" or "cuda"
     target: str  # whose kernel limits count

@@ -52,8 +52,8 @@ class Policy:
     largest_size_cost: int = 20_000  # sums that overflow show at the largest size first
 
     # The calls that can fail on their values, replayed without the rest of the model.
-    excerpt_cost: int = 4000  # for one size
-    excerpt_every_size_cost: int = 10_000  # for lookups, where a replay may be a proof
+    replay_cost: int = 4000  # for one size
+    replay_every_size_cost: int = 10_000  # for lookups, where a replay may be a proof
 
     # Size-by-size runs of the model.
     shown_at: int = 65  # code works in blocks of up to 64 rows, so a pattern must be seen past that to be extended
@@ -85,7 +85,7 @@ class Policy:
     formula_work_in_all: int = 500  # past this, the classes that are left are quicker to probe
     spots_on_an_axis: int = 4  # the smallest sizes of a region, which run for real if that is cheap
     most_batch_classes: int = 4  # batch sizes at which the lines of the other axes are probed
-    excerpt_every_point_cost: int = 4000  # for one class
+    replay_every_point_cost: int = 4000  # for one class
     most_loader_axes: int = 3
 
     # A kernel that is probed alone.
@@ -139,7 +139,7 @@ class Policy:
     epoch_patience: int = 20_000  # and in an epoch
     sequence_probe_cost: int = 20_000
     sequence_every_size_cost: int = 150_000
-    replay_cost: int = 200_000  # of taking every step of a sequence that leaps have found
+    sequence_rerun_cost: int = 200_000  # of taking every step of a sequence that leaps have found
 
     # Rules.
     twin_runs: tuple[int, int] = (18, 6)  # the first and last runs, in which the same call is looked up

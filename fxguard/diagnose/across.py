@@ -11,24 +11,24 @@ from ..contract.records import Case, Kind
 from ..contract.study import Study
 from ..sizes import SizeSet, union
 from ..sweep.grid.sweep import GridSweep
-from .claims import Claim, Hearing, hear
+from .claims import Claim, RuleResults, apply_rules
 from .space import Space
 
 Reasons = tuple[tuple[SizeSet, str], ...]
 
 
-def hear_across(
-    line: Hearing,
+def apply_rules_to_grid(
+    line: RuleResults,
     rules: Sequence[Rule],
     open_studies: Callable[[], list[Study]],
     grids: Sequence[GridSweep],
     space: Space,
-) -> tuple[Hearing, Reasons]:
-    """Gives the hearing with the grid's claims and every claim's points, and the requested points that are undecided.
+) -> tuple[RuleResults, Reasons]:
+    """Gives the results with the grid's claims and every claim's points, and the requested points that are undecided.
 
     The grid's claims come first, so that of two repairs for one site, the one that knows every axis is made.
     """
-    heard = hear(
+    heard = apply_rules(
         [rule for rule in rules if rule.any_axis], lambda: [s.across for s in open_studies() if s.across], space
     )
     of_grid = [part for claim in heard.claims for part in _as_on_the_line(claim, line.claims, space)]
@@ -37,7 +37,7 @@ def hear_across(
     undecided = [(space.at_any_length(space.batches.containing(sizes)), why) for sizes, why in line.undecided]
     undecided += [(space.containing(points), why) for points, why in heard.undecided]
     errors, unchecked = (*line.errors, *heard.errors), (*line.unchecked, *heard.unchecked)
-    return Hearing((*of_grid, *of_line), line.undecided, errors, unchecked), tuple(undecided)
+    return RuleResults((*of_grid, *of_line), line.undecided, errors, unchecked), tuple(undecided)
 
 
 def _symptoms(claim: Claim) -> set[Any]:

@@ -14,9 +14,9 @@ from ..contract.study import Study
 from ..core.clock import OutOfTime
 from ..core.location import Location
 from ..errors import describe
+from ..isolate import machine
+from ..record.recorder import NeedsData
 from ..repair import Repair, Site
-from ..run import machine
-from ..run.recorder import NeedsData
 from ..sizes import SizeSet, union
 from ..source.acceptances import Acceptance
 from .space import Space
@@ -48,7 +48,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Hearing:
+class RuleResults:
     """What the rules made of one round's sweeps."""
 
     claims: tuple[Claim, ...]
@@ -57,7 +57,9 @@ class Hearing:
     unchecked: tuple[str, ...]  # what rules could not look at
 
 
-def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]], space: Space | None = None) -> Hearing:
+def apply_rules(
+    rules: Sequence[Rule], open_studies: Callable[[], list[Study]], space: Space | None = None
+) -> RuleResults:
     """`space` is given for studies of the grid."""
     faults: dict[bool, list[tuple[Rule, Fault]]] = {}
     undecided, errors, unchecked = [], [], list[str]()
@@ -81,7 +83,7 @@ def hear(rules: Sequence[Rule], open_studies: Callable[[], list[Study]], space: 
                 errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
             faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
     claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches, space)]
-    return Hearing(tuple(claims), _once_each(undecided), _once_each(errors), _once_each(unchecked))
+    return RuleResults(tuple(claims), _once_each(undecided), _once_each(errors), _once_each(unchecked))
 
 
 def _once_each(items: Iterable[T]) -> tuple[T, ...]:

@@ -13,13 +13,13 @@ from ..contract.faults import Evidence, UnknownFailure
 from ..contract.records import Case
 from ..core.location import Location
 from ..grid import BATCH_AXIS, spell
+from ..isolate.machine import RESTART, DeviceLost
+from ..record.program import Program
 from ..repair import Site
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
-from ..run.machine import RESTART, DeviceLost
-from ..run.program import Program
-from ..run.stepper import OUTSIDE, is_outside
 from ..sizes import SizeSet, union
+from ..steps.stepper import OUTSIDE, is_outside
 from . import editing, regions, scope, verdicts
 from .accepting import Bypass
 from .claims import Claim

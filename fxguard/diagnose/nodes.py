@@ -20,8 +20,8 @@ from ..emit.layers import RepairedLayer, is_stock
 from ..emit.names import TRACED
 from ..emit.nodes import python_forward
 from ..emit.plain import is_emitted
-from ..emit.scan import Untraceable
-from ..emit.traced import Traced, nodes_by_line
+from ..emit.trace.scan import Untraceable
+from ..emit.trace.traced import Traced, nodes_by_line
 from ..repair import Site
 from ..sizes import SizeSet, union
 from .propagate import passed_arguments, propagate_shapes

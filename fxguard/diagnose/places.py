@@ -11,10 +11,10 @@ from ..contract.faults import Fault
 from ..core.code import is_users_file
 from ..core.location import Location
 from ..emit.names import original_class
-from ..run.locate import OUR_LAYERS
-from ..run.stepper import is_outside
+from ..record.locate import OUR_LAYERS
 from ..source import builders, syntax
 from ..source.syntax import Expression
+from ..steps.stepper import is_outside
 
 
 class Place(NamedTuple):

@@ -18,17 +18,17 @@ from ..core import private, tree
 from ..core.clock import OutOfTime
 from ..emit.build import build
 from ..emit.names import ARGUMENTS, SELF
-from ..emit.scan import Untraceable
-from ..emit.traced import Arguments
+from ..emit.trace.scan import Untraceable
+from ..emit.trace.traced import Arguments
 from ..errors import UsageError
 from ..grid import BATCH_AXIS, Lengths
+from ..isolate import machine
+from ..record.program import Program
+from ..record.recorder import NeedsData
+from ..record.step import ForwardOnly, take_step
+from ..record.symbolic import run_symbolic
+from ..record.symbolic_grid import run_with_symbols
 from ..repair import Function
-from ..run import machine
-from ..run.program import Program
-from ..run.recorder import NeedsData
-from ..run.step import ForwardOnly, take_step
-from ..run.symbolic import run_symbolic
-from ..run.symbolic_grid import run_with_symbols
 from ..sizes import SizeSet
 from ..sweep.runner import Runner
 
@@ -79,13 +79,13 @@ def _shapes_in_one_mode(runner: Runner, paths: list[str], arguments: Mapping[str
     _run_for_real(interpreting_into(first), sizes[0])
     _run_for_real(interpreting_into(second), sizes[1])
     shapes = _merged(first, second, functools.partial(_multiple_of, BATCH_AXIS, sizes))
-    stretch = runner.program.example.stretch
-    if stretch is None:
+    axis_layout = runner.program.example.axis_layout
+    if axis_layout is None:
         return shapes
-    for axis, length in stretch.lengths.items():
+    for axis, length in axis_layout.lengths.items():
         longer = Shapes()
         with contextlib.suppress(UsageError):  # an example function need not make a length that was not asked for
-            _run_for_real(interpreting_into(longer), size, tuple({**stretch.lengths, axis: 2 * length}.items()))
+            _run_for_real(interpreting_into(longer), size, tuple({**axis_layout.lengths, axis: 2 * length}.items()))
         along = _merged(first, longer, functools.partial(_multiple_of, axis, (length, 2 * length)))
         shapes = _merged(shapes, along, _following_one)
     return shapes
@@ -110,9 +110,9 @@ def _ran_symbolically(runner: Runner, program: Program) -> bool:
     if size == 1 or not program.example.can_be_symbolic or any(trace.needs_data for trace in evidence):
         return False
     try:
-        if (stretch := program.example.stretch) and stretch.regular:
-            return _ran_with_every_axis(runner, program, Case(size, lengths=tuple(stretch.lengths.items())))
-        if stretch:
+        if (axis_layout := program.example.axis_layout) and axis_layout.regular:
+            return _ran_with_every_axis(runner, program, Case(size, lengths=tuple(axis_layout.lengths.items())))
+        if axis_layout:
             return False
         trace = run_symbolic(program, size, SizeSet([size, 2 * size]), evidence, runner.kernels.stand_in, guarded=False)
     except (NeedsData, OutOfTime, machine.OwnError):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..contract.records import Symptom
-from ..run import machine
-from ..run.stepper import TrainersStep
+from ..isolate import machine
+from ..steps.stepper import TrainersStep
 from .job import Job
 
 

@@ -15,20 +15,20 @@ from ..emit.emit import Graphs
 from ..emit.interpreter import why_untested
 from ..errors import ExampleRejected, describe
 from ..grid import spell
+from ..isolate.machine import DeviceLost
 from ..repair import Repair, Site
-from ..run.machine import DeviceLost
-from ..run.stepper import is_outside
 from ..sizes import SizeSet, union
 from ..source.acceptances import Acceptance
-from ..sweep.by_example import Rejected
+from ..steps.stepper import is_outside
 from ..sweep.grid.runner import PointRunner
 from ..sweep.grid.sweep import GridSweep, sweep_grid
 from ..sweep.runner import Runner
+from ..sweep.strategies.example import Rejected
 from ..sweep.study import open_studies
 from ..sweep.sweep import Sweep, failing_everywhere, sweep
 from .accepting import Bypass
-from .across import Reasons, hear_across
-from .claims import Claim, Key, hear
+from .across import Reasons, apply_rules_to_grid
+from .claims import Claim, Key, apply_rules
 from .job import Job
 from .rejection import rejection_message
 from .space import Space
@@ -170,16 +170,16 @@ def _with_round(
     """
     job = diagnosis.job
     studies = functools.partial(open_studies, sweeps, grids, job.batches, job.target)
-    hearing, undecided_points = hear(job.rules, studies), Reasons()
+    results, undecided_points = apply_rules(job.rules, studies), Reasons()
     if job.space:
-        hearing, undecided_points = hear_across(hearing, job.rules, studies, grids, job.space)
-    hearing = replace(hearing, claims=tuple(_with_acceptances(job, claim) for claim in hearing.claims))
+        results, undecided_points = apply_rules_to_grid(results, job.rules, studies, grids, job.space)
+    results = replace(results, claims=tuple(_with_acceptances(job, claim) for claim in results.claims))
     in_place = {*diagnosis.plan, *job.installed}
     claims, new = [], dict[Key, Repair]()
-    wanted = {claim.key: claim.fault.repair for claim in hearing.claims if claim.key and claim.key not in in_place}
+    wanted = {claim.key: claim.fault.repair for claim in results.claims if claim.key and claim.key not in in_place}
     offered = [(site, repair) for (site, _), repair in wanted.items() if repair]
     all_fit = len(offered) > 1 and plan.fits(job.subject, offered)
-    for claim in hearing.claims:
+    for claim in results.claims:
         if claim.fault.warning and claim.key in in_place:
             continue  # a warning describes code that is still there when its repair is in place
         if claim.key and claim.fault.repair and claim.key not in in_place:
@@ -190,9 +190,9 @@ def _with_round(
         claims.append(claim)
     ran = union(swept.runner.ran for swept in sweeps)
     round_ = Round(
-        tuple(sweeps), tuple(claims), hearing.undecided, ran, hearing.unchecked, tuple(grids), undecided_points
+        tuple(sweeps), tuple(claims), results.undecided, ran, results.unchecked, tuple(grids), undecided_points
     )
-    errors = tuple(dict.fromkeys((*diagnosis.errors, *hearing.errors)))
+    errors = tuple(dict.fromkeys((*diagnosis.errors, *results.errors)))
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
 
 

@@ -12,12 +12,12 @@ from ..contract.faults import UnknownFailure
 from ..contract.records import Case
 from ..core import tree
 from ..core.formula import symbol
-from ..loader.data import Data
+from ..inputs.axis_layout import AxisSpan
+from ..inputs.example import Example
+from ..inputs.loader.data import Data
 from ..report.model import Regions
-from ..run import lightning
-from ..run.example import Example
-from ..run.stretch import Span
 from ..sizes import SizeSet, union
+from ..steps import lightning
 from ..sweep.sweep import Sweep
 from . import registry
 from .job import Job
@@ -148,7 +148,9 @@ def _inputs(example: Example) -> str:
     for path, leaf in tree.leaves(example.inputs):
         if isinstance(leaf, torch.Tensor) and not any(path[: len(samples)] == samples for samples in example.lists):
             shapes.append(
-                _shape(leaf, example.axes.get(path), example.stretch.spans.get(path, {}) if example.stretch else {})
+                _shape(
+                    leaf, example.axes.get(path), example.axis_layout.spans.get(path, {}) if example.axis_layout else {}
+                )
             )
     if len(shapes) > _MOST_SHAPES:
         shapes[_MOST_SHAPES:] = [f"and {len(shapes) - _MOST_SHAPES} more"]
@@ -159,7 +161,7 @@ def _inputs(example: Example) -> str:
     return f"inputs such as {', '.join(shapes)} at batch {example.size}"
 
 
-def _shape(tensor: torch.Tensor, batch_axis: int | None, spans: Mapping[int, Span]) -> str:
+def _shape(tensor: torch.Tensor, batch_axis: int | None, spans: Mapping[int, AxisSpan]) -> str:
     if tensor.is_nested:
         return "a nested tensor"
     lengths = ["B" if axis == batch_axis else str(length) for axis, length in enumerate(tensor.shape)]

@@ -12,16 +12,16 @@ from torch import fx, nn
 
 from ..core import private
 from ..errors import describe
-from .forward import compile_forward
 from .hooks import NodeTarget, op_name
 from .names import ARGUMENTS, DELIVERED, SELF, SOURCE, STAYS_PYTHON, original_class
 from .nodes import python_forward
 from .patch import repairs_in
 from .plain import added_names, is_emitted
 from .rewrite import rewrite_graph
-from .scan import Untraceable
-from .traced import Traced, from_graph
-from .tracer import trace
+from .trace.forward import compile_forward
+from .trace.scan import Untraceable
+from .trace.traced import Traced, from_graph
+from .trace.tracer import trace
 
 
 @dataclass(frozen=True)

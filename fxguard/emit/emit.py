@@ -21,9 +21,9 @@ from .layers import carries_repairs, is_stock
 from .names import ARGUMENTS, STAYS_PYTHON
 from .patch import install
 from .plain import drop_graph, is_emitted
-from .scan import gives_super_its_own_class
 from .swaps import keep_repairs
-from .traced import Arguments
+from .trace.scan import gives_super_its_own_class
+from .trace.traced import Arguments
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from .plain import (
     plain_class,
     plain_state,
 )
-from .scan import Untraceable
+from .trace.scan import Untraceable
 from .views import InheritedHook
 
 _FORWARD_AS_EMITTED = "_fxguard_emitted_forward"

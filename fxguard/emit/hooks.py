@@ -16,12 +16,12 @@ import torch
 from torch import fx, nn
 
 from ..errors import PatchError, describe
-from ..repair import CallName, Function, Repair, Step
+from ..repair import CallName, CallStep, Function, Repair
 from .calls import redirect, require_unchanged
 from .interpreter import why_untested
 
 #: A repair, with the steps that still lead to it.
-RoutedRepair = tuple[tuple[Step, ...], Repair]
+RoutedRepair = tuple[tuple[CallStep, ...], Repair]
 
 _DIVISIONS = {"/": operator.truediv, "/=": operator.itruediv}
 _MOST_KNOWN = 8  # copies of one helper: closures are made anew on each call, and must not pile up

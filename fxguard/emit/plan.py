@@ -15,7 +15,7 @@ from .interpreter import why_untested
 from .names import SOURCE
 from .patch import install, plan_of
 from .plain import plain_class
-from .traced import from_graph
+from .trace.traced import from_graph
 
 
 def installed(model: nn.Module) -> Plan:

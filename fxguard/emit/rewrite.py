@@ -14,8 +14,8 @@ from .layers import RepairedLayer, layer_repairs
 from .names import SELF
 from .nodes import ByReference
 from .patch import repaired_methods
-from .scan import Untraceable
-from .traced import Traced
+from .trace.scan import Untraceable
+from .trace.traced import Traced
 
 
 def rewrite_graph(traced: Traced, module: nn.Module) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
-from ..repair import Step
+from ..repair import CallStep
 from .calls import call_at, nested_code
 
 Frame = tuple[FrameType, int, int]  # with the offset and line it is at, which a traceback holds apart from it
@@ -15,9 +15,9 @@ def home_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
 
 
-def steps_of(frames: Sequence[Frame]) -> tuple[Step, ...]:
+def steps_of(frames: Sequence[Frame]) -> tuple[CallStep, ...]:
     """One step for each function, outermost first. Lambdas and comprehensions count as the function around them."""
-    steps: list[tuple[CodeType, Step]] = []
+    steps: list[tuple[CodeType, CallStep]] = []
     for frame, offset, line in frames:
         outer = code = frame.f_code
         for i, (earlier, _) in enumerate(steps):
@@ -26,5 +26,5 @@ def steps_of(frames: Sequence[Frame]) -> tuple[Step, ...]:
                 del steps[i:]
                 break
         call = call_at(outer, code, offset)
-        steps.append((outer, Step(home_of(frame), outer.co_name, call, 0 if call else line)))
+        steps.append((outer, CallStep(home_of(frame), outer.co_name, call, 0 if call else line)))
     return tuple(step for _, step in steps)

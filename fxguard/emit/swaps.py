@@ -20,7 +20,7 @@ from torch import fx, nn
 
 from ..core import private
 from ..errors import PatchError
-from ..repair import Repair, Site, Step
+from ..repair import CallStep, Repair, Site
 from .calls import lines_of_calls
 from .hooks import op_name
 from .layers import InAnyLayer, own_repairs
@@ -164,7 +164,7 @@ def _suited_calls(repair: Repair, layer: nn.Module) -> list[Site]:
     if not _is_torchs(forward) or not _names_a_suited_function(repair, layer):
         return []
     calls = [call for call in lines_of_calls(forward.__code__) if call.attribute and call.name in vars(F)]
-    steps = [Step(forward.__module__, "forward", call) for call in calls if repair.suits(vars(F)[call.name])]
+    steps = [CallStep(forward.__module__, "forward", call) for call in calls if repair.suits(vars(F)[call.name])]
     return [Site("", "forward", (step,)) for step in steps]
 
 

@@ -53,7 +53,7 @@ def find(model: nn.Module, path: str, origin: Location | None, in_project: bool 
         steps.append(_Step(name, child))
     found, start = None, _model_at(origin)
     for depth in range(-1, len(steps) - 1):  # the model as a whole, and then the class of each module on the way
-        search = _Search(original_class(steps[depth].module) if depth >= 0 else nn.Module, in_project)
+        search = _BuilderSearch(original_class(steps[depth].module) if depth >= 0 else nn.Module, in_project)
         if depth >= 0:
             found = search.in_class(steps[depth:]) or found
         elif start and search.may_read(start.file.path):
@@ -77,7 +77,7 @@ def _model_at(origin: Location | None) -> Expression | None:
     return Expression(file, found[0]) if len(found) == 1 else None
 
 
-class _Search:
+class _BuilderSearch:
     """Within one class. `steps` always lead from the module that an expression gives down to the layer."""
 
     def __init__(self, owner: type, in_project: bool) -> None:

@@ -62,13 +62,13 @@ def unrun_caller(project: Project, path: str, names: list[str], observed: Observ
     for function in (node for node in file.parents if isinstance(node, Function)):
         if [function.name] == names[-1:] and names_around(file.content, function.lineno) == names:
             ran = observed.calls.get((path, first_line(function)), ())
-            if use := _Search(project, observed, ran).start(file, function):
+            if use := _CallerSearch(project, observed, ran).start(file, function):
                 name = ".".join(names)
                 return f"{name} is also used by {use}, which did not run, so the edit might change what that gets"
     return ""
 
 
-class _Search:
+class _CallerSearch:
     def __init__(self, project: Project, observed: Observed, ran: Collection[CallEnd]) -> None:
         """`ran` has the calls that led to the edited function."""
         self.project, self.observed, self.ran = project, observed, ran

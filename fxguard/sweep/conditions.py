@@ -7,7 +7,7 @@ from typing import Any
 
 from ..contract.cover import Cover
 from ..contract.records import At, Case
-from ..run.machine import OutOfMemory, own_code
+from ..isolate.machine import OutOfMemory, own_code
 from ..sizes import SizeSet, union
 from .pattern import UNKNOWN, Effort, Probe, find_pattern
 from .runner import Runner

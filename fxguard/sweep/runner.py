@@ -9,17 +9,17 @@ from ..contract.cover import Basis, Cover
 from ..contract.listener import Listener
 from ..contract.records import Case, Trace
 from ..core.clock import Clock
+from ..isolate.machine import NoEngine
+from ..record import symbolic
+from ..record.program import Program
+from ..record.real import Samples, run_with_listener
+from ..record.repeats import run_fairly
+from ..record.row_wise import proof_by_rows
+from ..record.silent import silent_symptom
 from ..repair import Plan
-from ..run import symbolic
-from ..run.machine import NoEngine
-from ..run.program import Program
-from ..run.real import Samples, run_with_listener
-from ..run.repeats import run_fairly
-from ..run.row_wise import proof_by_rows
-from ..run.silent import silent_symptom
 from ..sizes import SizeSet
 from .footprint import Footprint, largest_where
-from .kernel_catalog import KernelCatalog
+from .kernels.catalog import KernelCatalog
 
 
 class Runner:

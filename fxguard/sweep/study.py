@@ -19,13 +19,13 @@ from ..core.clock import Clock, OutOfTime
 from ..core.location import Location
 from ..emit.plan import fits
 from ..errors import PatchError
+from ..isolate.machine import own_code, reason
 from ..repair import Plan, Site
-from ..run import replicas
-from ..run.machine import own_code, reason
 from ..sizes import SizeSet, union
+from ..steps import replicas
 from .conditions import sizes_where
 from .grid.sweep import GridSweep
-from .lone_kernel import LoneKernel
+from .kernels.lone_kernel import LoneKernel
 from .pattern import UNKNOWN
 from .runner import Runner
 from .sweep import Sweep

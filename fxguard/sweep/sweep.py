@@ -11,20 +11,20 @@ from ..contract.kernel import Kernel
 from ..contract.records import Case, Trace
 from ..core.clock import OutOfTime
 from ..errors import UsageError
-from ..loader.data import Data
-from ..run import machine
-from ..run.recorder import NeedsData
-from ..run.repeats import refuses_repeats
+from ..inputs.loader.data import Data
+from ..isolate import machine
+from ..record.recorder import NeedsData
+from ..record.repeats import refuses_repeats
 from ..sizes import SizeSet
-from .by_data import vary_rows
-from .by_example import Rejected, anchor
-from .by_guards import cover_symbolically
-from .by_probes import cover_by_probing
-from .by_samples import run_picks
-from .by_seeds import vary_seed
-from .by_sequence import follow_state
 from .ledger import Ledger
 from .runner import Runner
+from .strategies.example import Rejected, anchor
+from .strategies.probes import cover_by_probing
+from .strategies.rows import vary_rows
+from .strategies.samples import run_picks
+from .strategies.seeds import vary_seed
+from .strategies.sequences import follow_state
+from .strategies.shapes import cover_symbolically
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,13 +11,13 @@ from torch import nn
 
 from ..contract.records import Case
 from ..core import tree
+from ..isolate import machine
+from ..record.program import Program
 from ..repair import Function, Plan, Repair
 from ..report.model import IN_OUTLINE, Difference, Parity
-from ..run import machine
-from ..run.program import Program
 from . import closeness
-from .known_calls import NoOutline
 from .outcome import PARTS, Check, Outcome, run
+from .outline.known_calls import NoOutline
 
 ORIGINAL = "the original"
 

@@ -17,15 +17,15 @@ from ..core.tree import Inputs
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
 from ..errors import describe
+from ..isolate.copier import Copier
+from ..record.program import Program, own_copy, with_own_objects
+from ..record.step import Watcher, lead_up, take_step
 from ..repair import Plan
-from ..run import quiet_trainer
-from ..run.copier import Copier
-from ..run.program import Program, own_copy, with_own_objects
-from ..run.step import Watcher, lead_up, take_step
-from ..run.stepper import Stepped, Stepper, is_outside, without_figures
+from ..steps import quiet_trainer
+from ..steps.stepper import Stepped, Stepper, is_outside, without_figures
 from . import closeness
-from .known_calls import KnownCalls, NoOutline
-from .outline import Alone, Outline
+from .outline.known_calls import KnownCalls, NoOutline
+from .outline.watcher import Alone, Outline
 
 PARTS = ("outputs", "gradients", "buffers")
 

@@ -9,22 +9,23 @@ from ..contract.records import Case
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
 from ..diagnose.nodes import with_graphs
-from ..diagnose.placing import at_best_of
 from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs
+from ..engine.placing import at_best_of
 from ..errors import UsageError
 from ..grid import spell
+from ..inputs import placement
+from ..isolate import machine
+from ..record.program import Program
 from ..repair import Repair
 from ..report.model import Parity
-from ..run import machine, placement
-from ..run.program import Program
 from ..sizes import union
 from ..sweep.sweep import Sweep
 from . import closeness
 from .cases import is_silent, wanted
 from .comparison import ORIGINAL, compare, passed_in_outline, skipped
 from .outcome import Check
-from .outlining import Outlining
+from .outline.choosing import Outlining
 
 _NO_TIME = "time ran out; raise time_limit"
 _IN_PLACE = Graphs(obstacle="is repaired in place", keeps_root_class=True)

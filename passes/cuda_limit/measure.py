@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..shared import limits
-from .probe_calls import SHAPES, Probe
+from .probe_calls import SHAPES, ProbeCall
 
 WORKS, FAILS, OUT_OF_MEMORY, NOT_MEASURED = "works", "fails", "out of memory", "not measured"
 #: Tries one of `SHAPES`, by its name, at a number of rows.
@@ -36,12 +36,12 @@ _MOST_SECONDS = 300
 _WIDE_ROW = 256
 
 
-def make_input(probe: Probe, rows: int, device: str) -> Tensor:
+def make_input(probe: ProbeCall, rows: int, device: str) -> Tensor:
     x = torch.randn(rows, *probe.row, dtype=probe.dtype, device=device)
     return x.contiguous(memory_format=torch.channels_last) if probe.channels_last else x
 
 
-def attempt(probe: Probe, rows: int, device: str) -> str:
+def attempt(probe: ProbeCall, rows: int, device: str) -> str:
     """WORKS, FAILS or OUT_OF_MEMORY."""
     try:
         x = make_input(probe, rows, device)
@@ -59,7 +59,7 @@ def attempt(probe: Probe, rows: int, device: str) -> str:
         return OUT_OF_MEMORY if any(words in str(error).lower() for words in _MEMORY_WORDS) else FAILS
 
 
-def _last_rows(probe: Probe, x: Tensor) -> Tensor:
+def _last_rows(probe: ProbeCall, x: Tensor) -> Tensor:
     """Of the result, or for a probe of backward, of the input's gradient."""
     x = x.detach().requires_grad_(probe.backward)
     with torch.set_grad_enabled(probe.backward):
@@ -112,7 +112,7 @@ def measure(name: str, most: int, run: Attempt = _isolated) -> int | str | None:
     return lowest
 
 
-def _measure_shape(shape: str, probe: Probe, most: int, run: Attempt) -> int | None:
+def _measure_shape(shape: str, probe: ProbeCall, most: int, run: Attempt) -> int | None:
     def works(rows: int) -> bool:
         outcome = run(shape, rows)
         if outcome not in (WORKS, FAILS):

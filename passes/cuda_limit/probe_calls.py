@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeCall:
     limit: str
     op: Callable[[Tensor], Tensor]
     row: tuple[int, ...]
@@ -86,42 +86,42 @@ def _norm(x: Tensor) -> Tensor:
     return F.batch_norm(x, mean, variance, weight, bias, training=True)
 
 
-def _padding(limit: str, mode: str, channels: int, side: int, backward: bool) -> Probe:
+def _padding(limit: str, mode: str, channels: int, side: int, backward: bool) -> ProbeCall:
     counted_side = side + 2 if backward else side  # backward counts the padded result
     op = partial(_pad, mode=mode, axes=2)
-    return Probe(limit, op, (channels, side, side), torch.float16, backward, channels * counted_side**2)
+    return ProbeCall(limit, op, (channels, side, side), torch.float16, backward, channels * counted_side**2)
 
 
-def _resizing(mode: str, channels: int, side: int, scale: float, backward: bool, channels_last: bool) -> Probe:
+def _resizing(mode: str, channels: int, side: int, scale: float, backward: bool, channels_last: bool) -> ProbeCall:
     elements = channels * max(side, int(side * scale)) ** 2
     op = partial(_resize, mode=mode, scale=scale)
-    return Probe(mode, op, (channels, side, side), torch.float16, backward, elements, channels_last=channels_last)
+    return ProbeCall(mode, op, (channels, side, side), torch.float16, backward, elements, channels_last=channels_last)
 
 
-def _pairs(limit: str, row: tuple[int, ...], columns: int, p: float, backward: bool) -> Probe:
+def _pairs(limit: str, row: tuple[int, ...], columns: int, p: float, backward: bool) -> ProbeCall:
     rows_in_row = row[0] if len(row) == 2 else 1
     op = partial(_distances, columns=columns, p=p)
-    return Probe(limit, op, row, backward=backward, elements=rows_in_row * columns, spoils_context=backward)
+    return ProbeCall(limit, op, row, backward=backward, elements=rows_in_row * columns, spoils_context=backward)
 
 
-def _batched_pairs(rows: int, columns: int, features: int) -> Probe:
+def _batched_pairs(rows: int, columns: int, features: int) -> ProbeCall:
     op, differences = partial(_distances, columns=columns, p=1), rows * columns * features
     limit, row = "cdist-backward-batched", (rows, features)
-    return Probe(limit, op, row, backward=True, elements=differences, free_rows=1, spoils_context=True)
+    return ProbeCall(limit, op, row, backward=True, elements=differences, free_rows=1, spoils_context=True)
 
 
-def _normalising(limit: str, row: tuple[int, ...], dtype: torch.dtype, elements: int = 1) -> Probe:
-    return Probe(limit, _norm, row, dtype, backward=True, elements=elements, repeatable=False)
+def _normalising(limit: str, row: tuple[int, ...], dtype: torch.dtype, elements: int = 1) -> ProbeCall:
+    return ProbeCall(limit, _norm, row, dtype, backward=True, elements=elements, repeatable=False)
 
 
 _reflect_1d = partial(_pad, mode="reflect", axes=1)
 _ALL = (
-    Probe("attention-dropout", partial(_attention, dropout=0.1), (2, 8, 16), repeatable=False),
-    Probe("attention-backward", _attention, (2, 8, 16), torch.bfloat16, backward=True),
-    Probe("attention-flash", _flash, (2, 8, 16), torch.bfloat16),
-    Probe("attention-heads", partial(_on_second_axis, _attention), (8, 16)),
-    Probe("reflect-1d", _reflect_1d, (2, 3), backward=True),
-    Probe("reflect-1d-channels", partial(_on_second_axis, _reflect_1d), (3,), backward=True),
+    ProbeCall("attention-dropout", partial(_attention, dropout=0.1), (2, 8, 16), repeatable=False),
+    ProbeCall("attention-backward", _attention, (2, 8, 16), torch.bfloat16, backward=True),
+    ProbeCall("attention-flash", _flash, (2, 8, 16), torch.bfloat16),
+    ProbeCall("attention-heads", partial(_on_second_axis, _attention), (8, 16)),
+    ProbeCall("reflect-1d", _reflect_1d, (2, 3), backward=True),
+    ProbeCall("reflect-1d-channels", partial(_on_second_axis, _reflect_1d), (3,), backward=True),
     _padding("reflect-2d", "reflect", 64, 256, backward=False),
     _padding("reflect-2d", "reflect", 4, 512, backward=False),
     _padding("replicate-2d", "replicate", 64, 256, backward=True),
@@ -130,14 +130,14 @@ _ALL = (
     _resizing("bilinear", 16, 256, 0.5, backward=False, channels_last=True),
     _resizing("nearest", 64, 128, 2, backward=True, channels_last=True),
     _resizing("nearest", 16, 256, 0.5, backward=True, channels_last=True),
-    Probe("fractional-pool", _pool, (2, 4, 4), repeatable=False),
-    Probe("fractional-pool-channels", partial(_on_second_axis, _pool), (4, 4), repeatable=False),
-    Probe("eigvalsh", _eigenvalues, (4, 4)),
-    Probe("eigvalsh", _eigenvalues_and_vectors, (2, 3, 3), elements=2),
-    Probe("grid-sample", _sample, (2, 3, 3)),
-    Probe("grid-sample", _sample, (2, 2, 2)),
-    Probe("grid-sample-large", _sample, (2, 16, 16)),
-    Probe("grid-sample-large", _sample, (2, 32, 32)),
+    ProbeCall("fractional-pool", _pool, (2, 4, 4), repeatable=False),
+    ProbeCall("fractional-pool-channels", partial(_on_second_axis, _pool), (4, 4), repeatable=False),
+    ProbeCall("eigvalsh", _eigenvalues, (4, 4)),
+    ProbeCall("eigvalsh", _eigenvalues_and_vectors, (2, 3, 3), elements=2),
+    ProbeCall("grid-sample", _sample, (2, 3, 3)),
+    ProbeCall("grid-sample", _sample, (2, 2, 2)),
+    ProbeCall("grid-sample-large", _sample, (2, 16, 16)),
+    ProbeCall("grid-sample-large", _sample, (2, 32, 32)),
     _pairs("cdist-distances", (3,), 2048, p=1, backward=False),
     _pairs("cdist-distances", (64, 3), 512, p=3, backward=False),
     # One feature, since backward needs memory for each. Steps of 256 can stop short of forward's limit.
@@ -152,8 +152,8 @@ _ALL = (
 )
 
 
-def _named(probes: tuple[Probe, ...]) -> dict[str, Probe]:
-    shapes: dict[str, Probe] = {}
+def _named(probes: tuple[ProbeCall, ...]) -> dict[str, ProbeCall]:
+    shapes: dict[str, ProbeCall] = {}
     for probe in probes:
         earlier = sum(other.limit == probe.limit for other in shapes.values())
         shapes[f"{probe.limit}.{earlier + 1}" if earlier else probe.limit] = probe

@@ -57,12 +57,12 @@ def drops_out_of_a_loss(mean: Call) -> bool:
     if len(mean.outputs) != 1 or not _is_learnt(mean):
         return False
     try:
-        return _Follower(mean).reaches_a_loss()
+        return _TermSearch(mean).reaches_a_loss()
     except _Misused:
         return False
 
 
-class _Follower:
+class _TermSearch:
     def __init__(self, mean: Call) -> None:
         self.mean, self.run = mean, mean.run
         self.order = {call: position for position, call in enumerate(self.run.calls)}

@@ -12,7 +12,7 @@ from typing import Any
 
 from fxguard.rules import Rule, SizeSet, Study, UsageError
 
-# Older files from `fxguard probe` count cdist's rows. Each such name, with the entry that counts distances and its own default number.
+# Older files from `fxguard probe` count cdist's rows. Each such name has the entry for distances, and its old default.
 _CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}
 # Those numbers are of rows against this many others, which is the one shape that older probes tried.
 _CDIST_COLUMNS = 2048

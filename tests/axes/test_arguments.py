@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard.run.resize import Resizer
-from fxguard.run.stretch import Span
+from fxguard.inputs.axis_layout import AxisSpan
+from fxguard.inputs.resize import Resizer
 from grids import SIGNAL, image, signal
 from support import Net
 
@@ -109,7 +109,7 @@ def test_the_other_ways_in_take_axes():
 
 
 def at_length(length, *tensors, following):
-    spans = {(0, position): {1: Span("length")} for position in following}
+    spans = {(0, position): {1: AxisSpan("length")} for position in following}
     return Resizer((tensors, {}), spans).resized((tensors, {}), spans, {"length": length})[0]
 
 
@@ -158,7 +158,7 @@ def test_the_rows_lengths_are_scaled_in_any_form(lengths):
 
 def test_each_tensor_of_lengths_follows_its_own_axis():
     inputs = (torch.rand(2, 9), torch.rand(2, 6), torch.tensor([9, 3]), torch.tensor([6, 3])), {}
-    spans = {(0, 0): {1: Span("source")}, (0, 1): {1: Span("target")}}
+    spans = {(0, 0): {1: AxisSpan("source")}, (0, 1): {1: AxisSpan("target")}}
     made = Resizer(inputs, spans).resized(inputs, spans, {"source": 6, "target": 12})[0]
     assert made[2].tolist() == [6, 2] and made[3].tolist() == [12, 6]
 

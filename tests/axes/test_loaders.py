@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 import fxguard
 from fxguard.callbacks.guard import Guard, RunWouldFail, Task
-from fxguard.diagnose.job import Length
-from fxguard.run.steps import step_of
+from fxguard.engine.prepare import Length
+from fxguard.steps.from_options import step_of
 from grids import verdict_line
 from support import Net
 

@@ -12,11 +12,12 @@ import fxguard
 from fuzz.judge import FRUGAL
 from fxguard.core.clock import Clock, OutOfTime
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job, rounds
+from fxguard.diagnose import rounds
+from fxguard.engine import prepare as job
 from fxguard.grid import Axis, Grid
-from fxguard.run import symbolic_grid
+from fxguard.record import symbolic_grid
 from fxguard.sizes import SizeSet
-from fxguard.sweep.grid import lines
+from fxguard.sweep import grid_pattern
 from fxguard.sweep.pattern import Probe
 from grids import LENGTHS, SIGNAL, agrees, checked, image, options, signal, verdict_line
 from support import Net, codes
@@ -219,8 +220,8 @@ def test_a_probe_that_the_clock_stops_keeps_the_earlier_ones():
             raise OutOfTime
         return Probe(None, 1.0)
 
-    prober = lines.Prober(grid, try_point, lambda number: 1.0, 100, 0, False, Policy(), Clock(60))
-    assert set(lines.chart(prober, grid.everything, [SizeSet([1])])) == set(prober.probes)
+    prober = grid_pattern.Prober(grid, try_point, lambda number: 1.0, 100, 0, False, Policy(), Clock(60))
+    assert set(grid_pattern.chart(prober, grid.everything, [SizeSet([1])])) == set(prober.probes)
 
 
 def test_a_fault_that_the_last_round_had_no_time_to_see_is_not_called_repaired(monkeypatch):

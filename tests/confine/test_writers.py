@@ -26,7 +26,7 @@ from torch.distributed import checkpoint
 
 import fxguard
 from fxguard.confine import overlay
-from fxguard.run import channels
+from fxguard.isolate import channels
 from support import contents_of, norm_net, stepping
 
 X = torch.randn(4, 4)

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
 from fxguard.core import private
-from fxguard.diagnose.job import prepare
 from fxguard.diagnose.rounds import diagnose
+from fxguard.engine.prepare import prepare
 from fxguard.verify import versions
 from support import Net, caveats, codes, drained, needs_torch, norm_net
 
@@ -218,7 +218,7 @@ def test_ops_with_no_fake_form_on_cuda_are_still_proven(gpu, body):
 @contextlib.contextmanager
 def precision(setting):
     """Set TF32 through either of torch's interfaces. `isolated` puts both back."""
-    with fxguard.run.sandbox.isolated():
+    with fxguard.isolate.sandbox.isolated():
         exec(f"torch.backends.{setting}")
         yield
 
@@ -264,7 +264,7 @@ def test_an_edit_may_differ_by_the_order_of_a_gpus_sums(gpu):
     def difference(factor, device):
         return versions.difference(list(versions.record(diagnosed(1.0, device))), diagnosed(factor, device))
 
-    with fxguard.run.sandbox.isolated():
+    with fxguard.isolate.sandbox.isolated():
         assert not difference(1 + 2e-7, gpu)
         assert "differ" in difference(1.001, gpu) and "differ" in difference(1 + 2e-7, "cpu")
 

@@ -11,8 +11,8 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.backend import backend
 from fxguard.core import tree
-from fxguard.diagnose import job
-from fxguard.run import settings
+from fxguard.engine import prepare as job
+from fxguard.isolate import settings
 from support import fails, norm_net, rows, same, step
 
 

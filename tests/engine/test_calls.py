@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from fxguard.emit.calls import call_at, nested_code, redirect, redirect_identity_tests, require_unchanged
-from fxguard.emit.scan import Untraceable, scan
+from fxguard.emit.trace.scan import Untraceable, scan
 
 frames = []
 

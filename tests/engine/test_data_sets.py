@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 import fxguard
-from fxguard.loader import child
+from fxguard.inputs.loader import child
 from support import contents_of, needs_landlock, norm_net, stepping
 
 needs_a_child = pytest.mark.skipif(not child.IS_POSSIBLE, reason="no child is forked here")

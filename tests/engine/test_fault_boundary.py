@@ -9,10 +9,11 @@ from torch import nn
 import fxguard
 from fxguard.core import private
 from fxguard.errors import PatchError
+from fxguard.isolate import copier
 from fxguard.passes.batch_norm.repairs import SafeBatchNorm
+from fxguard.record import finite, locate, recorder, step, symbolic
 from fxguard.rules import Case, Fault, Repair, Rule, Site
-from fxguard.run import copier, finite, locate, recorder, step, symbolic
-from fxguard.sweep import lone_kernel
+from fxguard.sweep.kernels import lone_kernel
 from fxguard.verify import closeness
 from support import Net, codes, norm_net
 

@@ -9,8 +9,8 @@ from fuzz.blocks import Block
 from fuzz.judge import judge_repairs, judge_sizes
 from fuzz.lengths import judge_grid
 from fuzz.models import Chain
-from fxguard.run import shape_rules
-from fxguard.sweep import by_guards
+from fxguard.record import shape_rules
+from fxguard.sweep.strategies import shapes
 
 
 class Shares(Block):
@@ -43,7 +43,7 @@ def test_the_fuzzer_fails_a_wrong_shape_rule(monkeypatch):
     model = torch.nn.Conv1d(6, 6, 5).double()
     monkeypatch.setattr(lengths, "build", lambda seed: (model, 24))
     assert judge_grid(0).grade == "exact"
-    monkeypatch.setitem(shape_rules.RULES, "conv1d", lambda given: shape_rules.Outcome(given.shape))
+    monkeypatch.setitem(shape_rules.RULES, "conv1d", lambda given: shape_rules.ResultShape(given.shape))
     assert judge_grid(0).grade == "wrong"
 
 
@@ -56,5 +56,5 @@ def test_the_fuzzer_fails_an_engine_that_trusts_shapes_alone(monkeypatch):
     monkeypatch.setattr(judge, "candidates", candidates)
     verdict = judge_sizes(1)
     assert verdict.wrong and verdict.grade == "exact", str(verdict)
-    monkeypatch.setattr(by_guards, "examine_values", lambda ledger, symbolic: [])
+    monkeypatch.setattr(shapes, "examine_values", lambda ledger, symbolic: [])
     assert judge_sizes(1).grade == "wrong"

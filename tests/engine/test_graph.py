@@ -13,8 +13,8 @@ from torch.fx.passes.infra.pass_manager import PassManager
 import fxguard
 import fxguard.rules
 from fxguard import models_zoo
-from fxguard.emit import tracer
 from fxguard.emit.hooks import NodeTarget
+from fxguard.emit.trace import tracer
 from support import Net, norm_net, reloaded, same, step
 from tool_models import IMAGES, ByHelper, Nested, Squeezing, StaysPython, X, patch
 

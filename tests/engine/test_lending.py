@@ -15,7 +15,7 @@ from torch import nn
 
 import fxguard
 from fxguard.core import private
-from fxguard.run import weights
+from fxguard.isolate import weights
 from support import Net, Spy, drained, norm_net, repaired, same
 
 X = torch.randn(4, 4)
@@ -125,7 +125,7 @@ def test_a_large_weight_is_copied_before_compiled_code_gets_it(lending, monkeypa
                 ctypes.memset(table.data_ptr(), 0, table.nbytes)
         return m.fc(x)
 
-    monkeypatch.setattr(fxguard.run.locate, "_TRUSTED", fxguard.run.locate._TRUSTED - {"sys"})
+    monkeypatch.setattr(fxguard.record.locate, "_TRUSTED", fxguard.record.locate._TRUSTED - {"sys"})
     model = Net(body, table=nn.Parameter(torch.ones(4, 4)))
     assert fxguard.check(model, X, batch=3).ok and model.table.all()
 

@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import fxguard
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 from support import Net, caveats, norm_net
 
 LOSS = nn.CrossEntropyLoss(ignore_index=255)

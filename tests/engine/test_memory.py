@@ -8,8 +8,8 @@ from torch import nn
 
 import fxguard
 from fxguard.core.policy import GIB, MIB, Policy
-from fxguard.run import memory
-from fxguard.run.sandbox import isolated
+from fxguard.isolate.sandbox import isolated
+from fxguard.verify import memory
 
 
 class Pairs(nn.Linear):
@@ -72,7 +72,7 @@ def search(monkeypatch, curve, limit, can_fake, calls=lambda size: 10, fails_fro
             raise memory.Unmeasurable
         sizes.append(size)
         forward, peak = curve(size)
-        return memory.Usage(peak=peak, calls=calls(size), forward=forward)
+        return memory.PeakUsage(peak=peak, calls=calls(size), forward=forward)
 
     monkeypatch.setattr(memory, "measure", measure)
     program = SimpleNamespace(

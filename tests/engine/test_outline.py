@@ -9,7 +9,7 @@ from torch import nn
 
 import fxguard
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 from fxguard.passes.batch_norm.repairs import SafeBatchNorm
 from fxguard.verify import outcome, parity
 from support import EXAMPLE, Net, norm_net

@@ -10,7 +10,7 @@ from torch import nn
 
 import fxguard
 from fxguard import models_zoo
-from fxguard.run import settings
+from fxguard.isolate import settings
 from support import Net, drained, is_torch_from, needs_torch
 
 X = torch.randn(4, 4)

@@ -12,11 +12,11 @@ import fxguard
 from fxguard.contract.cover import Basis
 from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
-from fxguard.diagnose.job import prepare
 from fxguard.diagnose.rounds import diagnose
+from fxguard.engine.prepare import prepare
+from fxguard.isolate.sandbox import isolated
 from fxguard.rules import Rule
-from fxguard.run.sandbox import isolated
-from fxguard.sweep.lone_kernel import LoneKernel
+from fxguard.sweep.kernels.lone_kernel import LoneKernel
 from support import Net, codes, norm_net
 
 X = torch.randn(4, 4)

@@ -10,7 +10,7 @@ from torch import nn
 from torch._subclasses import FakeTensor
 
 import fxguard
-from fxguard.run import symbolic
+from fxguard.record import symbolic
 from fxguard.sweep import runner
 from support import EXAMPLE, Net
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxguard
-from fxguard.run import shadows
+from fxguard.record import builtin_overrides
 from support import Net
 
 ODD_ONE = 301  # no spot check runs it
@@ -59,7 +59,7 @@ def test_a_helper_in_another_module_that_sees_no_tensor_is_followed(call):
 
 def test_a_modules_own_name_is_kept_and_the_rest_are_taken_back():
     namespace = {"len": max}
-    with pytest.raises(KeyError), shadows.shadowed_builtins([namespace, namespace]):
+    with pytest.raises(KeyError), builtin_overrides.shadowed_builtins([namespace, namespace]):
         assert namespace["len"] is max and namespace["isinstance"](1, int)
         raise KeyError
     assert namespace == {"len": max}

@@ -10,8 +10,8 @@ from fxguard import Epoch, SizeSet
 from fxguard.batches import Batches, parse
 from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
-from fxguard.loader.data import sizes_of
-from fxguard.run.sandbox import isolated
+from fxguard.inputs.loader.data import sizes_of
+from fxguard.isolate.sandbox import isolated
 
 sets = st.sets(st.integers(1, 300))
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import fxguard
-from fxguard.emit import forward as forwards
 from fxguard.emit.build import build
 from fxguard.emit.emit import Graphs, emit
 from fxguard.emit.plain import is_traced
-from fxguard.emit.scan import Untraceable
+from fxguard.emit.trace import forward as forwards
+from fxguard.emit.trace.scan import Untraceable
 from support import reloaded, same
 
 X = torch.randn(4, 4)

@@ -12,7 +12,7 @@ import fxguard
 from fxguard import SizeSet
 from fxguard.core import private
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 from support import Net, clean, codes, drained, fails, rows
 
 X = torch.randn(4, 4)

@@ -11,9 +11,10 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.core import tree
 from fxguard.core.policy import Policy
-from fxguard.diagnose import claims, job, rounds
+from fxguard.diagnose import claims, rounds
+from fxguard.engine import prepare as job
 from fxguard.passes.empty_selection import rule
-from fxguard.sweep.lone_kernel import LoneKernel
+from fxguard.sweep.kernels.lone_kernel import LoneKernel
 from fxguard.verify import parity
 from stored_models import TidiedColumns, columns
 from support import Net, norm_net, repair_classes
@@ -190,13 +191,13 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_wrong_setting_is_withdrawn(name, monkeypatch):
     def misled(*args):
-        hearing = claims.hear(*args)
-        for claim in hearing.claims:
+        results = claims.apply_rules(*args)
+        for claim in results.claims:
             if type(claim.fault.repair) is CLASSES[name]:
                 CHOICES[name](claim.fault.repair)
-        return hearing
+        return results
 
-    monkeypatch.setattr(rounds, "hear", misled)
+    monkeypatch.setattr(rounds, "apply_rules", misled)
     assert_withdrawn(name, *CASES[name][0]())
 
 

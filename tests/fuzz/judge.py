@@ -7,7 +7,7 @@ from unittest import mock
 import fxguard
 from fxguard import SizeSet
 from fxguard.core.policy import Policy
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 from support import same, step
 
 from .blocks import AcrossSamples

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard.diagnose import job
+from fxguard.engine import prepare as job
 
 from .blocks import WIDTH
 from .drawn import Drawn

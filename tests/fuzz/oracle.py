@@ -5,8 +5,8 @@ import functools
 
 import torch
 
-from fxguard.run.example import Example
-from fxguard.run.step import cotangent
+from fxguard.inputs.example import Example
+from fxguard.record.step import cotangent
 
 from .blocks import Block
 from .models import MIXES, blocks, inputs, mended

@@ -14,7 +14,7 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.cli.main import main
 from fxguard.diagnose import registry
-from fxguard.diagnose.options import Options
+from fxguard.engine.options import Options
 from fxguard.errors import describe
 from projects import needs_columns, run
 from two_ranks import run_two_ranks

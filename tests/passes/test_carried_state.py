@@ -11,8 +11,8 @@ from torch import nn
 
 import fxguard
 from fxguard import Epoch
-from fxguard.diagnose import job
-from fxguard.sweep import by_sequence
+from fxguard.engine import prepare as job
+from fxguard.sweep.strategies import sequences
 from support import EXAMPLE, Net, clean, codes, rows
 
 SEEN = 0
@@ -111,7 +111,7 @@ def test_an_epoch_fails_at_the_step_that_the_report_names(length, epoch):
 
 def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):
     taken = []
-    monkeypatch.setattr("fxguard.run.program.Program.announce", lambda self, size, *_: taken.append(size))
+    monkeypatch.setattr("fxguard.record.program.Program.announce", lambda self, size, *_: taken.append(size))
     report = check(Queue(65_536), Epoch(1_000_003, 4, drop_last=True))
     assert report.ok and not report.inferred and len(taken) < 100
     (finding,) = check(Queue(65_536), Epoch(600_000, 6)).findings
@@ -259,7 +259,7 @@ def test_counters_and_kept_results_are_no_fault():
 
 
 def test_running_statistics_cost_no_sequence(monkeypatch):
-    monkeypatch.delattr(by_sequence, "survey")
+    monkeypatch.delattr(sequences, "survey")
     normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
     clean(nn.Sequential(normed, nn.BatchNorm1d(4, momentum=None)), EXAMPLE, batch=range(2, 9))
 

@@ -85,11 +85,11 @@ def test_an_attempt_tells_memory_from_a_limit(error, outcome):
     def op(x):
         raise error
 
-    assert measure.attempt(measure.Probe("any", op, (3,)), 4, "cpu") == outcome
+    assert measure.attempt(measure.ProbeCall("any", op, (3,)), 4, "cpu") == outcome
 
 
 def test_an_attempt_sees_rows_that_are_silently_wrong():
-    case = measure.Probe("any", lambda x: x * (torch.arange(len(x)) < 5)[:, None], (3,))
+    case = measure.ProbeCall("any", lambda x: x * (torch.arange(len(x)) < 5)[:, None], (3,))
     assert [measure.attempt(case, rows, "cpu") for rows in (5, 7)] == ["works", "fails"]
 
 

@@ -21,7 +21,7 @@ import pretend_gpu
 from fxguard import confine
 from fxguard.core import private
 from fxguard.core.private import graphs
-from fxguard.run import collectives, guesses, sandbox, settings
+from fxguard.isolate import collectives, guesses, sandbox, settings
 from support import Net, needs_torch, norm_net
 
 X = torch.randn(4, 4)

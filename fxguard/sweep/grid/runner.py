@@ -12,10 +12,10 @@ from typing import Any
 from ...contract.cover import Cover
 from ...contract.records import Case, Trace
 from ...grid import BATCH_AXIS, Grid, Point
-from ...run.machine import NoEngine, OutOfMemory
-from ...run.repeats import run_fairly
-from ...run.symbolic import run_concrete
-from ...run.symbolic_grid import Proof, run_over_grid
+from ...isolate.machine import NoEngine, OutOfMemory
+from ...record.repeats import run_fairly
+from ...record.symbolic import run_concrete
+from ...record.symbolic_grid import Proof, run_over_grid
 from ...sizes import SizeSet
 from ..footprint import bytes_by_formula, bytes_from
 from ..runner import Runner
@@ -139,12 +139,12 @@ class PointRunner:
         return min(self._extrapolated(trace, point) for trace in (self.reference, *longest[: len(self.grid.axes)]))
 
     def _extrapolated(self, trace: Trace, point: Point) -> float:
-        stretch = self.program.example.stretch
-        assert stretch is not None
+        axis_layout = self.program.example.axis_layout
+        assert axis_layout is not None
         growth = [point[BATCH_AXIS] / trace.size]
-        for name, length in {**stretch.lengths, **dict(trace.case.lengths)}.items():
+        for name, length in {**axis_layout.lengths, **dict(trace.case.lengths)}.items():
             ratio = point[name] / length
-            growth.append(ratio ** (stretch.ties(name) * (_PAIRS if ratio > 1 else 1)))
+            growth.append(ratio ** (axis_layout.ties(name) * (_PAIRS if ratio > 1 else 1)))
         return trace.bytes * math.prod(growth)
 
     def cost_at(self, number: int) -> float:

@@ -11,13 +11,13 @@ from ...contract.records import Case
 from ...core.clock import OutOfTime
 from ...errors import UsageError
 from ...grid import BATCH_AXIS
-from ...loader.samples import LoaderRaised
-from ...run import machine
-from ...run.recorder import NeedsData
+from ...inputs.loader.samples import LoaderRaised
+from ...isolate import machine
+from ...record.recorder import NeedsData
 from ...sizes import SizeSet, union
+from ..strategies.grid_probes import cover_by_probing
+from ..strategies.grid_shapes import cover_by_proof
 from ..sweep import Sweep
-from .by_guards import cover_by_proof
-from .by_probes import cover_by_probing
 from .ledger import GridLedger
 from .runner import PointRunner
 
@@ -73,11 +73,11 @@ def _excused(line: Sweep) -> SizeSet:
 def _decide(ledger: GridLedger, line: Sweep) -> str:
     """Gives the reason for any points that are left."""
     runner, example = ledger.runner, ledger.runner.program.example
-    assert example.stretch is not None
+    assert example.axis_layout is not None
     fakeable = not any(cover.trace.needs_data for cover in line.covers) and not example.lists and example.regular
     try:
         with machine.watching():
-            if fakeable and example.stretch.regular and not runner.proves_nothing:
+            if fakeable and example.axis_layout.regular and not runner.proves_nothing:
                 try:
                     cover_by_proof(ledger)
                 except NeedsData:

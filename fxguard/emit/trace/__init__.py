@@ -1,0 +1,1 @@
+"""The tracer, which turns one module's Python forward into an fx graph."""

@@ -1,0 +1,148 @@
+"""Which samples a loader puts in which batch, and so which sizes it yields."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils import data
+
+from ...batches import Epoch, Runs, runs_of
+from ...core.clock import Clock
+from ...core.policy import Policy
+from ...errors import UsageError, describe
+from ...isolate import settings
+from ...sizes import SizeSet
+from .child import raise_if_forked
+from .copies import Parts, Unreadable
+
+Batch = Sequence[Any]  # the indices of its samples
+_ALWAYS_READ = 1000  # batches, however late it is
+
+
+@dataclass(frozen=True)
+class Order:
+    sizes: SizeSet
+    runs: Runs = ()  # the steps of one epoch; empty if they are unknown, or differ between epochs
+    epoch: Epoch | None = None  # if one describes them
+    batches: Sequence[Batch] = ()  # some that the loader yields; none if it only shuffles
+    population: Sequence[Any] = ()  # the indices of the samples that it yields
+    is_free: bool = False  # any sample may meet any other, in any step
+    doubt: str = ""  # says how the sizes were chosen, if they are not simply known
+
+
+def is_loader(value: Any) -> bool:
+    return hasattr(value, "batch_sampler") and hasattr(value, "dataset")
+
+
+def empty(loader: Any, parts: Parts) -> UsageError:
+    count = len(parts.dataset) if isinstance(parts.dataset, Sized) else None
+    if count and loader.drop_last and count < (loader.batch_size or 0):
+        return UsageError(
+            f"the loader is empty: drop_last=True drops all of its {count} samples, since batch_size is "
+            f"{loader.batch_size}. Pass a loader with a smaller batch_size"
+        )
+    return UsageError("the loader is empty: pass one that yields at least one batch")
+
+
+def of_indices(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
+    """For a data set that is indexed. Only the first `most_batches` of each epoch count."""
+    sampler = parts.sampler
+    is_stock = type(sampler) is data.BatchSampler and isinstance(sampler.sampler, Sized)
+    is_whole = is_stock and not (most_batches and most_batches < len(sampler))
+    population = _shuffled(sampler, len(parts.dataset) if isinstance(parts.dataset, Sized) else 0)
+    if is_whole and (population is not None or type(sampler.sampler) is data.SequentialSampler):
+        return _of_epoch(_epoch(loader, parts), population)
+    order = _drawn(loader, parts, most_batches, policy, clock)
+    if is_whole:  # a sampler's length may be an estimate, so it counts only where the draws agree or fall short of it
+        epoch = _epoch(loader, parts)
+        if order.runs == epoch.runs or epoch.dataset_size >= policy.sampled_indices:
+            order = replace(order, sizes=SizeSet(epoch.steps), runs=epoch.runs, epoch=epoch, doubt="")
+    return order if population is None else replace(order, population=population, is_free=True)
+
+
+def _of_epoch(epoch: Epoch, shuffled: Sequence[Any] | None) -> Order:
+    order = Order(SizeSet(epoch.steps), epoch.runs, epoch)
+    if shuffled is not None:
+        return replace(order, population=shuffled, is_free=True)
+    count = sum(size * steps for size, steps in epoch.runs)
+    batches = [range(start, min(start + epoch.batch_size, count)) for start in range(0, count, epoch.batch_size)]
+    return replace(order, batches=batches, population=range(count))
+
+
+def _epoch(loader: Any, parts: Parts) -> Epoch:
+    sampler = parts.sampler
+    if not len(sampler):
+        raise empty(loader, parts)
+    return Epoch(len(sampler.sampler), sampler.batch_size, sampler.drop_last)
+
+
+def _shuffled(sampler: Any, count: int) -> Sequence[Any] | None:
+    """The samples that it draws from, if it is one of torch's own shufflers. A library may have wrapped it."""
+    while hasattr(sampler, "batch_sampler") or type(sampler) is data.BatchSampler:
+        sampler = sampler.sampler if type(sampler) is data.BatchSampler else sampler.batch_sampler
+    if type(sampler) is data.DistributedSampler:
+        return range(count) if sampler.shuffle else None
+    if type(sampler) is data.WeightedRandomSampler:
+        return sampler.weights.nonzero().flatten().tolist()
+    if type(sampler) is data.SubsetRandomSampler:
+        return [_plain(index) for index in sampler.indices]
+    return range(len(sampler.data_source)) if isinstance(sampler, data.RandomSampler) else None
+
+
+def _drawn(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
+    """Let the copy of the batch sampler run for some epochs."""
+    epochs: list[list[Batch]] = []
+    left, has_ended = policy.sampled_indices, True
+    while len(epochs) < policy.sampled_epochs and left > 0 and has_ended:
+        batches, has_ended = _one_epoch(parts.sampler, len(epochs), most_batches, left, clock)
+        if not batches or (epochs and not has_ended):  # it may serve for one epoch alone
+            has_ended = True
+            break
+        epochs.append(batches)
+        left -= sum(map(len, batches))
+    if not epochs:
+        raise empty(loader, parts)
+    lengths = [[len(batch) for batch in batches] for batches in epochs]
+    seen = SizeSet(itertools.chain(*lengths))
+    everything = list(itertools.chain(*epochs))
+    population = list(dict.fromkeys(itertools.chain(*everything)))
+    order = Order(seen, batches=everything, population=population)
+    if not has_ended and isinstance(loader.batch_sampler, Sized):
+        doubt = f"The batch sampler was read for {len(everything):,} batches only, so every smaller size counts too."
+        return replace(order, sizes=SizeSet(range(1, seen.last + 1)), doubt=doubt)
+    if not has_ended:
+        doubt = f"The batch sampler did not end; its sizes are those of its first {len(everything):,} batches."
+        return replace(order, sizes=SizeSet(range(seen.first, seen.last + 1)), doubt=doubt)
+    if any(sorted(other) != sorted(lengths[0]) for other in lengths):
+        doubt = f"The batch sampler's sizes are random; they are the range seen in {len(epochs)} epochs."
+        return replace(order, sizes=SizeSet(range(seen.first, seen.last + 1)), doubt=doubt)
+    return replace(order, runs=runs_of(lengths[0]) if all(other == lengths[0] for other in lengths) else ())
+
+
+def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock: Clock) -> tuple[list[Batch], bool]:
+    """The batches, and whether the epoch ended within so many indices."""
+    settings.seed(number)
+    batches: list[Batch] = []
+    try:
+        for part in (sampler, getattr(sampler, "sampler", None)):
+            if number and part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(number)
+        for batch in itertools.islice(sampler, most):
+            if plain := [_plain(index) for index in batch]:
+                batches.append(plain)
+            indices -= max(len(plain), 1)
+            if indices <= 0 or (clock.left <= 0 and len(batches) > _ALWAYS_READ):
+                return batches, False
+    except Exception as error:
+        raise_if_forked(error)
+        raise Unreadable(f"its sampler raises {describe(error)}") from error
+    return batches, True
+
+
+def _plain(index: Any) -> Any:
+    """Samplers also yield the numbers of numpy and torch, and lists."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    return tuple(index) if isinstance(index, list) else index

@@ -1,0 +1,1 @@
+"""Run a model once, on real or fake tensors, and write down what it does."""

@@ -1,0 +1,1 @@
+"""Call autograd Functions and other libraries' operators alone, since no symbolic run can look inside them."""

@@ -1,0 +1,1 @@
+"""Compare two large models by the calls that they would make, without making them."""
