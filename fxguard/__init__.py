@@ -25,7 +25,7 @@ __all__ = [
 
 # In a checkout, `passes` and `models_zoo` lie beside this package. Installing moves them inside it.
 _CHECKOUT = Path(__file__).parent.parent
-if (_CHECKOUT / "passes" / "shared" / "limits.json").is_file():
+if (_CHECKOUT / "passes" / "top_k.py").is_file():
     __path__.append(str(_CHECKOUT))
 
 # Loaded on first use, so that `fxguard --help` does not wait for torch.

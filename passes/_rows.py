@@ -1,5 +1,5 @@
 """Saved models name these classes by this path."""
 
-from .shared.rows import Rows
+from fxguard.rules.rows import Rows
 
 __all__ = ["Rows"]

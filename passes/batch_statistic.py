@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from fxguard.rules import Call, Edit, Fault, Kind, Repair, Rule, Study, Written, tree
-
-from .shared.complaints import is_about_nan
+from fxguard.rules.complaints import is_about_nan
 
 
 class BatchStatistic(Rule):

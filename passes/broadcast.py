@@ -5,18 +5,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard.rules import Call, Edit, Fault, Role, Rule, Study, Value, Written, tree
+from fxguard.rules import Call, Edit, Fault, Role, Rule, Study, Value, Written, ops, tree
+from fxguard.rules.writing import position
 
-from .shared.shapes import ELEMENTWISE
-from .shared.writing import position
-
-_TABLES = frozenset({
-    "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "cdist", "einsum", "outer", "linear", "addmm", "addmm_",
-    "baddbmm", "cosine_similarity",
-})  # fmt: skip
+_TABLES = ops.MATRIX_PRODUCTS | {"outer", "cosine_similarity"}
 _ALL_PAIRS = "Broadcasting pairs every sample with every other"
 _MAYBE_ALL_PAIRS = "Broadcasting compares every prediction with every target"
-_NEW_AXIS = frozenset({"unsqueeze", "unsqueeze_", "view", "reshape"})
+_NEW_AXIS = ops.RESHAPES | {"unsqueeze", "unsqueeze_"}
 
 
 class Broadcast(Rule):
@@ -38,7 +33,7 @@ class Broadcast(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         verdicts: dict[Any, tuple[int, int, str] | None] = {}
-        for call in study.calls(*ELEMENTWISE, "scaled_dot_product_attention"):
+        for call in study.calls(*ops.ELEMENTWISE, "scaled_dot_product_attention"):
             if call.key not in verdicts:
                 verdicts[call.key] = _misalignment(study, call)
             verdict = verdicts[call.key]
@@ -121,7 +116,7 @@ def _has_new_axis(value: Value) -> bool:
         return True
     if source.name in _NEW_AXIS and source.inputs[0].rank < value.rank:
         return True
-    keeps_shape = source.name in ELEMENTWISE or len(source.inputs) == 1
+    keeps_shape = source.name in ops.ELEMENTWISE or len(source.inputs) == 1
     return keeps_shape and any(
         _has_new_axis(v) for v in source.inputs if v.rank == value.rank and v.shape == value.shape
     )

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fxguard.rules import Call, Edit, Fault, Repair, Rule, Study, Written
-
-from .shared.writing import instances, one_for_all, spellings
+from fxguard.rules.writing import instances, one_for_all, spellings
 
 _ALONG_THE_ROWS = "cross() with no dim crosses along the rows"
 
@@ -47,7 +46,7 @@ class Cross(Rule):
 
     def find(self, study: Study) -> Iterator[Fault]:
         for call in study.calls("cross"):
-            if call.argument(2, "dim") is not None:
+            if call.given("dim") is not None:
                 continue
             x, varying = call.inputs[0], study.varying(call, call.inputs[0])
             meant = _meant_axis(study, call)
@@ -74,7 +73,7 @@ def _meant_axis(study: Study, call: Call) -> int:
 
 def _with_its_axis(study: Study, call: Call, written: Written) -> Written:
     calls = list(instances(study, call))
-    if any(each.argument(2, "dim") is not None for _, each in calls):
+    if any(each.given("dim") is not None for _, each in calls):
         raise Edit.conflict("some are given their dim")
     wishes = [spellings(_meant_axis(mode, each), each.inputs[0].rank) for mode, each in calls]
     return written.with_operand(2, "dim", one_for_all(wishes, "dim={}".format))

@@ -5,10 +5,9 @@ import functools
 from collections.abc import Iterator
 
 from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, Written, union
-
-from .shared.arguments import requested_shape
-from .shared.shapes import is_literal, splits_rows
-from .shared.writing import length
+from fxguard.rules.arguments import requested_shape
+from fxguard.rules.shapes import is_literal, splits_rows
+from fxguard.rules.writing import length
 
 _MAKERS = frozenset({"zeros", "ones", "empty", "rand", "randn", "full", "arange", "eye"})
 

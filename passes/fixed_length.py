@@ -2,11 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Rule, Study
+from fxguard.rules import Call, Fault, Rule, Study, ops
+from fxguard.rules.lengths import common_step, raising_at_some_lengths
 
-from .shared.lengths import common_step, raising_at_some_lengths
-
-_CUTS = frozenset({"view", "reshape", "unflatten", "pixel_unshuffle"})
+_CUTS = ops.RESHAPES | {"unflatten", "pixel_unshuffle"}
 
 
 class FixedLength(Rule):

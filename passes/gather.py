@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import ast
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from fxguard.rules import Call, Dim, Fault, Rule, Run, Site, Study, Value, tree
+from fxguard.rules.statements import own_expressions, statements_from
 
-_LINES_AFTER = 2  # the making of a tensor, in which code that moves it to a GPU usually stands
+_STATEMENTS_NEARBY = 3  # from the one that makes a tensor; code that moves it to a GPU usually stands among them
 _BY_THE_DATA = "depends on the data"
 _PAD = "pad it to a length that all replicas share, as pad_packed_sequence does with total_length"
 
@@ -97,8 +99,7 @@ def _on_cpu(study: Study, run: Run) -> set[Value]:
         if call.name in ("cuda", "type") or any(isinstance(argument, torch.device) for argument in arguments):
             is_on_cpu = False  # such as `x.device`, which is the GPU wherever there is one
         elif any(isinstance(argument, str) and argument == "cpu" for argument in arguments):
-            is_literal = any(literal in call.location.text() for literal in ('"cpu"', "'cpu'"))
-            is_on_cpu = is_literal and not _minds_cuda(call)
+            is_on_cpu = _writes_cpu_out(call) and not _minds_cuda(call)
         elif call.inputs:
             is_on_cpu = call.name == "cpu" or found.issuperset(call.inputs)
         else:
@@ -108,9 +109,24 @@ def _on_cpu(study: Study, run: Run) -> set[Value]:
     return found
 
 
+def _writes_cpu_out(call: Call) -> bool:
+    """Whether the device is the literal "cpu", and not a variable that a job on a GPU would set otherwise."""
+    nodes = [node for statement in statements_from(call.location) for node in own_expressions(statement)]
+    return any(isinstance(node, ast.Constant) and node.value == "cpu" for node in nodes)
+
+
 def _minds_cuda(call: Call) -> bool:
     """Whether the code here may take another branch on a GPU, as with `if x.is_cuda: mask = mask.cuda()`."""
-    return any("cuda" in call.location.text(offset) for offset in range(_LINES_AFTER + 1))
+    statements = statements_from(call.location, _STATEMENTS_NEARBY)
+    return any(_names_cuda(node) for statement in statements for node in own_expressions(statement))
+
+
+def _names_cuda(node: ast.AST) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str) and node.value.partition(":")[0] == "cuda"
+    if isinstance(node, ast.Attribute):
+        return "cuda" in node.attr
+    return isinstance(node, ast.Name) and "cuda" in node.id
 
 
 def _wrong_between_replicas(nodes: list[tuple[Run, Any]], dim: int) -> str:

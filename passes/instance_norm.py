@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fxguard.rules import Fault, Rule, Study
-
-from .shared.lengths import raising_at_some_lengths
+from fxguard.rules.lengths import raising_at_some_lengths
 
 
 class InstanceNorm(Rule):

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxguard.rules import Fault, Repair, Rule, Study
-
-from .shared.arguments import by_key
-from .shared.rows import Rows
-from .shared.suspects import rows_of, suspects
-from .shared.writing import in_pieces
+from fxguard.rules.arguments import by_key
+from fxguard.rules.rows import Rows
+from fxguard.rules.suspects import rows_of, suspects
+from fxguard.rules.writing import in_pieces
 
 
 class SplitKernel(Repair):

@@ -3,9 +3,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fxguard.rules import At, Call, Fault, Rule, Run, SizeSet, Study, Value, tree
-
-from .shared.lengths import CONVOLUTIONS, POOLINGS, common_step
+from fxguard.rules import At, Call, Fault, Rule, Run, SizeSet, Study, Value, ops, tree
+from fxguard.rules.lengths import common_step
 
 _LEAST_LENGTHS = 2  # at which the two must be equal; a fixed length equals one of the input's by chance
 
@@ -77,7 +76,7 @@ def _first_to_round(output: Value) -> Call:
     assert output.source is not None
     for call in reversed(output.source.ancestors()):
         if (
-            call.name in CONVOLUTIONS | POOLINGS
+            call.name in ops.CONVOLUTIONS | ops.POOLINGS
             and call.outputs
             and 2 * call.outputs[0].shape[-1] <= call.inputs[0].shape[-1] + 1
         ):

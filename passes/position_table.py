@@ -2,14 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Role, Rule, Study, Value
-
-from .shared.lengths import is_stored, raising_at_some_lengths, roots
-from .shared.shapes import ELEMENTWISE
+from fxguard.rules import Call, Fault, Role, Rule, Study, Value, ops
+from fxguard.rules.lengths import is_stored, raising_at_some_lengths, roots
 
 _LOOKUPS = frozenset({"embedding", "__getitem__", "index_select", "gather"})
-_MEETINGS = frozenset({"expand", "expand_as", "scaled_dot_product_attention", *ELEMENTWISE})
-_COUNTS = frozenset({"arange", "cumsum"})
+_MEETINGS = frozenset({"expand", "expand_as", "scaled_dot_product_attention", *ops.ELEMENTWISE})
 
 
 class PositionTable(Rule):
@@ -52,4 +49,4 @@ def _holds_positions(index: Value) -> bool:
     if index.role is Role.INPUT:  # tokens are the same at every length, so these are `position_ids`
         return True
     makers = index.makers()
-    return any(maker.name in _COUNTS for maker in makers) or (bool(makers) and is_stored(index))
+    return any(maker.name in ops.COUNTS for maker in makers) or (bool(makers) and is_stored(index))

@@ -2,11 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Fault, Rule, Study
+from fxguard.rules import Call, Fault, Rule, Study, ops
+from fxguard.rules.lengths import raising_at_some_lengths
 
-from .shared.lengths import CONVOLUTIONS, POOLINGS, raising_at_some_lengths
-
-_WINDOWS = CONVOLUTIONS | POOLINGS | {"unfold", "stft", "pad"}
+_WINDOWS = ops.CONVOLUTIONS | ops.POOLINGS | {"unfold", "stft", "pad"}
 
 
 class ShortInput(Rule):
@@ -33,6 +32,8 @@ class ShortInput(Rule):
 def _is_shorter(call: Call, usual: Call) -> bool:
     """Than the example's, with as many channels."""
     now, then = call.inputs[0].shape, usual.inputs[0].shape
-    if len(now) != len(then) or (call.name in CONVOLUTIONS and len(now) == call.inputs[1].rank and now[1] != then[1]):
+    if len(now) != len(then) or (
+        call.name in ops.CONVOLUTIONS and len(now) == call.inputs[1].rank and now[1] != then[1]
+    ):
         return False
     return any(new < old for new, old in zip(now[-3:], then[-3:], strict=True))

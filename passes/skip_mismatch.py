@@ -3,13 +3,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Edit, Fault, Rule, Study, Value, Written
+from fxguard.rules import Call, Edit, Fault, Rule, Study, Value, Written, ops
+from fxguard.rules.lengths import common_step, is_stored, raising_at_some_lengths
+from fxguard.rules.writing import functional, position
 
-from .shared.lengths import common_step, is_stored, raising_at_some_lengths
-from .shared.shapes import ELEMENTWISE
-from .shared.writing import functional, position
-
-_JOINS = frozenset({"cat", "concat", "concatenate", "stack", *ELEMENTWISE})
+_JOINS = frozenset({"cat", "concat", "concatenate", "stack", *ops.ELEMENTWISE})
 
 
 class SkipMismatch(Rule):
@@ -51,7 +49,7 @@ def _resized(call: Call, pair: tuple[Value, Value], written: Written) -> Written
     def resize(tensor: Written, like: Written) -> str:
         return f"{functional(written)}.interpolate({tensor}, size={like.then('.shape[2:]')})"
 
-    if call.name in ELEMENTWISE:
+    if call.name in ops.ELEMENTWISE:
         at = position(call, short)
         return written.with_operand(at, "", resize(written.operand(at), written.operand(position(call, long))))
     joined = written.operand(0, "tensors")

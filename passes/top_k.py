@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from fxguard.rules import Edit, Fault, Repair, Rule, Study, Written
-
-from .shared.arguments import by_name
-from .shared.writing import length
+from fxguard.rules.arguments import by_name
+from fxguard.rules.writing import length
 
 
 class TopK(Rule):
@@ -28,7 +27,7 @@ class TopK(Rule):
         for failure in study.failures:
             call = failure.call
             if call is not None and call.name in ("topk", "kthvalue") and call.inputs[0].rank:
-                k, dim = call.argument(1, "k"), call.argument(2, "dim", -1)
+                k, dim = call.given("k"), call.given("dim", -1)
                 if isinstance(k, int) and isinstance(dim, int) and k > call.inputs[0].shape[dim]:
                     yield Fault.at(
                         call,

@@ -21,13 +21,13 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..contract import syntax
 from ..core.code import is_users_file, raised_at
 from ..core.location import Location
 from ..emit.imports import Imports, import_as
 from ..errors import UsageError, describe
 from ..isolate import settings
 from ..record.locate import caller
-from ..source import syntax
 
 _MOST_BACKWARDS = 3  # while a file is imported: it may test itself, but more is a training loop
 _MOST_NAMES = 12  # that an error offers

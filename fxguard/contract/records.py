@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from ..core import tree
+from ..core import ops, tree
 from ..core.formula import Dim
 from ..core.location import Location
 from ..grid import Lengths
@@ -24,13 +24,6 @@ if TYPE_CHECKING:
 #: Gives a length at every size that a run stands for, as a numpy array or a plain number.
 At = Callable[[int], Any]
 CallKey = tuple[Site, str, int]
-_SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
-_PICKY = frozenset({
-    "cholesky", "cholesky_solve", "cholesky_inverse", "inv", "inverse", "tensorinv", "solve", "tensorsolve", "lstsq",
-    "lu", "lu_factor", "ldl_factor", "eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals", "pinv", "pinverse",
-    "matrix_power", "multinomial", "bernoulli", "poisson", "normal", "binary_cross_entropy", "gaussian_nll_loss",
-    "histc", "quantile", "_assert", "_assert_async",
-})  # fmt: skip
 
 
 class Word(str, enum.Enum):
@@ -146,7 +139,12 @@ class Call:
         return self.site, self.name, self.occurrence
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """Return the argument at this position, or else the one that was passed under this name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def given(self, parameter: str, default: Any = None) -> Any:
+        """Return the argument for a parameter that `ops.PARAMETERS` names for this op, however it was passed."""
+        return ops.argument(self.name, parameter, self.args, self.kwargs, default)
 
     def where(self, condition: Callable[[At], Any]) -> SizeSet:
         """The sizes of this call's run at which a condition holds: `call.where(lambda at: at(x.shape[0]) > 64)`."""
@@ -157,12 +155,12 @@ class Call:
         """Whether the number of rows that the call picks depends on values."""
         if self.name in ("__getitem__", "__setitem__"):
             return any(isinstance(i, Value) and i.dtype == torch.bool for _, i in tree.leaves(self.args[1]))
-        return self.name in _SELECTIONS or (self.name == "where" and len(self.args) + len(self.kwargs) == 1)
+        return self.name in ops.SELECTIONS or (self.name == "where" and len(self.args) + len(self.kwargs) == 1)
 
     @property
     def can_fail_on_values(self) -> bool:
         """Whether the call may raise for some floats or counts, with shapes that it accepts."""
-        return self.name.removeprefix("linalg_").rstrip("_") in _PICKY
+        return ops.plain_name(self.name) in ops.RAISING_ON_VALUES
 
     def ancestors(self) -> list[Call]:
         """The calls whose results reach this one, latest first."""

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from ..contract import syntax
 from ..contract.faults import Fault, Rule
 from ..core.code import is_users_file
 from ..core.location import Location
 from ..repair import Function, Repair
-from ..source import acceptances, syntax
+from ..source import acceptances
 from ..source.acceptances import Acceptance
 from .places import Places
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..contract import syntax
 from ..contract.edits import Edit, Target
 from ..contract.faults import Fault
+from ..contract.syntax import Expression
 from ..core.code import is_users_file
 from ..errors import describe
 from ..report.model import Change, Finding
-from ..source import syntax
-from ..source.syntax import Expression
 from .places import Place
 
 _NOT_FOUND = "the source does not show which call it is"

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..contract import syntax
 from ..contract.faults import Fault
+from ..contract.syntax import Expression
 from ..core.code import is_users_file
 from ..core.location import Location
 from ..emit.names import original_class
 from ..record.locate import OUR_LAYERS
-from ..source import builders, syntax
-from ..source.syntax import Expression
+from ..source import builders
 from ..steps.stepper import is_outside
 
 

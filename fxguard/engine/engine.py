@@ -10,7 +10,6 @@ from torch import nn
 from ..core import private
 from ..diagnose import findings
 from ..diagnose.job import Job
-from .prepare import DEFAULT_BATCH
 from ..diagnose.nodes import Nodes
 from ..diagnose.rounds import diagnose
 from ..emit.emit import Graphs, emit
@@ -23,6 +22,7 @@ from ..verify.parity import diagnose_and_verify
 from . import support
 from .advice import with_advice
 from .options import Options, validate
+from .prepare import DEFAULT_BATCH
 
 
 class Transformed(NamedTuple):

@@ -17,16 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core import private, tree
+from ..core import ops, private, tree
 from . import machine
 
 _ALWAYS_COPIED = 2**16  # bytes; biases and running statistics, which are cheaper to copy than to watch
 _ALLOWANCE = 2**24  # bytes of larger tensors that are copied too, so that a small model runs unwatched
 _WORTH_COLLECTING = 2**26  # bytes in a finished run's copy; a garbage collection takes about 0.1 s
-# These hand out the memory itself, and what happens to it then cannot be seen.
-_EXPOSING = frozenset(
-    {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr", "untyped_storage", "storage"}
-)
 
 
 class Spoilt(BaseException):
@@ -166,7 +162,7 @@ class _ExposureGuard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(getattr(func.__self__, "fget", func.__self__), "__name__", "")
-        if name in _EXPOSING and args and isinstance(args[0], Tensor):
+        if name in ops.EXPOSING_MEMORY and args and isinstance(args[0], Tensor):
             with machine.own_code():
                 args = (self.weights.writable(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 
 from ..contract.cover import Cover
 from ..contract.records import Call, Role, Value
+from ..core import ops
 from .value_sensitive import indices
-
-_CONVERSIONS = frozenset({"to", "type_as"})  # they take no values from their second operand
 
 
 def looks_up_a_count(run: Cover) -> bool:
@@ -48,7 +47,7 @@ def _lookups(run: Cover, counts_rows: Callable[[Call], bool]) -> Iterator[tuple[
         for position, (index, length) in enumerate(indices(call)):
             if index in counts and length is not None:
                 yield call, position, length
-        operands = call.inputs[:1] if call.name in _CONVERSIONS else call.inputs
+        operands = call.inputs[:1] if call.name in ops.CONVERSIONS else call.inputs
         if any(value.role is Role.INPUT or value in data for value in operands):
             data.update(call.outputs)
         elif not counts.isdisjoint(operands) or (call.name == "arange" and call.outputs and counts_rows(call)):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace, Value
-from ..core import contents, private, tree
+from ..core import contents, ops, private, tree
 from ..core.clock import Clock
 from ..core.formula import Dim
 from ..core.tree import Inputs
@@ -27,22 +27,6 @@ from . import finite
 from .locate import Locator, extension_name, profiled, repair_to_blame
 from .program import Program
 from .step import Watcher
-
-_READS_A_SIZE = frozenset({"__len__", "size", "shape", "numel", "nelement"})
-_METADATA = frozenset({
-    "size", "dim", "ndimension", "numel", "nelement", "stride", "is_contiguous", "is_floating_point", "is_complex",
-    "__len__", "__hash__", "__set__", "element_size", "get_device", "_set_grad_enabled", "device", "storage_offset",
-})  # fmt: skip
-_SAME_AT_EVERY_SIZE = frozenset({
-    "dim", "ndim", "ndimension", "dtype", "is_floating_point", "is_complex", "device", "is_cuda", "is_nested", "layout",
-    "requires_grad", "_set_grad_enabled",
-})  # fmt: skip
-_VIEW_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
-_TO_PYTHON = frozenset({
-    "__bool__", "item", "__int__", "__float__", "__index__", "tolist", "numpy", "__array__", "equal", "allclose",
-    "is_nonzero", "__contains__", "data_ptr", "_pack_padded_sequence",
-})  # fmt: skip
-_WRITES_ROWS = ("index_add", "index_copy", "index_put", "index_fill", "scatter")
 
 
 class NeedsData(BaseException):
@@ -64,9 +48,9 @@ def named(function: Any) -> tuple[str, bool]:
     """The name of what a function mode is shown, and whether it counts as a call. A look at a shape does not."""
     name = getattr(function, "__name__", "")
     if name != "__get__":
-        return name, name not in _METADATA
+        return name, name not in ops.METADATA
     attribute = getattr(function.__self__, "__name__", "")
-    return attribute, attribute in _VIEW_ATTRIBUTES
+    return attribute, attribute in ops.VIEW_ATTRIBUTES
 
 
 class Recorder(TorchFunctionMode, Watcher):
@@ -139,13 +123,13 @@ class Recorder(TorchFunctionMode, Watcher):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, is_call = named(func)
-        if name in _READS_A_SIZE:
+        if name in ops.READING_A_SIZE:
             self.locator.note_namespace(sys._getframe())
         if self._inside is not None:
             return func(*args, **kwargs)
         if is_call:
             return self._record(func, name, func, args, kwargs)
-        if name not in _SAME_AT_EVERY_SIZE and not (args and isinstance(args[0], nn.Parameter)):
+        if name not in ops.SAME_AT_EVERY_SIZE and not (args and isinstance(args[0], nn.Parameter)):
             self.read_a_size = True
         return func(*args, **kwargs)
 
@@ -207,7 +191,7 @@ class Recorder(TorchFunctionMode, Watcher):
             value.users.append(call)
             if value.role is Role.PARAMETER:
                 self._weight_bytes += _bytes(value)
-        if name in _TO_PYTHON or call.selects:
+        if name in ops.TO_PYTHON or call.selects:
             self.reads.append(call)
         if name in ("nonzero", "argwhere") and args:  # they take any tensor as a mask
             self._keep_mask(call.inputs[0], args[0])
@@ -275,7 +259,7 @@ class Recorder(TorchFunctionMode, Watcher):
             value.requires_grad = tensor.requires_grad if self._tracks_gradients else None
             if not shapeless and tensor.layout == torch.strided:
                 value.strides = tuple([step if type(step) is int else None for step in tensor.stride()])
-        if source and shape and not source.name.startswith(_WRITES_ROWS):
+        if source and shape and ops.plain_name(source.name) not in ops.WRITING_ROWS:
             is_selection = source in self.reads[-1:] and source.selects
             value.selected = is_selection or any(v.selected and v.shape[0] == shape[0] for v in source.inputs)
         if source and not source.in_place:

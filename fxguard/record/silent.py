@@ -6,14 +6,12 @@ import torch
 
 from ..contract.cover import Basis, Cover
 from ..contract.records import Kind, Product, Role, Symptom, Trace
-from ..core import tree
+from ..core import ops, tree
 from ..repair import Site
 from ..sizes import SizeSet
 from ..steps.stepper import LOSS, PREDICTION
 from .program import Program
 from .real import run_real
-
-_UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided")  # whose memory may hold any old NaN
 
 
 def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
@@ -38,7 +36,7 @@ def _non_finite(program: Program, trace: Trace, product: Product) -> Symptom:
     is_nan = trace.non_finite[product]
     message = f"{product} is {'NaN' if is_nan else 'infinite'}, and nothing is raised"
     watched = Cover(run_real(program, trace.case, is_bad=torch.isnan if is_nan else torch.isinf), SizeSet(), Basis.RAN)
-    suspects = [call for call in watched.calls if call.non_finite and call.name not in _UNINITIALISED]
+    suspects = [call for call in watched.calls if call.non_finite and call.name not in ops.UNINITIALISED]
     output = next((v for path, v in watched.outputs() if tree.spell("output", path) == product), None)
     if output is not None and output.source is not None:  # some NaNs are made and then masked
         reaching = set(output.makers())

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Value
-from ..core import private
+from ..core import ops, private
 from ..emit.clone import slots_of
 from ..emit.patch import RepairedMethod, Replicator
 from ..isolate import sandbox
@@ -32,7 +32,6 @@ _CLOSED = (
     threading.Thread, nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer,
     torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler,  # a schedule ends with its job
 )  # fmt: skip
-_COUNTING = frozenset({"add", "add_", "sub", "sub_", "fill_", "copy_", "clone", "detach", "to"})
 
 #: One whole number in the state: the name of its slot, and its position there.
 Gauge = tuple[str, int]
@@ -184,7 +183,7 @@ def _is_only_counted(value: Value) -> bool:
     waiting, seen = list(value.users), set()
     while waiting:
         call = waiting.pop()
-        if call.name not in _COUNTING:
+        if call.name not in ops.TALLYING:
             return False
         if call not in seen:
             seen.add(call)

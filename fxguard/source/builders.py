@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
+from ..contract import syntax
+from ..contract.syntax import Expression, callee_name, dotted_name
 from ..contract.written import arms
 from ..core.code import is_users_file
 from ..core.location import Location
 from ..emit.names import original_class
-from . import syntax
-from .syntax import Expression, callee_name, dotted_name
 
 _MOST_STEPS = 16  # helpers may call each other in a circle
 _RETURN_THEIR_MODULE = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "train", "eval"})

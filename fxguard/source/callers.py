@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..contract.syntax import Function, first_line, last_line
 from ..core.location import Location
 from .project_files import Project, SourceFile, last_name, modules_for
-from .syntax import Function, first_line, last_line
 
 _SCOPES = (Function, ast.ClassDef, ast.Module)
 _WHOLE_CALLS = ("forward", "__call__", "apply")  # `layer.forward(x)` calls the layer

@@ -15,10 +15,10 @@ from typing import Any
 from torch import nn
 
 from ..batches import Runs, steps_in
+from ..contract import syntax
 from ..contract.records import Symptom
 from ..core import tree
 from ..isolate.on_cpu import CPU
-from ..source import syntax
 from . import lightning_hooks as hooks
 from .moves import Move
 from .quiet_trainer import package_of, real_trainer, users_callbacks

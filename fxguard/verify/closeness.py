@@ -10,7 +10,7 @@ import torch
 
 from ..contract.cover import Cover
 from ..contract.records import Call
-from ..core import tree
+from ..core import ops, tree
 
 TF32_ROUNDING = 2.0**-11  # it keeps ten bits of the fraction
 
@@ -18,13 +18,6 @@ _LEAST_ROUNDINGS = 8
 _USUAL_TOLERANCE, _MOST_ROUNDINGS = 1e-5, 1e5  # the first is for fp32, and the second keeps fp64 stricter than that
 _NOISE_MARGIN = 16  # how far past the reference's own noise a difference may go
 _MOST_ERROR, _MOST_COARSE_ROUNDINGS = 0.02, 32  # however noisy it is; the second is for the 16-bit types
-
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-_PRODUCTS = frozenset({
-    "linear", "bilinear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "addmm_", "addbmm", "baddbmm",
-    "baddbmm_", "einsum", "tensordot", "linalg_matmul", "linalg_multi_dot", "cdist", "affine_grid", "lstm_cell",
-    "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention", "multi_head_attention_forward",
-})  # fmt: skip
 
 
 def uses_tf32(calls: Iterable[Call]) -> bool:
@@ -36,8 +29,8 @@ def uses_tf32(calls: Iterable[Call]) -> bool:
         if not any(value.dtype == torch.float32 for value in call.outputs):
             continue
         is_convolution = call.name.startswith("conv") or call.is_kernel  # there is no telling what a kernel does
-        is_product = call.name in _PRODUCTS or call.is_kernel
-        if (conv and is_convolution) or (matmul and is_product) or (rnn and call.name in _RECURRENT):
+        is_product = call.name in ops.TF32_PRODUCTS or call.is_kernel
+        if (conv and is_convolution) or (matmul and is_product) or (rnn and call.name in ops.RECURRENT):
             return True
     return False
 

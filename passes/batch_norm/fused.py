@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxguard.rules import Repair
+from fxguard.rules.arguments import Key, by_key, call_with
 
-from ..shared.arguments import Key, by_key, call_with
 from . import stray
 from .repairs import for_stock_layer
 

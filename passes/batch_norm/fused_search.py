@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fxguard.rules import Kernel
+from fxguard.rules.arguments import Key, by_key, call_with
 
-from ..shared.arguments import Key, by_key, call_with
 from .fused import ACTIVATIONS, SCALES, Formula, Roles, SafeFusedNorm
 
 # Weakly, since a kernel holds tensors on the GPU.

@@ -13,8 +13,7 @@ from torch.compiler import is_compiling
 
 from fxguard.rules import Repair, runtime, tree
 
-from ..shared import cudnn
-from . import stray
+from . import cudnn, stray
 
 _TRIAL_ROWS = 256  # enough that a biased and an unbiased variance agree
 _STEPS_IN_A_ROUND, _MOST_ROUNDS = 50, 100  # enough for a momentum of 0.001

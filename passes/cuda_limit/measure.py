@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared import limits
+from fxguard.rules import limits
+
 from .probe_calls import SHAPES, ProbeCall
 
 WORKS, FAILS, OUT_OF_MEMORY, NOT_MEASURED = "works", "fails", "out of memory", "not measured"

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxguard.rules import Repair, tree
+from fxguard.rules.arguments import by_name
+from fxguard.rules.rows import Rows
 
-from ..shared.arguments import by_name
-from ..shared.rows import Rows
 from . import quantities as q
 from .quantities import ATTENTION, MULTI_HEAD, PARAMETERS, Given
 

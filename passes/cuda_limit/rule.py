@@ -8,10 +8,22 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from fxguard.rules import Call, Evidence, Failure, Fault, Rewrite, SizeSet, Study, Value, tree
+from fxguard.rules import (
+    Call,
+    Evidence,
+    Failure,
+    Fault,
+    Rewrite,
+    SizeSet,
+    Study,
+    Value,
+    complaints,
+    gradients,
+    limits,
+    tree,
+)
+from fxguard.rules.arguments import by_name
 
-from ..shared import complaints, gradients, limits
-from ..shared.arguments import by_name
 from . import measure
 from .demands import HALF_TYPES, Demand, Operand, demands
 from .quantities import MULTI_HEAD, PARAMETERS, At, Given, count, first_input

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fxguard.rules import Call, Role, Study, Value
+from fxguard.rules import Call, Role, Study, Value, ops
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _COUNTS = frozenset({"sum", "count_nonzero"})
@@ -15,7 +15,6 @@ _RETYPING = frozenset({
     "squeeze", "expand", "expand_as", "detach",
 })  # fmt: skip
 _COMPARISONS = frozenset({"eq", "gt", "ge", "lt", "le"})  # `!= padding` holds somewhere in any real batch
-_EXTREMES = frozenset({"max", "min", "amax", "amin", "mean", "median", "quantile", "kthvalue", "topk", "sort"})
 
 
 def unguarded_divisions(study: Study) -> Iterator[Call]:
@@ -44,7 +43,7 @@ def _may_hold_nowhere(test: Call) -> bool:
         return False
     makers = [test, *test.ancestors()]
     from_inputs = any(value.role is Role.INPUT for call in makers for value in call.inputs)
-    return from_inputs and not any(call.name in _EXTREMES for call in makers[1:3])
+    return from_inputs and not any(call.name in ops.SUMMARIES for call in makers[1:3])
 
 
 def _is_read(test: Call) -> bool:

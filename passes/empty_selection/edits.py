@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from fxguard.rules import Call, Edit, Failure, Repair, Study, Value, Written
+from fxguard.rules.arguments import requested_shape
+from fxguard.rules.writing import instances, one_for_all, position
 
-from ..shared.arguments import requested_shape
-from ..shared.writing import instances, one_for_all, position
 from .repairs import EmptyView
 
 _FOR_A_LOSS = "if zero is the right value for no rows, write {}"

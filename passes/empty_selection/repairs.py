@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from fxguard.rules import Repair, runtime, tree
-
-from ..shared.arguments import by_key, call_with, requested_shape
+from fxguard.rules.arguments import by_key, call_with, requested_shape
 
 _ODD_ROWS = 13  # a number of rows that no other axis is likely to have
 FAR = 100  # from zero, and from any usual threshold; it fits in every integer type

@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fxguard.rules import Call, Edit, Failure, Fault, Kind, Repair, Rule, Site, Study, Value, union
+from fxguard.rules.arguments import requested_shape
+from fxguard.rules.forcing import forced_runs
 
-from ..shared.arguments import requested_shape
-from ..shared.forcing import forced_runs
 from . import edits
 from .counts import unguarded_divisions
 from .loss_terms import drops_out_of_a_loss, reaches_output

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fxguard.rules import Call, Case, Evidence, Fault, Listener, Role, Run, SizeSet, Study, tree, union
+from fxguard.rules.axes import cut_axis
 
-from ..shared.axes import cut_axis
-from .calm import Calm
+from .no_batch_effects import NoBatchEffects
 
 _SMALL = (0, Case.STRANGER, Case.STRANGER, 0)
 _TOLERANCE = 0.05  # relative. Pieces of two lengths may take kernels that round differently.
@@ -136,7 +136,7 @@ class _Comparison:
 
     def _listen(self, rows: tuple[int, ...]) -> tuple[Run | None, dict[tree.Path, Tensor]]:
         outputs = _Outputs()
-        run = self.study.listen(Case(len(rows), rows, Calm), outputs)
+        run = self.study.listen(Case(len(rows), rows, NoBatchEffects), outputs)
         if run is None or run.raised:
             return None, {}
         self.budget -= run.trace.cost

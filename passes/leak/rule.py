@@ -7,8 +7,8 @@ import torch
 
 from fxguard.rules import Call, Case, Evidence, Fault, Kind, Rule, Run, Study, tree, union
 
-from .calm import Calm
 from .equal_rows import unequal_outputs
+from .no_batch_effects import NoBatchEffects
 from .owners import Profiles
 from .suspects import Mistake, may_interleave, mistakes
 from .trail import Trail, sample_outputs
@@ -116,7 +116,7 @@ def _trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> tuple[Tra
     size = witness.size if witness else small[0]
     profiles = [Profiles(), Profiles(), Profiles()]
     batches = ((a,) + (b,) * (size - 1), (a,) * size, (b,) * size)
-    runs = [study.listen(Case(size, rows, Calm), each) for rows, each in zip(batches, profiles, strict=True)]
+    runs = [study.listen(Case(size, rows, NoBatchEffects), each) for rows, each in zip(batches, profiles, strict=True)]
     if runs[0] is None:
         return None, "the model has no values on the meta device"
     if any(other and other.raised for other in runs):
@@ -136,9 +136,9 @@ def _is_not_finite(study: Study, size: int) -> bool:
 
 
 def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:
-    """The first row with the one that differs from it in the most inputs, and then with a stranger.
+    """The first row with the one that differs from it in the most inputs, and then with a perturbed row.
 
-    The stranger has the row's labels and masks, so it takes the same path through code that selects by them.
+    That one has the first row's labels and masks, so it takes the same path through code that selects by them.
     """
     example = study.inputs
     batched = [(tree.at(example.inputs, path), axis) for path, axis in example.axes.items()]
@@ -148,8 +148,8 @@ def _pairs_of_rows(study: Study) -> list[tuple[int, int]]:
         return sum(not torch.equal(t.select(axis, 0), t.select(axis, row)) for t, axis in dense)
 
     other = max(range(1, example.size), key=differences, default=0)
-    with_stranger = (0, Case.STRANGER)
-    return [(0, other), with_stranger] if other and (differences(other) or example.lists) else [with_stranger]
+    with_perturbed = (0, Case.STRANGER)
+    return [(0, other), with_perturbed] if other and (differences(other) or example.lists) else [with_perturbed]
 
 
 def _fault(study: Study, call: Call, mistake: Mistake, evidence: Evidence) -> Fault:

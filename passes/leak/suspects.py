@@ -7,22 +7,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fxguard.rules import Call, Edit, Role, Run, Study, Value, Written
-
-from ..shared.axes import batch_axes, only_batch_axis
-from .calm import RECURRENT
+from fxguard.rules import Call, Edit, Role, Run, Study, Value, Written, ops
+from fxguard.rules.axes import batch_axes, only_batch_axis
 
 _OR_BATCH_DIM = "or, if the example's batch is on another axis, say so with batch_dim"
-_SOFTMAXES = frozenset({"softmax", "log_softmax", "softmin", "special_softmax", "special_log_softmax"})
-_GUMBEL_DIM = 4  # its position
-_RUNNING = frozenset({"cumsum", "cumprod", "logcumsumexp", "normalize"})
+_RUNNING = ops.RUNNING_TOTALS | {"normalize"}
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "einsum"})
 _WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
-_LOOKUPS = frozenset({"__getitem__", "narrow", "index_select", "embedding"})
-_CASTS = frozenset({"to", "type_as", "float", "dropout", "expand_as", "view_as", "reshape_as", "contiguous"})
-_BATCH_FIRST = 8  # its position in the recurrent functions
+_LOOKUPS = ops.SLICES | {"index_select", "embedding"}
+_CASTS = ops.CONVERSIONS | ops.RESHAPES_AS | {"float", "dropout", "contiguous"}
 ATTENTION = "multi_head_attention_forward"
-VIEWS = frozenset({"view", "reshape", "view_as", "reshape_as", "unflatten", "flatten"})
+VIEWS = ops.RESHAPES | {"view_as", "reshape_as", "unflatten", "flatten"}
 TILING = frozenset({"repeat", "tile"})
 
 
@@ -70,9 +65,9 @@ def ahead(value: Value, axis: int) -> int:
 
 def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     name = call.name
-    if name in (*_SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
+    if name in (*ops.SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
         suggestion = f"give it the axis of the classes, such as dim=-1; {_OR_BATCH_DIM}"
-        edits = _along_the_last_axis(call, _GUMBEL_DIM if name == "gumbel_softmax" else 1)
+        edits = _along_the_last_axis(call, ops.PARAMETERS[name].index("dim") if name == "gumbel_softmax" else 1)
         return Mistake(f"{name}() runs across the samples", suggestion, edits=edits)
     if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
         suggestion = "give it another axis, unless that is meant"
@@ -80,10 +75,14 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
         return Mistake(f"{name}() runs across the samples", suggestion, warning=True, edits=edits)
     if name == ATTENTION and _is_batch(study, call, 1, 0):
         return _time_first(study, call, "Attention")
-    if name in RECURRENT and call.inputs[0].rank == 3:
-        is_batch_first = call.argument(_BATCH_FIRST, "batch_first") is True
+    if name in ops.RECURRENT and call.inputs[0].rank == 3:
+        is_batch_first = call.given("batch_first") is True
         return _time_first(study, call, "A recurrence") if _is_batch(study, call, 0, int(is_batch_first)) else None
-    if name.removesuffix("_cell") in RECURRENT and not batch_axes(study, call, call.inputs[0]) and _loops(study, call):
+    if (
+        name.removesuffix("_cell") in ops.RECURRENT
+        and not batch_axes(study, call, call.inputs[0])
+        and _loops(study, call)
+    ):
         suggestion = f"loop over the axis of time, as in x.unbind(1); {_OR_BATCH_DIM}"
         return Mistake("A recurrence steps from sample to sample", suggestion, is_never_meant=True)
     if (name == "scaled_dot_product_attention" and _is_batch(study, call, 1, -2)) or _attends(study, call):
@@ -123,7 +122,7 @@ def _is_batch(study: Study, call: Call, position: int, axis: object) -> bool:
 
 def _softmax_axis(call: Call) -> object:
     if call.name == "gumbel_softmax":
-        return call.argument(_GUMBEL_DIM, "dim", -1)
+        return call.given("dim", -1)
     implicit = 0 if call.inputs[0].rank in (0, 1, 3) else 1
     dim = call.argument(1, "dim")
     return implicit if dim is None else dim

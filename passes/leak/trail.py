@@ -6,9 +6,9 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from fxguard.rules import Call, Edit, Run, Study, Value, Written, tree
+from fxguard.rules import Call, Edit, Run, Study, Value, Written, ops, tree
+from fxguard.rules.axes import BatchAxis, batch_axes, only_batch_axis
 
-from ..shared.axes import BatchAxis, batch_axes, only_batch_axis
 from .owners import Owners, Profiles, owners
 from .suspects import ATTENTION, TILING, VIEWS, Mistake, ahead, mistakes
 
@@ -16,7 +16,6 @@ _PICKING = frozenset({"__getitem__", "index_select", "gather"})
 _ROW_BY_ROW = frozenset({"__getitem__", "unbind", "select", "split", "chunk"})
 # The starts of the names of ops that move rows by their values, or add in an order that changes on a GPU.
 _UNORDERED = ("sort", "argsort", "topk", "scatter", "index_add", "index_put", "index_reduce", "cumsum", "embedding_bag")
-_TO_ARRAY = frozenset({"numpy", "__array__"})
 _TILED = Mistake(
     "repeat() lays the samples out in turn, where each one's rows should lie together",
     "use repeat_interleave along that axis",
@@ -36,7 +35,7 @@ class Output(NamedTuple):
 
 def sample_outputs(study: Study, run: Run) -> Iterator[Output]:
     """Those with a row for each sample. For an array, `value` is the tensor that became it."""
-    arrays = {call.inputs[0].shape: call.inputs[0] for call in run.reads if call.name in _TO_ARRAY}
+    arrays = {call.inputs[0].shape: call.inputs[0] for call in run.reads if call.name in ops.TO_ARRAYS}
     for path, returned in run.outputs():
         value = returned if returned.source else arrays.get(returned.shape, returned)
         if value.source and (axis := only_batch_axis(study, value.source, value)):

@@ -1,1 +1,1 @@
-"""What several rules use."""
+"""Saved models name a class in here."""

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxguard
 from fxguard.passes.cuda_limit import measure, probe_calls
-from fxguard.passes.shared import limits
+from fxguard.rules import limits
 from support import Net
 
 # "batch-norm-cudnn" is a report that did not reproduce.

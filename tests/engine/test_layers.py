@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
     "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
-    "source", "confine", "run", "loader", "sweep", "diagnose", "verify", "work", "api", "backend", "testing",
-    "callbacks", "cli", "passes", "nn", "__main__", "__init__",
+    "source", "confine", "isolate", "steps", "inputs", "record", "sweep", "diagnose", "verify", "engine", "api",
+    "backend", "testing", "callbacks", "cli", "passes", "nn", "__main__", "__init__",
 ]  # fmt: skip
-ANALYSIS = [f"fxguard.{name}" for name in ("source", "run", "sweep", "diagnose", "verify", "report")]
+ANALYSIS = [f"fxguard.{name}" for name in ("source", "record", "sweep", "diagnose", "verify", "report")]
 
 
 def files(folder):
@@ -71,5 +71,5 @@ def test_a_saved_model_loads_none_of_the_analysis():
     done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     count, loaded = json.loads(done.stdout)
-    assert count > 0 and "fxguard.passes.tail_split" in loaded
+    assert count > 0 and "fxguard.passes.tail_split.rule" in loaded
     assert [name for name in (*ANALYSIS, "networkx", "jinja2", "tabulate", "parso") if name in loaded] == []

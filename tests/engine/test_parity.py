@@ -6,7 +6,7 @@ import torch
 import fxguard
 from fxguard import models_zoo
 from fxguard.passes.batch_norm.repairs import SafeBatchNorm
-from fxguard.passes.tail_split import TailSplit
+from fxguard.passes.tail_split.rule import TailSplit
 from support import Net, norm_net
 
 X = torch.randn(4, 4)

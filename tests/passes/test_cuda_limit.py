@@ -10,9 +10,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import fxguard
+from fxguard.passes.batch_norm import cudnn
+from fxguard.passes.batch_norm.large import WideBatchNorm
 from fxguard.passes.cuda_limit import measure
-from fxguard.passes.large_batch_norm import WideBatchNorm
-from fxguard.passes.shared import cudnn, limits
+from fxguard.rules import limits
 from support import Net, clean, codes, rows, same, step
 
 X = torch.randn(4, 4)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fxguard
-from fxguard.passes.shared import limits
+from fxguard.rules import limits
 from support import Net, same
 
 # What the first `fxguard probe` writes where it finds every limit as shipped.

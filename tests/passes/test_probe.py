@@ -10,7 +10,7 @@ from torch import nn
 
 import fxguard
 from fxguard.passes.cuda_limit import measure
-from fxguard.passes.shared import limits
+from fxguard.rules import limits
 from support import Net
 
 GPU_TESTS = runpy.run_path(str(Path(__file__).parents[1] / "cuda" / "test_limits.py"))

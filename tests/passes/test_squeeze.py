@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxguard
-from fxguard.passes import squeeze
+from fxguard.passes.squeeze import edits
 from support import Net, clean, hold
 
 X = torch.randn(4, 4)
@@ -47,7 +47,7 @@ def test_the_edit_of_a_line_is_worked_out_once_however_many_modules_run_it():
             return super().forward(x).squeeze()
 
     model = Net(lambda net, x: [head(x) for head in net.heads], heads=nn.ModuleList(Head(4, 1) for _ in range(8)))
-    with mock.patch.object(squeeze, "instances", wraps=squeeze.instances) as instances:
+    with mock.patch.object(edits, "instances", wraps=edits.instances) as instances:
         report = fxguard.check(model, torch.randn(4, 4), batch=4, mode="eval", device="cpu")
     assert "squeeze(-1)" in report.findings[0].suggestion and len(report.findings[0].modules) == 8
     assert instances.call_count == 1

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ...contract.cover import Basis, Cover
 from ...contract.records import Call, Kind, Role, Value
+from ...core import ops
 from ...core.formula import BATCH, Dim
 from ...grid import BATCH_AXIS
 from ...isolate.machine import OutOfMemory
@@ -16,9 +17,6 @@ from ...sizes import SizeSet, union
 from ..grid.ledger import GridLedger
 from ..grid_pattern import Prober, chart
 from ..pattern import UNKNOWN, Probe
-
-_COUNTS = frozenset({"arange", "cumsum"})
-_CUTS = frozenset({"__getitem__", "narrow"})
 
 
 def examine_values(ledger: GridLedger, symbolic: Cover) -> SizeSet:
@@ -103,7 +101,7 @@ def has_lookups(cover: Cover, counted_too: bool = False) -> bool:
     """Whether a table is looked up by stored positions, of which shapes say nothing, or else by counted ones."""
     for call in cover.calls:
         for index, _ in indices(call):
-            if any(_cuts_a_table(maker) or (counted_too and maker.name in _COUNTS) for maker in index.makers()):
+            if any(_cuts_a_table(maker) or (counted_too and maker.name in ops.COUNTS) for maker in index.makers()):
                 return True
     return False
 
@@ -113,7 +111,7 @@ def has_tables(cover: Cover) -> bool:
 
 
 def _cuts_a_table(call: Call) -> bool:
-    return call.name in _CUTS and len(call.inputs) == 1 and _is_stored(call.inputs[0])
+    return call.name in ops.SLICES and len(call.inputs) == 1 and _is_stored(call.inputs[0])
 
 
 def _is_stored(value: Value) -> bool:

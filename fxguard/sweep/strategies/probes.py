@@ -56,7 +56,7 @@ def _counted_lookup(ledger: Ledger) -> Call | None:
 
 def _hints(ledger: Ledger) -> list[int]:
     """Numbers that may be the size of the pieces that the model cuts its batch into."""
-    splits = [call.argument(1, "split_size") for call in ledger.reference.calls if call.name == "split"]
+    splits = [call.given("split_size") for call in ledger.reference.calls if call.name == "split"]
     settings = [value for module in ledger.program.model.modules() for value in _batch_settings(module)]
     numbers = [n for n in (*splits, *settings) if type(n) is int and ledger.example.size < n < ledger.sizes.last]
     return list(dict.fromkeys(numbers))[: ledger.policy.most_hints]

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...contract.records import Call, Case, Trace
+from ...core import ops
 from ...core.location import Location
-from ...record.value_sensitive import plain_name
 from ..ledger import Ledger
-
-_COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 class _Toss(NamedTuple):
@@ -74,7 +72,7 @@ def _tosses(trace: Trace) -> Iterator[_Toss]:
 
 def _is_a_coin(comparison: Call) -> bool:
     """With odds of 0 or 1, which is how LayerDrop is turned off, there is no other side to wait for."""
-    if plain_name(comparison) not in _COMPARISONS:
+    if ops.plain_name(comparison.name) not in ops.ORDER_COMPARISONS:
         return False
     draw, odds = comparison.inputs[0].source, comparison.argument(1, "other")
     return draw is not None and draw.name == "rand" and isinstance(odds, float) and 0 < odds < 1

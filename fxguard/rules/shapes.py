@@ -4,18 +4,8 @@ from __future__ import annotations
 
 import math
 
-from fxguard.rules import Call, Study
-
+from . import Call, Study
 from .arguments import requested_shape
-
-_OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor")
-ELEMENTWISE = frozenset({
-    *(form.format(name) for name in _OPERATORS for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")),
-    "true_divide", "multiply", "subtract", "divide", "maximum", "minimum", "max", "min", "clamp", "where", "lerp",
-    "masked_fill", "masked_fill_", "logical_and", "logical_or", "bitwise_and", "bitwise_or", "addcmul", "atan2",
-    "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss", "triplet_margin_loss",
-    "cosine_similarity", "pairwise_distance",
-})  # fmt: skip
 
 
 def splits_rows(study: Study, call: Call) -> bool:
@@ -25,7 +15,7 @@ def splits_rows(study: Study, call: Call) -> bool:
     x = call.inputs[0]
     varying = study.varying(call, x)
     if call.name == "unflatten":
-        return bool(varying[call.argument(1, "dim")])
+        return bool(varying[call.given("dim")])
     wanted = requested_shape(call.args[1:], call.kwargs)
     if True not in varying or not all(isinstance(n, int) for n in wanted):
         return False

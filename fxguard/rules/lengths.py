@@ -7,15 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fxguard.rules import Call, Failure, Kind, Location, Role, SizeSet, Study, Value, union
+from . import Call, Failure, Kind, Location, Role, SizeSet, Study, Value, union
 
-CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
-POOLINGS = frozenset(
-    f"{kind}_pool{rank}d{ending}"
-    for kind in ("max", "avg", "lp")
-    for rank in (1, 2, 3)
-    for ending in ("", "_with_indices")
-)
 _STORED = (Role.PARAMETER, Role.BUFFER, Role.ATTRIBUTE)
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from fxguard.rules import Failure
-
-from . import cudnn
+from . import Failure
 
 _CUDA_WORDS = ("cuda", "cudnn", "cusolver", "32-bit", "int_max", "attention", "mha_")
 
@@ -21,7 +19,3 @@ def is_about_unpacking(failure: Failure) -> bool:
 
 def is_from_a_cuda_kernel(failure: Failure) -> bool:
     return any(word in failure.message.lower() for word in _CUDA_WORDS)
-
-
-def is_cudnn_refusal(failure: Failure) -> bool:
-    return cudnn.is_refusal(failure.message)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..shared.arguments import by_key, call_with
+from fxguard.rules import ops
+from fxguard.rules.arguments import by_key, call_with
 
 _DROPOUT_RATES = {"multi_head_attention_forward": 10, "scaled_dot_product_attention": 4}  # its position
-RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _TRAINING = 5  # its position in both forms of `batch_norm`
 _WEIGHING = frozenset({
     "mul", "__mul__", "__rmul__", "matmul", "__matmul__", "addcmul", "addmm", "linear", "conv1d", "conv2d", "conv3d",
@@ -22,7 +22,7 @@ _WEIGHING = frozenset({
 _OPENED = 0.1  # the deviation of the values that stand in for zeros
 
 
-class Calm(TorchFunctionMode):
+class NoBatchEffects(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, given = getattr(func, "__name__", ""), by_key(args, kwargs or {})
         if name in _WEIGHING:
@@ -39,7 +39,7 @@ class Calm(TorchFunctionMode):
         elif name in _DROPOUT_RATES:
             position = _DROPOUT_RATES[name]
             given[position if position in given else "dropout_p"] = 0.0
-        elif name in RECURRENT:
+        elif name in ops.RECURRENT:
             given = {key: 0.0 if isinstance(value, float) else value for key, value in given.items()}
         return call_with(func, given)
 

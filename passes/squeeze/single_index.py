@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from fxguard.rules import Fault, Rule, Study
 
-from .squeeze import harmful_squeezes, squeezes_index
+from .axes import squeezes_index
+from .harm import harmful_squeezes
 
 
 class SingleIndex(Rule):

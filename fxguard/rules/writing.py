@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from fxguard.rules import Call, Edit, Study, Written
-
+from . import Call, Edit, Study, Written
 from .rows import Rows
 
 T = TypeVar("T")

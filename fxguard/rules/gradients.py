@@ -6,15 +6,8 @@ import operator
 
 from torch import fx
 
-from fxguard.rules import Call, Role, Run, Study, Value, tree
-
-# Their results carry no gradient back to their tensor arguments.
-_STOPS = frozenset({
-    "detach", "detach_", "data", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
-    "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor",
-})  # fmt: skip
-# They take only a type or a shape from their second tensor.
-_FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+from ..core import ops
+from . import Call, Role, Run, Study, Value, tree
 
 
 def flows_through(study: Study, call: Call) -> bool:
@@ -51,8 +44,8 @@ def _tracked(study: Study, run: Run) -> set[Value]:
     tracked: set[Value] = set()
     for call in run.calls:
         tracked.update(value for value in call.inputs if value.requires_grad or (value.role, value.path) in trained)
-        sources = call.inputs[:1] if call.name in _FIRST_ONLY else call.inputs
-        passes_on = call.name not in _STOPS and any(value in tracked for value in sources)
+        sources = call.inputs[:1] if call.name in ops.CONVERSIONS | ops.RESHAPES_AS else call.inputs
+        passes_on = call.name not in ops.STOPPING_GRADIENTS and any(value in tracked for value in sources)
         if call.name == "__setitem__" and passes_on:
             tracked.add(call.inputs[0])
         for value in call.outputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxguard.rules import Call, Case, Role, Run, Study, Value
+from ..core import ops
+from . import Call, Case, Role, Run, Study, Value
+from .statements import statements_from
 
-_RESHAPES = frozenset({
-    "unsqueeze", "squeeze", "expand", "expand_as", "view", "view_as", "reshape", "flatten", "contiguous", "to",
-    "repeat", "bool", "detach", "clone",
-})  # fmt: skip
-_SUMMARIES = frozenset(
-    {"max", "min", "amax", "amin", "mean", "median", "quantile", "kthvalue", "topk", "unique", "sort"}
-)
+_KEEPING_A_MASK = ops.REARRANGEMENTS | {"view_as", "to", "bool"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ def _mask(call: Call) -> Value | None:
     while (
         mask
         and (source := mask.source)
-        and (source.name in _RESHAPES or (source.name == "__getitem__" and not source.selects))
+        and (source.name in _KEEPING_A_MASK or (source.name == "__getitem__" and not source.selects))
     ):
         if source.inputs[0].data is None or 0 < source.inputs[0].data.numel() > mask.data.numel():  # type: ignore[union-attr]
             break
@@ -113,7 +110,7 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
             frontier += value.source.inputs
         else:
             origins.add(value)
-            if value.source and value.source.name in (*_RESHAPES, "__getitem__") and not value.source.selects:
+            if value.source and value.source.name in (*_KEEPING_A_MASK, "__getitem__") and not value.source.selects:
                 frontier += value.source.inputs[:1]
     compared = mask.source.inputs if mask.source and mask.source.name in ("eq", "__eq__", "ne", "__ne__") else []
     if not any(value.role is Role.INPUT for value in (mask, *(v for c in mask.makers() for v in c.inputs))):
@@ -121,7 +118,7 @@ def _is_guarded_elsewhere(call: Call, mask: Value) -> bool:
     if len(compared) == 2 and any(all(_reaches(origin, side) for side in compared) for origin in origins):
         return True  # labels against themselves
     for origin in origins:  # as in x[x == x.max()], or a loop over labels.unique()
-        if any(c.name in _SUMMARIES and origins.intersection(c.inputs) for c in origin.makers()):
+        if any(c.name in (*ops.SUMMARIES, "unique") and origins.intersection(c.inputs) for c in origin.makers()):
             return True
     reads = call.run.reads
     position = reads.index(call)
@@ -140,4 +137,9 @@ def _reaches(start: Value, end: Value) -> bool:
 
 
 def _is_assertion(call: Call) -> bool:
-    return call.location.text().lstrip().startswith("assert") or call.location.text(1).lstrip().startswith("raise")
+    """Whether the call is the test of an `assert`, or of an `if` that raises."""
+    for statement in statements_from(call.location):
+        if isinstance(statement, ast.If):
+            return isinstance(statement.body[0], ast.Raise)
+        return isinstance(statement, ast.Assert)
+    return False

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fxguard.rules import Rule, SizeSet, Study, UsageError
+from . import Rule, SizeSet, Study, UsageError
 
 # Older files from `fxguard probe` count cdist's rows. Each such name has the entry for distances, and its old default.
 _CDIST_IN_ROWS = {"cdist": ("cdist-distances", 1_048_575), "cdist-backward": ("cdist-backward-distances", 880_802)}

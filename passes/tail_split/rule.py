@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from fxguard.rules import Call, Evidence, Fault, Kernel, Probes, Repair, Rule, Site, SizeSet, Study
+from fxguard.rules.arguments import Key, by_key, call_with
+from fxguard.rules.rows import Rows
+from fxguard.rules.suspects import rows_of, suspects
+from fxguard.rules.writing import in_pieces
 
-from .shared.arguments import Key, by_key, call_with
-from .shared.rows import Rows
-from .shared.steps import declared_step, picks_divisor
-from .shared.suspects import rows_of, suspects
-from .shared.writing import in_pieces
+from .steps import declared_step, picks_divisor
 
 
 class TailSplit(Repair):

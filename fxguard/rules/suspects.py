@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fxguard.rules import Evidence, Failure, Kernel, Kind, Probes, Site, SizeSet, Study, tree, union
-
+from . import Evidence, Failure, Kernel, Kind, Probes, Site, SizeSet, Study, tree, union
 from .rows import Rows
 
 

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.rules import At, Call, Case, Edit, Fault, Rule, Run, Site, Study, Value, tree, union
+from fxguard.rules import At, Call, Case, Edit, Fault, Rule, Run, Site, Study, Value, ops, tree, union
+from fxguard.rules.arguments import requested_shape
+from fxguard.rules.axes import batch_axes, only_batch_axis
 
-from .groups import Groups
-from .shared.arguments import requested_shape
-from .shared.axes import batch_axes, only_batch_axis
+from .rule import Groups
 
 _LEAST_SIZES = 2  # above one, at which every row must be there; a length can equal one size by chance
-_RANKINGS = {"topk": 2, "sort": 1, "argsort": 1, "randperm": None, "multinomial": None}  # the position of `dim`
-_QUESTIONS = frozenset({"__bool__", "equal", "allclose"})
 _SUGGESTION = "handle every row; zip(..., strict=True) raises where it would drop some"
 _TRIM = "cut the padding off again, as in out[: len(x)]"
 
@@ -133,7 +131,7 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
 def _data_may_decide(run: Run, call: Call | None, as_long: list[Run]) -> bool:
     """Whether the model reads a number from its data before the call that sets the length."""
     so_far = set(run.calls[: run.calls.index(call) + 1] if call else run.calls)
-    reads = [read for read in run.reads if read in so_far and read.name not in _QUESTIONS]
+    reads = [read for read in run.reads if read in so_far and read.name not in ops.QUESTIONS]
     return not all(_selects_other_counts(read, as_long) for read in reads)
 
 
@@ -151,12 +149,11 @@ def _picks(study: Study, call: Call) -> bool:
 
 
 def _ranks_samples(study: Study, call: Call) -> bool:
-    if call.name not in _RANKINGS:
-        return False
     if call.name == "randperm":
         return True
-    position, x = _RANKINGS[call.name], call.inputs[0]
-    dim = -1 if position is None else call.argument(position, "dim", -1)
+    if call.name not in (*ops.RANKINGS, "multinomial"):
+        return False
+    x, dim = call.inputs[0], -1 if call.name == "multinomial" else call.given("dim", -1)
     return not isinstance(dim, int) or not x.rank or study.varying(call, x)[dim]
 
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fxguard.rules import Call, Edit, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, Written, union
-
-from .shared.axes import CUTTERS, cut_axis
-from .shared.complaints import is_about_unpacking
-from .shared.lengths import common_step
-from .shared.shapes import ELEMENTWISE, splits_rows
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, Written, ops, union
+from fxguard.rules.axes import cut_axis
+from fxguard.rules.complaints import is_about_unpacking
+from fxguard.rules.lengths import common_step
+from fxguard.rules.shapes import splits_rows
 
 _UNEVEN = "The batch does not divide into the groups it is cut into"
 
@@ -89,7 +88,7 @@ def _cuts(study: Study, run: Run) -> Iterator[_Cut]:
     found: dict[tuple[Value, int], list[Call]] = {}
     for call in run.calls:
         if (
-            call.name in (*CUTTERS, "narrow", "__getitem__")
+            call.name in (*ops.CUTS, "narrow", "__getitem__")
             and not call.by_repair
             and (axis := cut_axis(call)) is not None
         ):
@@ -126,7 +125,7 @@ def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
     for cut in cuts:
         if cut.is_uneven and any(piece.shape[cut.axis] == 1 for piece in cut.pieces):
             for call in {later for first in cut.calls for later in first.descendants()}:
-                if call.name in ELEMENTWISE and call.outputs and len(call.inputs) > 1:
+                if call.name in ops.ELEMENTWISE and call.outputs and len(call.inputs) > 1:
                     a, b = call.inputs[0], call.inputs[-1]
                     alike = any(
                         t.inputs[0].shape == t.inputs[-1].shape != a.shape for t in study.twins(call) if t.outputs

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fxguard.rules import Call, Dim, Run, Study, Value, tree
-
-CUTTERS = {"chunk": 2, "split": 2, "tensor_split": 2}  # the position of `dim`
+from ..core import ops
+from . import Call, Dim, Run, Study, Value, tree
 
 
 class BatchAxis(NamedTuple):
@@ -48,10 +47,10 @@ def cut_axis(call: Call) -> int | None:
     """The axis along which a call cuts its input."""
     if not call.inputs or call.inputs[0] is not call.argument(0, "tensor") or not call.inputs[0].rank:
         return None
-    if call.name in CUTTERS:
-        dim = call.argument(CUTTERS[call.name], "dim", 0)
+    if call.name in ops.CUTS:
+        dim = call.given("dim", 0)
         return dim % call.inputs[0].rank if isinstance(dim, int) else None
-    if call.name == "narrow" and isinstance(dim := call.argument(1, "dim"), int):
+    if call.name == "narrow" and isinstance(dim := call.given("dim"), int):
         return dim % call.inputs[0].rank
     index = [item for _, item in tree.leaves(call.args[1])] if call.name == "__getitem__" else []
     for axis, item in enumerate(index):

@@ -1,0 +1,1 @@
+"""The rules about a batch that is cut into groups, or that loses rows."""
