@@ -87,7 +87,7 @@ def footprint():
     with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
         fxguard.check(Pairs(WIDTH, WIDTH), torch.randn(4, WIDTH), batch=4, mode="eval", device="cpu")
     runner = run.call_args.args[0]
-    estimates = {size: runner.bytes_at(size) for size in (256, 2560)}
+    estimates = {size: runner.bytes_at(Case(size)) for size in (256, 2560)}
     for size, estimate in estimates.items():
         made = runner.run(Case(size), timed=False).trace.bytes
         print(f"a table of pairs at batch {size}, estimated / made bytes: {estimate / made:.2f}")

@@ -10,11 +10,11 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
 
-from .core import private
+from .core.models import Models, as_one_module
 from .emit.emit import emit_in_place
-from .engine.engine import check_job, transform_job, unchecked
+from .engine.engine import Engine
+from .engine.loop import Loop
 from .engine.options import Options
-from .engine.prepare import prepare
 from .errors import UsageTypeError
 from .isolate.sandbox import isolated
 from .report import words
@@ -25,41 +25,32 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def check(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> Report:
+def check(model: Models, example: Any = None, **options: Unpack[Options]) -> Report:
     """Find the batch sizes at which `model` fails. The model is left as it was.
 
     `example` is a DataLoader, a tensor, a tuple of positional inputs, a mapping of keyword inputs, or a function from a
     batch size to such inputs. `batch` is N for every size from 1 to N (default 256, or the loader's own sizes), a
     range, an iterable of sizes, an `Epoch` or a DataLoader. `loss` or `step` brings in the rest of a training step.
-    `axes` and `dims` add other axes, such as an image's side. docs/api.md has the other options.
+    `axes` and `dims` add other axes, such as an image's side. `model` may be a dict or a list of several models,
+    which `step` then uses together. docs/api.md has the other options.
     """
-    with isolated():
-        try:
-            job = prepare(model, example, options)
-        except private.Unavailable as error:
-            return unchecked(model, options, error, transformed=False)
-        return check_job(job)
+    return Engine(options).check(Loop(model, example))
 
 
 def transform(
-    model: nn.Module, example: Any = None, *, inplace: bool = False, **options: Unpack[Options]
+    model: Models, example: Any = None, *, inplace: bool = False, **options: Unpack[Options]
 ) -> tuple[Any, Report]:
     """Find the batch sizes at which `model` fails, repair it, and verify the repair. Takes the options of `check`.
 
     Returns a GraphModule that shares the model's parameters and buffers, and the report. With `inplace`, the model
-    itself is repaired and returned, with its class intact.
+    itself is repaired and returned, with its class intact. Several models come back as they were given, in a dict or
+    a list.
     """
-    if private.is_scripted(model) or (isinstance(model, nn.Module) and private.uncompiled(model) is not model):
-        raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
-    with isolated():
-        try:
-            job = prepare(model, example, options)
-        except private.Unavailable as error:
-            return model, unchecked(model, options, error, transformed=True)
-        patched, report, plan = transform_job(job, model, inplace)
-        if inplace and plan is not None:
-            emit_in_place(model, plan)
-        return patched, report
+    patched, report, plan = Engine(options).transform(Loop(model, example), inplace)
+    if inplace and plan is not None:
+        with isolated():
+            emit_in_place(as_one_module(model), plan)
+    return patched, report
 
 
 def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:
@@ -72,6 +63,10 @@ def compile(model: nn.Module, example: Any = None, **options: Any) -> Any:
         options["mode"] = ours.pop("mode")
     if unknown := set(options) - {"fullgraph", "dynamic", "backend", "mode", "options", "disable"}:
         raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass options of fxguard.transform or torch.compile")
+    if not isinstance(model, nn.Module) and isinstance(model, (dict, list, tuple)):
+        raise UsageTypeError(
+            "fxguard.compile takes one model: transform several, and pass each result to torch.compile"
+        )
     patched, report = transform(model, example, **ours)
     compiled = torch.compile(patched, **options)
     vars(compiled)["fxguard_report"] = report

@@ -26,6 +26,16 @@ def steps_in(runs: Runs) -> int:
     return sum(count for _, count in runs)
 
 
+def share_read(read: int, total: int | None) -> str:
+    """Return in words how much of a loader's data was read. `total` is None if its end was not seen."""
+    if total is None:
+        return f"the loader's first {read:,} samples"
+    if read == total:
+        return f"all {read:,} of the loader's samples"
+    percent = 100 * read // total
+    return f"{read:,} of the loader's {total:,} samples ({percent or 'under 1'}%)"
+
+
 @dataclass(frozen=True)
 class Epoch:
     """One pass over a data set. Pass it as `batch` to check just the sizes that the pass produces.

@@ -68,7 +68,7 @@ class Grid:
         return {axis.name: axis.example for axis in self.axes}
 
     @cached_property
-    def example_line(self) -> SizeSet:
+    def at_example_lengths(self) -> SizeSet:
         """Every batch size, at the example's other lengths."""
         return self.box({name: [length] for name, length in self.example_lengths.items()})
 
@@ -107,8 +107,8 @@ class Grid:
         others = tuple(dim for dim, other in enumerate(self.names) if other != name)
         return SizeSet(self.coordinates[name].ravel()[self.mask(points).any(others)])
 
-    def line(self, name: str, through: Point) -> SizeSet:
-        """The points that differ from this one on that axis alone."""
+    def along(self, name: str, through: Point) -> SizeSet:
+        """Return the points that differ from `through` on the named axis alone."""
         return self.box({other: [size] for other, size in through.items() if other != name})
 
     def axes_behind(self, points: SizeSet, among: SizeSet) -> tuple[str, ...]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from .api import check
+from .core.models import Models
 from .engine.options import Options
 from .report.report import Report
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["assert_batch_safe"]
 
 
-def assert_batch_safe(model: nn.Module, example: Any = None, **options: Unpack[Options]) -> Report:
+def assert_batch_safe(model: Models, example: Any = None, **options: Unpack[Options]) -> Report:
     """Fail with the readable report unless every size is known to work. Takes the options of `fxguard.check`."""
     __tracebackhide__ = True
     report = check(model, example, **options)

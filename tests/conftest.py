@@ -8,7 +8,7 @@ import fxguard
 import pretend_gpu
 from fxguard.cli import importing
 from fxguard.core.policy import Policy
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def use_policy(monkeypatch):
     """Gives a function that changes these budgets of the default policy, for the rest of the test."""
-    return lambda **budgets: monkeypatch.setattr(job, "POLICY", Policy(**budgets))
+    return lambda **budgets: monkeypatch.setattr(Engine, "policy", Policy(**budgets))
 
 
 @pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.cuda)])

@@ -9,10 +9,10 @@ import math
 import sys
 from typing import Any
 
-from ..engine.prepare import Length
+from ..engine.loop import Length, Loop
 from ..steps.lightning import LightningStep, has_own
 from ..steps.quiet_trainer import PACKAGES
-from .guard import Guard, Task
+from .guard import Guard
 
 #: For each stage but training: the trainer's word for it, and the name of its loader.
 _EVALUATIONS = {"validation": ("val", "validation"), "test": ("test", "test"), "predict": ("predict", "prediction")}
@@ -56,7 +56,7 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
         is_new_epoch, self._is_new_epoch = self._is_new_epoch, False
         if not is_new_epoch or not self.trains_other_layers(pl_module):
             return
-        self.protect(pl_module, _training(trainer))
+        self.protect(_training(trainer, pl_module))
         if trainer.enable_validation and trainer.val_dataloaders is not None:
             self._protect_stage("validation", trainer, pl_module, has_begun=False)
 
@@ -78,12 +78,12 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
             return
         is_early = not has_begun or trainer.sanity_checking
         may_change = is_early and LightningStep(stage).may_change_with_training(module)
-        done = [self.protect(module, task, is_early, may_change) for task in _evaluations(stage, trainer, has_begun)]
+        done = [self.protect(loop, is_early, may_change) for loop in _evaluations(stage, trainer, module, has_begun)]
         if all(done):
             self._checked |= {stage}
 
 
-def _training(trainer: Any) -> Task:
+def _training(trainer: Any, module: Any) -> Loop:
     batches = trainer.num_training_batches
     limits = [math.inf]
     if trainer.max_steps >= 0:
@@ -96,22 +96,25 @@ def _training(trainer: Any) -> Task:
     step = LightningStep(keeps_modes=True)
     step.is_within_an_epoch = trainer.fit_loop.epoch_loop.batch_idx > 0
     length = Length(_finite(batches if step.is_within_an_epoch else min(batches, steps)), _finite(steps))
-    return Task("the training loader", trainer.train_dataloader, step, True, length)
+    return Loop(
+        module, trainer.train_dataloader, step, training=True, replicas=1, length=length, name="the training loader"
+    )
 
 
-def _evaluations(stage: str, trainer: Any, has_begun: bool) -> list[Task]:
+def _evaluations(stage: str, trainer: Any, module: Any, has_begun: bool) -> list[Loop]:
     word, kind = _EVALUATIONS[stage]
     loaders = getattr(trainer, f"{word}_dataloaders")
     if isinstance(loaders, dict):
         loaders = list(loaders.values())
     loaders = loaders if isinstance(loaders, (list, tuple)) else [loaders]
-    tasks = []
+    loops = []
     for index, (loader, batches) in enumerate(zip(loaders, getattr(trainer, f"num_{word}_batches"), strict=False)):
         name, step = f"the {kind} loader", LightningStep(stage, keeps_modes=has_begun)
         if len(loaders) > 1:
             name, step.loader_index = f"{kind} loader {index}", index
-        tasks.append(Task(name, _as_it_was_given(loader), step, False, Length(_finite(batches))))
-    return tasks
+        length = Length(_finite(batches))
+        loops.append(Loop(module, _as_it_was_given(loader), step, training=False, replicas=1, length=length, name=name))
+    return loops
 
 
 def _as_it_was_given(loader: Any) -> Any:

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from ..core.code import is_users_module
-from ..engine.prepare import Length
+from ..engine.loop import Length, Loop
 from ..errors import UsageError
 from ..isolate import sandbox
 from ..isolate.names import usage_of
 from ..steps.moves import Move
 from ..steps.stepper import Caller, TrainersStep
-from .guard import Guard, Task
+from .guard import Guard
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -57,7 +57,7 @@ class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
             return
         trainer = _calling_trainer()
         if self.trains_other_layers(trainer.model, goes_by_modes=False):  # the trainer sets those at each step
-            self.protect(trainer.model, _training(trainer, kwargs["train_dataloader"]))
+            self.protect(_training(trainer, kwargs["train_dataloader"]))
             self._protect_evaluation(is_early=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -69,7 +69,7 @@ class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
     def _protect_evaluation(self, is_early: bool) -> None:
         if not self._has_checked_evaluation:
             trainer = _calling_trainer()
-            done = [self.protect(trainer.model, task, is_early) for task in _evaluations(trainer)]
+            done = [self.protect(loop, is_early) for loop in _evaluations(trainer)]
             self._has_checked_evaluation = all(done)
 
 
@@ -87,20 +87,29 @@ def _calling_trainer() -> Any:
     raise UsageError("TrainerGuard was not called by a Trainer: pass it as Trainer(..., callbacks=[TrainerGuard()])")
 
 
-def _training(trainer: Any, loader: Any) -> Task:
+def _training(trainer: Any, loader: Any) -> Loop:
     args, state, step = trainer.args, trainer.state, _StepOfTrainer(trainer)
     step.is_within_an_epoch = bool((state.epoch or 0) % 1)
     steps = max(state.max_steps - state.global_step, 1) * args.gradient_accumulation_steps
     length = Length(None if state.global_step else steps, steps)
-    return Task("the training loader", loader, step, True, length, max(args.n_gpu, 1))
+    return Loop(
+        trainer.model,
+        loader,
+        step,
+        training=True,
+        replicas=max(args.n_gpu, 1),
+        length=length,
+        name="the training loader",
+    )
 
 
-def _evaluations(trainer: Any) -> Iterator[Task]:
+def _evaluations(trainer: Any) -> Iterator[Loop]:
     args, step = trainer.args, _StepOfTrainer(trainer)
     if trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start):
         for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
             label = "the evaluation loader" if name is None else f"the evaluation loader {name!r}"
-            yield Task(label, trainer.get_eval_dataloader(name), step, False, Length(), max(args.n_gpu, 1))
+            loader = trainer.get_eval_dataloader(name)
+            yield Loop(trainer.model, loader, step, training=False, replicas=max(args.n_gpu, 1), name=label)
 
 
 class _StepOfTrainer(TrainersStep):

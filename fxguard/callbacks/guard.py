@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -12,19 +13,18 @@ from torch import nn
 
 from ..core import private
 from ..core.code import is_users_module
+from ..core.models import as_one_module
 from ..emit.emit import emit_in_place
-from ..engine.engine import check_job, transform_job
+from ..engine.engine import Engine
+from ..engine.loop import Loop
 from ..engine.options import Options, validate
-from ..engine.prepare import Length, prepare
 from ..errors import UsageError, UsageTypeError, describe
 from ..inputs.loader.order import is_loader
 from ..isolate.collectives import is_distributed
-from ..isolate.sandbox import isolated
 from ..repair import Plan
 from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
-from ..steps.stepper import Step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,19 +45,8 @@ class RunWouldFail(RuntimeError):
         return f"fxguard stopped this run before a step that fails.\n\n{self.report}"
 
 
-class Task(NamedTuple):
-    """One loader of a run, with the step that takes its batches."""
-
-    name: str  # reads well after "fxguard did not check"
-    loader: Any
-    step: Step
-    training: bool
-    length: Length
-    replicas: int = 1
-
-
 class _Outcome(NamedTuple):
-    """Of one rank."""
+    """What one rank has found."""
 
     report: Report | None = None
     plan: Plan = ()
@@ -88,16 +77,18 @@ class Guard:
         self._layers_met.add(layers)
         return any(_of_all_ranks(is_new))
 
-    def protect(self, model: nn.Module, task: Task, is_early: bool = False, may_change: bool = False) -> bool:
-        """Every rank must call this. Returns whether the task is dealt with, which is the same on all of them.
+    def protect(self, loop: Loop, is_early: bool = False, may_change: bool = False) -> bool:
+        """Check or repair one loop, and raise RunWouldFail if it fails on any rank. Every rank must call this.
 
-        A task that `is_early` is left for later if it cannot be checked yet, or if its failure may rest on what the run
+        Returns whether the loop is dealt with, which is the same on all ranks.
+
+        A loop that `is_early` is left for later if it cannot be checked yet, or if its failure may rest on what the run
         has yet to do. `may_change` says that the run will set something that the step reads.
         """
-        if self.options.get("mode") == ("eval" if task.training else "train"):
+        if self.options.get("mode") == ("eval" if loop.training else "train"):
             return True
-        model = private.uncompiled(model)
-        own = self._outcome(model, task)
+        model = private.uncompiled(as_one_module(loop.models))
+        own = self._outcome(replace(loop, models=model))
         outcomes = _of_all_ranks(own)
         reports = [outcome.report for outcome in outcomes if outcome.report]
         failing = next((report for report in reports if fails_anywhere(report) or not report.parity_holds), None)
@@ -114,36 +105,32 @@ class Guard:
         if obstacle and is_early:
             return False
         if not is_distributed() or dist.get_rank() == 0:
-            _tell(task, reports, obstacle)
+            _tell(loop, reports, obstacle)
         return True
 
-    def _outcome(self, model: nn.Module, task: Task) -> _Outcome:
-        """It raises nothing, since the other ranks would wait for ever."""
-        if not is_loader(task.loader):
-            return _Outcome(
-                obstacle=f"its batches come from a {type(task.loader).__name__}, and not from one DataLoader"
-            )
-        options = self.options.copy()
-        options.update({"step": task.step, "mode": "train" if task.training else "eval", "replicas": task.replicas})
+    def _outcome(self, loop: Loop) -> _Outcome:
+        """Check the loop on this rank. It raises nothing, since the other ranks would wait for ever."""
+        if not is_loader(loop.batches):
+            source = type(loop.batches).__name__
+            return _Outcome(obstacle=f"its batches come from a {source}, and not from one DataLoader")
         try:
-            with isolated():
-                job = prepare(model, task.loader, options, task.length)
-                if not self.repair:
-                    return _Outcome(check_job(job))
-                _, report, plan = transform_job(job, model, inplace=True)
-                return _Outcome(report, plan or ())
+            engine = Engine(self.options)
+            if not self.repair:
+                return _Outcome(engine.check(loop))
+            _, report, plan = engine.transform(loop, inplace=True)
+            return _Outcome(report, plan or ())
         except Exception as error:
             return _Outcome(obstacle=str(error) if isinstance(error, UsageError) else describe(error))
 
 
 def _switches(module: nn.Module) -> list[str]:
-    """The flags of the user's own that are on, since one may switch a layer in."""
+    """Return the flags of the user's own that are on, since one may switch a layer in."""
     attributes = private.own_attributes(module) if is_users_module(type(module).__module__) else []
     return [name for name, value in attributes if value is True]
 
 
 def _fails_whatever_the_batch(report: Report) -> bool:
-    """As a model may that has yet to be trained."""
+    """Whether some fault strikes at every size, as one may in a model that has yet to be trained."""
     errors = [finding for finding in report.findings if finding.severity == "error" and not finding.fixed]
     return any(finding.sample is None and not report.checked - finding.sizes for finding in errors)
 
@@ -158,7 +145,7 @@ def _of_all_ranks(own: T) -> list[T]:
 
 
 def _united(plans: list[Plan]) -> Plan:
-    """Ranks read different samples, so each may have found a fault that the others have not."""
+    """Return every repair of any rank. Ranks read different samples, so they may have found different faults."""
     by_key: dict[Any, Any] = {}
     for plan in plans:
         for site, repair in plan:
@@ -166,11 +153,11 @@ def _united(plans: list[Plan]) -> Plan:
     return list(by_key.values())
 
 
-def _tell(task: Task, reports: list[Report], obstacle: str) -> None:
+def _tell(loop: Loop, reports: list[Report], obstacle: str) -> None:
     if obstacle:
-        warnings.warn(f"fxguard did not check {task.name}: {obstacle}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"fxguard did not check {loop.name}: {obstacle}", RuntimeWarning, stacklevel=2)
     if undecided := next(filter(undecided_anywhere, reports), None):
-        message = f"fxguard left {task.name} undecided {words.undecided(undecided)}"
+        message = f"fxguard left {loop.name} undecided {words.undecided(undecided)}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     if with_findings := next((report for report in reports if report.findings), None):
-        _log.warning("fxguard checked %s.\n\n%s", task.name, with_findings)
+        _log.warning("fxguard checked %s.\n\n%s", loop.name, with_findings)

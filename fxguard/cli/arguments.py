@@ -23,7 +23,7 @@ def request(flags: dict[str, Any], repair: bool) -> Request:
         raise UsageError("--weights-key names a part of a checkpoint: pass --weights too")
     options = {
         key: flags[key]
-        for key in ("mode", "device", "target", "time_limit", "memory", "optimizer")
+        for key in ("mode", "device", "target", "time_limit", "read", "memory", "optimizer")
         if flags[key] is not None
     }
     for key in ("select", "ignore"):

@@ -12,8 +12,9 @@ from torch import nn
 
 from ..core.project import repository_root
 from ..diagnose import findings
-from ..diagnose.rounds import Diagnosis, diagnose
-from ..engine.prepare import prepare
+from ..diagnose.rounds import Diagnosis
+from ..engine.engine import Engine
+from ..engine.loop import Loop
 from ..errors import UsageError, describe
 from ..isolate import machine
 from ..isolate.sandbox import isolated
@@ -139,7 +140,7 @@ def _verified(original: _Original, revisions: Mapping[str, Revision], send: Send
 
 def _check(loaded: Loaded) -> tuple[Diagnosis, Report]:
     options: Any = loaded.options
-    diagnosis = diagnose(prepare(loaded.model, loaded.example, options), prove_again=True)  # so every repair is in it
+    diagnosis = Engine(options).diagnose(Loop(loaded.model, loaded.example))
     if diagnosis.lost:
         raise UsageError(f"no edit can be verified after {diagnosis.lost}")
     return diagnosis, findings.build(diagnosis)

@@ -29,6 +29,7 @@ OF_A_MODEL = [
     click.option(
         "--loader", metavar="MODULE:NAME", help="A DataLoader, or a function that makes one. Replaces --input."
     ),
+    click.option("--read", metavar="SIZE", help="How much of the loader's data to read: all, or 8GiB. Default: 2GiB."),
     click.option("--loss", metavar="MODULE:NAME", help="loss(output, target). The last input is its target."),
     click.option("--step", metavar="MODULE:NAME", help="step(model, batch), which returns the loss."),
     click.option("-b", "--batch", metavar="SIZES", help="256 (every size up to it; the default), 1-256 or 1,2,117."),

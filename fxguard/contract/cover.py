@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ..core import tree
-from ..core.formula import BATCH, Dim, by_symbol, evaluate, symbol
+from ..core.formula import BATCH, Dim, evaluate, symbol
 from ..grid import BATCH_AXIS, Grid
 from ..sizes import SizeSet
+from .points import Points, point_of
 from .records import At, Call, CallKey, Case, Kind, Symptom, Trace, Value
 
 if TYPE_CHECKING:
@@ -33,11 +33,16 @@ class Basis(enum.Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Failure(Symptom):
-    """A symptom, with the sizes at which it counts."""
+    """A symptom, with the points at which it counts."""
 
     run: Cover = field(repr=False)
-    sizes: SizeSet
+    points: Points
     inferred: bool = False
+
+    @property
+    def sizes(self) -> SizeSet:
+        """The points as a rule sees them."""
+        return self.points.numbers
 
     def ancestors(self) -> list[Call]:
         """The calls that led here, latest first, including the one that failed."""
@@ -47,19 +52,43 @@ class Failure(Symptom):
 
 @dataclass(frozen=True, eq=False)
 class Cover:
-    """A trace that stands for all of `sizes`. Its lengths are those at `size`. Rules know this class as `Run`.
+    """A trace that stands for all of `points`. Its lengths are those at its own point. Rules know this class as `Run`.
 
     Each cover has its own copies of the trace's calls and values, which lead back to it through `call.run`. So
-    `call.where` knows the sizes, and one trace can serve several rounds unchanged.
+    `call.where` knows the points, and one trace can serve several rounds unchanged.
     """
 
     trace: Trace
-    sizes: SizeSet
+    points: Points
     basis: Basis
     symptom: Symptom | None = None  # the trace's error, or what was wrong with its result
-    fails_at: SizeSet | None = None  # where the symptom counts, if not at `sizes`
+    fails_at: Points | None = None  # where the symptom counts, if not at `points`
     shapes: Mapping[Value, tuple[int, ...]] = field(default_factory=dict, repr=False)  # with inferred formulas
-    grid: Grid | None = field(default=None, repr=False)  # if there is one, every set of sizes holds its points
+
+    def speaking_for(self, points: Points, basis: Basis | None = None) -> Cover:
+        """Return the same run as a cover of other points."""
+        return replace(self, points=points, basis=basis or self.basis)
+
+    def failing_at(self, points: Points) -> Cover:
+        """Return the same run as one that decides no point, and whose symptom counts at these."""
+        return replace(self, points=points.none, fails_at=points)
+
+    @property
+    def failing(self) -> Points:
+        """The points at which the symptom counts."""
+        if self.symptom is None:
+            return self.points.none
+        return self.points if self.fails_at is None else self.fails_at
+
+    @property
+    def sizes(self) -> SizeSet:
+        """The points as a rule sees them: batch sizes, or on a grid with other axes the numbers of its points."""
+        return self.points.numbers
+
+    @property
+    def grid(self) -> Grid | None:
+        """None if the batch is the only axis."""
+        return self.points.grid if self.points.has_other_axes else None
 
     @property
     def case(self) -> Case:
@@ -82,8 +111,7 @@ class Cover:
     @property
     def point(self) -> dict[str, int]:
         """The size that each axis has in the trace itself."""
-        usual = self.grid.example_lengths if self.grid else {}
-        return {BATCH_AXIS: self.size, **usual, **dict(self.case.lengths)}
+        return point_of(self.points.grid, self.case)
 
     @property
     def real(self) -> bool:
@@ -119,14 +147,13 @@ class Cover:
 
     @cached_property
     def failure(self) -> Failure | None:
-        sizes = self.sizes if self.fails_at is None else self.fails_at
-        return self.failure_of(self.symptom, sizes) if self.symptom else None
+        return self.failure_of(self.symptom, self.failing) if self.symptom else None
 
-    def failure_of(self, symptom: Symptom, sizes: SizeSet, inferred: bool = False) -> Failure:
-        """A symptom of the trace, in terms of this cover's calls and values."""
+    def failure_of(self, symptom: Symptom, points: Points, inferred: bool = False) -> Failure:
+        """Return a symptom of the trace as a failure at these points, in terms of this cover's calls and values."""
         call = symptom.call and self._copies.calls[symptom.call]
         fields = {**vars(symptom), "call": call, "operands": self._copies.of(list(symptom.operands))}
-        return Failure(**fields, run=self, sizes=sizes, inferred=inferred)
+        return Failure(**fields, run=self, points=points, inferred=inferred)
 
     @cached_property
     def by_key(self) -> dict[CallKey, Call]:
@@ -144,23 +171,16 @@ class Cover:
         return all(a.dtype == b.dtype and torch.allclose(a, b, _RTOL, _ATOL, equal_nan=True) for a, b in pairs)
 
     def where(self, condition: Callable[[At], Any]) -> SizeSet:
-        holds = condition(lambda n: evaluate(n.formula, self._coordinates) if isinstance(n, Dim) else n)
-        if not np.ndim(holds):
-            return self.sizes if holds else SizeSet()
-        return self.sizes & self.grid.points(holds) if self.grid else SizeSet(self._coordinates[BATCH][holds])
+        """Return the sizes at which a condition on lengths holds. `at` gives a length at all of them at once."""
+
+        def holds(coordinates: Mapping[Any, Any]) -> Any:
+            return condition(lambda n: evaluate(n.formula, coordinates) if isinstance(n, Dim) else n)
+
+        return self.points.where(holds).numbers
 
     def largest(self, length: int) -> int:
-        """The most that a length is at any of the sizes."""
-        if not isinstance(length, Dim):
-            return length
-        values = evaluate(length.formula, self._coordinates)
-        if self.grid:
-            values = np.broadcast_to(values, self.grid.shape)[self.grid.mask(self.sizes)]
-        return int(np.max(values))
-
-    @cached_property
-    def _coordinates(self) -> dict[Any, Any]:
-        return by_symbol(self.grid.coordinates) if self.grid else {BATCH: self.sizes.array()}
+        """Return the most that a length is at any of the points."""
+        return self.points.largest(length.formula) if isinstance(length, Dim) else length
 
     @cached_property
     def graph(self) -> nx.DiGraph[Call]:

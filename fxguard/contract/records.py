@@ -188,6 +188,11 @@ class Case:
     before: tuple[int, ...] = ()  # the sizes of the steps that the same copy takes first
     lengths: Lengths = ()  # of the other axes, unless they are the example's
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one step on ordinary data, so that its point says all about it."""
+        return self == Case(self.size, lengths=self.lengths)
+
 
 @dataclass(frozen=True, eq=False)
 class Symptom:
@@ -222,20 +227,22 @@ class Trace:
     extension: str | None = None  # compiled code that the run called, if it was thorough enough to see that
     needs_data: bool = False  # it did something that fake tensors must not or cannot
     namespaces: Sequence[dict[str, Any]] = ()  # the globals of the user's code
-    valid_for: SizeSet = field(default_factory=SizeSet)  # of a symbolic run: the sizes that meet its guards
     thorough: bool = False  # it looked for compiled code, and kept its masks
     drew_in_python: bool = False  # it used the random numbers of Python or numpy
     skipped_backward: bool = False  # it left out its backward
     read_a_size: bool = False  # its Python code looked at more of an activation than its rank and type
-    changed_state: tuple[
-        str, ...
-    ] = ()  # in a thorough run, names the state that it changed and a later step may depend on
+    changed_state: tuple[str, ...] = ()  # in a thorough run, the state that it changed and that a later step may read
     bytes: int = 0  # of the tensors that it made
     cost: float = 0.0  # see Policy
 
     @property
     def size(self) -> int:
         return self.case.size
+
+    @property
+    def ran_own_backward(self) -> bool:
+        """Whether the user's step called `backward` itself."""
+        return any(call.name == "backward" for call in self.calls)
 
     @cached_property
     def by_key(self) -> dict[CallKey, Call]:

@@ -89,16 +89,11 @@ def _is_polynomial(formula: Any) -> bool:
     return bool(formula.is_Add or formula.is_Mul or formula.is_Pow) and all(map(_is_polynomial, formula.args))
 
 
-def satisfying(guards: Sequence[Any], sizes: SizeSet) -> SizeSet:
-    for guard in dict.fromkeys(guards):
-        if sizes and not _holds_throughout(guard, sizes):
-            values = sizes.array()
-            sizes = SizeSet(values[np.broadcast_to(evaluate(guard, {BATCH: values}), values.shape)])
-    return sizes
+def holds_throughout(guard: Any, batch: Any, sizes: SizeSet) -> bool:
+    """Whether a guard plainly holds at all these values of the symbol `batch`.
 
-
-def _holds_throughout(guard: Any, sizes: SizeSet) -> bool:
-    """A shortcut for the usual guard, which compares two linear terms: only the two ends need a look."""
+    Most guards compare two linear terms, so the two ends can tell. That saves evaluating them at a million sizes.
+    """
     if (
         not guard.is_Relational
         or not _is_polynomial(guard.lhs)
@@ -106,7 +101,7 @@ def _holds_throughout(guard: Any, sizes: SizeSet) -> bool:
         or guard.has(sympy.Pow)
     ):
         return False
-    ends = {BATCH: np.array([sizes.first, sizes.last])}
+    ends = {batch: np.array([sizes.first, sizes.last])}
     signs = np.broadcast_to(np.sign(evaluate(guard.lhs, ends) - evaluate(guard.rhs, ends)), 2)
     return bool(signs[0] == signs[1] and np.all(evaluate(guard, ends)))
 

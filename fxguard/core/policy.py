@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .shortcuts import Shortcut
+
+KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 
@@ -11,6 +14,8 @@ GIB = 2**30
 @dataclass(frozen=True)
 class Policy:
     """A cost is counted in recorded calls. One CPU core does about 10,000 of them in a second."""
+
+    shortcuts: frozenset[Shortcut] = frozenset(Shortcut)  # those that may be taken
 
     # What a run costs.
     cost_of_a_run: int = 25  # copying the model, and putting torch's settings back
@@ -75,16 +80,16 @@ class Policy:
     most_boundaries: int = 8  # with more, and no cycle, the failures follow no pattern
     short_periods: int = 16  # every period up to this is tried; a longer one must show among the probes
     fresh_probes: int = 3  # in the gaps, to test a pattern
-    runs_in_a_line: int = 5  # the largest, which a length must agree with to be given a formula
+    runs_in_a_linear_fit: int = 5  # the largest, which a length must agree with to be given a formula
     runs_in_a_staircase: int = 8  # there are many such formulas, so one needs more runs to rule chance out
 
     # Other axes.
-    most_grid_classes: int = 24  # each axis has its own small cases, so a grid has more classes than a line
+    most_grid_classes: int = 24  # each axis has its own small cases, so a grid has more classes than the batch alone
     most_pinned_classes: int = 3  # that work at one length alone, as in a loop over time
     formula_work: int = 250  # divisions in the lengths that torch's fake kernels get; past this, sympy takes minutes
     formula_work_in_all: int = 500  # past this, the classes that are left are quicker to probe
     spots_on_an_axis: int = 4  # the smallest sizes of a region, which run for real if that is cheap
-    most_batch_classes: int = 4  # batch sizes at which the lines of the other axes are probed
+    most_batch_classes: int = 4  # batch sizes at which the other axes are searched
     replay_every_point_cost: int = 4000  # for one class
     most_loader_axes: int = 3
 
@@ -116,8 +121,11 @@ class Policy:
     # Reading a loader.
     sampled_epochs: int = 32  # of a batch sampler, whose sizes may be random
     sampled_indices: int = 1_000_000  # in all of them
-    read_samples: int = 50_000
-    read_bytes: int = 2 * GIB
+    read_bytes: float = 2 * GIB  # the default of the option `read`
+    least_sample_bytes: int = 16 * KIB  # what a smaller sample counts as, since measuring it takes as long
+    least_row_bytes: int = 2 * KIB  # the same for a row of a table, which is measured in blocks
+    drawn_samples: int = 50_000  # so many are read in a random order, and the rest in their own
+    samples_before_blocks: int = 1024  # are measured one by one even in a table, to find the ordinary ones
     reading_time_share: float = 0.25  # of `time_limit`
     pool_samples: int = 256  # ordinary ones, which make the batches of each size
     loader_example_size: int = 8
@@ -130,10 +138,10 @@ class Policy:
 
     # State that one step leaves for the next.
     horizon: int = 1_000_000  # steps; a job is followed no further
-    survey_steps: int = 17  # of a model with a counter, since code may branch on every few steps
-    survey_cost: int = 2000  # for those; also for one far step of a model whose steps grow
-    walk_cost: int = 60_000  # for the steps at one size, or of all epochs
-    least_walked_steps: int = 128  # whatever they cost
+    classifying_steps: int = 17  # of a model with a counter, since code may branch on every few steps
+    classifying_cost: int = 2000  # for those; also for one far step of a model whose steps grow
+    simulation_cost: int = 60_000  # for the steps at one size, or of all epochs
+    least_simulated_steps: int = 128  # whatever they cost
     laps_shown: int = 3  # a cursor that has come round in so many ways may be inferred to go on doing so
     size_patience: int = 2000  # the cost past which it is, at one size of many
     epoch_patience: int = 20_000  # and in an epoch
@@ -155,7 +163,7 @@ class Policy:
     nearby_batch_sizes: int = 64  # on each side of an epoch's, searched for one that needs no repair
     nearby_every_size_cost: int = 25_000  # it is only advice, so less is run than for the verdict
     largest_example: int = 1024  # an example function is tried at the requested sizes up to this
-    memory_corrections: int = 8  # of the line through the measured peaks
+    memory_corrections: int = 8  # of the linear fit to the measured peaks
     memory_loop_size: int = 256  # shows whether the model loops over its rows, and is as far as such a model is run
 
     def cost(self, calls: float, moved_bytes: int, backward: bool) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..batches import Batches
 from ..contract.cover import Cover, Failure
 from ..contract.edits import Edit
 from ..contract.faults import Evidence, Fault, Rule, UnknownFailure
+from ..contract.points import BATCH_GRID, NO_POINTS, Points
 from ..contract.study import Study
 from ..core.clock import OutOfTime
 from ..core.location import Location
@@ -19,6 +20,7 @@ from ..record.recorder import NeedsData
 from ..repair import Repair, Site
 from ..sizes import SizeSet, union
 from ..source.acceptances import Acceptance
+from ..sweep.entries import Unknown
 from .space import Space
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class Claim:
     training: bool
     sizes: SizeSet  # as requested, before any split over replicas
     obstacle: str = ""  # why its repair was not made
-    points: SizeSet = field(default_factory=SizeSet)  # the requested ones, where other axes are checked too
+    points: Points = NO_POINTS  # the requested ones, where other axes are checked too
     in_grid: bool = False  # it is from a study of the grid, so the fault's own sets hold points
     accepted: tuple[Acceptance, ...] = ()  # the user's
 
@@ -52,7 +54,7 @@ class RuleResults:
     """What the rules made of one round's sweeps."""
 
     claims: tuple[Claim, ...]
-    undecided: tuple[tuple[SizeSet, str], ...]  # the sweeps' and the rules', in sizes that one replica sees
+    undecided: tuple[Unknown, ...]  # the sweeps' and the rules', in points that one replica sees
     errors: tuple[str, ...]  # of rules that raised, and of fxguard while it served them
     unchecked: tuple[str, ...]  # what rules could not look at
 
@@ -60,7 +62,11 @@ class RuleResults:
 def apply_rules(
     rules: Sequence[Rule], open_studies: Callable[[], list[Study]], space: Space | None = None
 ) -> RuleResults:
-    """`space` is given for studies of the grid."""
+    """Give each rule a fresh study of each mode, and collect its faults. `space` is given for studies of the grid.
+
+    This is the boundary around rules: whatever one raises becomes an error or undecided points, and stops no other.
+    """
+    grid = space.local_grid if space else BATCH_GRID
     faults: dict[bool, list[tuple[Rule, Fault]]] = {}
     undecided, errors, unchecked = [], [], list[str]()
     for rule in (*rules, UnknownFailure()):
@@ -83,7 +89,8 @@ def apply_rules(
                 errors.append(f"the rule {rule.code} ({rule.name}) raised {describe(error)}")
             faults.setdefault(study.training, []).extend((rule, fault) for fault in found if fault.sizes)
     claims = [claim for training in faults for claim in _claims(faults[training], training, study.batches, space)]
-    return RuleResults(tuple(claims), _once_each(undecided), _once_each(errors), _once_each(unchecked))
+    unknown = [Unknown(Points(grid, numbers), why) for numbers, why in undecided]
+    return RuleResults(tuple(claims), _once_each(unknown), _once_each(errors), _once_each(unchecked))
 
 
 def _once_each(items: Iterable[T]) -> tuple[T, ...]:
@@ -100,7 +107,7 @@ def _ask(rule: Rule, study: Study, found: list[Fault]) -> None:
 
 
 def _taken_in(fault: Fault) -> Fault:
-    """A copy of what a rule yielded. Raises here, where the rule is named, for what would fail in a later stage."""
+    """Return a copy of what a rule yielded. Raises now, while the rule can be named, for a bad field."""
     if not isinstance(fault, Fault):
         raise TypeError(f"it yielded {type(fault).__name__}, which is no Fault")
     for name, kind in _FIELD_TYPES.items():
@@ -116,18 +123,18 @@ def _taken_in(fault: Fault) -> Fault:
 
 
 def _claims(faults: list[tuple[Rule, Fault]], training: bool, batches: Batches, space: Space | None) -> Iterator[Claim]:
-    """Where several rules account for a failure, the one that can repair it speaks, or else the first."""
-    speakers: dict[Failure, Rule] = {}
+    """Yield a claim for each fault. Of the rules that explain one failure, one with a repair gets it, or the first."""
+    owners: dict[Failure, Rule] = {}
     for rule, fault in sorted(faults, key=lambda pair: pair[1].repair is None):
         if fault.explains and not fault.warning:
-            own = [failure for failure in fault.explains if speakers.setdefault(failure, rule) is rule]
+            own = [failure for failure in fault.explains if owners.setdefault(failure, rule) is rule]
             if own:
                 local = fault.sizes | union(failure.sizes for failure in own)
             else:
                 local = fault.sizes - union(failure.sizes for failure in fault.explains)
             fault = replace(fault, sizes=local, explains=own)
         if space is not None:
-            if points := space.containing(fault.sizes):
-                yield Claim(rule, fault, training, space.on_the_line(points), points=points, in_grid=True)
+            if points := space.containing(Points(space.local_grid, fault.sizes)):
+                yield Claim(rule, fault, training, space.at_example_lengths(points).sizes, points=points, in_grid=True)
         elif sizes := fault.sizes if fault.whole_batch else batches.containing(fault.sizes):
             yield Claim(rule, fault, training, sizes)

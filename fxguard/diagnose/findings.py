@@ -10,6 +10,7 @@ from torch import nn
 
 from ..contract.cover import Failure
 from ..contract.faults import Evidence, UnknownFailure
+from ..contract.points import Points, union_of
 from ..contract.records import Case
 from ..core.location import Location
 from ..grid import BATCH_AXIS, spell
@@ -25,7 +26,7 @@ from .accepting import Bypass
 from .claims import Claim
 from .job import Job
 from .nodes import Nodes
-from .rounds import Diagnosis, Round, can_be_delivered
+from .rounds import Diagnosis, can_be_delivered
 from .space import Space
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
@@ -34,18 +35,18 @@ _NOT_IN_THE_MODEL = "this code is outside the model, so it has to be edited"
 
 
 def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequence[Parity] = ()) -> Report:
-    """`patched` is the job's model as emitted. It is None for `check`, which repairs only to see past a failure."""
+    """Return the report. `patched` is the job's model as emitted, or None for `check`, which delivers no repair."""
     findings = _findings(diagnosis, patched)
-    failing, remaining, accepted, doubted, reason = verdicts.settle(diagnosis, patched is not None, _sizes(diagnosis))
-    undecided = Undecided.of(doubted, reason)
+    settled = verdicts.of_batch_sizes(diagnosis, transformed=patched is not None)
+    undecided = Undecided.of(settled.undecided.sizes, settled.reason)
     shown = scope.grounds(diagnosis, -1 if patched is not None else 0, undecided)
     space = diagnosis.job.space
     in_grid = regions.of(diagnosis, space, patched is not None, shown.inferred) if space else None
     return replace(
         _blank_report(diagnosis, transformed=patched is not None),
-        failing=failing,
-        remaining=remaining,
-        undecided=Undecided.of(undecided - remaining, undecided.reason),
+        failing=settled.failing.sizes,
+        remaining=settled.remaining.sizes,
+        undecided=Undecided.of(undecided - settled.remaining.sizes, undecided.reason),
         findings=tuple(findings),
         parity=tuple(parity),
         ran=union(round_.ran for round_ in diagnosis.rounds),
@@ -53,23 +54,15 @@ def build(diagnosis: Diagnosis, patched: nn.Module | None = None, parity: Sequen
         scope=scope.describe(diagnosis, shown, in_grid),
         regions=in_grid,
         modes=tuple(_mode(swept.training) for swept in diagnosis.rounds[0].sweeps),
-        accepted=accepted,
+        accepted=settled.accepted.sizes,
         matched=tuple(map(str, diagnosis.acceptances)),
         unmatched=_unmatched(diagnosis),
         explanations=tuple({claim.rule.code: claim.rule.explanation() for claim in diagnosis.claims}.items()),
     )
 
 
-def _sizes(diagnosis: Diagnosis) -> verdicts.Measure:
-    batches = diagnosis.job.batches
-
-    def doubts(round_: Round) -> list[verdicts.Doubt]:
-        return [(batches.containing(sizes), reason) for sizes, reason in round_.undecided]
-
-    return verdicts.Measure(lambda claim: claim.sizes, doubts, batches.containing(batches.local))
-
-
 def _unmatched(diagnosis: Diagnosis) -> tuple[str, ...]:
+    """Return, in words, the acceptances that were meant for this model and accept nothing."""
     job = diagnosis.job
     if job.accepting is None:
         return ()
@@ -82,7 +75,7 @@ def _unmatched(diagnosis: Diagnosis) -> tuple[str, ...]:
 def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
     job = diagnosis.job
     return Report(
-        model=type(job.model).__name__,
+        model=job.name,
         checked=job.batches.requested,
         failing=SizeSet(),
         remaining=SizeSet(),
@@ -90,6 +83,8 @@ def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
         modes=tuple(map(_mode, job.modes)),
         replicas=job.replicas,
         example_size=job.example.size,
+        samples_read=job.data.read if job.data else 0,
+        samples=job.data.total if job.data else None,
         device=str(job.placement.device),
         target=job.target,
         notes=(*diagnosis.notes, *(f"The check is incomplete: {error}." for error in diagnosis.errors)),
@@ -97,7 +92,10 @@ def _blank_report(diagnosis: Diagnosis, transformed: bool) -> Report:
 
 
 def after_lost_device(diagnosis: Diagnosis, lost: DeviceLost, transformed: bool) -> Report:
-    """What was found up to then still fails. Nothing else is decided, and no repair could be verified."""
+    """Return the report of work that a spoilt CUDA context has ended.
+
+    What was found up to then still fails. Nothing else is decided, and no repair could be verified.
+    """
     job = diagnosis.job
     findings = _findings(diagnosis, None) if diagnosis.rounds else []
     failing = diagnosis.rounds[0].failing if diagnosis.rounds else SizeSet()
@@ -146,7 +144,7 @@ def _spoilt_context(job: Job, lost: DeviceLost, sizes: SizeSet) -> Finding:
     if job.space is None:
         return finding
     lengths = {name: [length] for name, length in lost.lengths or job.space.grid.example_lengths.items()}
-    return regions.placed(finding, job.space.at_any_length(sizes) & job.space.grid.box(lengths), job.space)
+    return regions.placed(finding, Points(job.space.grid, job.space.grid.box(lengths)).with_sizes(sizes), job.space)
 
 
 def _mode(training: bool) -> str:
@@ -167,6 +165,7 @@ class _Identity(NamedTuple):
 
 
 def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
+    """Return one finding for each cause, from the claims of all modes and rounds. Errors come first."""
     by_site: dict[_Identity, list[Claim]] = {}
     for claim in diagnosis.claims:
         by_site.setdefault(_Identity.of(claim), []).append(claim)
@@ -185,7 +184,7 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
         if patched is not None and finding.repair and not finding.fixed and not finding.not_repaired:
             finding = replace(finding, not_repaired="the fault was still there with the repair in place")
         if space:
-            finding = regions.placed(finding, union(claim.points for claim in same), space)
+            finding = regions.placed(finding, union_of(claim.points for claim in same), space)
         cause = _cause(finding)
         if cause in groups:
             groups[cause] = _joined(groups[cause], finding, space)
@@ -198,7 +197,7 @@ def _findings(diagnosis: Diagnosis, patched: nn.Module | None) -> list[Finding]:
 
 
 def _cause(finding: Finding) -> tuple[Any, ...]:
-    """Findings with the same cause are joined."""
+    """Return the key under which findings are joined into one."""
     # Each level of a U-Net fails at lengths of its own, for one reason.
     sizes = finding.sizes if finding.axis == BATCH_AXIS else None
     return finding.code, finding.location, finding.message, sizes, finding.fixed, finding.severity, finding.accepted
@@ -209,7 +208,7 @@ def _joined(first: Finding, other: Finding, space: Space | None) -> Finding:
     changes = () if not_edited else tuple(dict.fromkeys(first.changes + other.changes))
     modules = tuple(dict.fromkeys(first.modules + other.modules))
     joined = replace(first, modules=modules, changes=changes, not_edited=not_edited)
-    points = union(finding.region.points for finding in (first, other) if finding.region)
+    points = regions.points_of(first) | regions.points_of(other)
     return regions.placed(joined, points, space) if space else joined
 
 
@@ -218,8 +217,8 @@ def _went_unseen(diagnosis: Diagnosis, same: list[Claim]) -> bool:
     if any(claim.key in diagnosis.plan for claim in same):
         return False
     last = diagnosis.rounds[-1]
-    sizes = diagnosis.job.batches.containing(union(sizes for sizes, _ in last.undecided))
-    points = union(points for points, _ in last.undecided_points)
+    sizes = diagnosis.job.batches.containing(union(entry.points.sizes for entry in last.undecided))
+    points = union_of(entry.points for entry in last.undecided_points)
     return any(claim.sizes & sizes or claim.points & points for claim in same)
 
 
@@ -232,6 +231,7 @@ def _owes_it_to_a_stand_in(diagnosis: Diagnosis, same: list[Claim]) -> bool:
 
 
 def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Finding:
+    """Return the finding for the claims that one rule has made about one site."""
     same = sorted(same, key=_speaks_first)
     first, fault = same[0], same[0].fault
     failures = [failure for claim in same for failure in claim.fault.explains]
@@ -278,7 +278,7 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
 
 
 def _speaks_first(claim: Claim) -> tuple[Any, ...]:
-    """Of the grid's claims, that of the most points is the most telling."""
+    """Return the key that sorts first the claim whose words the finding takes: one with a repair, then a failure."""
     place = -len(claim.fault.sizes) if claim.in_grid else claim.sizes.first
     return claim.fault.repair is None, not claim.fault.explains, claim.in_grid, place
 

@@ -1,4 +1,4 @@
-"""Settle what is to be checked: the model inside any wrapper, its step, its example, the sizes, and where it runs."""
+"""A job: a loop after `engine/prepare.py` has settled everything about it that the rounds need."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ..inputs.placement import Placement
 from ..record.program import Program
 from ..repair import Repair, Site
 from ..steps.stepper import OUTSIDE, Stepper, is_outside
-from ..verify.memory import Budget
 from .accepting import Accepting
 from .places import Places
 from .space import Space
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    name: str  # in the report
     model: nn.Module  # inside any parallel wrapper
     stepper: Stepper | None  # that model with its loss or step
     prefix: str  # its path within the caller's model
@@ -39,7 +39,6 @@ class Job:
     rules: list[Rule]
     clock: Clock  # runs from the start of the call
     policy: Policy
-    budget: Budget | None
     origin: Location | None
     places: Places
     accepting: Accepting | None  # None counts every fault
@@ -63,11 +62,11 @@ class Job:
         return has_replicas(self.model, self.replicas)
 
     def path_of(self, module: str) -> str:
-        """The path that one of this model's modules has in the caller's."""
+        """Return the path that one of this model's modules has in the caller's."""
         return ".".join(filter(None, (self.prefix, module)))
 
     def module_at(self, site: Site) -> str:
-        """As a finding names it."""
+        """Return the path of a site's module as a finding gives it."""
         return OUTSIDE if is_outside(site) else self.path_of(site.module)
 
     def program(self, training: bool) -> Program:

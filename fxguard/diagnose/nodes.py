@@ -14,6 +14,7 @@ from torch import fx, nn
 from ..contract.faults import Fault
 from ..core import private
 from ..core.location import Location
+from ..core.models import ModelGroup, roots_of
 from ..emit.build import build
 from ..emit.emit import Graphs, emit, on_the_way
 from ..emit.layers import RepairedLayer, is_stock
@@ -47,14 +48,15 @@ def with_graphs(diagnosis: Diagnosis) -> Diagnosis:
     model, graphs = diagnosis.job.model, _to_every_fault(diagnosis)
     runners = [swept.runner for swept in diagnosis.rounds[-1].sweeps]
     modules = {path: model.get_submodule(path) for path in on_the_way(model, graphs.also)}
-    paths = [path for path, module in modules.items() if _may_have_a_graph(path, module) and _has_options(module)]
+    paths = [path for path, module in modules.items() if _may_have_a_graph(model, path) and _has_options(module)]
     graphs = replace(graphs, arguments=passed_arguments(runners, paths))
     traced = [path for path, module in emit(model, diagnosis.delivered, graphs).named_modules() if _traced(module)]
     return replace(diagnosis, graphs=graphs, shapes=propagate_shapes(runners, traced, graphs.arguments))
 
 
-def _may_have_a_graph(path: str, module: nn.Module) -> bool:
-    return not path or not is_stock(module)
+def _may_have_a_graph(model: nn.Module, path: str) -> bool:
+    module = model.get_submodule(path)
+    return path in roots_of(model) or not (is_stock(module) or isinstance(module, ModelGroup))
 
 
 def _to_every_fault(diagnosis: Diagnosis) -> Graphs:
@@ -123,7 +125,7 @@ class Nodes:
         notes: dict[str, None] = {}
         for path in on_the_way(self.patched, _to_every_fault(self.diagnosis).also):
             module = self.modules[path]
-            if not _traced(module) and _may_have_a_graph(path, module):
+            if not _traced(module) and _may_have_a_graph(self.patched, path):
                 try:
                     build(module)
                 except Untraceable as why:

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx, nn
 
+from ..contract.points import Points
 from ..contract.records import Case
 from ..core import private, tree
 from ..core.clock import OutOfTime
@@ -21,13 +22,12 @@ from ..emit.names import ARGUMENTS, SELF
 from ..emit.trace.scan import Untraceable
 from ..emit.trace.traced import Arguments
 from ..errors import UsageError
-from ..grid import BATCH_AXIS, Lengths
+from ..grid import BATCH_AXIS, Axis, Grid, Lengths
 from ..isolate import machine
 from ..record.program import Program
 from ..record.recorder import NeedsData
 from ..record.step import ForwardOnly, take_step
 from ..record.symbolic import run_symbolic
-from ..record.symbolic_grid import run_with_symbols
 from ..repair import Function
 from ..sizes import SizeSet
 from ..sweep.runner import Runner
@@ -101,31 +101,24 @@ def _watching(runner: Runner, paths: list[str], replacer: Replacer) -> Program:
 
 
 def _example_size(runner: Runner) -> int:
-    return runner.reference.size if runner.reference else runner.program.example.size
+    return runner.reference.size if runner.has_reference else runner.program.example.size
 
 
 def _ran_symbolically(runner: Runner, program: Program) -> bool:
-    """Whether a run on fake tensors got through, with lengths that are formulas."""
-    size, evidence = _example_size(runner), runner.evidence()
-    if size == 1 or not program.example.can_be_symbolic or any(trace.needs_data for trace in evidence):
+    """Make a symbolic run. Returns whether it got through with formulas that hold for more than one point."""
+    size, layout, earlier = _example_size(runner), program.example.axis_layout, runner.at_example_lengths()
+    has_formulas = program.example.can_be_symbolic and (layout is None or layout.regular)
+    if size == 1 or not has_formulas or any(trace.needs_data for trace in earlier):
         return False
+    among = Points.of_sizes([size, 2 * size])
+    if layout:
+        examples = {BATCH_AXIS: size, **layout.lengths}
+        among = Points.all_of(Grid(tuple(Axis(name, SizeSet([n, 2 * n]), n) for name, n in examples.items())))
     try:
-        if (axis_layout := program.example.axis_layout) and axis_layout.regular:
-            return _ran_with_every_axis(runner, program, Case(size, lengths=tuple(axis_layout.lengths.items())))
-        if axis_layout:
-            return False
-        trace = run_symbolic(program, size, SizeSet([size, 2 * size]), evidence, runner.kernels.stand_in, guarded=False)
+        proof = run_symbolic(program, Case(size), among, earlier, runner.kernels.stand_in, watches_extensions=False)
     except (NeedsData, OutOfTime, machine.OwnError):
         return False
-    return trace.error is None and len(trace.valid_for) > 1
-
-
-def _ran_with_every_axis(runner: Runner, program: Program, case: Case) -> bool:
-    trace, invoker, _ = run_with_symbols(program, case, runner.evidence(), runner.kernels.stand_in)
-    is_pinned = any(
-        guard.is_Equality and guard.lhs.is_Symbol and guard.rhs.is_Number for guard in invoker.fakes.guards()
-    )
-    return trace.error is None and not is_pinned
+    return proof.trace.error is None and not proof.pins_an_axis
 
 
 def _run_for_real(program: Program, size: int, lengths: Lengths = ()) -> None:

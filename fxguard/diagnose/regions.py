@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..contract.points import Points, union_of
 from ..grid import BATCH_AXIS
 from ..report.model import Finding, Regions
 from ..report.region import Region
-from ..sizes import SizeSet, union
+from ..sizes import SizeSet
 from . import verdicts
 from .claims import Claim
 from .rounds import Diagnosis
@@ -17,53 +17,74 @@ from .space import Space
 
 
 def of(diagnosis: Diagnosis, space: Space, transformed: bool, inferred_sizes: SizeSet) -> Regions:
-    """`inferred_sizes` are the batch sizes that are inferred even at the example's lengths."""
-    first, last = diagnosis.rounds[0], diagnosis.rounds[-1]
-    measure = verdicts.Measure(lambda claim: claim.points, lambda round_: round_.undecided_points, space.points)
-    failing, remaining, accepted, undecided, reason = verdicts.settle(diagnosis, transformed, measure)
+    """Return the verdicts on a grid. `inferred_sizes` are the batch sizes that are inferred at every length."""
+    grids = (*diagnosis.rounds[0].grids, *diagnosis.rounds[-1].grids)
+    failing, remaining, accepted, undecided, reason = verdicts.of_points(diagnosis, transformed, space)
     undecided -= remaining
-    inferred = space.containing(union(grid.inferred for grid in (*first.grids, *last.grids)))
-    inferred = (inferred | space.at_any_length(inferred_sizes)) - undecided
-    left_out = space.containing(union(grid.left_out for grid in (*first.grids, *last.grids)))
-    checked = space.points - left_out | failing | remaining | accepted | undecided
-    region = functools.partial(Region, space.grid)
+    inferred = space.containing(union_of(grid.inferred for grid in grids)) | space.at_any_length(inferred_sizes)
+    left_out = space.containing(union_of(grid.left_out for grid in grids))
+    checked = (space.points - left_out) | failing | remaining | accepted | undecided
     return Regions(
-        region(checked), region(failing), region(remaining), region(undecided), region(inferred & checked),
-        reason if undecided else "", region(accepted),
-    )  # fmt: skip
+        checked=_region(checked, space),
+        failing=_region(failing, space),
+        remaining=_region(remaining, space),
+        undecided=_region(undecided, space),
+        inferred=_region((inferred - undecided) & checked, space),
+        reason=reason if undecided else "",
+        accepted=_region(accepted, space),
+    )
 
 
 def after_lost_device(diagnosis: Diagnosis, space: Space, findings: Sequence[Finding], reason: str) -> Regions:
-    failing = diagnosis.rounds[0].failing_points if diagnosis.rounds else SizeSet()
-    failing |= union(finding.region.points for finding in findings if finding.region and finding.severity == "error")
-    region, undecided = functools.partial(Region, space.grid), space.points - failing
-    return Regions(region(space.points), region(failing), region(failing), region(undecided), region(SizeSet()), reason)
+    """Return the regions of work that has ended early: what was found fails, and the rest is undecided."""
+    failing = union_of(round_.failing_points for round_ in diagnosis.rounds[:1])
+    failing |= union_of(points_of(finding) for finding in findings if finding.severity == "error")
+    return Regions(
+        checked=_region(space.points, space),
+        failing=_region(failing, space),
+        remaining=_region(failing, space),
+        undecided=_region(space.points - failing, space),
+        inferred=_region(space.points.none, space),
+        reason=reason,
+    )
+
+
+def _region(points: Points, space: Space) -> Region:
+    return Region(space.grid, points.numbers)
+
+
+def points_of(finding: Finding) -> Points:
+    return Points(finding.region.grid, finding.region.points) if finding.region else Points.of_sizes(())
 
 
 def by_axis(same: list[Claim], space: Space) -> Iterator[list[Claim]]:
-    """One site's claims. If it fails at some batch sizes whatever the lengths, the other points are a fault apart."""
-    points = union(claim.points for claim in same)
-    always = space.grid.sizes_on(BATCH_AXIS, points) - space.grid.sizes_on(BATCH_AXIS, space.points - points)
-    slab = space.at_any_length(always)
-    rest = points - slab
-    if not slab or not rest or space.grid.axes_behind(rest, space.points - slab)[:1] == (BATCH_AXIS,):
+    """Yield one site's claims, in two groups if it fails both at some batch sizes and at some lengths.
+
+    The first group is of the batch sizes that fail whatever the lengths. The other points are a fault apart.
+    """
+    points = space.points.none | union_of(claim.points for claim in same)
+    always = space.at_any_length(points.sizes - (space.points - points).sizes)
+    rest = points - always
+    others = (space.points - always).numbers
+    if not always or not rest or space.grid.axes_behind(rest.numbers, others)[:1] == (BATCH_AXIS,):
         yield same
         return
-    yield [replace(claim, points=claim.points & slab) for claim in same if claim.points & slab or not claim.points]
-    whole = space.grid.points(space.grid.mask(rest).any(0, keepdims=True)) & points  # at those batch sizes too
-    yield [replace(claim, points=whole, sizes=space.on_the_line(whole)) for claim in same if claim.points & rest]
+    yield [replace(claim, points=claim.points & always) for claim in same if claim.points & always or not claim.points]
+    whole = rest.at_every_batch_size() & points
+    sizes = space.at_example_lengths(whole).sizes
+    yield [replace(claim, points=whole, sizes=sizes) for claim in same if claim.points & rest]
 
 
-def placed(finding: Finding, points: SizeSet, space: Space) -> Finding:
-    """The finding with these points, and with the sizes of the axis that they say the most about."""
+def placed(finding: Finding, points: Points, space: Space) -> Finding:
+    """Return the finding with these points, and with the sizes of the axis that they say the most about."""
     if not points:
         return finding
-    grid, region = space.grid, Region(space.grid, points)
-    behind = grid.axes_behind(points, space.points)
+    grid, region = space.grid, _region(points, space)
+    behind = grid.axes_behind(points.numbers, space.points.numbers)
     others = [name for name in behind if name != BATCH_AXIS]
-    on_the_line = space.on_the_line(points)
-    if on_the_line and (not others or BATCH_AXIS in behind):
-        return replace(finding, region=region, axis=BATCH_AXIS, sizes=on_the_line)
+    batch_sizes = space.at_example_lengths(points).sizes
+    if batch_sizes and (not others or BATCH_AXIS in behind):
+        return replace(finding, region=region, axis=BATCH_AXIS, sizes=batch_sizes)
     axis = others[0] if others else grid.names[1]
-    usual = grid.box({name: [length] for name, length in grid.example_lengths.items() if name != axis})
-    return replace(finding, region=region, axis=axis, sizes=grid.sizes_on(axis, points & usual or points))
+    usual = Points(grid, grid.box({name: [length] for name, length in grid.example_lengths.items() if name != axis}))
+    return replace(finding, region=region, axis=axis, sizes=((points & usual) or points).sizes_on(axis))

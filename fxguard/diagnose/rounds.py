@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..contract.cover import Failure
+from ..contract.points import Points, union_of
 from ..contract.records import Trace
 from ..core import private
 from ..emit import plan
@@ -20,49 +21,58 @@ from ..repair import Repair, Site
 from ..sizes import SizeSet, union
 from ..source.acceptances import Acceptance
 from ..steps.stepper import is_outside
-from ..sweep.grid.runner import PointRunner
-from ..sweep.grid.sweep import GridSweep, sweep_grid
+from ..sweep.entries import Unknown
+from ..sweep.result import Sweep
 from ..sweep.runner import Runner
 from ..sweep.strategies.example import Rejected
 from ..sweep.study import open_studies
-from ..sweep.sweep import Sweep, failing_everywhere, sweep
+from ..sweep.sweep import failing_everywhere, sweep_batch, sweep_grid
 from .accepting import Bypass
-from .across import Reasons, apply_rules_to_grid
+from .across import apply_rules_to_grid
 from .claims import Claim, Key, apply_rules
 from .job import Job
+from .modes import Meaning, doubt_about_mode, meaning_of_rejection
 from .rejection import rejection_message
-from .space import Space
 
 _NO_TIME = "time ran out before it could be tried; raise time_limit"
 
 
 @dataclass(frozen=True)
 class Round:
-    sweeps: tuple[Sweep, ...]  # one for each mode
+    """What the sweeps and the rules have found in the model with the repairs of all earlier rounds."""
+
+    sweeps: tuple[Sweep, ...]  # of the batch, one for each mode
+    grids: tuple[Sweep, ...]  # one for each of those, where other axes are checked too
     claims: tuple[Claim, ...]
-    undecided: tuple[tuple[SizeSet, str], ...]  # in sizes that one replica sees
+    undecided: tuple[Unknown, ...]  # batch sizes, as one replica sees them
+    undecided_points: tuple[Unknown, ...]  # of the grid, as requested
     ran: SizeSet
-    unchecked: tuple[str, ...] = ()  # what rules could not look at
-    grids: tuple[GridSweep, ...] = ()  # one for each sweep, where other axes are checked too
-    undecided_points: Reasons = ()  # as requested
+    unchecked: tuple[str, ...]  # what rules could not look at
 
     @property
     def failing(self) -> SizeSet:
         return union(claim.sizes for claim in self.claims if not claim.fault.warning)
 
     @property
-    def failing_points(self) -> SizeSet:
-        return union(claim.points for claim in self.claims if not claim.fault.warning)
+    def failing_points(self) -> Points:
+        return union_of(claim.points for claim in self.claims if not claim.fault.warning)
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for swept in (*self.sweeps, *self.grids) for failure in swept.failures]
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All that is known of a job, from which its report is built."""
+
     job: Job
     rounds: tuple[Round, ...] = ()  # the first is of the original, the last has every repair
     plan: Mapping[Key, Repair] = field(default_factory=dict)
     withdrawn: Mapping[Key, str] = field(default_factory=dict)  # repairs that may not be made, and why
     notes: tuple[str, ...] = ()
     errors: tuple[str, ...] = ()  # a rule's or fxguard's own, in any round; with one, no size is known to be safe
+    doubts: tuple[str, ...] = ()  # other reasons for which no size is known to be safe
     lost: DeviceLost | None = None  # what ended the work early; there may then be no round at all
     graphs: Graphs | None = None  # how `transform` is to trace the model
     shapes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by a module's path and a node's name
@@ -92,68 +102,78 @@ class Diagnosis:
 
 
 def can_be_delivered(key: Key) -> bool:
-    """A bypass, and a repair in a step's free functions, serve only to see what lies behind their faults."""
+    """Whether a repair can go into the user's model. A bypass, or one in the step's code, is only tried."""
     site, kind = key
     return not is_outside(site) and kind is not Bypass
 
 
 def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
-    """With `prove_again`, each round proves all sizes again, rather than only those that failed."""
+    """Go through rounds until no new repair turns up, or until none could show anything more.
+
+    With `prove_again`, each round proves all sizes again, rather than only those that failed. `withdrawn` has the
+    repairs that may not be made, each with the reason.
+    """
     diagnosis = Diagnosis(job, withdrawn=dict(withdrawn or {}), notes=job.notes, errors=job.errors)
     runners = [Runner(job.program(training)) for training in job.modes]
-    earlier: dict[bool, PointRunner] = {}
     try:
         while True:
             is_last = bool(diagnosis.rounds) and job.clock.left <= 0
             with job.clock.keeping_back(job.policy.rules_time_share):
-                sweeps, notes = _sweep_modes(job, runners, is_first=not diagnosis.rounds)
-                grids = [_sweep_grid(job.space, swept, earlier) for swept in sweeps] if job.space else []
-            failures = [failure for swept in sweeps for failure in swept.failures]
-            failures += [failure for grid in grids for failure in grid.failures]
+                sweeps, doubts = _sweep_modes(job, runners, is_first=not diagnosis.rounds)
+                grids = _sweep_grids(job, sweeps)
+            failures = [failure for swept in (*sweeps, *grids) for failure in swept.failures]
             if broken := dict(_broken_repairs(diagnosis, failures)):
                 return diagnose(job, prove_again, {**diagnosis.withdrawn, **broken})
-            diagnosis = replace(diagnosis, notes=(*diagnosis.notes, *notes))
+            diagnosis = replace(diagnosis, doubts=(*diagnosis.doubts, *doubts))
             diagnosis, new = _with_round(diagnosis, sweeps, grids, is_last)
-            claims = diagnosis.rounds[-1].claims
-            shown_by = [claim.fault.run for claim in claims if claim.fault.run]
-            hides_more = bool(failures) or any(run.case.force for run in shown_by)
-            if not new or not (prove_again or hides_more):
+            if not new or not (prove_again or _may_hide_more(diagnosis.rounds[-1])):
                 return diagnosis
             diagnosis = replace(diagnosis, plan={**diagnosis.plan, **new})
-            runners = [_next_runner(swept, claims, new, prove_again) for swept in sweeps]
-            for grid, runner in zip(grids, runners, strict=False):
-                earlier[runner.program.training] = _next_point_runner(grid, runner, claims, new, prove_again)
+            repairs = [(site, repair) for (site, _), repair in new.items()]
+            stale = _changed_by(new, diagnosis.rounds[-1])
+            runners = [swept.runner.with_repairs(repairs, stale, keeps_proofs=not prove_again) for swept in sweeps]
     except DeviceLost as lost:
         return replace(diagnosis, lost=lost)
 
 
 def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[Sweep], list[str]]:
-    """A sweep for each mode that can run, and a note for each that cannot."""
-    sweeps, notes = [], []
+    """Sweep the batch in each mode. Returns the sweeps, and a doubt for a mode that the example may not suit."""
+    sweeps: list[Sweep] = []
+    doubts = []
     for runner in runners:
-        required = is_first and runner is runners[0]
         try:
-            sweeps.append(sweep(runner, job.batches, job.data))
+            sweeps.append(sweep_batch(runner, job.batches, job.data))
         except Rejected as rejection:
-            error = rejection.cover.trace.error
+            training, error = runner.program.training, rejection.cover.symptom
             assert error is not None
-            if required:
-                raise ExampleRejected(rejection_message(job, runner.program.training, error)) from None
-            if is_first:
-                mode = "training" if runner.program.training else "eval"
-                notes.append(f"Not checked in {mode} mode, which cannot run on this example: {error.message}")
-            else:  # a repair has broken the example, and will be withdrawn
-                sweeps.append(failing_everywhere(runner, rejection.cover, job.batches.local))
-    return sweeps, notes
+            if is_first and not sweeps:
+                raise ExampleRejected(rejection_message(job, training, error)) from None
+            # In a later round the mode has failed from the start, or a repair has broken it and will be withdrawn.
+            meaning = (
+                meaning_of_rejection(job, rejection.cover, sweeps[0].covers[0].trace) if is_first else Meaning.FAILS
+            )
+            if meaning is Meaning.FAILS:
+                sweeps.append(failing_everywhere(runner, job.batches, rejection.cover))
+            elif meaning is Meaning.UNDECIDED:
+                doubts.append(doubt_about_mode(job, training, error))
+    return sweeps, doubts
 
 
-def _sweep_grid(space: Space, line: Sweep, runners: Mapping[bool, PointRunner]) -> GridSweep:
-    runner = runners.get(line.training) or PointRunner(line.runner, space.local_grid, space.local(space.runnable))
-    return sweep_grid(runner, line, space.local(space.points))
+def _sweep_grids(job: Job, sweeps: Sequence[Sweep]) -> list[Sweep]:
+    if job.space is None:
+        return []
+    points, runnable = job.space.local(job.space.points), job.space.local(job.space.runnable)
+    return [sweep_grid(swept, job.batches, points, runnable) for swept in sweeps]
+
+
+def _may_hide_more(round_: Round) -> bool:
+    """Whether a run of this round ended early, so that its repair may uncover another fault."""
+    is_forced = any(claim.fault.run and claim.fault.run.case.force for claim in round_.claims)
+    return bool(round_.failures) or is_forced
 
 
 def _broken_repairs(diagnosis: Diagnosis, failures: Sequence[Failure]) -> Iterator[tuple[Key, str]]:
-    """The repairs whose own code raised. That is no failure of the model's."""
+    """Yield each repair whose own code raised, with the reason to withdraw it. That is no failure of the model's."""
     for failure in failures:
         alike = [key for key in diagnosis.plan if key[1] is failure.raised_by]
         case, mode = failure.run.case, "train" if failure.run.trace.training else "eval"
@@ -162,15 +182,15 @@ def _broken_repairs(diagnosis: Diagnosis, failures: Sequence[Failure]) -> Iterat
 
 
 def _with_round(
-    diagnosis: Diagnosis, sweeps: Sequence[Sweep], grids: Sequence[GridSweep], is_last: bool
+    diagnosis: Diagnosis, sweeps: Sequence[Sweep], grids: Sequence[Sweep], is_last: bool
 ) -> tuple[Diagnosis, dict[Key, Repair]]:
-    """Apply the rules. Gives the diagnosis with one more round, and the repairs that can now be made.
+    """Apply the rules. Returns the diagnosis with one more round, and the repairs that can now be made.
 
     The round that begins after `time_limit` is the last, so that the time does not grow with the number of faults.
     """
     job = diagnosis.job
     studies = functools.partial(open_studies, sweeps, grids, job.batches, job.target)
-    results, undecided_points = apply_rules(job.rules, studies), Reasons()
+    results, undecided_points = apply_rules(job.rules, studies), tuple[Unknown, ...]()
     if job.space:
         results, undecided_points = apply_rules_to_grid(results, job.rules, studies, grids, job.space)
     results = replace(results, claims=tuple(_with_acceptances(job, claim) for claim in results.claims))
@@ -190,13 +210,20 @@ def _with_round(
         claims.append(claim)
     ran = union(swept.runner.ran for swept in sweeps)
     round_ = Round(
-        tuple(sweeps), tuple(claims), results.undecided, ran, results.unchecked, tuple(grids), undecided_points
+        sweeps=tuple(sweeps),
+        grids=tuple(grids),
+        claims=tuple(claims),
+        undecided=results.undecided,
+        undecided_points=undecided_points,
+        ran=ran,
+        unchecked=results.unchecked,
     )
     errors = tuple(dict.fromkeys((*diagnosis.errors, *results.errors)))
     return replace(diagnosis, rounds=(*diagnosis.rounds, round_), errors=errors), new
 
 
 def _with_acceptances(job: Job, claim: Claim) -> Claim:
+    """Return the claim with what accepts it. An accepted fault with no repair gets its bypass as one."""
     fault = claim.fault
     accepted = job.accepting.of(claim.rule, fault, job.module_at(fault.site)) if job.accepting else ()
     if accepted and fault.bypass and not fault.repair:
@@ -205,6 +232,7 @@ def _with_acceptances(job: Job, claim: Claim) -> Claim:
 
 
 def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: bool) -> str:
+    """Return why a repair cannot be made, or nothing if it can."""
     if key in diagnosis.withdrawn:
         return f"withdrawn: {diagnosis.withdrawn[key]}"
     if reason := why_untested():
@@ -217,26 +245,7 @@ def _obstacle(diagnosis: Diagnosis, key: Key, repair: Repair, is_known_to_fit: b
         return f"installing it raises {describe(error)}"
 
 
-def _next_runner(swept: Sweep, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool) -> Runner:
-    runner = swept.runner
-    stale = _changed(swept.failures, claims, new)
-    is_exact = all(repair.exact for repair in new.values())
-    if prove_again or not is_exact:
-        stale.update(runner.symbolic)
-    if not is_exact:
-        stale.update(runner.evidence())
-    return runner.with_repairs([(site, repair) for (site, _), repair in new.items()], stale)
-
-
-def _next_point_runner(
-    grid: GridSweep, line: Runner, claims: Sequence[Claim], new: Mapping[Key, Repair], prove_again: bool
-) -> PointRunner:
-    if not all(repair.exact for repair in new.values()):
-        return PointRunner(line, grid.runner.grid, grid.runner.runnable)
-    return grid.runner.with_repairs(line, _changed(grid.failures, claims, new), keeps_proofs=not prove_again)
-
-
-def _changed(failures: Sequence[Failure], claims: Sequence[Claim], new: Mapping[Key, Repair]) -> set[Trace]:
-    """The traces that the new repairs may act in."""
-    shown = {claim.fault.run.trace for claim in claims if claim.fault.run and claim.key in new}
-    return shown | {failure.run.trace for failure in failures}
+def _changed_by(new: Mapping[Key, Repair], round_: Round) -> set[Trace]:
+    """Return the traces that the new repairs may act in, and that must therefore be made again."""
+    shown = {claim.fault.run.trace for claim in round_.claims if claim.fault.run and claim.key in new}
+    return shown | {failure.run.trace for failure in round_.failures}

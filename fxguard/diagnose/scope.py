@@ -9,7 +9,7 @@ import torch
 
 from ..contract.cover import Basis
 from ..contract.faults import UnknownFailure
-from ..contract.records import Case
+from ..contract.points import union_of
 from ..core import tree
 from ..core.formula import symbol
 from ..inputs.axis_layout import AxisSpan
@@ -18,7 +18,7 @@ from ..inputs.loader.data import Data
 from ..report.model import Regions
 from ..sizes import SizeSet, union
 from ..steps import lightning
-from ..sweep.sweep import Sweep
+from ..sweep.result import Sweep
 from . import registry
 from .job import Job
 from .rounds import Diagnosis
@@ -38,33 +38,24 @@ class Grounds(NamedTuple):
 
 
 def grounds(diagnosis: Diagnosis, round_number: int, undecided: SizeSet) -> Grounds:
-    """`round_number` is that of the round which gives the verdict."""
+    """Sort the requested batch sizes by how they are known. The verdict is that of round `round_number`."""
     batches, decisive = diagnosis.job.batches, diagnosis.rounds[round_number].sweeps
-    not_run = union(batches.local - _really_run(swept) for swept in decisive)
-    not_shown = union(batches.local - _really_run(swept) - _proven(swept) for swept in decisive)
-    by_pattern = union(_by_pattern(swept) for swept in (*diagnosis.rounds[0].sweeps, *diagnosis.rounds[-1].sweeps))
+    not_run = union(batches.local - swept.ran.sizes for swept in decisive)
+    not_shown = union(batches.local - swept.ran.sizes - _proven(swept) for swept in decisive)
+    by_pattern = union(swept.inferred.sizes for swept in (*diagnosis.rounds[0].sweeps, *diagnosis.rounds[-1].sweeps))
     inferred = batches.containing(not_shown | by_pattern) - undecided
     proven = batches.containing(not_run) - inferred - undecided
     return Grounds(batches.requested - proven - inferred - undecided, proven, inferred, undecided)
 
 
-def _really_run(swept: Sweep) -> SizeSet:
-    return SizeSet(cover.size for cover in swept.covers if cover.real and cover.case == Case(cover.size))
-
-
 def _proven(swept: Sweep) -> SizeSet:
-    """A run on fake tensors that stands for other sizes by a pattern still proves its own."""
+    """Return the sizes that shapes have proven. A run on fake tensors that a pattern extends still proves its own."""
     fake = [cover for cover in swept.covers if not cover.real]
     return union(cover.sizes if cover.basis is Basis.PROVEN else cover.sizes & [cover.size] for cover in fake)
 
 
-def _by_pattern(swept: Sweep) -> SizeSet:
-    sizes = union(cover.sizes - [cover.size] for cover in swept.covers if cover.inferred)
-    sizes |= swept.values_inferred | swept.followed_by_inference
-    return sizes | union(failure.sizes for failure in swept.failures if failure.inferred)
-
-
 def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> str:
+    """Return the report's scope: what was checked, how many sizes rest on each ground, and what was not checked."""
     job = diagnosis.job
     modes = [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(job.modes)
     setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
@@ -97,7 +88,7 @@ def _tried_other_seeds(diagnosis: Diagnosis) -> bool:
 
 def _grounds_of_points(diagnosis: Diagnosis, space: Space, regions: Regions) -> Grounds:
     grids = [grid for round_ in diagnosis.rounds[-1:] for grid in round_.grids]
-    not_run = space.containing(union(grid.points - grid.runner.real for grid in grids))
+    not_run = space.containing(union_of(grid.points - grid.ran for grid in grids)).numbers
     inferred, undecided = regions.inferred.points, regions.undecided.points
     shown = regions.checked.points - inferred - undecided
     return Grounds(shown - not_run, shown & not_run, inferred, undecided)
@@ -108,11 +99,7 @@ def _mode(training: bool) -> str:
 
 
 def _reading(data: Data | None) -> str:
-    if data is None:
-        return ""
-    share = f"{data.read:,} of the loader's {data.total:,}" if data.total else f"the stream's first {data.read:,}"
-    share = f"all {data.read:,} of the loader's" if data.read == data.total else share
-    return f"Read {share} samples, and ran the most extreme. "
+    return f"Read {data.share_read}, and ran the most extreme. " if data else ""
 
 
 def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
@@ -143,7 +130,7 @@ def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
 
 
 def _inputs(example: Example) -> str:
-    """Their shapes, with B for the batch."""
+    """Return the example's shapes in words, with B for the batch."""
     shapes = ["a list of B samples"] * len(example.lists)
     for path, leaf in tree.leaves(example.inputs):
         if isinstance(leaf, torch.Tensor) and not any(path[: len(samples)] == samples for samples in example.lists):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from torch import fx, nn
 
 from ..core import private
+from ..core.models import ModelGroup, roots_of
 from ..repair import Plan
 from .build import Meta
 from .clone import clone
@@ -41,22 +42,24 @@ class Graphs:
 
 
 def emit(model: nn.Module, plan: Plan, graphs: Graphs | None = None) -> nn.Module:
-    """A GraphModule that shares the model's weights."""
+    """Return a GraphModule that has the repairs and shares the model's weights. In a group, each member becomes one."""
     graphs = graphs or Graphs()
     repaired = [path for path, module in model.named_modules() if carries_repairs(module) or is_emitted(module)]
     paths = on_the_way(model, [*repaired, *(site.module for site, _ in plan), *graphs.also])
-    metas = _metas(model, paths)
+    metas, roots = _metas(model, paths), roots_of(model)
     patched = clone(model)
     _install(patched, plan, metas)
     for path in reversed(paths):
         module = patched.get_submodule(path)
+        if isinstance(module, ModelGroup):
+            continue
         if path in graphs.arguments:
             vars(module)[ARGUMENTS] = graphs.arguments[path]
-        if graphs.obstacle and (not path or not is_stock(module)):
+        if graphs.obstacle and (path in roots or not is_stock(module)):
             vars(module)[STAYS_PYTHON] = graphs.obstacle
         if reason := _why_it_keeps_its_class(module):
             vars(module)[STAYS_PYTHON] = f"belongs to a module that keeps its class, since {reason}"
-        elif path in metas or (not path and not graphs.keeps_root_class):
+        elif path in metas or (path in roots and not graphs.keeps_root_class):
             give_graph(module, metas.get(path), deliver=True)
         elif not is_stock(module):
             give_graph_if_traceable(module)
@@ -74,13 +77,13 @@ def emit_in_place(model: nn.Module, plan: Plan) -> None:
 
 
 def on_the_way(model: nn.Module, targets: Iterable[str]) -> list[str]:
-    """The paths of the root, of these modules and of all that hold one of them. Parents come first."""
+    """Return the paths of the roots, of these modules and of all that hold one of them. Parents come first."""
     modules = dict(model.named_modules(remove_duplicate=False))
     wanted = {id(modules[path]) for path in targets if path in modules}
-    paths = []
+    paths, roots = [], roots_of(model)
     for path, module in model.named_modules():
         is_scripted = private.is_scripted(module)  # a patched model shares it with the original
-        if not path or (not is_scripted and any(id(inner) in wanted for inner in module.modules())):
+        if not path or (not is_scripted and (path in roots or any(id(inner) in wanted for inner in module.modules()))):
             paths.append(path)
     return paths
 

@@ -24,20 +24,21 @@ _RESIZED = (
 )
 
 
-def with_advice(report: Report, diagnosis: Diagnosis) -> Report:
-    job = diagnosis.job
+def with_advice(report: Report, diagnosis: Diagnosis, budget: memory.Budget | None) -> Report:
+    """Return the report with its notes on an epoch, and with an estimate of memory if there is a budget."""
+    job = replace(diagnosis.job, modes=tuple(swept.training for swept in diagnosis.rounds[0].sweeps))
     if job.batches.epoch:
         report = replace(report, notes=(*_about_epoch(report, job, job.batches.epoch), *report.notes))
     if _may_be_of_our_making(report, job):
         report = replace(report, notes=(*report.notes, _RESIZED))
-    if not job.budget:
+    if not budget:
         return report
     traces = [cover.trace for swept in diagnosis.rounds[0].sweeps for cover in swept.covers]
     is_compiled = any(private.is_foreign_operator(call.function) for trace in traces for call in trace.calls)
     can_fake = not (is_compiled or job.example.lists or any(trace.extension or trace.needs_data for trace in traces))
-    program = job.program(training=bool(job.budget.optimizer) or job.modes == (True,)).with_repairs(diagnosis.repairs)
+    program = job.program(training=bool(budget.optimizer) or job.modes == (True,)).with_repairs(diagnosis.repairs)
     try:
-        return replace(report, memory=memory.estimate(program, job.budget, can_fake))
+        return replace(report, memory=memory.estimate(program, budget, can_fake))
     except machine.DeviceLost as lost:
         reason = f"{lost}. {machine.RESTART}"
     except (memory.Unmeasurable, machine.OwnError) as error:
@@ -56,6 +57,7 @@ def _may_be_of_our_making(report: Report, job: Job) -> bool:
 
 
 def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
+    """Return sentences that say which step of the epoch fails and what would avoid it, or that none does."""
     errors = [finding for finding in report.findings if finding.severity == "error"]
     notes = []
     for size in epoch.steps:
@@ -85,7 +87,7 @@ def _about_epoch(report: Report, job: Job, epoch: Epoch) -> list[str]:
 
 
 def _is_a_step_of_the_run(finding: Finding) -> bool:
-    """Whether that is what its occasion gives, rather than a sample."""
+    """Whether a finding's occasion names a step of the run, rather than a sample."""
     return bool(finding.sequence and finding.occasion) and finding.sample is None
 
 
@@ -94,7 +96,7 @@ def _data(job: Job) -> str:
 
 
 def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
-    """State that the short batch has shifted fails a full one, so only another check can tell."""
+    """Advise `drop_last` if a second check shows that it helps. A short batch may shift state for a full one."""
     if len(epoch.steps) < 2 or any(
         finding.occasion and not _is_a_step_of_the_run(finding) for finding in report.findings
     ):
@@ -106,7 +108,7 @@ def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
 
 
 def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
-    """The nearby batch sizes that would need no patch."""
+    """Check the nearby batch sizes, and name the nearest whose epochs need no patch."""
     reach = job.policy.nearby_batch_sizes
     span = range(max(epoch.batch_size - reach, 1), min(epoch.batch_size + reach, LARGEST) + 1)
     steps = {n: replace(epoch, batch_size=n).steps for n in span}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..batches import Batches
+from ..contract.points import Points
 from ..core.policy import Policy
 from ..diagnose.space import Space
 from ..errors import UsageError
@@ -26,14 +27,14 @@ from ..steps.stepper import Step
 
 @dataclass(frozen=True)
 class OtherAxes:
-    """The input_forms to read the example, with the sizes of their other axes."""
+    """The ways to read the example, with the sizes of their other axes."""
 
     input_forms: list[InputForm]
     sizes: Mapping[str, SizeSet]
     varying: Varying | None = None  # if those sizes are a loader's own
 
     def space(self, example: Example, batches: Batches, policy: Policy) -> Space | None:
-        """The example's own lengths are always among the points."""
+        """Return the points to check, or None with no other axis. The example's own lengths are always among them."""
         if example.axis_layout is None and self.sizes and self.varying is None:
             raise UsageError(
                 f"the loader's batches cannot be given another {next(iter(self.sizes))!r} by themselves: pass dims too"
@@ -45,9 +46,10 @@ class OtherAxes:
         ]
         grid = Grid((Axis(BATCH_AXIS, batches.requested, example.size), *others))
         if self.varying is None:
-            return Space(batches, grid, grid.everything, grid.everything)
+            return Space(batches, Points.all_of(grid), Points.all_of(grid))
         points = self.varying.reachable(grid, policy)
-        return Space(batches, grid, points | grid.example_line, points & self.varying.real(grid) | grid.example_line)
+        runnable, usual = points & self.varying.real(grid), grid.at_example_lengths
+        return Space(batches, Points(grid, points | usual), Points(grid, runnable | usual))
 
 
 def axes_of_example(
@@ -58,7 +60,7 @@ def axes_of_example(
     sizes: Sequence[int],
     wrapper_dim: int | None,
 ) -> OtherAxes:
-    """The last three are as for `forms.of_example`."""
+    """Return the ways to read an example, with the axes that the options name. See `forms.of_example`."""
     read = functools.partial(forms.of_example, options=options, step=step, sizes=sizes, wrapper_dim=wrapper_dim)
     if other_axes.takes_lengths(example, axes):
         return OtherAxes(other_axes.by_keywords(example, axes, options.get("dims"), read), axes)
@@ -75,7 +77,10 @@ def axes_of_data(
     batch_sizes: int,
     policy: Policy,
 ) -> OtherAxes:
-    """With no `dims`, the axes are those that vary in the data. `batch_sizes` is the number of those to be checked."""
+    """Return the axes of a loader's batches. With no `dims`, they are the lengths that vary in its data.
+
+    `batch_sizes` is the number of batch sizes to be checked. Unless `axes` asks for it, too large a grid is left out.
+    """
     dims = options.get("dims")
     found = None if dims is not None or axes == {} else varying(data, policy)
     if found and (unknown := set(axes or ()) - set(found.places)):

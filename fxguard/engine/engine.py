@@ -1,19 +1,23 @@
-"""Take a prepared job through to its report. Call these inside `sandbox.isolated`."""
+"""The one way into the engine, for `check` and `transform`, the guards and the command line."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..core import private
+from ..core import models, private
+from ..core.clock import Clock
+from ..core.policy import Policy
 from ..diagnose import findings
 from ..diagnose.job import Job
 from ..diagnose.nodes import Nodes
-from ..diagnose.rounds import diagnose
+from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs, emit
-from ..errors import UsageError
+from ..errors import UsageError, UsageTypeError
+from ..isolate.sandbox import isolated
 from ..repair import Plan
 from ..report.model import Undecided
 from ..report.report import Report
@@ -21,54 +25,98 @@ from ..sizes import SizeSet
 from ..verify.parity import diagnose_and_verify
 from . import support
 from .advice import with_advice
-from .options import Options, validate
-from .prepare import DEFAULT_BATCH
+from .loop import Loop
+from .options import DEFAULT_BATCH, Options, validate
+from .prepare import Preparation
 
 
 class Transformed(NamedTuple):
-    model: nn.Module
+    models: Any  # in the form of the loop's own
     report: Report
-    plan: Plan | None  # in the caller's model; None if the device was lost
+    plan: Plan | None  # with paths in `as_one_module` of the loop's models; None if no repair could be verified
 
 
-def check_job(job: Job) -> Report:
-    diagnosis = diagnose(job, prove_again=False)
-    if diagnosis.lost:
-        return _with_missed(findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False))
-    return _with_missed(with_advice(findings.build(diagnosis), diagnosis))
+class Engine:
+    """Checks loops by one set of options. Its clock starts with its first loop, and all share one `time_limit`."""
+
+    policy = Policy()  # unless it is given another
+
+    def __init__(self, options: Options, policy: Policy | None = None) -> None:
+        """Raises UsageError for an option that no model could use."""
+        self.options, self.settings = options, validate(options)
+        self.policy = policy or self.policy
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self.settings.time_limit)
+
+    def check(self, loop: Loop) -> Report:
+        """Find where a loop fails. Its models and its data are left as they were."""
+        with isolated():
+            model = models.as_one_module(loop.models)
+            try:
+                job = self._prepare(model, loop)
+            except private.Unavailable as error:
+                return self._unchecked(model, error, transformed=False)
+            diagnosis = diagnose(job, prove_again=False)
+            if diagnosis.lost:
+                return _with_missed_features(findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False))
+            return _with_missed_features(with_advice(findings.build(diagnosis), diagnosis, self.settings.budget))
+
+    def transform(self, loop: Loop, inplace: bool) -> Transformed:
+        """Find, repair and verify. With `inplace` the models are returned as they are, and the plan is for them."""
+        with isolated():
+            model = models.as_one_module(loop.models)
+            _refuse_compiled(model)
+            try:
+                job = self._prepare(model, loop)
+            except private.Unavailable as error:
+                return Transformed(loop.models, self._unchecked(model, error, transformed=True), None)
+            if job.program(training=True).is_meta:
+                raise UsageError(
+                    "a repair cannot be verified on the meta device: use fxguard.check, or load the weights"
+                )
+            support.try_features_of_patched_models()
+            patched, report, plan = self._transform(job, model, inplace)
+            return Transformed(models.like(loop.models, patched), _with_missed_features(report), plan)
+
+    def diagnose(self, loop: Loop) -> Diagnosis:
+        """Return a diagnosis that has every repair, for a caller that makes further runs. Call it inside `isolated`."""
+        return diagnose(self._prepare(models.as_one_module(loop.models), loop), prove_again=True)
+
+    def _prepare(self, model: nn.Module, loop: Loop) -> Job:
+        return Preparation(model, loop, self.options, self.settings, self.policy, self.clock).job()
+
+    def _transform(self, job: Job, model: nn.Module, inplace: bool) -> Transformed:
+        diagnosis, parity = diagnose_and_verify(job, inplace)
+        if diagnosis.lost:
+            report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
+            return Transformed(model if inplace else emit(model, []), report, None)
+        plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.delivered]
+        patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
+        inner = patched.get_submodule(job.prefix)
+        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis, self.settings.budget)
+        if inplace:
+            return Transformed(model, report, plan)
+        nodes = Nodes(diagnosis, inner)
+        nodes.annotate(patched)
+        return Transformed(patched, replace(report, notes=(*report.notes, *nodes.notes())), plan)
+
+    def _unchecked(self, model: nn.Module, error: private.Unavailable, transformed: bool) -> Report:
+        """Return the report on a model that this torch does not let fxguard run."""
+        sizes = self.settings.requested or SizeSet(range(1, DEFAULT_BATCH + 1))
+        undecided, scope = Undecided.of(sizes, str(error)), "Nothing was checked."
+        return Report(
+            models.name_of(model), sizes, SizeSet(), SizeSet(), undecided, transformed=transformed, scope=scope
+        )
 
 
-def transform_job(job: Job, model: nn.Module, inplace: bool) -> Transformed:
-    """`model` is the caller's. With `inplace` it is given back as it is, and the plan has yet to be put into it."""
-    if job.program(True).is_meta:
-        raise UsageError("a repair cannot be verified on the meta device: use fxguard.check, or load the weights")
-    support.try_features_of_patched_models()
-    patched, report, plan = _transform(job, model, inplace)
-    return Transformed(patched, _with_missed(report), plan)
+def _refuse_compiled(model: nn.Module) -> None:
+    for path in models.roots_of(model):
+        root = model.get_submodule(path) if path else model
+        if private.is_scripted(root) or private.uncompiled(root) is not root:
+            raise UsageTypeError("the model is already compiled: transform the eager model, or use fxguard.compile")
 
 
-def _transform(job: Job, model: nn.Module, inplace: bool) -> Transformed:
-    diagnosis, parity = diagnose_and_verify(job, inplace)
-    if diagnosis.lost:
-        report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
-        return Transformed(model if inplace else emit(model, []), report, None)
-    plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.delivered]
-    patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
-    inner = patched.get_submodule(job.prefix)
-    report = with_advice(findings.build(diagnosis, inner, parity), diagnosis)
-    if inplace:
-        return Transformed(model, report, plan)
-    nodes = Nodes(diagnosis, inner)
-    nodes.annotate(patched)
-    return Transformed(patched, replace(report, notes=(*report.notes, *nodes.notes())), plan)
-
-
-def _with_missed(report: Report) -> Report:
+def _with_missed_features(report: Report) -> Report:
     return replace(report, notes=(*report.notes, *support.notes()))
-
-
-def unchecked(model: nn.Module, options: Options, error: private.Unavailable, transformed: bool) -> Report:
-    """The report on a model that this torch does not let fxguard run."""
-    sizes = validate(options).requested or SizeSet(range(1, DEFAULT_BATCH + 1))
-    undecided, scope = Undecided.of(sizes, str(error)), "Nothing was checked."
-    return Report(type(model).__name__, sizes, SizeSet(), SizeSet(), undecided, transformed=transformed, scope=scope)

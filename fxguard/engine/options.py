@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -19,8 +20,9 @@ from ..sizes import SizeSet
 from ..source import acceptances
 from ..source.acceptances import Acceptance
 from ..steps import from_options
-from ..verify.memory import Budget
+from ..verify.memory import Budget, bytes_in
 
+DEFAULT_BATCH = 256
 DEFAULT_TIME_LIMIT = 300
 
 
@@ -44,11 +46,14 @@ class Options(TypedDict, total=False):
     rules: Iterable[Rule | type[Rule]]
     settings: Mapping[str, Any] | None
     time_limit: float
+    read: str | int | None
     memory: str | int | None
     optimizer: str | None
 
 
-class Checked(NamedTuple):
+class Settings(NamedTuple):
+    """The options that do not depend on the model, checked and with their defaults."""
+
     requested: SizeSet | None  # None if a loader has yet to be read for them
     epoch: batches.Epoch | None
     axes: dict[str, SizeSet] | None  # None if a loader is to give them
@@ -57,13 +62,14 @@ class Checked(NamedTuple):
     device: torch.device | None
     target: str
     time_limit: float
+    read_bytes: float | None  # None leaves it to the policy
     rules: list[Rule]
     budget: Budget | None
     accept: list[Acceptance]
     accept_in_project: list[Acceptance]  # from [tool.fxguard], unless `accept` is given
 
 
-def validate(options: Mapping[str, Any]) -> Checked:
+def validate(options: Mapping[str, Any]) -> Settings:
     """Check the options that do not depend on the model."""
     if unknown := set(options) - set(Options.__annotations__):
         raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
@@ -91,9 +97,31 @@ def validate(options: Mapping[str, Any]) -> Checked:
     for acceptance in accept:
         registry.lookup(acceptance.code, {rule.code: rule for rule in known}.values())
     in_project = _accepted_in_project() if options.get("accept") is None else []
-    return Checked(
-        requested, epoch, axes, replicas, mode, device, target, min(seconds, 1e9), rules, budget, accept, in_project
+    return Settings(
+        requested=requested,
+        epoch=epoch,
+        axes=axes,
+        replicas=replicas,
+        mode=mode,
+        device=device,
+        target=target,
+        time_limit=min(seconds, 1e9),
+        read_bytes=_read_bytes(options.get("read")),
+        rules=rules,
+        budget=budget,
+        accept=accept,
+        accept_in_project=in_project,
     )
+
+
+def _read_bytes(read: Any) -> float | None:
+    if read is None:
+        return None
+    if isinstance(read, str) and read.strip().lower() == "all":
+        return math.inf
+    if amount := bytes_in(read):
+        return amount
+    raise UsageError(f'read must be "all", or a size with its unit such as "8GiB", got {read!r}')
 
 
 def _accepted_in_project() -> list[Acceptance]:

@@ -1,22 +1,21 @@
-"""Settle a job: the model inside any wrapper, its step, its example, the sizes, and where it runs."""
+"""Turn a loop into a job: find the model inside any wrapper, its step, its example, the sizes, and where it runs."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..batches import Batches
-from ..core import private
+from ..core import models, private
 from ..core.clock import Clock
 from ..core.policy import Policy
 from ..core.tree import tensors
 from ..diagnose.accepting import Accepting
 from ..diagnose.job import Job, has_replicas
 from ..diagnose.places import Places
-from ..errors import UsageError, UsageTypeError
+from ..errors import UsageError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..inputs import forms, placement
 from ..inputs.example import Example
@@ -32,127 +31,157 @@ from ..steps.replicas import Spread, is_stock, tells_its_replicas
 from ..steps.stepper import Step, Stepper
 from . import first_runs, support
 from .axes import OtherAxes, axes_of_data, axes_of_example
-from .options import Checked, Options, validate
+from .loop import Loop
+from .options import DEFAULT_BATCH, Options, Settings
 from .settling import Settled, refusing_a_lost_device
 
-POLICY = Policy()
-DEFAULT_BATCH = 256
 _LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
+_MODES = {"both": (True, False), "train": (True,), "eval": (False,)}
 
 
-class Length(NamedTuple):
-    """How long a trainer's run is. None is no limit."""
+class Preparation:
+    """Make it inside `sandbox.isolated`, since it runs the model. Raises Unavailable if this torch allows no run."""
 
-    batches: int | None = None  # of each epoch
-    steps: int | None = None  # in all
+    def __init__(
+        self, model: nn.Module, loop: Loop, options: Options, settings: Settings, policy: Policy, clock: Clock
+    ) -> None:
+        """`model` is the loop's models as one module."""
+        self.loop, self.options, self.settings, self.policy, self.clock = loop, options, settings, policy, clock
+        if settings.axes and options.get("batch") is None and not is_loader(loop.batches):
+            require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **settings.axes})
+        if private.is_sharded(model):
+            raise UsageError("the model's weights are sharded; call fxguard.check or fxguard.transform before they are")
+        support.require_for(model)
+        self.wrapper = private.uncompiled(model)
+        self.model, self.prefix, wrapper_replicas = _unwrap(self.wrapper)
+        self.replicas = loop.replicas or settings.replicas or wrapper_replicas
+        self.step, self.modes = self._step_and_modes()
+        support.try_features_of_runs(self.modes, has_replicas(self.model, self.replicas))
 
-
-def prepare(model: Any, example: Any, options: Options, length: Length | None = None) -> Job:
-    """Call this inside `sandbox.isolated`: it may run the model. Raises Unavailable if this torch allows no run."""
-    if not isinstance(model, nn.Module):
-        hint = "make an instance of it" if isinstance(model, type) else "wrap it in an nn.Module"
-        raise UsageTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}: {hint}")
-    checked, length = validate(options), length or Length()
-    if checked.axes and options.get("batch") is None and not is_loader(example):
-        require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **checked.axes})
-    if private.is_sharded(model):
-        raise UsageError("the model's weights are sharded; call fxguard.check or fxguard.transform before they are")
-    support.require_for(model)
-    clock = Clock(checked.time_limit)
-    wrapper = private.uncompiled(model)
-    inner, prefix, wrapper_replicas = unwrap(wrapper)
-    replicas = checked.replicas or wrapper_replicas
-    step, modes = _step_and_modes(inner, example, options, checked.mode)
-    support.try_features_of_runs(modes, has_replicas(inner, replicas))
-    dim = vars(wrapper).get("dim") if isinstance(wrapper, nn.DataParallel) else None
-    with refusing_a_lost_device():
-        data = loaders.read(example, length.batches, POLICY, clock) if is_loader(example) else None
-        order = _order(example, data, options.get("batch"), clock)
-    if isinstance(step, lightning.LightningStep) and order:
-        step.follow(order.runs)
-    likely_sizes = _likely_sizes(checked, order)
-
-    def settle(data: Data | None) -> tuple[OtherAxes, Settled]:
+    def job(self) -> Job:
+        """Read any loader, make the first runs, and return the job that they have settled."""
         with refusing_a_lost_device():
-            if data:
-                input_forms = forms.of_data(data, inner, options, step, POLICY)
-                count = len(order.sizes if order else checked.requested or range(DEFAULT_BATCH))
-                axes = axes_of_data(input_forms, data, options, checked.axes, count, POLICY)
-            else:
-                axes = axes_of_example(example, options, checked.axes or {}, step, likely_sizes, dim)
-        input_forms = first_runs.that_fit_the_signature(inner, axes.input_forms)
-        subject, axis = inner, _scatter_axis(wrapper, input_forms[0].examples[0])
-        if step:
-            is_wrapped = inner is not wrapper or replicas > 1
-            subject = from_options.stepper_of(inner, step, Spread(replicas, axis or 0) if is_wrapped else None)
-        program = Program(
-            subject, input_forms[0].examples[0], modes[0], Placement(placement.CPU), POLICY, locate.caller()
+            data = self._read_data()
+            order = self._order(data)
+        if isinstance(self.step, lightning.LightningStep) and order:
+            self.step.follow(order.runs)
+        axes, settled = self._settle(data, order)
+        if data and (sifted := settled.sifted(data, self.clock)):
+            data = sifted
+            axes, settled = self._settle(data, order)
+        program, settings = settled.program, self.settings
+        batches, places = self._batches(program.example, order), Places(program.module(""), program.origin)
+        return Job(
+            name=models.name_of(program.module("")),
+            model=program.module(""),
+            stepper=program.model if isinstance(program.model, Stepper) else None,
+            prefix=self.prefix,
+            example=program.example,
+            data=data,
+            batches=batches,
+            space=axes.space(program.example, batches, self.policy),
+            modes=self.modes,
+            placement=program.placement,
+            parity_on_gpu=settings.device is None and not program.placement.gpu and torch.cuda.is_available(),
+            target=settings.target,
+            rules=settings.rules,
+            clock=self.clock,
+            policy=self.policy,
+            origin=program.origin,
+            places=places,
+            accepting=Accepting(places, settings.accept, settings.accept_in_project),
+            notes=(*settled.notes, *([order.doubt] if order and order.doubt else [])),
+            errors=tuple(settled.errors),
+            installed=settled.installed,
+            written=program.written,
         )
-        if not program.is_meta and any(t.is_meta for t in tensors(program.example.inputs)):
+
+    def _step_and_modes(self) -> tuple[Step | None, tuple[bool, ...]]:
+        """Return the step, if there is one, and `training` for each mode. The example must run in the first mode."""
+        loop, model = self.loop, self.model
+        if isinstance(model, models.ModelGroup) and not (loop.step or self.options.get("step")):
+            raise UsageError("several models need a step that says how they work together: pass step=fn(models, batch)")
+        step = loop.step or from_options.step_of(model, self.options.get("loss"), self.options.get("step"))
+        modes = _MODES[self.settings.mode] if loop.training is None else (loop.training,)
+        if step is None and is_loader(loop.batches) and (own := lightning.modes_with_a_step(model, modes)):
+            return lightning.LightningStep(), own
+        if step is None and len(modes) > 1:
+            return None, (model.training, not model.training)
+        return step, modes
+
+    def _read_data(self) -> Data | None:
+        if not is_loader(self.loop.batches):
+            return None
+        policy = replace(self.policy, read_bytes=self.settings.read_bytes or self.policy.read_bytes)
+        return loaders.read(self.loop.batches, self.loop.length.batches, policy, self.clock)
+
+    def _order(self, data: Data | None) -> Order | None:
+        """Return the order of the loader that gives the sizes, if one does."""
+        batch = self.options.get("batch")
+        if data and (batch is None or batch is self.loop.batches):
+            return data.order
+        return loaders.sizes_of(batch, self.policy, self.clock) if is_loader(batch) else None
+
+    def _settle(self, data: Data | None, order: Order | None) -> tuple[OtherAxes, Settled]:
+        """List the ways to pass the example to the model, and find by running it which one is right, and where."""
+        likely_sizes = self._likely_sizes(order)
+        with refusing_a_lost_device():
+            axes = self._axes(data, order, likely_sizes)
+        input_forms = first_runs.that_fit_the_signature(self.model, axes.input_forms)
+        example, is_wrapped = input_forms[0].examples[0], self.model is not self.wrapper
+        subject = self.model
+        if self.step:
+            has_wrapper = is_wrapped or self.replicas > 1
+            spread = Spread(self.replicas, self._scatter_axis(example) or 0) if has_wrapper else None
+            subject = from_options.stepper_of(self.model, self.step, spread)
+        program = Program(subject, example, self.modes[0], Placement(placement.CPU), self.policy, locate.caller())
+        if not program.is_meta and any(tensor.is_meta for tensor in tensors(example.inputs)):
             raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-        settled = Settled(program, checked.device, inner is not wrapper and bool(vars(wrapper).get("device_ids")))
-        settled.run(input_forms, modes, [size for size in likely_sizes if size < POLICY.shown_at])
+        settled = Settled(program, self.settings.device, is_wrapped and bool(vars(self.wrapper).get("device_ids")))
+        settled.run(input_forms, self.modes, [size for size in likely_sizes if size < self.policy.shown_at])
         return axes, settled
 
-    axes, settled = settle(data)
-    if data and (sifted := settled.sifted(data, clock)):
-        data = sifted
-        axes, settled = settle(data)
-    program = settled.program
-    requested = checked.requested or SizeSet(range(1, max(DEFAULT_BATCH, program.example.size) + 1))
-    shares_statistics = replicas > 1 and tells_its_replicas(wrapper)
-    sizes = Batches(
-        requested, 1 if step else replicas, checked.epoch, _scatter_axis(wrapper, program.example), shares_statistics,
-        checked.epoch.runs if checked.epoch else (), length.steps,
-    )  # fmt: skip
-    if order:
-        sizes = replace(sizes, requested=order.sizes, epoch=order.epoch, runs=order.runs)
-        settled.notes += filter(None, [order.doubt])
-    parity_on_gpu = checked.device is None and not program.placement.gpu and torch.cuda.is_available()
-    places = Places(program.module(""), program.origin)
-    return Job(
-        program.module(""), program.model if isinstance(program.model, Stepper) else None, prefix, program.example,
-        data, sizes, axes.space(program.example, sizes, POLICY), modes, program.placement, parity_on_gpu,
-        checked.target, checked.rules, clock, POLICY, checked.budget, program.origin, places,
-        Accepting(places, checked.accept, checked.accept_in_project), tuple(settled.notes), tuple(settled.errors),
-        settled.installed, program.written,
-    )  # fmt: skip
+    def _axes(self, data: Data | None, order: Order | None, likely_sizes: tuple[int, ...]) -> OtherAxes:
+        options, settings = self.options, self.settings
+        if data is None:
+            dim = vars(self.wrapper).get("dim") if isinstance(self.wrapper, nn.DataParallel) else None
+            return axes_of_example(self.loop.batches, options, settings.axes or {}, self.step, likely_sizes, dim)
+        input_forms = forms.of_data(data, self.model, options, self.step, self.policy)
+        count = len(order.sizes if order else settings.requested or range(DEFAULT_BATCH))
+        return axes_of_data(input_forms, data, options, settings.axes, count, self.policy)
+
+    def _likely_sizes(self, order: Order | None) -> tuple[int, ...]:
+        """Return the sizes at which an example function is tried: some small ones, and the ends of the range."""
+        requested = order.sizes if order else self.settings.requested
+        ends = [requested.first, requested.last] if requested and requested.last <= self.policy.largest_example else []
+        if self.settings.axes:
+            ends = ends[:1]  # each is tried at several lengths
+        return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *ends)))
+
+    def _batches(self, example: Example, order: Order | None) -> Batches:
+        epoch = self.settings.epoch
+        batches = Batches(
+            requested=self.settings.requested or SizeSet(range(1, max(DEFAULT_BATCH, example.size) + 1)),
+            replicas=1 if self.step else self.replicas,
+            epoch=epoch,
+            dim=self._scatter_axis(example),
+            shares_statistics=self.replicas > 1 and tells_its_replicas(self.wrapper),
+            runs=epoch.runs if epoch else (),
+            most_steps=self.loop.length.steps,
+        )
+        return replace(batches, requested=order.sizes, epoch=order.epoch, runs=order.runs) if order else batches
+
+    def _scatter_axis(self, example: Example) -> int | None:
+        """Return the axis that DataParallel cuts, or with no wrapper the batch's. None for a subclass's own ways."""
+        if isinstance(self.wrapper, nn.DataParallel):
+            return vars(self.wrapper).get("dim", 0) if is_stock(self.wrapper) else None
+        return next(iter(example.axes.values()), 0)
 
 
-def _step_and_modes(
-    model: nn.Module, example: Any, options: Options, mode: str
-) -> tuple[Step | None, tuple[bool, ...]]:
-    step = from_options.step_of(model, options.get("loss"), options.get("step"))
-    modes = {"both": (True, False), "train": (True,), "eval": (False,)}[mode]
-    if step is None and is_loader(example) and (own := lightning.modes_with_a_step(model, modes)):
-        return lightning.LightningStep(), own
-    return step, (model.training, not model.training) if step is None and mode == "both" else modes
-
-
-def _order(example: Any, data: Data | None, batch: Any, clock: Clock) -> Order | None:
-    """Of the loader that gives the sizes, if one does."""
-    if data and (batch is None or batch is example):
-        return data.order
-    return loaders.sizes_of(batch, POLICY, clock) if is_loader(batch) else None
-
-
-def _likely_sizes(checked: Checked, order: Order | None) -> tuple[int, ...]:
-    requested = order.sizes if order else checked.requested
-    ends = (requested.first, requested.last) if requested and requested.last <= POLICY.largest_example else ()
-    return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *(ends[:1] if checked.axes else ends))))  # each at several lengths
-
-
-def unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:
-    """The model inside a parallel wrapper, its path, and the number of replicas that the wrapper makes."""
+def _unwrap(model: nn.Module) -> tuple[nn.Module, str, int]:
+    """Return the model inside a parallel wrapper, its path, and the number of replicas that the wrapper makes."""
     if isinstance(model, nn.DataParallel):
         return model.module, "module", max(len(model.device_ids), 1)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return model.module, "module", 1
     return model, "", 1
-
-
-def _scatter_axis(wrapper: nn.Module, example: Example) -> int | None:
-    """The axis that DataParallel cuts. None for a subclass with its own input_forms; with no wrapper, that of the batch."""
-    if isinstance(wrapper, nn.DataParallel):
-        return vars(wrapper).get("dim", 0) if is_stock(wrapper) else None
-    return next(iter(example.axes.values()), 0)

@@ -18,11 +18,12 @@ from ..inputs.forms import InputForm
 from ..inputs.loader.data import Data
 from ..inputs.placement import Placement
 from ..isolate import machine, sandbox
+from ..record import placing
 from ..record.program import Program
 from ..repair import Repair, Site
 from ..report.words import listed
 from ..steps.stepper import Stepper
-from . import first_runs, placing, sifting
+from . import first_runs, sifting
 
 _MOST_NAMES = 8  # in one note
 

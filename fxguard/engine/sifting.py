@@ -13,7 +13,7 @@ from ..record.program import Program
 
 
 def with_working_samples_first(program: Program, data: Data) -> Data | None:
-    """The data with an example that works, or None if the example's failure is not that of single samples.
+    """Return the data with an example that works, or None if the example's failure is not that of single samples.
 
     Labels that start at 1 are the usual case. With no batch that works, the loader would be refused as unusable.
     """
@@ -30,8 +30,7 @@ def with_working_samples_first(program: Program, data: Data) -> Data | None:
         return None
     pool = [*working, *(index for index in data.pool if index not in working)]
     # A small batch of ordinary samples now holds none that fails, and no measure may have picked one.
-    own_batch = () if data.order.is_free else next((b for b in data.order.batches if failing[0] in b), ())
-    pick = Pick(f"sample {failing[0]} shows it", tuple(failing), own_batch)
+    pick = Pick(f"sample {failing[0]} shows it", tuple(failing), data.order.batch_with(failing[0]))
     return replace(data, pool=pool, picks=[*data.picks, pick])
 
 

@@ -15,6 +15,7 @@ from ..contract.listener import Listener
 from ..contract.records import Call, CallKey, Case, Kind, Role, Symptom, Trace
 from ..core import contents, ops, private, tree
 from ..core.clock import Clock
+from ..core.shortcuts import Shortcut
 from ..core.tree import Inputs
 from ..isolate import guesses, machine, settings
 from ..isolate.weights import Weights, is_plain
@@ -158,8 +159,9 @@ class _RealRecorder(Recorder):
         super().after_forward(output)
         with machine.own_code():
             self.drew_in_python = self.draws != _python_draws()
+            may_skip = Shortcut.SKIPPED_BACKWARD in self.policy.shortcuts
             is_long = self.bytes > self.policy.skipped_backward_bytes
-            self.skipped_backward = self.brief and is_long and all(map(_has_tame_backward, self.calls))
+            self.skipped_backward = self.brief and may_skip and is_long and all(map(_has_tame_backward, self.calls))
         if self.skipped_backward:
             return
         with self.profiling():

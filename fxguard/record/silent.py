@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from ..contract.cover import Basis, Cover
+from ..contract.points import NO_POINTS
 from ..contract.records import Kind, Product, Role, Symptom, Trace
 from ..core import ops, tree
 from ..repair import Site
-from ..sizes import SizeSet
 from ..steps.stepper import LOSS, PREDICTION
 from .program import Program
 from .real import run_real
@@ -35,7 +35,7 @@ def _non_finite(program: Program, trace: Trace, product: Product) -> Symptom:
     """Run again to find the call that first made the product non-finite."""
     is_nan = trace.non_finite[product]
     message = f"{product} is {'NaN' if is_nan else 'infinite'}, and nothing is raised"
-    watched = Cover(run_real(program, trace.case, is_bad=torch.isnan if is_nan else torch.isinf), SizeSet(), Basis.RAN)
+    watched = Cover(run_real(program, trace.case, is_bad=torch.isnan if is_nan else torch.isinf), NO_POINTS, Basis.RAN)
     suspects = [call for call in watched.calls if call.non_finite and call.name not in ops.UNINITIALISED]
     output = next((v for path, v in watched.outputs() if tree.spell("output", path) == product), None)
     if output is not None and output.source is not None:  # some NaNs are made and then masked

@@ -34,7 +34,7 @@ _CLOSED = (
 )  # fmt: skip
 
 #: One whole number in the state: the name of its slot, and its position there.
-Gauge = tuple[str, int]
+StateInteger = tuple[str, int]
 Put = Callable[[Any], None]
 
 
@@ -65,33 +65,33 @@ class State:
                 self._add(name + suffix, item, put_item, depth - 1)
 
     @functools.cached_property
-    def gauges(self) -> dict[Gauge, int]:
+    def integers(self) -> dict[StateInteger, int]:
         slots = self._slots.items()
         return {(name, at): count for name, slot in slots for at, count in enumerate(slot.counts)}
 
     @property
     def longest_axis(self) -> int:
-        """Where a cursor most likely comes round."""
+        """The longest length in the state, which is where a cursor most likely comes round."""
         return max((length for slot in self._slots.values() for length in slot.shape or ()), default=0)
 
-    def ceiling(self, gauge: Gauge) -> int:
-        """How far a gauge can count exactly."""
-        value = self._slots[gauge[0]].value
+    def ceiling(self, integer: StateInteger) -> int:
+        """Return how far a state integer can count exactly in its type."""
+        value = self._slots[integer[0]].value
         dtype = torch.as_tensor(value).dtype if not isinstance(value, (int, float)) else torch.float64
         if dtype.is_floating_point:
             return int(1 / torch.finfo(dtype).eps)
         return 1 if dtype == torch.bool else torch.iinfo(dtype).max
 
-    def restore(self, gauges: Mapping[Gauge, int]) -> None:
-        """Bind each name as it was, but for these gauges. What has been written into a large tensor stays."""
+    def restore(self, integers: Mapping[StateInteger, int]) -> None:
+        """Bind each name as it was, but for these integers. What has been written into a large tensor stays."""
         for name, slot in self._slots.items():
-            counts = [gauges.get((name, at), count) for at, count in enumerate(slot.counts)]
+            counts = [integers.get((name, at), count) for at, count in enumerate(slot.counts)]
             value = _holding(slot.value, counts) if counts else slot.value
             if slot.put:
                 slot.put(value)
 
     def watch(self, recorder: Recorder) -> Callable[[State], tuple[str, ...]]:
-        """Before a step. Gives a function that, told the state after it, names what may matter to a later step."""
+        """Call this before a step. The result, given the state after that step, names what a later one may read."""
         tensors = {name: slot.value for name, slot in self._slots.items() if isinstance(slot.value, torch.Tensor)}
         values: dict[str, Value] = recorder.abstract(tensors)
 
@@ -111,6 +111,7 @@ class State:
 
 
 def _roots(model: nn.Module) -> Iterator[tuple[str, Any, Put]]:
+    """Yield each weight, buffer, attribute and variable of a run, with its name and a function that rebinds it."""
     for path, module in dict.fromkeys((("", model), *model.named_modules())):
         if isinstance(module, private.BatchNormBase) or private.is_scripted(module):
             continue  # running statistics steer nothing
@@ -154,6 +155,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _counts(value: Any) -> tuple[int, ...]:
+    """Return the numbers in a value if they are few and all whole, and otherwise none."""
     if isinstance(value, torch.Tensor):
         most = 1 if value.is_floating_point() else _MOST_COUNTS
         is_small = not value.requires_grad and is_plain(value) and value.numel() <= most
@@ -167,7 +169,7 @@ def _counts(value: Any) -> tuple[int, ...]:
 
 
 def _holding(value: Any, counts: list[int]) -> Any:
-    """`value` with these counts: itself if it can be written to, since other names may share it."""
+    """Return `value` with these counts: itself if it can be written to, since other names may share it."""
     if tuple(counts) == _counts(value):
         return value
     if isinstance(value, torch.Tensor):

@@ -39,7 +39,7 @@ class Sensitivity:
 
     @property
     def follows_from_size(self) -> bool:
-        """Whether a replay is as good as a run of the model: each sensitive call looks up numbers that no input made."""
+        """Whether a replay is as good as a run of the model: each call looks up numbers that no input made."""
         if len(self.lookups) < len(self.sensitive):
             return False
         numbers = [v for call in self.lookups for v in call.inputs if not v.dtype.is_floating_point]

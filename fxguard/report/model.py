@@ -172,6 +172,8 @@ class Results:
     accepted: SizeSet = field(default_factory=SizeSet)
     matched: tuple[str, ...] = ()  # the acceptances that accept a finding, in words
     unmatched: tuple[str, ...] = ()  # and those that accept none
+    samples_read: int = 0  # of the loader's, if the example is one
+    samples: int | None = None  # that the loader has; None if that is unknown, as for a stream that has not ended
     explanations: tuple[tuple[str, str], ...] = ()  # each code among the findings, with its rule's page
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..batches import runs_of
+from ..batches import runs_of, share_read
 from ..grid import spell_point
 from ..sizes import SizeSet
 from .model import (
@@ -65,7 +65,7 @@ def _nearest(finding: Finding, regions: Regions) -> str:
     start = grid.nearest(finding.region.points, grid.example_point)
     found = []
     for name in grid.names:
-        sizes = grid.sizes_on(name, working & grid.line(name, start))
+        sizes = grid.sizes_on(name, working & grid.along(name, start))
         if nearest := [size for size in (sizes.up_to(start[name]).last, sizes.above(start[name]).first) if size]:
             found.append(f"{name} {' or '.join(map(str, nearest))}")
     return f"in place of {spell_point(start)}: {'; '.join(found)}" if found else ""
@@ -218,11 +218,17 @@ def verdict(report: Results) -> str:
     if not report.modes:  # the backend's, which never runs the model
         return "Repaired what was found in the graphs." if report.failing else "Nothing was found in the graphs."
     sets = report.regions or report
-    safe = "Repaired: safe" if report.failing or sets.failing else "Safe"
+    is_repaired = bool(report.failing or sets.failing)
     doubt = f", though {len(sets.inferred):,} of them only by inference" if sets.inferred else ""
+    outcome = "Repaired: safe" if is_repaired else "Safe"
+    where = "at every size checked"
+    if report.samples_read and report.samples_read != report.samples:
+        outcome = "Repaired: no fault is left" if is_repaired else "No fault was found"
+        where = "at any size checked"
+        doubt += f", but only {share_read(report.samples_read, report.samples)} were read"
     if accepted_anywhere(report):
-        return f"Accepted findings fail {_anywhere(report, 'accepted')}. Otherwise {safe.lower()}{doubt}."
-    return f"{safe} at every size checked{doubt}."
+        return f"Accepted findings fail {_anywhere(report, 'accepted')}. Otherwise {outcome.lower()}{doubt}."
+    return f"{outcome} {where}{doubt}."
 
 
 def parity_summary(report: Results) -> str:

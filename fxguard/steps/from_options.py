@@ -82,7 +82,7 @@ def require_usable(loss: Any, step: Any) -> None:
     if loss is not None and step is not None:
         raise UsageError("loss and step are two ways to say one thing: pass only step, and call the loss inside it")
     for name, function, parameters in (("loss", loss, "output, target"), ("step", step, "model, batch")):
-        if function is None or isinstance(function, Step):
+        if function is None:
             continue
         if isinstance(function, type):
             raise UsageTypeError(f"{name} is the class {function.__name__}: pass an instance, {function.__name__}()")
@@ -99,7 +99,7 @@ def require_usable(loss: Any, step: Any) -> None:
 def step_of(model: nn.Module, loss: Any, step: Any) -> Step | None:
     if loss is not None:
         return LossStep(model, loss)
-    return step if step is None or isinstance(step, Step) else FunctionStep(model, step)
+    return None if step is None else FunctionStep(model, step)
 
 
 def stepper_of(model: nn.Module, step: Step, spread: Spread | None) -> Stepper:

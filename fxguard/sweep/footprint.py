@@ -14,20 +14,22 @@ from typing import Any
 from ..contract.records import Call, Trace, Value
 from ..core.formula import Dim, by_symbol, evaluate
 from ..grid import BATCH_AXIS, Point
+from ..record.proof import Proof
 
 _AS_A_SQUARE = 1.5  # a length that grows faster than this power of the batch counts as its square
 
 
 class Footprint:
-    def __init__(self, measured: Sequence[Trace], symbolic: Sequence[Trace]) -> None:
-        """`measured` are runs at one size each, and at least one of them works."""
+    def __init__(self, measured: Sequence[Trace], proofs: Sequence[Proof]) -> None:
+        """`measured` are runs at one size each, and at least one of them works. `proofs` are of the batch alone."""
         self.base = max((trace for trace in measured if not trace.error), key=lambda trace: trace.size)
         smaller = [trace for trace in measured if 2 * trace.size <= self.base.size]
         other = max(smaller, key=lambda trace: (not trace.error, trace.size), default=None)
         self.by_degree = _bytes_by_degree(self.base, other)
-        self.classes = [(trace.valid_for, bytes_by_formula(trace)) for trace in symbolic if not trace.error]
+        self.classes = [(each.points.sizes, bytes_by_formula(each.trace)) for each in proofs if not each.trace.error]
 
     def at(self, size: int) -> float:
+        """Return the bytes for a batch size: exactly if a proof has that size, and otherwise by extrapolation."""
         for sizes, formulas in self.classes:
             if size in sizes:
                 return bytes_from(formulas, {BATCH_AXIS: size})
@@ -35,17 +37,17 @@ class Footprint:
 
 
 def largest_where(holds: Callable[[int], bool], limit: int) -> int:
-    """The largest size up to `limit` for a condition that holds up to some size and no further."""
+    """Return the largest size up to `limit` for a condition that holds up to some size and no further."""
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda size: not holds(size))
 
 
 def _made(trace: Trace) -> list[tuple[Call, int, Value]]:
-    """Each new tensor, with its position among its call's results."""
+    """Return each tensor that the run made, with its call and its position among its call's results."""
     return [(call, i, value) for call in trace.calls if not call.in_place for i, value in enumerate(call.outputs)]
 
 
 def bytes_by_formula(trace: Trace) -> Counter[tuple[Any, ...]]:
-    """For each product of lengths that follow the batch, the bytes that it is multiplied by."""
+    """Return the bytes of a symbolic run as a sum: for each product of lengths that follow an axis, its factor."""
     found = Counter[tuple[Any, ...]]()
     for _, _, value in _made(trace):
         following = tuple(length.formula for length in value.shape if isinstance(length, Dim))
@@ -55,12 +57,13 @@ def bytes_by_formula(trace: Trace) -> Counter[tuple[Any, ...]]:
 
 
 def bytes_from(formulas: Counter[tuple[Any, ...]], point: Point) -> float:
+    """Evaluate the result of `bytes_by_formula` at one point."""
     sizes = by_symbol(point)
     return sum(factor * math.prod(float(evaluate(n, sizes)) for n in lengths) for lengths, factor in formulas.items())
 
 
 def _bytes_by_degree(base: Trace, other: Trace | None) -> Counter[int]:
-    """The base run's bytes, by the power of the batch that they grow with."""
+    """Split the base run's bytes by the power of the batch that they grow with."""
     made, made_by_other = _made(base), _made(other) if other else []
     counts, other_counts = (Counter(call.site for call, _, _ in group) for group in (made, made_by_other))
     twins = {(call.key, position): value for call, position, value in made_by_other}
@@ -78,6 +81,7 @@ def _bytes_by_degree(base: Trace, other: Trace | None) -> Counter[int]:
 
 
 def _degree(value: Value, twin: Value, growth: float) -> int:
+    """Return the power of the batch that a tensor grows with. `twin` is the same tensor in a batch so much smaller."""
     degree = 0
     for length, before in zip(value.shape, twin.shape, strict=True):
         if length != before:

@@ -12,16 +12,16 @@ from ..core.policy import Policy
 
 
 def formulas(trace: Trace, others: Sequence[Trace], policy: Policy) -> dict[Value, tuple[int, ...]]:
-    """New shapes for the trace's values, with a `Dim` where a formula gives a length in the other traces too."""
+    """Return new shapes for the trace's values, with a `Dim` where a formula gives a length in the other traces too."""
 
     @functools.cache
     def formula(points: tuple[tuple[int, int], ...]) -> Any:
-        # A line need only hold for the largest runs, since code often treats small batches apart.
-        line = fit(points[-policy.runs_in_a_line :])
+        # A linear formula need only hold for the largest runs, since code often treats small batches apart.
+        linear = fit(points[-policy.runs_in_a_linear_fit :])
         if len(points) < policy.runs_in_a_staircase or fit(points) is not None:
-            return line
+            return linear
         staircase = fit_staircase(points, policy.short_periods)
-        return line if staircase is None else staircase
+        return linear if staircase is None else staircase
 
     shapes = {}
     for call in trace.calls:

@@ -1,78 +1,192 @@
-"""What a sweep has settled so far. Each strategy adds to it."""
+"""What a sweep has settled so far. Strategies read it as `Known`, and only the driver adds to it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from ..contract.cover import Cover, Failure
-from ..contract.records import Case, Symptom, Trace
-from ..sizes import SizeSet, union
+from ..batches import Batches
+from ..contract.cover import Basis, Cover, Failure
+from ..contract.points import Points, union_of
+from ..contract.records import Case, Trace
+from ..inputs.loader.data import Data
+from ..sizes import SizeSet
+from .entries import Excuse, Fact, Hidden, Inferred, LaterFailure, NeedsRealRuns, Unknown
+from .result import Sweep
 from .runner import Runner
 
 
-class Hidden(NamedTuple):
-    """A failure that a cover's own run did not show."""
+class Known:
+    """The question that a sweep was asked, and the answers so far. Nothing here changes either."""
 
-    trace: Trace
-    symptom: Symptom
-    sizes: SizeSet
-    inferred: bool
+    def __init__(
+        self, points: Points, runnable: Points, batches: Batches, data: Data | None, batch_sweep: Sweep | None
+    ) -> None:
+        self.points = points  # those to decide
+        self.runnable = runnable  # those for which there are inputs; at a loader's others only shapes can speak
+        self.batches, self.data = batches, data
+        self.batch_sweep = batch_sweep  # on a grid with other axes, what was found at the example's lengths
+        self.needs_real_runs = ""  # the reason, once a strategy has found one
+        self._covers: dict[Trace, Cover] = {}
+        self._left = points
+        self._excused: dict[Trace, Points] = {}
+        self._unknown: list[Unknown] = []
+        self._hidden: list[Hidden] = []
+        self._later: list[Failure] = []
 
+    @property
+    def sizes(self) -> SizeSet:
+        """The batch sizes to decide."""
+        return self.points.sizes
 
-class Ledger:
-    def __init__(self, runner: Runner, sizes: SizeSet) -> None:
-        self.runner, self.sizes, self.clock = runner, sizes, runner.clock
-        self.program, self.policy, self.example = runner.program, runner.policy, runner.program.example
-        self.by_trace: dict[Trace, Cover] = {}
-        self.undecided: list[tuple[SizeSet, str]] = []
-        self.other_data = ""  # names the rows or seeds that are being tried, which may fail at any size
-        self.inferred = SizeSet()  # shapes speak for these, but not for every value in their runs
-        self.hidden: list[Hidden] = []
-        self.later_failures: list[Failure] = []  # see Sweep
-        self.followed_by_inference = SizeSet()
+    def at(self, sizes: Iterable[int]) -> Points:
+        """Return the points to decide that have one of these batch sizes."""
+        return self.points.with_sizes(sizes)
+
+    def point_of(self, cover: Cover) -> Points:
+        """Return the one point at which a run was made, or none if that is not among those to decide."""
+        return self.points.among([cover.case])
+
+    def for_what_is_left(self, cover: Cover, points: Points, basis: Basis) -> Iterator[Cover]:
+        """Yield a run as the cover of those of these points that are left, unless none is."""
+        if left := points & self.left:
+            yield cover.speaking_for(left, basis)
 
     @property
     def covers(self) -> list[Cover]:
-        return list(self.by_trace.values())
+        """In the order in which their runs were first entered."""
+        return list(self._covers.values())
 
     @property
-    def reference(self) -> Trace:
-        assert self.runner.reference is not None
-        return self.runner.reference
+    def left(self) -> Points:
+        """The points that no cover speaks for, and that are not excused."""
+        return self._left
 
-    def enter(self, cover: Cover, sizes: Iterable[int] | None = None, **changes: Any) -> Cover:
-        """Let a run speak for those of `sizes` that are asked for; by default, for its own."""
-        entry = replace(cover, sizes=self.sizes & (cover.sizes if sizes is None else sizes), **changes)
-        self.by_trace[cover.trace] = entry
-        return entry
+    @property
+    def undecided(self) -> Points:
+        return union_of(entry.points for entry in self._unknown)
 
-    def run(self, size: int, thorough: bool = False, brief: bool = False, timed: bool = True) -> Cover:
-        return self.enter(self.runner.run(Case(size), thorough, brief, timed))
+    @property
+    def failing(self) -> Points:
+        """The points at which the symptom of some cover counts."""
+        return union_of(cover.failing for cover in self._covers.values())
 
-    def left(self) -> SizeSet:
-        return self.sizes - union(cover.sizes for cover in self.by_trace.values())
+    @property
+    def hidden(self) -> Points:
+        """The points at which a `Hidden` failure has been entered."""
+        return union_of(entry.points for entry in self._hidden)
 
-    def really_run(self) -> SizeSet:
-        return SizeSet(cover.size for cover in self.covers if cover.real and cover.case == Case(cover.size))
+    @property
+    def has_later_failures(self) -> bool:
+        return bool(self._later)
 
-    def unshown(self) -> SizeSet:
-        """What is undecided if the sweep stops here. Where it had other data yet to try, that is every size."""
-        if self.other_data:
-            return self.sizes
-        return self.sizes - union(cover.sizes for cover in self.covers if cover.real or cover.symptom)
+    @property
+    def really_run(self) -> Points:
+        """The points at which a real run on ordinary data has been entered."""
+        return self.points.among(cover.case for cover in self._covers.values() if cover.real and cover.case.is_plain)
 
-    def hidden_failures(self) -> list[Failure]:
-        """At the sizes that no real run speaks for."""
-        found = [(entry, entry.sizes - self.really_run()) for entry in self.hidden]
-        return [self.by_trace[h.trace].failure_of(h.symptom, sizes, h.inferred) for h, sizes in found if sizes]
+    @property
+    def unverified(self) -> Points:
+        """The points for which neither a real run nor a failure speaks. Shapes alone may have missed a fault there."""
+        return self.points - union_of(cover.points for cover in self._covers.values() if cover.real or cover.symptom)
 
-    def give_up(self, reason: str) -> None:
-        self.undecided.append((self.left(), reason))
+    @property
+    def fails_for_some_rows_everywhere(self) -> bool:
+        """Whether one choice of the example's rows fails at every size. Nothing more can be learnt in this round."""
+        return any(cover.case.rows and cover.failing == self.points for cover in self._covers.values())
+
+
+class Ledger(Known):
+    """Entries only add up: no entry takes back a cover's points, or makes an undecided point decided."""
+
+    def __init__(
+        self, points: Points, runnable: Points, batches: Batches, data: Data | None, batch_sweep: Sweep | None
+    ) -> None:
+        super().__init__(points, runnable, batches, data, batch_sweep)
+        self._inferred: list[Inferred] = []
+
+    def add(self, entry: Fact) -> None:
+        match entry:
+            case Cover():
+                self._add_cover(entry)
+            case Unknown():
+                self._unknown.append(entry)
+            case Inferred():
+                self._inferred.append(entry)
+            case Hidden():
+                self._hidden.append(entry)
+            case LaterFailure():
+                self._later.append(entry.failure)
+            case Excuse():
+                self._add_excuse(entry)
+            case NeedsRealRuns():
+                self.needs_real_runs = entry.reason
+            case _:
+                raise TypeError(f"a strategy yielded {type(entry).__name__}, which is no entry")
+
+    def _add_cover(self, cover: Cover) -> None:
+        """Enter a run. One that was entered before keeps its place, its points and the weaker of its two bases."""
+        cover = cover.speaking_for(self.points & cover.points)
+        self._left -= cover.points
+        if cover.inferred:
+            self._inferred.append(Inferred(cover.points - self.point_of(cover)))
+        if before := self._covers.get(cover.trace):
+            weaker = max(cover.basis, before.basis, key=list(Basis).index)
+            shapes = cover.shapes or before.shapes
+            cover = replace(cover, points=cover.points | before.points, basis=weaker, shapes=shapes)
+        self._covers[cover.trace] = self._less_its_excuses(cover)
+
+    def _add_excuse(self, excuse: Excuse) -> None:
+        self._excused[excuse.trace] = excuse.points | self._excused.get(excuse.trace, self.points.none)
+        self._covers[excuse.trace] = self._less_its_excuses(self._covers[excuse.trace])
+        if excuse.trace.case.is_plain:
+            self._left -= excuse.points
+
+    def _less_its_excuses(self, cover: Cover) -> Cover:
+        excused = self._excused.get(cover.trace)
+        return replace(cover, fails_at=cover.failing - excused) if excused else cover
+
+    def close(self, runner: Runner) -> Sweep:
+        """Return the sweep's result. A point that nothing was entered for is undecided."""
+        forgotten = (self.left & self.runnable) - self.undecided - self.failing
+        undecided = [*self._unknown, Unknown(forgotten, "no strategy could decide them")]
+        ran, failures = self._ran(runner), self._failures()
+        inferred = union_of(entry.points for entry in self._inferred)
+        inferred |= union_of(failure.points for failure in failures if failure.inferred)
+        inferred -= ran | self.left
+        inferred |= union_of(entry.points for entry in self._inferred if entry.despite_runs)
+        no_run = Trace(Case(runner.example.size), runner.program.training, real=False)
+        return Sweep(
+            runner=runner,
+            points=self.points,
+            runnable=self.runnable,
+            covers=tuple(self.covers) or (Cover(no_run, self.points.none, Basis.PROVEN),),
+            failures=tuple(failures),
+            later_failures=tuple(self._later),
+            undecided=tuple(entry for entry in undecided if entry.points),
+            ran=ran,
+            inferred=inferred,
+            excused=union_of(points for trace, points in self._excused.items() if trace.case.is_plain),
+            left_out=self.left - self.runnable,
+        )
+
+    def _ran(self, runner: Runner) -> Points:
+        """Return the points that were really run. On a grid most such runs only confirm a class, and have no cover."""
+        if self.points.has_other_axes:
+            return self.points.among(case for case in runner.real if case.is_plain)
+        return self.really_run
+
+    def _failures(self) -> list[Failure]:
+        failures = [cover.failure for cover in self.covers if cover.failure and cover.failing]
+        really_run = self.really_run
+        for entry in self._hidden:
+            points = entry.points if entry.despite_runs else entry.points - really_run
+            if points and entry.trace in self._covers:
+                failures.append(self._covers[entry.trace].failure_of(entry.symptom, points, entry.inferred))
+        return failures
 
 
 def label(cover: Cover) -> Hashable:
-    """None if the run works; otherwise what tells its failure from others."""
+    """Return what tells a run's failure from other failures, or None if the run works."""
     symptom = cover.symptom
     return symptom and (symptom.kind, symptom.location, symptom.site.module)

@@ -53,7 +53,7 @@ class Pattern:
     cut_short: bool = False  # time ran out, so it speaks for the probes alone
 
     def matches(self, sizes: Array, wanted: Callable[[Label], bool]) -> Array:
-        """For each size, whether its label is a wanted one. The label is UNKNOWN where nothing can be said."""
+        """Return, for each size, whether its label is a wanted one. It is UNKNOWN where nothing can be said."""
         if not self.probes:
             return np.full(sizes.shape, wanted(UNKNOWN))
         points = np.array(sorted(self.probes))
@@ -70,6 +70,7 @@ class Pattern:
         return np.where(points[at] == sizes, np.array(list(map(wanted, labels)))[at], result)
 
     def labelled(self, label: Label, sizes: SizeSet) -> SizeSet:
+        """Return those of the sizes that have this label."""
         values = sizes.array()
         return SizeSet(values[self.matches(values, lambda other: other == label)])
 
@@ -83,7 +84,11 @@ def find_pattern(
     hints: Iterable[int] = (),
     known: Iterable[int] = (),
 ) -> Pattern:
-    """`hints` are sizes that may be boundaries. `known` ones have been tried, so the pattern must agree with them."""
+    """Probe some of the sizes, and return a pattern that speaks for as many of the others as it can.
+
+    `hints` are sizes that may be boundaries. `known` ones have been tried, so the pattern must agree with them. If
+    time runs out the pattern is `cut_short`, and the caller must leave the sizes that it labels UNKNOWN undecided.
+    """
     search = _Search(sizes, probe, effort, policy, clock)
     with contextlib.suppress(OutOfTime):
         return search.run(hints, known)
@@ -100,6 +105,7 @@ class _Search:
         self.costs: dict[int, float] = {}
 
     def run(self, hints: Iterable[int], known: Iterable[int]) -> Pattern:
+        """Probe the likely sizes, then fit patterns until one predicts fresh probes. With none, probe what fits."""
         if len(self.sizes) <= self.policy.few_sizes:
             self.take(*self.sizes.up_to(self.top))
         climbed = not self.sizes - self.probes or self.climb(hints)
@@ -118,7 +124,7 @@ class _Search:
         return Pattern(self.probes)
 
     def cost(self, size: int) -> float:
-        """What a probe is expected to cost: the line through the smallest and the largest so far."""
+        """Return what a probe is expected to cost, going by the smallest and the largest so far."""
         if not self.costs:
             return 0.0
         low, high = min(self.costs), max(self.costs)
@@ -161,7 +167,7 @@ class _Search:
         return True
 
     def changes(self) -> list[tuple[int, int]]:
-        """Neighbouring probes whose labels differ. One row is a special case, and no part of a pattern."""
+        """Return the neighbouring probes whose labels differ. One row is a special case, and no part of a pattern."""
         points = sorted(self.probes)
         return [(a, b) for a, b in itertools.pairwise(points) if self.probes[a] != self.probes[b] and b > 2]
 
@@ -181,7 +187,7 @@ class _Search:
         return Pattern(dict(self.probes), confirmed=True, open_ended=True)
 
     def fit_a_cycle(self) -> Pattern | None:
-        """The one with the shortest period that agrees with every probe past some start."""
+        """Return the cycle with the shortest period that agrees with every probe past some start."""
         policy, changes = self.policy, self.changes()
         if len(changes) <= _CHANGES_OF_ONE_INTERVAL:
             return None
@@ -193,7 +199,7 @@ class _Search:
         return None
 
     def fresh_sizes(self, pattern: Pattern) -> list[int]:
-        """Unprobed sizes that would expose the pattern if it were wrong."""
+        """Return unprobed sizes that would expose the pattern if it were wrong."""
         points, count = sorted(self.probes), self.policy.fresh_probes
         gaps = [(a + b) // 2 | 1 for a, b in itertools.pairwise(points) if b - a > 2]
         fresh = gaps[:: max(len(gaps) // count, 1)][:count]
@@ -216,7 +222,7 @@ def _label(pattern: Pattern, size: int) -> Label:
 
 
 def _cycle(probes: dict[int, Label], period: int) -> tuple[Label, ...]:
-    """Labels by remainder, if the probes agree on them, and either show them all or single one out."""
+    """Return the labels by remainder, if the probes agree on them, and either show them all or single one out."""
     seen: dict[int, Label] = {}
     if not probes or max(probes) < 2 * period:
         return ()

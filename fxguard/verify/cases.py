@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..contract.faults import Fault
+from ..contract.points import Points, case_at
 from ..contract.records import Case, Kind
 from ..diagnose.claims import Claim
 from ..diagnose.rounds import Diagnosis
-from ..grid import Grid
 from ..sizes import SizeSet, union
-from ..sweep.grid.runner import PointRunner
-from ..sweep.sweep import Sweep
+from ..sweep.result import Sweep
+from ..sweep.runner import Runner
 
 
 class Wanted(NamedTuple):
+    """A case in which the patched model is to be compared."""
+
     case: Case
     is_needed: bool  # no repair is delivered without a comparison there, however late it is
     original_is_wrong: bool  # even if it raises nothing and stays finite
@@ -25,40 +27,37 @@ class Wanted(NamedTuple):
 
 
 class _Faults(NamedTuple):
-    """Of one mode, either at the example's lengths or in the grid."""
+    """The faults that were found in one sweep's mode and on its grid."""
 
     repaired: list[Fault]
-    silent: SizeSet
-    left: SizeSet  # where the patched model still fails
+    by_repair: list[Points]  # where each repair acts; and of those, where the model then works if it does anywhere
+    silent: Points
+    left: Points  # where the patched model still fails
 
     @staticmethod
-    def of(diagnosis: Diagnosis, training: bool, in_grid: bool) -> _Faults:
+    def of(diagnosis: Diagnosis, swept: Sweep) -> _Faults:
         def own(claims: Sequence[Claim]) -> list[Claim]:
-            return [claim for claim in claims if (claim.training, claim.in_grid) == (training, in_grid)]
+            view = swept.training, swept.points.has_other_axes
+            return [claim for claim in claims if (claim.training, claim.in_grid) == view]
 
-        claims = own(diagnosis.claims)
-        return _Faults(
-            [claim.fault for claim in claims if claim.key in diagnosis.plan],
-            union(claim.fault.sizes for claim in claims if claim.fault.repair and is_silent(claim.fault)),
-            union(claim.fault.sizes for claim in own(diagnosis.rounds[-1].claims) if not claim.fault.warning),
-        )
-
-    @property
-    def by_repair(self) -> list[SizeSet]:
-        """Where each repair acts. Where the model then works, if it does anywhere."""
-        sizes: dict[Any, SizeSet] = {}
-        for fault in self.repaired:
+        grid, claims = swept.points.grid, own(diagnosis.claims)
+        repaired = [claim.fault for claim in claims if claim.key in diagnosis.plan]
+        silent = union(claim.fault.sizes for claim in claims if claim.fault.repair and is_silent(claim.fault))
+        left = union(claim.fault.sizes for claim in own(diagnosis.rounds[-1].claims) if not claim.fault.warning)
+        acting: dict[Any, SizeSet] = {}
+        for fault in repaired:
             key = fault.site, type(fault.repair)
-            sizes[key] = fault.sizes | sizes.get(key, ())
-        return list(dict.fromkeys(each - self.left or each for each in sizes.values()))
+            acting[key] = fault.sizes | acting.get(key, ())
+        by_repair = dict.fromkeys(Points(grid, (each - left) or each) for each in acting.values())
+        return _Faults(repaired, list(by_repair), Points(grid, silent), Points(grid, left))
 
 
 def wanted(diagnosis: Diagnosis, swept: Sweep) -> list[Wanted]:
-    """`swept` is of the first round, and has a reference."""
-    found = {each.case: each for each in _on_the_line(diagnosis, swept)}
+    """Return the cases for one mode, smallest first. `swept` is of the first round, and has a reference."""
+    found = {each.case: each for each in _of_the_batch(diagnosis, swept)}
     for grid in diagnosis.rounds[0].grids:
-        if grid.runner.program.training == swept.training:
-            for each in _in_the_grid(diagnosis, grid.runner):
+        if grid.training == swept.training:
+            for each in _of_the_grid(diagnosis, grid):
                 found.setdefault(each.case, each)
     return sorted(found.values(), key=lambda each: (each.case.size, each.case.lengths))
 
@@ -68,50 +67,51 @@ def is_silent(fault: Fault) -> bool:
     return not fault.explains or any(failure.kind not in (Kind.RAISES, Kind.NON_FINITE) for failure in fault.explains)
 
 
-def _on_the_line(diagnosis: Diagnosis, swept: Sweep) -> Iterator[Wanted]:
-    runner, faults = swept.runner, _Faults.of(diagnosis, swept.training, in_grid=False)
-    example, policy = runner.program.example, runner.policy
-    assert runner.reference is not None
-    needed = [Case(example.size), *map(_own_case, faults.repaired)]
-    cases = [Case(example.size), *(case for case in needed if case != Case(case.size))]
-    for sizes in faults.by_repair:
-        cases += map(Case, _boundaries(sizes, diagnosis.job.batches.local.last))
-    if swept.training and any(1 in fault.sizes and 1 not in faults.left for fault in faults.repaired):
+def _of_the_batch(diagnosis: Diagnosis, swept: Sweep) -> Iterator[Wanted]:
+    runner, faults = swept.runner, _Faults.of(diagnosis, swept)
+    example = Case(runner.example.size)
+    needed = [example, *map(_own_case, faults.repaired)]
+    cases = [example, *(case for case in needed if not case.is_plain)]
+    for points in faults.by_repair:
+        cases += map(Case, _boundaries(points.sizes, swept.points.sizes.last))
+    if swept.training and any(1 in fault.sizes for fault in faults.repaired) and Case(1) not in faults.left:
         cases.append(Case(1, before=(runner.reference.size,)))  # a repair may treat a stray row in its own way
     for case in cases:
-        fits = runner.bytes_at(case.size) <= policy.parity_bytes and runner.cost_at(case.size) < policy.parity_cost
-        yield Wanted(case, case in needed, case.size in faults.silent, fits or case.size <= max(example.size, 2))
+        fits = _fits(runner, case) or case.size <= max(example.size, 2)
+        yield Wanted(case, case in needed, case.size in faults.silent.sizes, fits)
 
 
 def _own_case(fault: Fault) -> Case:
-    """The case that shows a fault."""
-    is_special = fault.run is not None and fault.run.case != Case(fault.run.size)
-    return fault.run.case if fault.run and is_special else Case(fault.sizes.first)
+    """Return the case that shows a fault."""
+    return fault.run.case if fault.run and not fault.run.case.is_plain else Case(fault.sizes.first)
 
 
-def _in_the_grid(diagnosis: Diagnosis, runner: PointRunner) -> Iterator[Wanted]:
-    faults, policy = _Faults.of(diagnosis, runner.program.training, in_grid=True), runner.policy
-    regions = [points & runner.runnable for points in faults.by_repair if points & runner.runnable]
-    needed = {points.first for points in regions}
-    around = {number for points in regions for number in _around(runner.grid, points, runner.runnable)}
-    for number in sorted(needed | around):
-        fits = runner.bytes_at(runner.grid.point(number)) <= policy.parity_bytes
-        fits &= runner.cost_at(number) < policy.parity_cost
-        yield Wanted(runner.case(number), number in needed, number in faults.silent, fits)
+def _of_the_grid(diagnosis: Diagnosis, swept: Sweep) -> Iterator[Wanted]:
+    faults = _Faults.of(diagnosis, swept)
+    regions = [points & swept.runnable for points in faults.by_repair if points & swept.runnable]
+    needed = [points.first for points in regions]
+    around = [case for points in regions for case in _around(points, swept.runnable)]
+    for case in dict.fromkeys((*needed, *around)):
+        yield Wanted(case, case in needed, case in faults.silent, _fits(swept.runner, case))
 
 
-def _around(grid: Grid, points: SizeSet, runnable: SizeSet) -> Iterator[int]:
-    """For each axis, the boundaries on the first line along it that leaves the region."""
-    inside, outside = grid.mask(points), grid.mask(runnable - points)
+def _fits(runner: Runner, case: Case) -> bool:
+    return runner.bytes_at(case) <= runner.policy.parity_bytes and runner.cost_at(case) < runner.policy.parity_cost
+
+
+def _around(points: Points, runnable: Points) -> Iterator[Case]:
+    """For each axis, yield the boundaries that are met in going along it from the first point where that leaves."""
+    grid = points.grid
+    inside, outside = grid.mask(points.numbers), grid.mask((runnable - points).numbers)
     for dim, name in enumerate(grid.names):
         if crossing := grid.points(inside & outside.any(dim, keepdims=True)):
-            line = (grid.line(name, grid.point(crossing.first)) & runnable).array()
-            positions = SizeSet(np.flatnonzero(inside.ravel()[line - 1]) + 1)
-            yield from (int(line[position - 1]) for position in _boundaries(positions, len(line)))
+            along = (grid.along(name, grid.point(crossing.first)) & runnable.numbers).array()
+            positions = SizeSet(np.flatnonzero(inside.ravel()[along - 1]) + 1)
+            yield from (case_at(grid, int(along[position - 1])) for position in _boundaries(positions, len(along)))
 
 
 def _boundaries(failing: SizeSet, largest: int) -> list[int]:
-    """Both sides of where the failures start, of where they first stop, and of where they start again."""
+    """Return both sides of where the failures start, of where they first stop, and of where they start again."""
     start = failing.first
     stop = (SizeSet(range(start, largest + 1)) - failing).first
     again = failing.above(stop).first if stop else 0

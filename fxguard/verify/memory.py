@@ -52,13 +52,21 @@ class Budget:
             if optimizer is not None:
                 raise UsageError('optimizer only affects the memory estimate: pass memory too, such as memory="12GiB"')
             return None
-        match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?)b?|b)\s*", str(memory), re.IGNORECASE)
-        limit = memory if type(memory) is int else 0
-        if match:
-            limit = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
-        if limit <= 0:
+        limit = bytes_in(memory)
+        if not limit:
             raise UsageError(f'memory must be a positive number of bytes or a size such as "12GiB", got {memory!r}')
         return Budget(limit, optimizer and str(optimizer).lower())
+
+
+def bytes_in(size: Any) -> int:
+    """Return the bytes in a whole number or a text such as "12GiB", or 0 if it is no positive size."""
+    if type(size) is int:
+        return max(size, 0)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?)b?|b)\s*", str(size), re.IGNORECASE)
+    if match is None:
+        return 0
+    number, prefix, is_binary = match.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index((prefix or " ").lower()))
 
 
 class Unmeasurable(Exception):

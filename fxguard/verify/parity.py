@@ -6,21 +6,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..contract.records import Case
+from ..core.progress import decisions
+from ..core.shortcuts import Declined
 from ..diagnose.claims import Key
 from ..diagnose.job import Job
 from ..diagnose.nodes import with_graphs
 from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs
-from ..engine.placing import at_best_of
 from ..errors import UsageError
 from ..grid import spell
 from ..inputs import placement
 from ..isolate import machine
+from ..record.placing import at_best_of
 from ..record.program import Program
 from ..repair import Repair
 from ..report.model import Parity
 from ..sizes import union
-from ..sweep.sweep import Sweep
+from ..sweep.result import Sweep
 from . import closeness
 from .cases import is_silent, wanted
 from .comparison import ORIGINAL, compare, passed_in_outline, skipped
@@ -82,7 +84,10 @@ def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[K
             if isinstance(check, Parity):  # it is skipped
                 table.append(check)
                 continue
-            if (outlined := outlining.outlined(check)) and (entry := passed_in_outline(outlined, diagnosis.repairs)):
+            outlined = outlining.outlined(check)
+            if isinstance(outlined, Declined):
+                decisions.debug("parity in outline declines at batch %d: %s", check.case.size, outlined.reason)
+            elif entry := passed_in_outline(outlined, diagnosis.repairs):
                 table.append(entry)
                 continue
             entry = compare(check, diagnosis.repairs)
@@ -133,9 +138,9 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
     if not job.parity_on_gpu:
         return
     for swept in sweeps:
-        program, reference = job.program(swept.training), swept.runner.reference
+        program, runner = job.program(swept.training), swept.runner
         choices = placement.preferring(placement.on_gpu(job.example), program.usual_move)
-        program, obstacle = at_best_of(program, choices, [reference.size] if reference else [])
+        program, obstacle = at_best_of(program, choices, [runner.reference.size] if runner.has_reference else [])
         if obstacle:
             mode = "training" if swept.training else "eval"
             notes.append(f"Parity in {mode} mode ran on the CPU alone. Moved to the GPU: {obstacle}")
@@ -144,7 +149,7 @@ def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, P
 
 
 def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Check | Parity]:
-    if swept.runner.reference is None:
+    if not swept.runner.has_reference:
         yield skipped(program, Case(program.example.size), "the model cannot run here")
         return
     tf32 = bool(program.placement.gpu) and any(closeness.uses_tf32(cover.trace.calls) for cover in swept.covers)

@@ -25,7 +25,7 @@ class Recorded(NamedTuple):
 def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
     """In the cases that parity would run. Two versions of a module cannot be imported at once, so results are kept."""
     is_exact = all(repair.exact for _, repair in diagnosis.repairs)
-    for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.reference is not None):
+    for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.has_reference):
         program = diagnosis.job.program(swept.training)
         rounding = closeness.coarsest_rounding(swept.covers)
         for each in (each for each in wanted(diagnosis, swept) if each.fits):

@@ -13,7 +13,7 @@ from fuzz.judge import FRUGAL
 from fxguard.core.clock import Clock, OutOfTime
 from fxguard.core.policy import Policy
 from fxguard.diagnose import rounds
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from fxguard.grid import Axis, Grid
 from fxguard.record import symbolic_grid
 from fxguard.sizes import SizeSet
@@ -24,7 +24,7 @@ from support import Net, codes
 
 
 def frugal():
-    return mock.patch.object(job, "POLICY", FRUGAL)
+    return mock.patch.object(Engine, "policy", FRUGAL)
 
 
 def strided_norm():
@@ -88,7 +88,7 @@ def test_points_are_undecided_where_a_corner_contradicts_the_lines():
         return x
 
     model = Net(reading(too_many)).eval()
-    with mock.patch.object(job, "POLICY", Policy(every_size_cost=0)):
+    with mock.patch.object(Engine, "policy", Policy(every_size_cost=0)):
         report = fxguard.check(model, signal(2), dims=SIGNAL, **options(model, batch=64, axes={"length": 64}))
     assert report.verdict(batch=64, length=64) == "fails" and report.verdict(batch=50, length=50) == "undecided"
     assert not report.ok and report.regions.reason
@@ -168,7 +168,7 @@ def test_intricate_formulas_end_the_proof_and_not_the_check():
             x = F.pad(x, (0, (3 - x.shape[2] % 3) % 3)).unflatten(2, (-1, 3)).transpose(2, 3).flatten(2)[..., 1:]
         return x.std(2)
 
-    with mock.patch.object(job, "POLICY", Policy(formula_work=5)):
+    with mock.patch.object(Engine, "policy", Policy(formula_work=5)):
         report = checked(Net(windows).eval())
     assert "0 proven" in report.scope and not report.regions.undecided
 

@@ -11,7 +11,7 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.backend import backend
 from fxguard.core import tree
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from fxguard.isolate import settings
 from support import fails, norm_net, rows, same, step
 
@@ -26,9 +26,9 @@ def on_gpu(value, dtype=torch.float32):
 @pytest.mark.parametrize("name", models_zoo.names())
 def test_parity_for_the_zoo(name, precision, monkeypatch):
     few_optional_runs = replace(
-        job.POLICY, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0, sequence_every_size_cost=0
+        Engine.policy, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0, sequence_every_size_cost=0
     )
-    monkeypatch.setattr(job, "POLICY", few_optional_runs)  # since parity is the subject here
+    monkeypatch.setattr(Engine, "policy", few_optional_runs)  # since parity is the subject here
     dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
     with settings.restored():
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"

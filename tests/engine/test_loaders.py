@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 import fxguard
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from support import Net, caveats, norm_net
 
 LOSS = nn.CrossEntropyLoss(ignore_index=255)
@@ -216,7 +216,7 @@ def test_a_collate_function_and_a_transform_are_left_as_they_were():
 
 
 def test_reading_is_bounded_and_shows_progress(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, read_samples=250))
+    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, read_samples=250))
     lines, logger = [], logging.getLogger("fxguard.progress")
     monkeypatch.setattr(logger, "debug", lambda text, *values, **_: lines.append(text % values))
     report = check(nn.Linear(4, 2), DataLoader(torch.randn(5000, 4), 8))
@@ -279,7 +279,7 @@ def test_the_sizes_are_those_that_the_loader_yields_and_it_is_left_as_it_was(nam
 
 
 def test_an_endless_stream_may_end_in_any_size(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, read_samples=100))
+    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, read_samples=100))
     report = check(nn.Linear(4, 2), DataLoader(Stream(None), 8))
     assert list(report.checked) == list(range(1, 9)) and "not read to its end" in caveats(report)[0]
     assert "the stream's first 104 samples" in report.scope

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxguard
 from fxguard.core.policy import Policy
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from fxguard.passes.batch_norm.repairs import SafeBatchNorm
 from fxguard.verify import outcome, parity
 from support import EXAMPLE, Net, norm_net
@@ -17,7 +17,7 @@ from support import EXAMPLE, Net, norm_net
 
 @pytest.fixture(autouse=True)
 def every_model_counts_as_large(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", Policy(outlined_bytes=0, spot_cost=0, largest_size_cost=0))
+    monkeypatch.setattr(Engine, "policy", Policy(outlined_bytes=0, spot_cost=0, largest_size_cost=0))
 
 
 def transform(model, **options):
@@ -37,7 +37,7 @@ def test_a_repaired_model_is_compared_without_a_full_run(monkeypatch):
 
 
 def test_a_small_model_is_compared_in_full(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", Policy())
+    monkeypatch.setattr(Engine, "policy", Policy())
     assert not outlined(transform(norm_net()))
 
 

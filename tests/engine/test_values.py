@@ -12,7 +12,7 @@ import fxguard
 from fxguard import SizeSet
 from fxguard.core import private
 from fxguard.core.policy import Policy
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from support import Net, clean, codes, drained, fails, rows
 
 X = torch.randn(4, 4)
@@ -65,7 +65,7 @@ def reading(index):
 
 @pytest.fixture
 def short_climb(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", Policy(probe_cost=0, every_size_cost=0))
+    monkeypatch.setattr(Engine, "policy", Policy(probe_cost=0, every_size_cost=0))
 
 
 def test_a_count_of_rows_runs_off_its_table_in_a_model_that_reads_its_data(short_climb):
@@ -124,7 +124,7 @@ def test_a_sum_that_overflows_is_found_between_the_sizes_that_work_and_the_large
     ],
 )
 def test_a_function_that_outgrows_its_range_with_the_batch_is_not_proven(monkeypatch, grow):
-    monkeypatch.setattr(job, "POLICY", Policy(spot_cost=0, largest_size_cost=0))
+    monkeypatch.setattr(Engine, "policy", Policy(spot_cost=0, largest_size_cost=0))
     model = Net(lambda m, x: m.fc(x) + grow(x[:, :1].tanh() * 1e-4, x.size(0)))
     report = check(model, batch=300)
     assert list(report.failing) == [n for n in range(1, 301) if fails(model, rows(X, n))] != []

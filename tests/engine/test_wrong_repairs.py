@@ -12,7 +12,7 @@ from fxguard import models_zoo
 from fxguard.core import tree
 from fxguard.core.policy import Policy
 from fxguard.diagnose import claims, rounds
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from fxguard.passes.empty_selection import rule
 from fxguard.sweep.kernels.lone_kernel import LoneKernel
 from fxguard.verify import parity
@@ -217,7 +217,7 @@ def test_splitting_rows_that_depend_on_each_other_is_withdrawn(name, refuses, mo
 
 def test_that_also_where_the_limit_is_too_large_to_run(monkeypatch):
     monkeypatch.setattr(LoneKernel, "independent", True)
-    monkeypatch.setattr(job, "POLICY", Policy(parity_bytes=0))
+    monkeypatch.setattr(Engine, "policy", Policy(parity_bytes=0))
     assert_withdrawn("SplitKernel", *with_kernel(kernel(lambda n: n > 5000, lambda x: x.cumsum(0)), batch=6000))
 
 

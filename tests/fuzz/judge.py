@@ -7,7 +7,7 @@ from unittest import mock
 import fxguard
 from fxguard import SizeSet
 from fxguard.core.policy import Policy
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from support import same, step
 
 from .blocks import AcrossSamples
@@ -77,7 +77,7 @@ def judge_sizes(seed):
     """`check`, over many sizes, in both modes, and on up to four replicas."""
     model, size, rng = build(seed, drawn_share=0.55)
     replicas = rng.choice([1, 1, 2, 3, 4])
-    with mock.patch.object(job, "POLICY", FRUGAL):
+    with mock.patch.object(Engine, "policy", FRUGAL):
         report = fxguard.check(model, inputs(size), batch=MANY, replicas=replicas, device="cpu")
     local = sorted({rows for batch in MANY for rows in shares(batch, replicas)})
     wrong = set()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 
 from .blocks import WIDTH
 from .drawn import Drawn
@@ -151,7 +151,7 @@ def judge_grid(seed):
     """`transform`. A point that it calls repaired must work in the patched model."""
     model, usual = build(seed)
     options = {"batch": BATCHES, "axes": {"length": LENGTHS}, "mode": "train" if model.training else "eval"}
-    with mock.patch.object(job, "POLICY", FRUGAL):
+    with mock.patch.object(Engine, "policy", FRUGAL):
         patched, report = fxguard.transform(
             model, lambda size, length=usual: inputs(size, length), device="cpu", **options
         )

@@ -11,7 +11,7 @@ from torch import nn
 
 import fxguard
 from fxguard import Epoch
-from fxguard.engine import prepare as job
+from fxguard.engine.engine import Engine
 from fxguard.sweep.strategies import sequences
 from support import EXAMPLE, Net, clean, codes, rows
 
@@ -77,7 +77,7 @@ def test_a_queue_that_wraps_is_safe(cls):
 
 
 def test_a_pattern_speaks_for_sizes_with_gaps_between_them(monkeypatch):
-    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, sequence_every_size_cost=0, size_patience=0))
+    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, sequence_every_size_cost=0, size_patience=0))
     report = check(Queue(200, wraps=True), range(6, 100, 6))
     assert report.ok and report.inferred, report
 
@@ -120,7 +120,9 @@ def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):
 
 @pytest.mark.parametrize("cls", [Queue, Counting])
 def test_a_queue_that_outlasts_many_epochs_is_followed_to_its_end(cls, monkeypatch):
-    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, walk_cost=0, epoch_patience=0))  # as for a large model
+    monkeypatch.setattr(
+        Engine, "policy", replace(Engine.policy, simulation_cost=0, epoch_patience=0)
+    )  # as for a large model
     truth = first_failure(cls(4096), [8, 8, 8, 8, 8, 8, 3] * 400)  # its first three laps end flush
     (finding,) = check(cls(4096), Epoch(51, 8)).findings
     assert len(finding.sequence) == truth + 1 and f"of epoch {truth // 7 + 1}" in finding.occasion
@@ -269,7 +271,7 @@ def test_state_that_neither_fails_nor_repeats_is_undecided(monkeypatch):
         self.past = torch.cat([self.past, x])
         return self.fc(x) + self.past.mean(0)
 
-    monkeypatch.setattr(job, "POLICY", replace(job.POLICY, walk_cost=1000))
+    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, simulation_cost=1000))
     report = check(Net(attending, past=torch.zeros(0, 4)), batch=[4])
     assert list(report.undecided) == [4] and "neither failed nor repeated" in report.undecided.reason
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
+import math
 import multiprocessing
 import os
 import pickle
 import re
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -26,6 +28,7 @@ Setup = Callable[[Tell], Callable[..., Any]]
 
 IS_POSSIBLE = sys.platform == "linux"  # elsewhere a fork is unsafe or unknown
 _PATIENCE = 60  # seconds with no word from the child
+_TOLD_EVERY = 0.05  # seconds
 _NOT_AFTER_A_FORK = re.compile(r"forked subprocess|initialization error|in combination with fork")
 _is_child = False
 
@@ -106,9 +109,22 @@ def _live(connection: Any, setup: Setup, room: confine.Room, folder: str) -> NoR
         inherited.part_from_parent()
         kernel.take_over_process(folder)
         with confine.inside(room), confine.confined():
-            _serve(connection, setup(lambda count: connection.send_bytes(pickle.dumps(("told", count)))))
+            _serve(connection, setup(_telling(connection)))
     finally:
         os._exit(0)
+
+
+def _telling(connection: Any) -> Tell:
+    """Return a function that passes a count on to the parent, though no more often than it can be shown."""
+    told_at = -math.inf
+
+    def tell(count: int) -> None:
+        nonlocal told_at
+        if (now := time.monotonic()) >= told_at + _TOLD_EVERY:
+            told_at = now
+            connection.send_bytes(pickle.dumps(("told", count)))
+
+    return tell
 
 
 def _serve(connection: Any, answer: Callable[..., Any]) -> None:

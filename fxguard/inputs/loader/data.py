@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from ...batches import runs_of
+from ...batches import runs_of, share_read
 from ...core.clock import Clock
 from ...core.policy import Policy
 from ...core.progress import progress
@@ -22,16 +21,18 @@ from ...isolate import settings
 from ...sizes import SizeSet
 from . import order as orders
 from . import stream
+from .budget import ReadingBudget
 from .child import Tell
 from .copies import Parts, Unreadable
 from .extremes import Extreme, Extremes, Shapes
+from .indexed import IndexedReading, reading_order
 from .order import Batch, Order
 from .reader import read_once
 from .samples import Fetcher, LoaderRaised, Samples
 
 _MOST_REASONS = 3
 _SHOWN_EVERY = 100  # samples
-_ALWAYS_READ = 64  # samples, however late it is
+_TRIED_FOR_BATCHES = 64  # samples, to find two that can be read
 
 
 class Pick(NamedTuple):
@@ -49,18 +50,25 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class Data:
+    """What reading a loader has found."""
+
     order: Order
     samples: Samples
     read: int = 0
     total: int | None = None  # None for a stream that was not read to its end
+    time_ran_out: bool = False  # the clock has left samples unread, and not the budget
     pool: Sequence[Any] = ()  # ordinary samples, with the longest first
     picks: Sequence[Pick] = ()
     broken: Sequence[tuple[tuple[Any, ...], LoaderRaised]] = ()  # with the samples that it was raised for
     is_ragged: bool = False
     shapes: Mapping[Shapes, Sequence[Any]] = field(default_factory=dict)  # with the samples that have them
 
+    @property
+    def share_read(self) -> str:
+        return share_read(self.read, self.total)
+
     def ordinary(self, size: int) -> tuple[Any, ...]:
-        """The samples that stand for a batch of this size. A sampler of the user's may have its reasons."""
+        """Return the samples that stand for a batch of this size: a batch of the user's own sampler, if it has one."""
         return self._own_batches.get(size) or tuple(itertools.islice(itertools.cycle(self.pool), size))
 
     @cached_property
@@ -73,7 +81,7 @@ class Data:
 
 
 def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
-    """For a loader that is not the example too."""
+    """Return the sizes of a loader that is passed as `batch` alone, without measuring an indexed data set."""
     with clock.keeping_back(1 - policy.reading_time_share):
         if not _is_stream(loader):
             return read_once(loader, lambda parts, _: orders.of_indices(loader, parts, None, policy, clock))
@@ -84,7 +92,7 @@ def sizes_of(loader: Any, policy: Policy, clock: Clock) -> Order:
 
 
 def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
-    """Call this inside `sandbox.isolated`. Only the first `most_batches` of an epoch count."""
+    """Read a loader's order and its samples. Only the first `most_batches` of an epoch count. Call it in `isolated`."""
     with clock.keeping_back(1 - policy.reading_time_share):
         data = (_read_stream if _is_stream(loader) else _read_indexed)(loader, most_batches, policy, clock)
     if not data.pool and loader.num_workers and loader.worker_init_fn:
@@ -110,64 +118,48 @@ def _is_stream(loader: Any) -> bool:
 
 
 def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
-    """Each stage has its own copy of the data set, since `__getitem__` may change a sample in place."""
+    """Read an indexed data set. Each stage has its own copy of it, since `__getitem__` may change a sample in place."""
     order = read_once(loader, lambda parts, _: orders.of_indices(loader, parts, most_batches, policy, clock))
-    chosen, samples = _spread_over(order.population, policy.read_samples), Samples()
+    samples, total = Samples(), len(order.population)
     if getattr(loader.dataset, "__getitems__", None):
-        first = chosen[:_ALWAYS_READ]
+        first = list(itertools.islice(reading_order(order.population, policy.drawn_samples), _TRIED_FOR_BATCHES))
         samples.makes_batches = read_once(loader, lambda parts, _: Fetcher(parts, samples).makes_batches(first))
 
-    def survey(parts: Parts, tell: Tell) -> Data:
-        return _survey_indexed(Fetcher(parts, replace(samples, kept={})), order, chosen, tell, policy, clock)
+    def read_all(parts: Parts, tell: Tell) -> Data:
+        fetcher, budget = Fetcher(parts, replace(samples, kept={})), ReadingBudget(policy, clock)
+        reading = IndexedReading(fetcher, budget, tell)
+        reading.read(reading_order(order.population, policy.drawn_samples))
+        is_unread = budget.samples < total or order.is_partial
+        data = Data(
+            order=order,
+            samples=fetcher.samples,
+            read=budget.samples,
+            total=_length(parts.dataset) if order.is_partial else total,
+            time_ran_out=is_unread and clock.left <= 0 and not budget.is_spent,
+            broken=reading.broken,
+        )
+        return _with_picks(data, reading.extremes, reading.extremes.ordinary(), policy)
 
-    with _progress(len(chosen)) as show:
-        return read_once(loader, survey, show)
-
-
-def _survey_indexed(
-    fetcher: Fetcher, order: Order, chosen: list[Any], tell: Tell, policy: Policy, clock: Clock
-) -> Data:
-    samples, extremes = fetcher.samples, Extremes(policy.small_batch)
-    broken = []
-    settings.seed()
-    for count, index in enumerate(chosen, 1):
-        try:
-            sample = fetcher.read(index)
-        except LoaderRaised as error:
-            broken.append(((index,), error))
-        else:
-            if extremes.add(index, sample, fetcher.alone(sample)):
-                samples.kept = {i: samples.kept.get(i, sample) for i in extremes.held()}
-        tell(count)
-        if _is_enough(count, extremes, policy, clock):
-            break
-    data = Data(order, samples, count, len(order.population), broken=broken[: policy.most_picks])
-    return _with_picks(data, extremes, extremes.ordinary(), policy)
+    with _progress(total) as show:
+        return read_once(loader, read_all, show)
 
 
-def _spread_over(population: Sequence[Any], most: int) -> list[Any]:
-    """Both ends, where sorted data has its extremes, and then a seeded draw, so that reading may stop anywhere."""
-    drawn = random.Random(0).sample(range(len(population)), min(most, len(population)))
-    return [population[position] for position in dict.fromkeys((0, len(population) - 1, *drawn))][:most]
-
-
-def _is_enough(count: int, extremes: Extremes, policy: Policy, clock: Clock) -> bool:
-    is_spent = count >= policy.read_samples or extremes.bytes >= policy.read_bytes
-    return is_spent or (clock.left <= 0 and count >= _ALWAYS_READ)
+def _length(dataset: Any) -> int | None:
+    return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:
-    def survey(parts: Parts, tell: Tell) -> Data:
-        return _survey_stream(loader, parts, most_batches, tell, policy, clock)
+    def read_all(parts: Parts, tell: Tell) -> Data:
+        return _measure_stream(loader, parts, most_batches, tell, policy, clock)
 
     with _progress(None) as show:
-        return read_once(loader, survey, show)
+        return read_once(loader, read_all, show)
 
 
-def _survey_stream(loader: Any, parts: Parts, most: int | None, tell: Tell, policy: Policy, clock: Clock) -> Data:
-    """A stream's samples are numbered as they arrive. Those of each batch that may be needed are kept."""
+def _measure_stream(loader: Any, parts: Parts, most: int | None, tell: Tell, policy: Policy, clock: Clock) -> Data:
+    """Number and measure a stream's samples as they arrive, and keep the batches that may be needed for a run."""
     samples, extremes = Samples(is_stream=True), Extremes(policy.small_batch)
-    fetcher = Fetcher(parts, samples)
+    fetcher, budget = Fetcher(parts, samples), ReadingBudget(policy, clock)
     batches: list[range] = []
     kept: list[range] = []
     broken: list[tuple[tuple[Any, ...], LoaderRaised]] = []
@@ -180,14 +172,15 @@ def _survey_stream(loader: Any, parts: Parts, most: int | None, tell: Tell, poli
                 is_first = count < policy.pool_samples or len(batch) not in map(len, kept)
                 batches.append(indices)
                 count += len(batch)
-                is_extreme = [
-                    extremes.add(i, sample, fetcher.alone(sample)) for i, sample in zip(indices, batch, strict=True)
-                ]
-                if is_first or any(is_extreme):
+                has_extreme = False
+                for index, sample in zip(indices, batch, strict=True):
+                    has_extreme |= extremes.add(index, sample, fetcher.alone(sample))
+                    budget.spend(extremes.last_bytes)
+                if is_first or has_extreme:
                     samples.kept.update(zip(indices, batch, strict=True))
                     kept = _still_needed([*kept, indices], extremes, samples, policy)
                 tell(count)
-                if _is_enough(count, extremes, policy, clock):
+                if budget.has_ended:
                     has_ended = False
                     break
         except LoaderRaised as error:
@@ -201,12 +194,13 @@ def _survey_stream(loader: Any, parts: Parts, most: int | None, tell: Tell, poli
         doubt = "The stream was not read to its end, where a batch may be short, so every smaller size counts too."
         order = replace(order, sizes=SizeSet(range(1, loader.batch_size + 1)), runs=(), doubt=doubt)
     pool = [index for index in extremes.ordinary() if index in samples.kept] or list(samples.kept)
-    data = Data(order, samples, count, count if has_ended else None, broken=broken)
+    time_ran_out = not has_ended and not budget.is_spent
+    data = Data(order, samples, count, count if has_ended else None, time_ran_out, broken=broken)
     return _with_picks(data, extremes, pool, policy)
 
 
 def _still_needed(batches: list[range], extremes: Extremes, samples: Samples, policy: Policy) -> list[range]:
-    """The first ones, the first of each size, and those with an extreme sample. The others' samples are dropped."""
+    """Return the first batches, the first of each size and those with an extreme sample. Drop the others' samples."""
     held, first_of_size = extremes.held(), {len(batch): batch for batch in reversed(batches)}
     needed = [
         batch
@@ -218,6 +212,7 @@ def _still_needed(batches: list[range], extremes: Extremes, samples: Samples, po
 
 
 def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy) -> Data:
+    """Return the data with its ordinary samples, and with the samples and batches that are worth running."""
     order = data.order
     pool = pool[: policy.pool_samples]
     if pool:  # so that batches of all sizes are padded alike
@@ -226,7 +221,7 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     foremost = [entries[0] for entries in found]
     picks = [_pick(entries, foremost, order) for entries in found]
     if not order.is_free:
-        last_of_size = {len(batch): batch for batch in order.batches}
+        last_of_size = order.last_of_each_size()
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
         picks += [Pick(_own_batch(batch), tuple(batch), batch, is_whole=True) for batch in ends]
     is_ragged = len({traits.elements for traits in extremes.traits.values()}) > 1
@@ -234,10 +229,10 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
 
 
 def _pick(entries: list[Extreme], foremost: list[Extreme], order: Order) -> Pick:
-    """`foremost` has the first entry of every measure. Any in which this sample leads may be why it fails."""
+    """Return the pick for one measure. `foremost` has the leader of each, since a sample may lead in several."""
     index = entries[0].index
     reasons = list(dict.fromkeys(entry.text for entry in foremost if entry.index == index))[:_MOST_REASONS]
-    batch = () if order.is_free else next((batch for batch in order.batches if index in batch), ())
+    batch = order.batch_with(index)
     suspects = tuple(entry.index for entry in entries)
     return Pick(f"sample {index} {'; it '.join(reasons)}", suspects, batch, is_about_length=entries[0].is_length)
 

@@ -50,15 +50,21 @@ class Extremes:
         self.kept = kept
         self.traits: dict[Any, _Traits] = {}
         self.shapes: dict[Shapes, list[Any]] = {}  # with the samples that have them
-        self.bytes = 0
+        self.count = 0  # of the samples that were added
+        self.last_bytes = 0  # of the last one
         self._rankings: dict[tuple[int, tree.Path, int, int | None], _Ranking] = {}
         self._outer: dict[tree.Path, dict[int, Any]] = {}  # the outermost whole numbers, each with a sample
         self._first_by_make_up: dict[int, Any] = {}
         self._is_held = False  # the sample that is being added
 
-    def add(self, index: Any, sample: Any, batch: Any) -> bool:
-        """`batch` holds the sample alone, or is None if none can. Returns whether it is among the most extreme yet."""
+    def add(self, index: Any, sample: Any, batch: Any, is_typical: bool = True) -> bool:
+        """Measure one sample, and return whether it is among the most extreme yet.
+
+        `batch` holds the sample alone, or is None if none can. A sample that was chosen for standing out is not
+        `is_typical`, and has no say in what is ordinary.
+        """
         self._is_held, elements, oddities = False, 0, 0
+        self.count, self.last_bytes = self.count + 1, 0
         measured, shapes = sample if batch is None else batch, []
         for path, tensor in itertools.islice(contents.results(measured).items(), measures.MOST_PARTS):
             if tensor.is_nested or tensor.layout != torch.strided or tensor.is_complex():
@@ -69,16 +75,18 @@ class Extremes:
             self._note_outer(index, path, measures.outer_values(tensor))
             elements += tensor.numel()
             oddities += any(measure.kind in (measures.NAN, measures.UNIFORM) for measure in found)
-            self.bytes += tensor.numel() * tensor.element_size()
+            self.last_bytes += tensor.numel() * tensor.element_size()
         for path, leaf in itertools.islice(tree.leaves(measured), measures.MOST_PARTS):
             if isinstance(leaf, str):  # the step may tokenise it
+                self.last_bytes += len(leaf)
                 self._rank(index, path[:-1] if batch is not None else path, leaf, measures.of_length(len(leaf)))
         if batch is not None:
             self.shapes.setdefault(tuple(shapes), []).append(index)
         make_up = hash((batch is None, measures.make_up(sample)))
         if len(self._first_by_make_up) < _MOST_MAKE_UPS:
             self._first_by_make_up.setdefault(make_up, index)
-        self.traits[index] = _Traits(elements, oddities, make_up)
+        if is_typical:
+            self.traits[index] = _Traits(elements, oddities, make_up)
         return self._is_held or self._first_by_make_up.get(make_up) == index
 
     def _rank(self, index: Any, path: tree.Path, part: torch.Tensor | str, found: Iterable[Measure]) -> None:
@@ -101,16 +109,17 @@ class Extremes:
             self._is_held |= self._outer[path].keys() != known.keys()
 
     def held(self) -> set[Any]:
+        """Return the samples that may yet be picked, which must be kept as they were read."""
         ranked = {entry.index for ranking in self._rankings.values() for entry in ranking.best}
         return ranked.union(self._first_by_make_up.values(), *(known.values() for known in self._outer.values()))
 
     def found(self) -> list[list[Extreme]]:
-        """For each measure in which samples differ, the most extreme ones. The likeliest to matter come first."""
+        """Return, for each measure in which samples differ, the most extreme. The likeliest to matter come first."""
         usual = self._usual_make_up()
         odd = [index for make_up, index in self._first_by_make_up.items() if make_up != usual]
         found = [[Extreme(0, index, "differs from most in its keys or types, or cannot be collated")] for index in odd]
         rankings = [ranking for _, ranking in sorted(self._rankings.items(), key=lambda item: item[0][0])]
-        found += [r.best for r in rankings if r.count < len(self.traits) or r.lowest < r.best[0].score]
+        found += [r.best for r in rankings if r.count < self.count or r.lowest < r.best[0].score]
         for path, known in self._outer.items():
             inner = sorted(known)[1:-1]
             found += [[Extreme(0, known[value], f"has the value {value} in {measures.name(path)}")] for value in inner]
@@ -121,7 +130,7 @@ class Extremes:
         return max(counts, key=counts.__getitem__, default=None)
 
     def ordinary(self) -> list[Any]:
-        """The samples that are made up like most, and are no longer and no odder. Failing those, any."""
+        """Return the samples that are made up like most, and are no longer and no odder. Failing those, any."""
         usual = self._usual_make_up()
         alike = {index: traits for index, traits in self.traits.items() if traits.make_up == usual}
         if not alike:

@@ -113,9 +113,8 @@ class Varying:
             return {}
         rows = {index: row for row, index in enumerate(self.samples)}
         found: dict[int, list[Array]] = {}
-        for batch in self.data.order.batches:
-            if all(index in rows for index in batch):
-                found.setdefault(len(batch), []).append(self.lengths[[rows[index] for index in batch]].max(0))
+        for batch in self.data.order.batches_within(rows):
+            found.setdefault(len(batch), []).append(self.lengths[[rows[index] for index in batch]].max(0))
         return found
 
 

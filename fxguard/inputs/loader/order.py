@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence, Sized
+import operator
+from collections.abc import Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,21 @@ _ALWAYS_READ = 1000  # batches, however late it is
 
 
 @dataclass(frozen=True)
+class _Consecutive(Sequence[Batch]):
+    """The batches of a loader that does not shuffle. Each is made when it is asked for, since there may be millions."""
+
+    samples: int
+    batch_size: int
+
+    def __len__(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def __getitem__(self, position: Any) -> Any:
+        start = range(0, self.samples, self.batch_size)[operator.index(position)]
+        return range(start, min(start + self.batch_size, self.samples))
+
+
+@dataclass(frozen=True)
 class Order:
     sizes: SizeSet
     runs: Runs = ()  # the steps of one epoch; empty if they are unknown, or differ between epochs
@@ -30,7 +46,34 @@ class Order:
     batches: Sequence[Batch] = ()  # some that the loader yields; none if it only shuffles
     population: Sequence[Any] = ()  # the indices of the samples that it yields
     is_free: bool = False  # any sample may meet any other, in any step
+    is_partial: bool = False  # its sampler was not read to the end of an epoch, so it may yield other samples too
     doubt: str = ""  # says how the sizes were chosen, if they are not simply known
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether the samples come one after another, so that each epoch has the same batches."""
+        return not self.is_free and isinstance(self.population, range)
+
+    def batch_with(self, index: Any) -> Batch:
+        """Return a batch of the loader's that holds this sample, or an empty one if it may be in any."""
+        if self.is_free:
+            return ()
+        if isinstance(self.batches, _Consecutive):
+            return self.batches[index // self.batches.batch_size]
+        return next((batch for batch in self.batches if index in batch), ())
+
+    def batches_within(self, indices: Collection[Any]) -> Iterator[Batch]:
+        """Yield the known batches that hold no samples but these."""
+        batches = self.batches
+        if isinstance(batches, _Consecutive):
+            batches = [batches[position] for position in sorted({index // batches.batch_size for index in indices})]
+        return (batch for batch in batches if all(index in indices for index in batch))
+
+    def last_of_each_size(self) -> dict[int, Batch]:
+        batches = self.batches
+        if isinstance(batches, _Consecutive):
+            batches = [batches[position] for position in range(len(batches))[-2:]]
+        return {len(batch): batch for batch in batches}
 
 
 def is_loader(value: Any) -> bool:
@@ -48,7 +91,7 @@ def empty(loader: Any, parts: Parts) -> UsageError:
 
 
 def of_indices(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, clock: Clock) -> Order:
-    """For a data set that is indexed. Only the first `most_batches` of each epoch count."""
+    """Return the order of a loader whose data set is indexed. Only the first `most_batches` of each epoch count."""
     sampler = parts.sampler
     is_stock = type(sampler) is data.BatchSampler and isinstance(sampler.sampler, Sized)
     is_whole = is_stock and not (most_batches and most_batches < len(sampler))
@@ -60,7 +103,7 @@ def of_indices(loader: Any, parts: Parts, most_batches: int | None, policy: Poli
         epoch = _epoch(loader, parts)
         if order.runs == epoch.runs or epoch.dataset_size >= policy.sampled_indices:
             order = replace(order, sizes=SizeSet(epoch.steps), runs=epoch.runs, epoch=epoch, doubt="")
-    return order if population is None else replace(order, population=population, is_free=True)
+    return order if population is None else replace(order, population=population, is_free=True, is_partial=False)
 
 
 def _of_epoch(epoch: Epoch, shuffled: Sequence[Any] | None) -> Order:
@@ -68,8 +111,7 @@ def _of_epoch(epoch: Epoch, shuffled: Sequence[Any] | None) -> Order:
     if shuffled is not None:
         return replace(order, population=shuffled, is_free=True)
     count = sum(size * steps for size, steps in epoch.runs)
-    batches = [range(start, min(start + epoch.batch_size, count)) for start in range(0, count, epoch.batch_size)]
-    return replace(order, batches=batches, population=range(count))
+    return replace(order, batches=_Consecutive(count, epoch.batch_size), population=range(count))
 
 
 def _epoch(loader: Any, parts: Parts) -> Epoch:
@@ -80,7 +122,7 @@ def _epoch(loader: Any, parts: Parts) -> Epoch:
 
 
 def _shuffled(sampler: Any, count: int) -> Sequence[Any] | None:
-    """The samples that it draws from, if it is one of torch's own shufflers. A library may have wrapped it."""
+    """Return the samples that one of torch's own shufflers draws from, even inside a library's wrapper. Else None."""
     while hasattr(sampler, "batch_sampler") or type(sampler) is data.BatchSampler:
         sampler = sampler.sampler if type(sampler) is data.BatchSampler else sampler.batch_sampler
     if type(sampler) is data.DistributedSampler:
@@ -109,7 +151,7 @@ def _drawn(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, 
     seen = SizeSet(itertools.chain(*lengths))
     everything = list(itertools.chain(*epochs))
     population = list(dict.fromkeys(itertools.chain(*everything)))
-    order = Order(seen, batches=everything, population=population)
+    order = Order(seen, batches=everything, population=population, is_partial=not has_ended)
     if not has_ended and isinstance(loader.batch_sampler, Sized):
         doubt = f"The batch sampler was read for {len(everything):,} batches only, so every smaller size counts too."
         return replace(order, sizes=SizeSet(range(1, seen.last + 1)), doubt=doubt)
@@ -123,7 +165,7 @@ def _drawn(loader: Any, parts: Parts, most_batches: int | None, policy: Policy, 
 
 
 def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock: Clock) -> tuple[list[Batch], bool]:
-    """The batches, and whether the epoch ended within so many indices."""
+    """Return an epoch's batches, and whether the epoch ended within so many indices."""
     settings.seed(number)
     batches: list[Batch] = []
     try:
@@ -143,6 +185,6 @@ def _one_epoch(sampler: Any, number: int, most: int | None, indices: int, clock:
 
 
 def _plain(index: Any) -> Any:
-    """Samplers also yield the numbers of numpy and torch, and lists."""
+    """Return an index that can be a key. Samplers also yield the numbers of numpy and torch, and lists."""
     index = index.tolist() if hasattr(index, "tolist") else index
     return tuple(index) if isinstance(index, list) else index

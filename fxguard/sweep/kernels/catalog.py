@@ -1,26 +1,31 @@
-"""The kernels that one model calls: finding them, standing in for them, and where they fail."""
+"""The kernels that one model calls: finding them, and standing in for them on fake tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ...contract.cover import Basis, Cover, Failure
+from ...contract.cover import Cover
 from ...contract.kernel import Kernel
-from ...contract.records import Call, Case, Kind, Symptom, Trace, Value
+from ...contract.records import Call, Case, Trace, Value
 from ...core import private, tree
-from ...core.clock import Clock
 from ...record.program import Program
 from ...record.real import Samples, run_real
 from ...record.recorder import NeedsData
 from ...repair import Function, Repair, Site
-from ...sizes import SizeSet
-from ..pattern import UNKNOWN, Label
 from .layout import Sighting, kernel_between
 from .lone_kernel import LoneKernel
+
+
+class KernelUse(NamedTuple):
+    """One call of a kernel in one cover."""
+
+    cover: Cover
+    call: Call  # of the cover's trace
+    kernel: LoneKernel
+    rows: int  # a `Dim` if it follows an axis
 
 
 class KernelCatalog:
@@ -29,10 +34,11 @@ class KernelCatalog:
         self._tapped: dict[Site, LoneKernel | None] = {}
 
     def of(self, call: Call) -> LoneKernel | None:
+        """Return the known kernel that this is a call of."""
         return next((kernel for kernel in self.known if kernel.rows_in(call) is not None), None)
 
     def learn(self, program: Program, first: Trace, samples: Samples, second: Trace, other_samples: Samples) -> None:
-        """Compare the kernel calls of two thorough runs at different sizes."""
+        """Add the kernels that two thorough runs at different sizes both call. `samples` are those calls' arguments."""
         for key in (key for key in samples if key in other_samples):
             call, other = first.by_key[key], second.by_key[key]
             if call.outputs and other.outputs and not self.of(call):
@@ -56,6 +62,7 @@ class KernelCatalog:
         return self._tapped[site]
 
     def stand_in(self, call: Call, fakes: private.Fakes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return fake tensors with the shapes that the kernel would return. Raises NeedsData if those are unknown."""
         kernel = self.of(call)
         if kernel is None or kernel.result is None or not call.inputs:
             raise NeedsData(f"the shapes that {call.name} returns are not known")
@@ -74,43 +81,31 @@ class KernelCatalog:
 
         return tree.map_leaves(build, kernel.result)
 
-    def examine(
-        self, covers: Sequence[Cover], clock: Clock
-    ) -> tuple[list[Failure], list[tuple[SizeSet, str]], dict[Kernel, int]]:
-        """The failures that the runs could not see, what stays undecided, and each kernel's most rows."""
-        uses = [use for cover in covers if cover.sizes for use in self._uses(cover)]
+    def uses(self, covers: Sequence[Cover]) -> list[KernelUse]:
+        """Return each call of a known kernel that has rows, in the covers that speak for some point.
+
+        On a grid, a run that fails has no formulas for its lengths, and so says nothing of the rows at other points.
+        """
+        found = []
+        for cover in covers:
+            if not cover.points or (cover.symptom and cover.points.has_other_axes):
+                continue
+            for position, call in enumerate(cover.trace.calls):
+                if call.is_kernel and (kernel := self.of(call)) and (rows := kernel.rows_in(cover.calls[position])):
+                    found.append(KernelUse(cover, call, kernel, rows))
+        return found
+
+    def most_rows(self, covers: Sequence[Cover]) -> dict[Kernel, int]:
+        """Return the most rows that each kernel is given at any point of these covers."""
         most: dict[Kernel, int] = {}
-        for cover, _, kernel, rows in uses:
-            most[kernel] = max(most.get(kernel, 0), cover.largest(rows))
-        patterns = {kernel: kernel.pattern(most[kernel], clock) for kernel in self.known if kernel in most}
-        failures, undecided = [], []
-        for cover, call, kernel, rows in uses:
-            pattern, has_run = patterns[kernel], cover.basis is Basis.RAN  # and so has seen whether the call raises
-
-            def where(label: Label) -> SizeSet:
-                return cover.where(lambda at: pattern.matches(np.asarray(at(rows)), lambda other: other == label))
-
-            for kind in (Kind.VALUES,) if has_run else (Kind.VALUES, Kind.RAISES):
-                failed = [n for n, label in pattern.probes.items() if label == kind]
-                if failed and (sizes := where(kind)):
-                    first = min([n for n in failed if n >= min(rows, 2)] or failed)
-                    symptom = Symptom(kind, kernel.errors[first], call.site, call.location, call, call.inputs)
-                    failures.append(cover.failure_of(symptom, sizes, inferred=pattern.confirmed and not has_run))
-            if (pattern.cut_short or not has_run) and (sizes := where(UNKNOWN)):
-                reason = f"{call.name} could not be probed at that many rows within the limits on time and memory"
-                undecided.append((sizes, reason))
-        return failures, undecided, most
-
-    def _uses(self, cover: Cover) -> list[tuple[Cover, Call, LoneKernel, int]]:
-        """Each call of a known kernel that has rows, with their number."""
-        uses = []
-        for position, call in enumerate(cover.trace.calls):
-            if call.is_kernel and (kernel := self.of(call)) and (rows := kernel.rows_in(cover.calls[position])):
-                uses.append((cover, call, kernel, rows))
-        return uses
+        for use in self.uses(covers):
+            most[use.kernel] = max(most.get(use.kernel, 0), use.cover.largest(use.rows))
+        return most
 
 
 class _Tap(Repair):
+    """Stands at a site like a repair, and only notes each call that is made there."""
+
     def __init__(self) -> None:
         self.heard: list[tuple[Function, Sighting]] = []
 

@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
 def kernel_between(
     program: Program, function: Any, site: Site | None, first: Sighting, second: Sighting
 ) -> LoneKernel | None:
-    """None if the rows cannot be varied safely."""
+    """Return the kernel whose rows are the lengths that differ in two calls. None if they cannot be varied safely."""
     a, b = dict(tree.leaves(first.arguments)), dict(tree.leaves(second.arguments))
     if a.keys() != b.keys():
         return None
@@ -65,7 +65,7 @@ def kernel_between(
 
 
 def _result_layout(first: Any, second: Any, m: int, n: int) -> tuple[Axes, Axes] | None:
-    """The row axis of each result and its entries for each row, from the results at `m` and `n` rows."""
+    """Return the row axis of each result and its entries for each row, from the results at `m` and `n` rows."""
     others, axes, multiples = dict(tree.leaves(second)), {}, {}
     for path, value in tree.leaves(first):
         other = others.get(path)
@@ -85,7 +85,7 @@ def _result_layout(first: Any, second: Any, m: int, n: int) -> tuple[Axes, Axes]
 
 
 def _varied(tensor: torch.Tensor) -> torch.Tensor:
-    """Weights that start at zero would hide what a kernel does with them."""
+    """Return a tensor with noise if all its values are equal. Weights that start at zero would hide a fault."""
     if not tensor.is_floating_point() or tensor.numel() < 2 or tensor.min() != tensor.max():
         return tensor
     noise = 0.2 * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tensor)
@@ -93,7 +93,10 @@ def _varied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _last_row_number(tensor: torch.Tensor, axis: int) -> int | None:
-    """If the first column counts up from zero, its end. Such rows number another input's, and cannot be rearranged."""
+    """Return where the first column ends, if it counts up from zero as that of `roi_align`'s boxes does.
+
+    Such rows number another input's rows, and cannot be rearranged.
+    """
     if axis or tensor.dim() > 2 or not tensor.numel() or tensor.dtype == torch.bool or tensor.is_complex():
         return None
     runs = tensor.detach().reshape(len(tensor), -1)[:, 0].unique_consecutive().tolist()

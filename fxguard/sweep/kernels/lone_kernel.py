@@ -80,6 +80,8 @@ class _TwoRows:
 
 @dataclass(frozen=True, eq=False)
 class LoneKernel(Kernel):
+    """The engine's side of a `Kernel`."""
+
     training: bool
     policy: Policy
     site: Site | None  # set where an argument's contents may set this call apart from others of its shape
@@ -93,7 +95,7 @@ class LoneKernel(Kernel):
         return take(tensor, axis, (index[:, None] * multiple + torch.arange(multiple, device="cpu")).flatten())
 
     def rows_in(self, call: Call) -> int | None:
-        """The call's row count (0 if this kernel has no rows), or None if it is some other kind of call."""
+        """Return the call's row count (0 if this kernel has no rows), or None if it is some other kind of call."""
         mine, theirs = self._leaves, dict(tree.leaves((call.args, call.kwargs)))
         if (
             not tree.same(call.function, self.function)
@@ -143,7 +145,7 @@ class LoneKernel(Kernel):
             return getattr(self.function, "apply", self.function)(*args, **kwargs)
 
     def evaluate(self, index: torch.Tensor, only: int | None = None) -> dict[tree.Path, torch.Tensor]:
-        """Results and gradients at these rows. Copies of a row get equal cotangents; with `only`, others get none."""
+        """Return results and gradients at these rows. Copies of a row get equal cotangents, or none but `only`."""
         with self.running():
             return self._evaluate(index, only)
 
@@ -230,6 +232,7 @@ class LoneKernel(Kernel):
 
     @cached_property
     def _nature(self) -> _Nature:
+        """What kind of code the kernel runs, as a profiler sees in one call of it."""
         found = {_Nature.COMPILED} if private.is_foreign_operator(self.function) else set()
 
         def observe(frame: FrameType, event: str, function: Any) -> None:
@@ -253,7 +256,7 @@ class LoneKernel(Kernel):
         return next((nature for nature in _Nature if nature in found), _Nature.OBLIVIOUS)
 
     def probe(self, rows: int) -> Probe:
-        """Its label is the `Kind` of failure."""
+        """Call the kernel with so many rows. The label of the result is the `Kind` of any failure."""
         if rows not in self._probes:
             progress.debug("%s alone, %d rows", self.name, rows)
             tally = _Tally()
@@ -282,22 +285,23 @@ class LoneKernel(Kernel):
         return None
 
     def _is_right(self, rows: int, tally: _Tally) -> bool:
+        """Whether the results at so many rows follow from those of two rows, or at least heed the last row."""
         index = self._cycle(rows)
         with tally:
             got = self.evaluate(index)
         with machine.watching():
             if self._two_rows:
                 return self._follows_rows(self._two_rows, index, got)
-            return not (self._heeds_last_row and rows > 1 and ignores_last_row(self, rows))
+            return not (self._heeds_last_row and rows > 1 and ignores_last_row(self, self.__call__, rows))
 
     @cached_property
     def _heeds_last_row(self) -> bool:
-        """At some row count. The example's own may be one that loses its tail."""
+        """Whether the last row counts at some number of rows. The example's own number may be one that drops it."""
         if self.rows <= 1:
             return False
         for rows in dict.fromkeys((self.rows, 2 * self.rows, self.policy.shown_at - 1)):
             with contextlib.suppress(_KernelError):
-                if not ignores_last_row(self, rows):
+                if not ignores_last_row(self, self.__call__, rows):
                     return True
         return False
 
@@ -327,12 +331,13 @@ class LoneKernel(Kernel):
 
     @cached_property
     def _hints(self) -> list[int]:
-        """A step is often one of the arguments."""
+        """The whole-number arguments that may be the size of the blocks that the kernel works in."""
         numbers = [v for path, v in self._leaves.items() if type(v) is int and path not in self.counts]
         return [n for n in numbers if 2 <= n <= self.policy.largest_step]
 
     @cached_property
     def largest_real(self) -> int:
+        """The most rows that it is given as real tensors: enough to show a few blocks, and more if that is cheap."""
         policy = self.policy
         per_row = sum(self._leaves[path].nbytes for path in self.axes) // self.rows + 1
         step = max([policy.shown_at - 1, *self._hints])
@@ -343,7 +348,7 @@ class LoneKernel(Kernel):
         return max(needed, min(optional, LARGEST), self.rows)
 
     def pattern(self, largest: int, clock: Clock) -> Pattern:
-        """What the kernel does at every row count up to `largest`."""
+        """Return what the kernel does at every row count up to `largest`."""
         policy = self.policy
         if not self.axes or self._nature is _Nature.OBLIVIOUS:
             return Pattern({1: None}, confirmed=True, open_ended=True)

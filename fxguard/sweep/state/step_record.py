@@ -16,18 +16,18 @@ from ...isolate.weights import Weights
 from ...record import finite, step
 from ...record.program import Program, own_copy
 from ...record.recorder import Recorder
-from ...record.state import Gauge, State
+from ...record.state import State, StateInteger
 from ...repair import Site
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stride:
+class StepRecord:
     """One step, and the state that it left."""
 
     trace: Trace
-    start: Mapping[Gauge, int]  # the gauges as it found them
+    start: Mapping[StateInteger, int]  # the state integers as it found them
     state: State
     form: Hashable  # equal for steps that make the same calls
     arguments: tuple[int, ...]  # the whole numbers among those of its calls
@@ -37,12 +37,13 @@ class Stride:
     def numbers(self) -> tuple[int, ...]:
         return self.arguments + self.lengths
 
-    def gauges(self, chosen: Sequence[Gauge]) -> tuple[int, ...]:
-        return tuple(self.state.gauges.get(gauge, 0) for gauge in chosen)
+    def integers(self, chosen: Sequence[StateInteger]) -> tuple[int, ...]:
+        """Return the values that the step left in these state integers."""
+        return tuple(self.state.integers.get(integer, 0) for integer in chosen)
 
 
-class Strider:
-    """Every step of one size has the same inputs and random numbers, so steps differ by the state alone."""
+class StepTaker:
+    """Takes steps on one copy. All of one size have the same inputs and seed, so they differ by the state alone."""
 
     def __init__(self, program: Program, model: nn.Module, weights: Weights, inputs: Mapping[int, Inputs]) -> None:
         self.program, self.model, self.weights, self.inputs = program, model, weights, inputs
@@ -52,18 +53,19 @@ class Strider:
         self._meant: Collection[str] | None = None  # what is not finite in the first step
 
     @staticmethod
-    def run(program: Program, sizes: Collection[int], work: Callable[[Strider], T]) -> T:
+    def run(program: Program, sizes: Collection[int], work: Callable[[StepTaker], T]) -> T:
+        """Call `work` with a taker for steps of these sizes, on a fresh copy of the model."""
         inputs = {size: program.inputs(Case(size)) for size in sizes}
-        return program.execute(Case(max(sizes)), lambda model, _, lent: work(Strider(program, model, lent, inputs)))
+        return program.execute(Case(max(sizes)), lambda model, _, lent: work(StepTaker(program, model, lent, inputs)))
 
-    def take(self, size: int) -> Stride:
-        """A step from the state as it is. Only one with code that is new to its size has backward and a NaN search."""
+    def take(self, size: int) -> StepRecord:
+        """Take a step from the state as it is. Backward and the search for NaN run only if it reaches new code."""
         program = self.program
         program.announce(size)
         program.clock.require()
-        recorder = _Striding(program, self.model, Case(size))
+        recorder = _StepRecorder(program, self.model, Case(size))
         recorder.weights, recorder.clock, recorder.known = self.weights, program.clock, self.sites[size]
-        start, changes = self._state.gauges, self._state.watch(recorder)
+        start, changes = self._state.integers, self._state.watch(recorder)
         output, error = step.take_step(self.model, own_copy(self.inputs[size]), recorder.case, recorder)
         self._state = State(self.model)
         trace = recorder.trace(changed_state=changes(self._state))
@@ -74,22 +76,24 @@ class Strider:
         self.taken, self.cost = self.taken + 1, self.cost + trace.cost
         arguments, lengths = tuple(_arguments(trace.calls)), tuple(_live_lengths(trace))
         form = hash(tuple(call.key for call in trace.calls)), len(arguments), len(lengths)
-        return Stride(trace, start, self._state, form, arguments, lengths)
+        return StepRecord(trace, start, self._state, form, arguments, lengths)
 
-    def try_from(self, stride: Stride, gauges: Mapping[Gauge, int]) -> Stride:
-        """A step from the state that `stride` left, with these gauges set. The job may never get to such a state."""
-        size = stride.trace.size
+    def try_from(self, record: StepRecord, integers: Mapping[StateInteger, int]) -> StepRecord:
+        """Take a step from the state that `record` left, with these integers set. The job may never get there."""
+        size = record.trace.size
         sites = set(self.sites[size])
-        self.go_to(stride, gauges)
+        self.go_to(record, integers)
         result = self.take(size)
         self.sites[size] = sites
         return result
 
-    def go_to(self, stride: Stride, gauges: Mapping[Gauge, int]) -> None:
-        stride.state.restore(gauges)
+    def go_to(self, record: StepRecord, integers: Mapping[StateInteger, int]) -> None:
+        """Put back the state that `record` left, with these integers set."""
+        record.state.restore(integers)
         self._state = State(self.model)
 
     def _non_finite(self, output: Any, first_new: Call) -> Symptom | None:
+        """Return the symptom of a NaN that the first step did not have."""
         found = finite.non_finite(self.model, output, self.program.model, self.weights.is_lent)
         self._meant = found if self._meant is None else self._meant
         for product in (product for product, is_nan in found.items() if is_nan and product not in self._meant):
@@ -99,7 +103,7 @@ class Strider:
         return None
 
 
-class _Striding(Recorder):
+class _StepRecorder(Recorder):
     known: Collection[Site]
     new: Sequence[Call] = ()
 
@@ -111,6 +115,7 @@ class _Striding(Recorder):
 
 
 def _arguments(calls: Sequence[Call]) -> Iterator[int]:
+    """Yield the whole numbers among the calls' arguments, with the ends of slices."""
     for call in calls:
         for _, leaf in tree.leaves((call.args, call.kwargs)):
             parts = (leaf.start, leaf.stop) if isinstance(leaf, slice) else (leaf,)
@@ -118,7 +123,7 @@ def _arguments(calls: Sequence[Call]) -> Iterator[int]:
 
 
 def _live_lengths(trace: Trace) -> Iterator[int]:
-    """A tensor that only gathers results for later grows for ever, and does no harm."""
+    """Yield the lengths of the tensors that reach an output. One that only gathers results may grow freely."""
     live: dict[Value, None] = {}
     waiting = list(trace.results.values())
     while waiting:

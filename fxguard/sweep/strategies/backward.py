@@ -1,64 +1,71 @@
-"""Run backward on each path that the code takes. A symbolic run has none."""
+"""For the strategy of shapes: run backward on each path that the code takes, since a symbolic run has none."""
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...contract.cover import Cover
-from ...contract.records import Trace
-from ...isolate.machine import OutOfMemory
+from ...contract.records import Case, Trace
 from ...record.fake_backward import error_in_backward
 from ...record.recorder import NeedsData
-from ..ledger import Hidden, Ledger
+from ..entries import Entry, Hidden, Inferred, Unknown
+from ..ledger import Known
+from ..runner import Runner
+from .size_class import SizeClass
 
 _FIRST_SYMBOLIC_SIZE = 2
 
 
-def examine_backward(ledger: Ledger, symbolic: Cover) -> list[Hidden]:
-    """The failure that a class of sizes has in backward. Raises NeedsData if only real runs can tell its sizes."""
-    if not ledger.program.training or not symbolic.sizes or symbolic.symptom:
-        return []
-    size = symbolic.sizes.first
-    for wanted in _sizes_to_run(ledger, symbolic):
-        with contextlib.suppress(OutOfMemory):
-            ledger.run(wanted)
-    if real := _real_runs(ledger, symbolic):
-        return _raised_on_the_whole_path(ledger, symbolic, real)
-    if any(call.is_kernel for call in symbolic.trace.calls):
-        ledger.inferred |= symbolic.sizes  # each kernel's own backward is probed alone
-        return []
-    try:
-        error = error_in_backward(ledger.program, size)
-    except NeedsData as reason:
-        ledger.undecided.append((symbolic.sizes, f"their backward is too large to run, and {reason}"))
-        return []
-    return [Hidden(symbolic.trace, error, symbolic.sizes, inferred=True)] if error else []
+def examine_backward(runner: Runner, known: Known, size_class: SizeClass) -> Iterator[Entry]:
+    """Find any failure that a class has in backward. Raises NeedsData if only real runs can tell at which sizes."""
+    symbolic = size_class.cover
+    has_backward = runner.program.training or symbolic.trace.ran_own_backward
+    if not has_backward or not symbolic.points or symbolic.symptom:
+        return
+    for size in _sizes_to_run(runner, known, size_class):
+        if cover := runner.try_run(Case(size)):
+            yield cover
+    if real := size_class.real_runs(known):
+        yield from _raised_on_the_whole_path(runner, symbolic, real)
+    elif any(call.is_kernel for call in symbolic.trace.calls):
+        yield Inferred(symbolic.points)  # each kernel's own backward is probed alone
+    else:
+        yield from _backward_on_fakes(runner, symbolic)
 
 
-def _sizes_to_run(ledger: Ledger, symbolic: Cover) -> list[int]:
-    """One on the path. At its first size two lengths may be equal by chance, so then also the next."""
-    ran = {cover.size for cover in _real_runs(ledger, symbolic)}
-    wanted = [] if ran else [symbolic.sizes.first]
-    edge = symbolic.trace.valid_for.first
-    if edge > _FIRST_SYMBOLIC_SIZE and ran.union(wanted) == {edge}:
-        wanted += filter(None, [symbolic.sizes.above(edge).first])
-    return [size for size in wanted if ledger.runner.can_run(size)]
+def _sizes_to_run(runner: Runner, known: Known, size_class: SizeClass) -> list[int]:
+    """Return a size on the path if none has run. At its first, two lengths may be equal by chance, so add one."""
+    sizes, edge = size_class.cover.sizes, size_class.on_its_path.first
+    ran = {cover.size for cover in size_class.real_runs(known)}
+    wanted = [] if ran else [sizes.first]
+    if edge > _FIRST_SYMBOLIC_SIZE and ran.union(wanted) == {edge} and sizes.above(edge):
+        wanted.append(sizes.above(edge).first)
+    return [size for size in wanted if runner.can_run(Case(size))]
 
 
-def _real_runs(ledger: Ledger, symbolic: Cover) -> list[Cover]:
-    return [cover for cover in ledger.covers if cover.real and cover.size in symbolic.trace.valid_for]
+def _raised_on_the_whole_path(runner: Runner, symbolic: Cover, real: list[Cover]) -> Iterator[Entry]:
+    """Extend an error in backward to the class, if each real run on the path has one.
 
-
-def _raised_on_the_whole_path(ledger: Ledger, symbolic: Cover, real: list[Cover]) -> list[Hidden]:
-    """torch's own ops that raise in backward, as for a tensor that was overwritten, do so at each size of a path."""
+    torch's own ops that raise in backward, as for a tensor that was overwritten, do so at every size of a path.
+    """
     errors = [cover.symptom for cover in real]
-    error = errors[0]
-    if error is None or not all(other and other.in_backward and other.call is None for other in errors):
-        return []
-    if ledger.runner.can_afford(symbolic.sizes.last):
+    if errors[0] is None or not all(error and error.in_backward and error.call is None for error in errors):
+        return
+    if runner.can_afford(symbolic.points.last):
         raise NeedsData("it raises in backward")
-    return [Hidden(symbolic.trace, replace(error, operands=()), symbolic.sizes, inferred=True)]
+    yield Hidden(symbolic.trace, replace(errors[0], operands=()), symbolic.points, inferred=True)
+
+
+def _backward_on_fakes(runner: Runner, symbolic: Cover) -> Iterator[Entry]:
+    """Try the backward of a class whose sizes are all too large to run."""
+    try:
+        error = error_in_backward(runner.program, symbolic.sizes.first)
+    except NeedsData as reason:
+        yield Unknown(symbolic.points, f"their backward is too large to run, and {reason}")
+        return
+    if error:
+        yield Hidden(symbolic.trace, error, symbolic.points, inferred=True)
 
 
 def takes_new_path(trace: Trace, others: list[Trace]) -> bool:

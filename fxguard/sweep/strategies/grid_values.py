@@ -1,104 +1,118 @@
-"""Decide what shapes cannot in one class of the grid, such as where a table of positions ends."""
+"""For the proofs of a grid: decide the calls of a class that can raise on their values.
+
+The usual one is a lookup in a table of positions, which ends at some length. Such calls are replayed alone.
+"""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Generator, Hashable
 from dataclasses import replace
 
 from ...contract.cover import Basis, Cover
-from ...contract.records import Call, Kind, Role, Value
+from ...contract.points import Points, point_of
+from ...contract.records import Call, Case, Kind, Role, Value
 from ...core import ops
 from ...core.formula import BATCH, Dim
-from ...grid import BATCH_AXIS
 from ...isolate.machine import OutOfMemory
 from ...record.replay import Replay
 from ...record.value_sensitive import Sensitivity, indices, may_run_off, sensitivity
-from ...sizes import SizeSet, union
-from ..grid.ledger import GridLedger
-from ..grid_pattern import Prober, chart
+from ...sizes import union
+from ..entries import Entry, Inferred
+from ..grid_pattern import GridProber, chart
+from ..ledger import Known
 from ..pattern import UNKNOWN, Probe
+from ..runner import Runner
 
 
-def examine_values(ledger: GridLedger, symbolic: Cover) -> SizeSet:
-    """Enter the points of a class that fail on their values. Gives those that are shown not to."""
-    weak = sensitivity(symbolic)
-    if len(weak.raising) < len(weak.sensitive):
-        ledger.inferred |= symbolic.sizes
-    if ledger.runner.program.is_meta:  # with no values anywhere, only what the size alone may do is in doubt
-        return symbolic.sizes - union(map(may_run_off, weak.lookups))
-    if not weak.raising:
-        return symbolic.sizes
-    replay = _excerpt(ledger, symbolic, replace(weak, sensitive=weak.raising))
+def examine_values(runner: Runner, known: Known, symbolic: Cover) -> Generator[Entry, None, Points]:
+    """Yield the covers of a class's points that fail on their values, and return those that are shown not to."""
+    calls, points = sensitivity(symbolic), symbolic.points
+    if len(calls.raising) < len(calls.sensitive):  # the others can only go wrong silently, and are not replayed
+        yield Inferred(points)
+    if runner.program.is_meta:  # with no values anywhere, only what the size alone may do is in doubt
+        return points - Points(points.grid, union(map(may_run_off, calls.lookups)))
+    if not calls.raising:
+        return points
+    replay = _faithful_replay(runner, known, symbolic, replace(calls, sensitive=calls.raising))
     if replay is None:
-        return SizeSet()
-    prober = _prober(ledger, replay)
-    speakers = chart(prober, symbolic.sizes, [ledger.grid.axes[0].sizes])
-    inferred = symbolic.sizes - _replayed(ledger, replay, SizeSet(prober.probes))
-    for label in dict.fromkeys(map(prober.label, speakers)):
-        points = union(each for number, each in speakers.items() if prober.label(number) == label)
-        if label is None or _confirm(ledger, points, label):
-            ledger.inferred |= points & inferred
-    return union(points for number, points in speakers.items() if prober.label(number) is None)
+        return points.none
+    prober = _prober(runner, points, replay)
+    represented = chart(prober, points, [points.sizes])
+    inferred = points - _as_good_as_run(replay, points.among(prober.probes))
+    by_label: dict[Hashable, Points] = {}
+    for case, alike in represented.items():
+        label = prober.probe(case).label
+        by_label[label] = alike | by_label.get(label, points.none)
+    for label, alike in by_label.items():
+        witness = None if label is None else _witness(runner, alike & known.runnable, label)
+        if witness:
+            yield from known.for_what_is_left(witness, alike, Basis.PROVEN)
+        if witness or label is None:
+            yield Inferred(alike & inferred)
+    return by_label.get(None, points.none)
 
 
-def _excerpt(ledger: GridLedger, symbolic: Cover, weak: Sensitivity) -> Replay | None:
-    """None if the calls cannot be replayed. Their other operands come from a run of the class's own."""
-    runner, grid, replay = ledger.runner, ledger.grid, Replay(symbolic, weak)
-    if not (runnable := symbolic.sizes & runner.runnable):
+def _faithful_replay(runner: Runner, known: Known, symbolic: Cover, calls: Sensitivity) -> Replay | None:
+    """Record the operands of these calls in a forward within the class. Returns None if they cannot be replayed."""
+    grid, policy, replay = symbolic.points.grid, runner.policy, Replay(symbolic, calls)
+    if not (runnable := symbolic.points & known.runnable):
         return None
-    number = grid.number(grid.nearest(runnable, runner.usual_point))
-    point = grid.point(number)
-    if not runner.can_run(number) or replay.cost_at(point, ledger.policy) > ledger.policy.replay_cost:
+    case = runnable.nearest(point_of(grid, runner.reference.case))
+    if not runner.can_run(case) or replay.cost_at(point_of(grid, case), policy) > policy.replay_cost:
         return None
     with contextlib.suppress(OutOfMemory, NotImplementedError):  # the latter for a formula that we cannot evaluate
-        heard = runner.line.listen(runner.case(number), replay)
-        return replay if replay.is_faithful(None if heard.symptom else point) else None
+        forward = runner.listen(case, replay)
+        return replay if replay.is_faithful(None if forward.symptom else point_of(grid, case)) else None
     return None
 
 
-def _prober(ledger: GridLedger, replay: Replay) -> Prober:
-    grid, policy = ledger.grid, ledger.policy
+def _prober(runner: Runner, points: Points, replay: Replay) -> GridProber:
+    """Return a prober that replays the calls. A failure's label is its call's key and its kind."""
+    grid, policy = points.grid, runner.policy
 
-    def cost_at(number: int) -> float:
-        return replay.cost_at(grid.point(number), policy)
+    def cost_at(case: Case) -> float:
+        return replay.cost_at(point_of(grid, case), policy)
 
-    def probe(number: int) -> Probe:
-        if cost_at(number) <= policy.replay_cost:
+    def probe(case: Case) -> Probe:
+        if cost_at(case) <= policy.replay_cost:
             with contextlib.suppress(OutOfMemory):
-                mishap = replay.replay(grid.point(number))
-                return Probe(mishap and (mishap.call.key, mishap.kind), cost_at(number))
+                failure = replay.replay(point_of(grid, case))
+                return Probe(failure and (failure.call.key, failure.kind), cost_at(case))
         return Probe(UNKNOWN, 0.0)
 
     budgets = policy.replay_cost, policy.replay_every_point_cost
-    return Prober(grid, probe, cost_at, *budgets, must_reach_the_end=True, policy=policy, clock=ledger.runner.clock)
+    return GridProber(probe, cost_at, *budgets, must_reach_the_end=True, policy=policy, clock=runner.clock)
 
 
-def _replayed(ledger: GridLedger, replay: Replay, probed: SizeSet) -> SizeSet:
-    """The points at which a replay is as good as a run. One that knows no batch speaks for every batch size."""
+def _as_good_as_run(replay: Replay, probed: Points) -> Points:
+    """Return the points at which a replay proves as much as a run. One with no batch in it speaks for any batch."""
     if not replay.sensitivity.follows_from_size:
-        return SizeSet()
+        return probed.none
     lengths = [length for value in replay.values for length in value.shape if isinstance(length, Dim)]
-    if any(length.formula.has(BATCH) for length in lengths):
-        return probed
-    return ledger.grid.points(ledger.grid.mask(probed).any(ledger.grid.names.index(BATCH_AXIS), keepdims=True))
+    return probed if any(length.formula.has(BATCH) for length in lengths) else probed.at_every_batch_size()
 
 
-def _confirm(ledger: GridLedger, points: SizeSet, label: object) -> bool:
-    """Hold a replay's failure against the model, at both ends: the replay's indices may not suit these lengths."""
-    runner, runnable = ledger.runner, points & ledger.runner.runnable
-    if not runnable or not runner.can_run(runnable.first):
-        return False
-    ends = [end for end in ledger.grid.far_ends(runnable) if runner.cost_at(end) < ledger.policy.probe_cost]
+def _witness(runner: Runner, points: Points, label: Hashable) -> Cover | None:
+    """Return a run of the model that fails as the replay did, or None unless it does so at both ends of these points.
+
+    The indices that the replay recorded may not suit other lengths.
+    """
+    if not points or not runner.can_run(points.first):
+        return None
+    ends = [end for end in points.far_ends() if runner.cost_at(end) < runner.policy.probe_cost and runner.can_run(end)]
     with contextlib.suppress(OutOfMemory):
-        runs = [runner.run(number) for number in (runnable.first, *filter(runner.can_run, ends))]
+        runs = [runner.run(case) for case in (points.first, *ends)]
         if all(run.symptom and run.symptom.call and (run.symptom.call.key, Kind.RAISES) == label for run in runs):
-            ledger.enter(runs[0], points, Basis.PROVEN)
-            return True
-    return False
+            return runs[0]
+    return None
 
 
 def has_lookups(cover: Cover, counted_too: bool = False) -> bool:
-    """Whether a table is looked up by stored positions, of which shapes say nothing, or else by counted ones."""
+    """Whether the run looks up a table by stored positions, of which shapes say nothing.
+
+    With `counted_too`, positions that `arange` or the like has made count as well.
+    """
     for call in cover.calls:
         for index, _ in indices(call):
             if any(_cuts_a_table(maker) or (counted_too and maker.name in ops.COUNTS) for maker in index.makers()):
@@ -107,6 +121,7 @@ def has_lookups(cover: Cover, counted_too: bool = False) -> bool:
 
 
 def has_tables(cover: Cover) -> bool:
+    """Whether the run looks up or slices a stored tensor, which ends at some length."""
     return has_lookups(cover, counted_too=True) or any(map(_cuts_a_table, cover.calls))
 
 

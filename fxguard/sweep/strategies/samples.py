@@ -3,107 +3,90 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...contract.cover import Basis, Cover
+from ...contract.points import Points
 from ...contract.records import Case, Kind, Symptom, Trace
-from ...inputs.loader.data import Data, Pick
+from ...core.shortcuts import Declined
+from ...inputs.loader.data import Data
 from ...inputs.loader.samples import LoaderRaised
 from ...repair import Site
-from ...sizes import SizeSet
-from ..ledger import Ledger, label
+from ..entries import Entry, Part, Unknown
+from ..ledger import Known, label
+from ..runner import Runner
+from .strategy import Strategy
+from .trials import Trial, trials_of
 
 
-class Trial(NamedTuple):
-    case: Case
-    sizes: SizeSet  # at which its failure counts
-
-
-def run_picks(ledger: Ledger, data: Data, is_split: bool) -> list[Trial]:
-    """Gives the trials of the longest and shortest samples, which state from an earlier batch may not fit.
-
-    `is_split` says that replicas share each batch, so that the loader's own batches reach none of them whole.
-    """
-    ledger.other_data = "the loader's chosen samples"
+def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
+    """Report the samples that cannot be read, and run the extreme ones. One that does not finish hides no other."""
+    data, policy = known.data, runner.policy
+    if data is None or runner.program.is_meta:
+        yield Declined("there is no loader, or the model has no values")
+        return
+    if data.time_ran_out:
+        yield Unknown(known.points, f"time ran out for reading the data, after {data.share_read}; raise time_limit")
     for samples, error in data.broken:
-        case = Case(ledger.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
-        _enter_loaders_error(ledger, Trial(case, ledger.sizes), error)
+        case = Case(known.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
+        yield _loaders_failure(runner, case, known.points, error)
     seen: set[tuple[int, frozenset[Any]]] = set()
-    budget, lengths = float(ledger.policy.picks_cost), []
+    budget = float(policy.picks_cost)
     for pick in data.picks:
-        for trial in _trials(ledger, data, pick, may_be_whole=budget > 0 and not is_split):
+        # Replicas share each batch, so the loader's own batches reach none of them whole.
+        for trial in trials_of(runner, known, data, pick, may_be_whole=budget > 0 and known.batches.replicas == 1):
             if (chosen := (trial.case.size, frozenset(trial.case.samples or ()))) not in seen:
                 seen.add(chosen)
-                budget -= _run(ledger, data, trial)
-            lengths += [trial] if pick.is_about_length else []
-    if data.order.is_free and len(ledger.sizes) <= ledger.policy.few_sizes:
-        for size in ledger.sizes:
-            _require_collating(ledger, data, size)
-    ledger.other_data = ""
-    if not is_split:
-        _excuse_sizes_of_one_batch(ledger, data)
-    return list(dict.fromkeys(lengths))  # one sample is often the longest in several tensors
+                yield Part(f"the run of sample {trial.case.suspect}", trial.points, _run(runner, known, data, trial))
+                budget -= runner.real[trial.case].cost if trial.case in runner.real else 0
+    if data.order.is_free and len(known.sizes) <= policy.few_sizes:
+        yield from _collate_each_size(runner, known, data)
 
 
-def _trials(ledger: Ledger, data: Data, pick: Pick, may_be_whole: bool) -> Iterator[Trial]:
-    sizes, suspect = ledger.sizes, pick.suspects[0]
-    size = len(pick.batch)
-    if size in sizes and may_be_whole and ledger.runner.can_run(size):
-        yield Trial(Case(size, samples=tuple(pick.batch), note=pick.why, suspect=suspect), SizeSet([size]))
-        return
-    if pick.is_whole:
-        return  # it is of interest only as a whole
-
-    def among(others: Sequence[Any], size: int) -> Case:
-        samples = (suspect, *[index for index in others if index != suspect], *others)[:size]
-        return Case(size, samples=samples, note=pick.why, suspect=suspect)
-
-    # It may land in the smallest batch. Chance may well fill that with such samples, but not a large one.
-    is_small = not size and sizes.first <= ledger.policy.small_batch
-    if is_small:
-        others = pick.suspects if sizes.first <= len(pick.suspects) else data.ordinary(sizes.first)
-        yield Trial(among(others, sizes.first), SizeSet([sizes.first]))
-    rest = SizeSet([size]) if size in sizes else sizes.above(sizes.first) if is_small else sizes
-    if rest:
-        usual = min(ledger.example.size, rest.last)
-        yield Trial(among(data.ordinary(usual), usual), rest)
-
-
-def _run(ledger: Ledger, data: Data, trial: Trial) -> float:
-    """Gives the cost."""
-    runner, case = ledger.runner, trial.case
+def _run(runner: Runner, known: Known, data: Data, trial: Trial) -> Iterator[Entry]:
+    """Run one chosen batch. If it fails, find out whether its samples or its size are to blame, and yield that run."""
+    case = trial.case
     try:
         cover = runner.run(case)
     except LoaderRaised as error:
-        _enter_loaders_error(ledger, trial._replace(case=_blamed_for_collating(data, case)), error)
-        return 0.0
-    if not cover.symptom:
-        return cover.trace.cost
-    largest = trial.sizes.last
-    if case.size < largest and runner.can_run(largest):  # a few samples stood in for many, and may be all alike
-        full = replace(case, size=largest, samples=(case.suspect, *data.ordinary(largest)[1:]))
-        with contextlib.suppress(LoaderRaised):
-            trial = trial if runner.run(full).symptom else Trial(case, trial.sizes.up_to(case.size))
-    if not trial.sizes:
-        return cover.trace.cost
+        yield _loaders_failure(runner, _blamed_for_collating(data, case), trial.points, error)
+        return
+    if not cover.symptom or not (points := _where_it_counts(runner, known, data, trial)):
+        return
     plain = runner.run(Case(case.size))
     if label(cover) != label(plain):
-        ledger.enter(_blamed(ledger, data, cover), (), fails_at=trial.sizes)
-    elif _fails_alone(ledger, data, cover):
-        ledger.enter(cover, (), fails_at=trial.sizes)
-    elif case.size in trial.sizes:
-        ledger.enter(plain)  # a proof from shapes may have spoken for this size
-    return cover.trace.cost
+        yield _blamed_on_one_sample(runner, data, cover).failing_at(points)
+    elif _fails_alone(runner, data, cover):
+        yield cover.failing_at(points)
+    elif plain.case in points:
+        yield plain  # a proof from shapes may have spoken for this size
 
 
-def _blamed(ledger: Ledger, data: Data, cover: Cover) -> Cover:
-    """A loader's own batch was chosen for one sample, and may fail for another. Halve it to find which."""
+def _where_it_counts(runner: Runner, known: Known, data: Data, trial: Trial) -> Points:
+    """Return the points of a trial that has failed, less the larger sizes if its sample works in a full batch.
+
+    A few samples stood in for many, and may have been all alike.
+    """
+    case, largest = trial.case, trial.points.last
+    if case.size < largest.size and runner.can_run(largest):
+        full = replace(case, size=largest.size, samples=(case.suspect, *data.ordinary(largest.size)[1:]))
+        with contextlib.suppress(LoaderRaised):
+            if not runner.run(full).symptom:
+                return known.at(trial.points.sizes.up_to(case.size))
+    return trial.points
+
+
+def _blamed_on_one_sample(runner: Runner, data: Data, cover: Cover) -> Cover:
+    """Return the run with the sample that fails it as its suspect, found by halving the batch.
+
+    A loader's own batch was chosen for one sample, and may fail for another.
+    """
     case, ordinary = cover.case, data.ordinary(cover.size)
 
     def fails_among_ordinary(part: tuple[Any, ...]) -> bool:
-        return _fails_like(ledger, cover, (*part, *ordinary[len(part) :]))
+        return _fails_like(runner, cover, (*part, *ordinary[len(part) :]))
 
     part = case.samples or ()
     if set(part) <= {case.suspect, *ordinary}:
@@ -120,48 +103,43 @@ def _blamed(ledger: Ledger, data: Data, cover: Cover) -> Cover:
 
 
 def _blamed_for_collating(data: Data, case: Case) -> Case:
-    """Picks come in the order of their oddness."""
+    """Return the case with its oddest sample as the suspect. Picks come in the order of their oddness."""
     odd = next((pick for pick in data.picks if not pick.is_whole and pick.suspects[0] in (case.samples or ())), None)
     return replace(case, suspect=odd.suspects[0], note=odd.why) if odd else case
 
 
-def _fails_alone(ledger: Ledger, data: Data, cover: Cover) -> bool:
+def _fails_alone(runner: Runner, data: Data, cover: Cover) -> bool:
     """Whether the suspect fails so by itself, and some other sample does not. Ordinary batches may hold its like."""
-    if not _fails_like(ledger, cover, (cover.case.suspect,)):
+    if not _fails_like(runner, cover, (cover.case.suspect,)):
         return False
-    return not all(_fails_like(ledger, cover, (index,)) for index in data.ordinary(ledger.policy.small_batch))
+    return not all(_fails_like(runner, cover, (index,)) for index in data.ordinary(runner.policy.small_batch))
 
 
-def _fails_like(ledger: Ledger, cover: Cover, samples: tuple[Any, ...]) -> bool:
+def _fails_like(runner: Runner, cover: Cover, samples: tuple[Any, ...]) -> bool:
+    """Whether a batch of these samples fails in the same way as the run."""
     try:
-        return label(ledger.runner.run(Case(len(samples), samples=samples))) == label(cover)
+        return label(runner.run(Case(len(samples), samples=samples))) == label(cover)
     except LoaderRaised:
         return False
 
 
-def _require_collating(ledger: Ledger, data: Data, size: int) -> None:
-    samples = data.ordinary(size)
-    try:
-        data.samples.batch(samples)
-    except LoaderRaised as error:
-        _enter_loaders_error(ledger, Trial(Case(size, samples=samples), SizeSet([size])), error)
+def _collate_each_size(runner: Runner, known: Known, data: Data) -> Iterator[Entry]:
+    """Make a batch of each size without running it, since a collate function may fail where shapes prove the model."""
+    for size in known.sizes:
+        samples = data.ordinary(size)
+        try:
+            data.samples.batch(samples)
+        except LoaderRaised as error:
+            yield _loaders_failure(runner, Case(size, samples=samples), known.at([size]), error)
 
 
-def _enter_loaders_error(ledger: Ledger, trial: Trial, error: LoaderRaised) -> None:
-    location = error.location or ledger.program.origin or ledger.program.location()
+def _loaders_failure(runner: Runner, case: Case, points: Points, error: LoaderRaised) -> Cover:
+    """Return a run with no calls that fails at these points, for a batch that the loader could not make."""
+    program = runner.program
+    location = error.location or program.origin or program.location()
     symptom = Symptom(Kind.LOADER, error.text, Site("", None), location, error_type=error.error_type)
-    trace = Trace(trial.case, ledger.program.training, real=True, error=symptom)
-    ledger.enter(Cover(trace, SizeSet(), Basis.RAN, symptom), (), fails_at=trial.sizes)
+    trace = Trace(case, program.training, real=True, error=symptom)
+    return Cover(trace, points.none, Basis.RAN, symptom, fails_at=points)
 
 
-def _excuse_sizes_of_one_batch(ledger: Ledger, data: Data) -> None:
-    """A size that the loader yields just once, always with the same samples, works if that batch does."""
-    if data.order.is_free or not isinstance(data.order.population, range) or ledger.sizes != data.order.sizes:
-        return
-    for size in ledger.sizes:
-        is_once = [count for other, count in data.order.runs if other == size] == [1]
-        batch = next((tuple(pick.batch) for pick in data.picks if len(pick.batch) == size), None)
-        own = ledger.runner.real.get(Case(size, samples=batch)) if is_once and batch else None
-        plain = ledger.runner.real.get(Case(size))
-        if own and plain in ledger.by_trace and not ledger.runner.cover(own).symptom:
-            ledger.by_trace[plain] = replace(ledger.by_trace[plain], fails_at=SizeSet())
+STRATEGY = Strategy("the loader's chosen samples", run_chosen_samples)

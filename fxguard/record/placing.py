@@ -9,8 +9,8 @@ from dataclasses import replace
 from ..contract.records import Case
 from ..errors import UsageError
 from ..inputs.placement import Placement
-from ..record.program import Program
 from ..steps.moves import Move
+from .program import Program
 
 # torch's words for a tensor on the wrong device. A model's own error may name a device for any reason.
 _MISPLACED = re.compile(
