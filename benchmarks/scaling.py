@@ -1,9 +1,12 @@
 """How the work of `check` grows, at a usual size and at ten times that, as ratios within one run. Needs only torch."""
 
 import gc
+import runpy
 import statistics
+import tempfile
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -16,6 +19,7 @@ from fxguard.sweep.runner import Runner
 
 WIDTH = 8
 TIME_LIMIT = 5
+FOLDER = tempfile.TemporaryDirectory()
 
 
 class Head(nn.Linear):
@@ -57,6 +61,15 @@ def stages(count):
     return nn.Sequential(*(Stage(WIDTH, WIDTH) for _ in range(count))), torch.randn(4, WIDTH)
 
 
+def stages_of_their_own(count):
+    """Each stage has its own line of code, so that no two can be taken for one fault."""
+    lines = "".join(f"        x = self[{i}](x).squeeze().softmax(1)\n" for i in range(count))
+    path = Path(FOLDER.name, f"stages{count}.py")
+    opening = "from torch import nn\nclass Net(nn.ModuleList):\n    def forward(self, x):\n"
+    path.write_text(f"{opening}{lines}        return x\n")
+    return runpy.run_path(str(path))["Net"](nn.Linear(WIDTH, WIDTH) for _ in range(count)), torch.randn(4, WIDTH)
+
+
 def loop(steps):
     return Loop(WIDTH, WIDTH), torch.randn(4, steps, WIDTH)
 
@@ -70,7 +83,12 @@ def seconds(model, example, **options):
 
 def growth():
     rows = []
-    for name, build, usual in (("heads", heads, 16), ("stages", stages, 4), ("steps of a loop", loop, 300)):
+    for name, build, usual in (
+        ("heads", heads, 16),
+        ("stages", stages, 4),
+        ("stages, each on its own line", stages_of_their_own, 4),
+        ("steps of a loop", loop, 300),
+    ):
         small, large = (statistics.median(seconds(*build(n)) for _ in range(3)) for n in (usual, 10 * usual))
         rows.append([f"{usual} {name}", small, large, large / small])
     print(tabulate(rows, ["Usual size", "s", "Ten times that, s", "Ratio"], "github", floatfmt=".1f"))

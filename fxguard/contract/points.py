@@ -149,7 +149,11 @@ class Points:
         return hash(self.numbers)
 
     def __repr__(self) -> str:
-        return f"{len(self):,} points" if self.has_other_axes else f"batch {self.numbers}"
+        if not self:
+            return "no point"
+        if self.has_other_axes:
+            return "1 point" if len(self) == 1 else f"{len(self):,} points"
+        return f"batch {self.numbers}"
 
 
 NO_POINTS = Points.of_sizes(())

@@ -118,7 +118,9 @@ def _ran_symbolically(runner: Runner, program: Program) -> bool:
         proof = run_symbolic(program, Case(size), among, earlier, runner.kernels.stand_in, watches_extensions=False)
     except (NeedsData, OutOfTime, machine.OwnError):
         return False
-    return proof.trace.error is None and not proof.pins_an_axis
+    # On a grid, twice the lengths may well take another path. Twice the batch should not.
+    holds_elsewhere = not proof.pins_an_axis if layout else len(proof.points) > 1
+    return proof.trace.error is None and holds_elsewhere
 
 
 def _run_for_real(program: Program, size: int, lengths: Lengths = ()) -> None:

@@ -43,12 +43,12 @@ class Engine:
 
     def __init__(self, options: Options, policy: Policy | None = None) -> None:
         """Raises UsageError for an option that no model could use."""
-        self.options, self.settings = options, validate(options)
+        self.options, self.checked = options, validate(options)
         self.policy = policy or self.policy
 
     @cached_property
     def clock(self) -> Clock:
-        return Clock(self.settings.time_limit)
+        return Clock(self.checked.time_limit)
 
     def check(self, loop: Loop) -> Report:
         """Find where a loop fails. Its models and its data are left as they were."""
@@ -61,7 +61,7 @@ class Engine:
             diagnosis = diagnose(job, prove_again=False)
             if diagnosis.lost:
                 return _with_missed_features(findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False))
-            return _with_missed_features(with_advice(findings.build(diagnosis), diagnosis, self.settings.budget))
+            return _with_missed_features(with_advice(findings.build(diagnosis), diagnosis, self.checked.budget))
 
     def transform(self, loop: Loop, inplace: bool) -> Transformed:
         """Find, repair and verify. With `inplace` the models are returned as they are, and the plan is for them."""
@@ -85,7 +85,7 @@ class Engine:
         return diagnose(self._prepare(models.as_one_module(loop.models), loop), prove_again=True)
 
     def _prepare(self, model: nn.Module, loop: Loop) -> Job:
-        return Preparation(model, loop, self.options, self.settings, self.policy, self.clock).job()
+        return Preparation(model, loop, self.options, self.checked, self.policy, self.clock).job()
 
     def _transform(self, job: Job, model: nn.Module, inplace: bool) -> Transformed:
         diagnosis, parity = diagnose_and_verify(job, inplace)
@@ -95,7 +95,7 @@ class Engine:
         plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.delivered]
         patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
         inner = patched.get_submodule(job.prefix)
-        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis, self.settings.budget)
+        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis, self.checked.budget)
         if inplace:
             return Transformed(model, report, plan)
         nodes = Nodes(diagnosis, inner)
@@ -104,7 +104,7 @@ class Engine:
 
     def _unchecked(self, model: nn.Module, error: private.Unavailable, transformed: bool) -> Report:
         """Return the report on a model that this torch does not let fxguard run."""
-        sizes = self.settings.requested or SizeSet(range(1, DEFAULT_BATCH + 1))
+        sizes = self.checked.requested or SizeSet(range(1, DEFAULT_BATCH + 1))
         undecided, scope = Undecided.of(sizes, str(error)), "Nothing was checked."
         return Report(
             models.name_of(model), sizes, SizeSet(), SizeSet(), undecided, transformed=transformed, scope=scope

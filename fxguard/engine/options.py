@@ -51,7 +51,7 @@ class Options(TypedDict, total=False):
     optimizer: str | None
 
 
-class Settings(NamedTuple):
+class CheckedOptions(NamedTuple):
     """The options that do not depend on the model, checked and with their defaults."""
 
     requested: SizeSet | None  # None if a loader has yet to be read for them
@@ -69,7 +69,7 @@ class Settings(NamedTuple):
     accept_in_project: list[Acceptance]  # from [tool.fxguard], unless `accept` is given
 
 
-def validate(options: Mapping[str, Any]) -> Settings:
+def validate(options: Mapping[str, Any]) -> CheckedOptions:
     """Check the options that do not depend on the model."""
     if unknown := set(options) - set(Options.__annotations__):
         raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
@@ -97,7 +97,7 @@ def validate(options: Mapping[str, Any]) -> Settings:
     for acceptance in accept:
         registry.lookup(acceptance.code, {rule.code: rule for rule in known}.values())
     in_project = _accepted_in_project() if options.get("accept") is None else []
-    return Settings(
+    return CheckedOptions(
         requested=requested,
         epoch=epoch,
         axes=axes,

@@ -32,7 +32,7 @@ from ..steps.stepper import Step, Stepper
 from . import first_runs, support
 from .axes import OtherAxes, axes_of_data, axes_of_example
 from .loop import Loop
-from .options import DEFAULT_BATCH, Options, Settings
+from .options import DEFAULT_BATCH, CheckedOptions, Options
 from .settling import Settled, refusing_a_lost_device
 
 _LIKELY_EXAMPLES = (2, 4, 8, 1)  # sizes at which an example function is tried
@@ -43,18 +43,18 @@ class Preparation:
     """Make it inside `sandbox.isolated`, since it runs the model. Raises Unavailable if this torch allows no run."""
 
     def __init__(
-        self, model: nn.Module, loop: Loop, options: Options, settings: Settings, policy: Policy, clock: Clock
+        self, model: nn.Module, loop: Loop, options: Options, checked: CheckedOptions, policy: Policy, clock: Clock
     ) -> None:
         """`model` is the loop's models as one module."""
-        self.loop, self.options, self.settings, self.policy, self.clock = loop, options, settings, policy, clock
-        if settings.axes and options.get("batch") is None and not is_loader(loop.batches):
-            require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **settings.axes})
+        self.loop, self.options, self.checked, self.policy, self.clock = loop, options, checked, policy, clock
+        if checked.axes and options.get("batch") is None and not is_loader(loop.batches):
+            require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **checked.axes})
         if private.is_sharded(model):
             raise UsageError("the model's weights are sharded; call fxguard.check or fxguard.transform before they are")
         support.require_for(model)
         self.wrapper = private.uncompiled(model)
         self.model, self.prefix, wrapper_replicas = _unwrap(self.wrapper)
-        self.replicas = loop.replicas or settings.replicas or wrapper_replicas
+        self.replicas = loop.replicas or checked.replicas or wrapper_replicas
         self.step, self.modes = self._step_and_modes()
         support.try_features_of_runs(self.modes, has_replicas(self.model, self.replicas))
 
@@ -69,7 +69,7 @@ class Preparation:
         if data and (sifted := settled.sifted(data, self.clock)):
             data = sifted
             axes, settled = self._settle(data, order)
-        program, settings = settled.program, self.settings
+        program, checked = settled.program, self.checked
         batches, places = self._batches(program.example, order), Places(program.module(""), program.origin)
         return Job(
             name=models.name_of(program.module("")),
@@ -82,14 +82,14 @@ class Preparation:
             space=axes.space(program.example, batches, self.policy),
             modes=self.modes,
             placement=program.placement,
-            parity_on_gpu=settings.device is None and not program.placement.gpu and torch.cuda.is_available(),
-            target=settings.target,
-            rules=settings.rules,
+            parity_on_gpu=checked.device is None and not program.placement.gpu and torch.cuda.is_available(),
+            target=checked.target,
+            rules=checked.rules,
             clock=self.clock,
             policy=self.policy,
             origin=program.origin,
             places=places,
-            accepting=Accepting(places, settings.accept, settings.accept_in_project),
+            accepting=Accepting(places, checked.accept, checked.accept_in_project),
             notes=(*settled.notes, *([order.doubt] if order and order.doubt else [])),
             errors=tuple(settled.errors),
             installed=settled.installed,
@@ -102,7 +102,7 @@ class Preparation:
         if isinstance(model, models.ModelGroup) and not (loop.step or self.options.get("step")):
             raise UsageError("several models need a step that says how they work together: pass step=fn(models, batch)")
         step = loop.step or from_options.step_of(model, self.options.get("loss"), self.options.get("step"))
-        modes = _MODES[self.settings.mode] if loop.training is None else (loop.training,)
+        modes = _MODES[self.checked.mode] if loop.training is None else (loop.training,)
         if step is None and is_loader(loop.batches) and (own := lightning.modes_with_a_step(model, modes)):
             return lightning.LightningStep(), own
         if step is None and len(modes) > 1:
@@ -112,7 +112,7 @@ class Preparation:
     def _read_data(self) -> Data | None:
         if not is_loader(self.loop.batches):
             return None
-        policy = replace(self.policy, read_bytes=self.settings.read_bytes or self.policy.read_bytes)
+        policy = replace(self.policy, read_bytes=self.checked.read_bytes or self.policy.read_bytes)
         return loaders.read(self.loop.batches, self.loop.length.batches, policy, self.clock)
 
     def _order(self, data: Data | None) -> Order | None:
@@ -137,31 +137,31 @@ class Preparation:
         program = Program(subject, example, self.modes[0], Placement(placement.CPU), self.policy, locate.caller())
         if not program.is_meta and any(tensor.is_meta for tensor in tensors(example.inputs)):
             raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
-        settled = Settled(program, self.settings.device, is_wrapped and bool(vars(self.wrapper).get("device_ids")))
+        settled = Settled(program, self.checked.device, is_wrapped and bool(vars(self.wrapper).get("device_ids")))
         settled.run(input_forms, self.modes, [size for size in likely_sizes if size < self.policy.shown_at])
         return axes, settled
 
     def _axes(self, data: Data | None, order: Order | None, likely_sizes: tuple[int, ...]) -> OtherAxes:
-        options, settings = self.options, self.settings
+        options, checked = self.options, self.checked
         if data is None:
             dim = vars(self.wrapper).get("dim") if isinstance(self.wrapper, nn.DataParallel) else None
-            return axes_of_example(self.loop.batches, options, settings.axes or {}, self.step, likely_sizes, dim)
+            return axes_of_example(self.loop.batches, options, checked.axes or {}, self.step, likely_sizes, dim)
         input_forms = forms.of_data(data, self.model, options, self.step, self.policy)
-        count = len(order.sizes if order else settings.requested or range(DEFAULT_BATCH))
-        return axes_of_data(input_forms, data, options, settings.axes, count, self.policy)
+        count = len(order.sizes if order else checked.requested or range(DEFAULT_BATCH))
+        return axes_of_data(input_forms, data, options, checked.axes, count, self.policy)
 
     def _likely_sizes(self, order: Order | None) -> tuple[int, ...]:
         """Return the sizes at which an example function is tried: some small ones, and the ends of the range."""
-        requested = order.sizes if order else self.settings.requested
+        requested = order.sizes if order else self.checked.requested
         ends = [requested.first, requested.last] if requested and requested.last <= self.policy.largest_example else []
-        if self.settings.axes:
+        if self.checked.axes:
             ends = ends[:1]  # each is tried at several lengths
         return tuple(dict.fromkeys((*_LIKELY_EXAMPLES, *ends)))
 
     def _batches(self, example: Example, order: Order | None) -> Batches:
-        epoch = self.settings.epoch
+        epoch = self.checked.epoch
         batches = Batches(
-            requested=self.settings.requested or SizeSet(range(1, max(DEFAULT_BATCH, example.size) + 1)),
+            requested=self.checked.requested or SizeSet(range(1, max(DEFAULT_BATCH, example.size) + 1)),
             replicas=1 if self.step else self.replicas,
             epoch=epoch,
             dim=self._scatter_axis(example),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -153,6 +153,11 @@ class Stepper(nn.Module):
             self.caller.add_module(name, module)
         self.gradients: set[None] = set()  # not empty if one has been made since the step began
         self.is_trained = False
+        self.replaced: tuple[nn.Module, ...] = ()
+
+    def use_instead(self, patched: nn.Module) -> None:
+        """Give the step a patched copy of the model. A step that reaches the model by a name goes on calling that."""
+        self.replaced, self.model = (self.model,), patched
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         memo = set() if memo is None else memo
@@ -181,7 +186,7 @@ class Stepper(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Stepped:
         self.gradients.clear()
         given = self.spread.around(self.model) if self.spread else self.model
-        with _noting_results(self.model) as results:
+        with _noting_results((self.model, *self.replaced)) as results:
             returned = self.step(given, self.caller, *args, **kwargs)
         loss = self.step.loss_in(self.model, returned)
         stepped = Stepped({LOSS: loss})
@@ -198,8 +203,8 @@ class Stepper(nn.Module):
 
 
 @contextlib.contextmanager
-def _noting_results(model: nn.Module) -> Iterator[list[tuple[str, Any]]]:
-    """What the model and its children with weights return, in order, each with its name.
+def _noting_results(models: Sequence[nn.Module]) -> Iterator[list[tuple[str, Any]]]:
+    """Note what each model and its children with weights return, in order, each with its name.
 
     A hook would not do: a step may call `forward` itself, and torch's transformer layers take another path under one.
     """
@@ -214,9 +219,11 @@ def _noting_results(model: nn.Module) -> Iterator[list[tuple[str, Any]]]:
 
         return noted
 
-    children = [(name, child) for name, child in model.named_children() if any(True for _ in child.parameters())]
+    modules = [("", model) for model in models]
+    for model in models:
+        modules += [(name, child) for name, child in model.named_children() if any(True for _ in child.parameters())]
     with contextlib.ExitStack() as stack:
-        for name, module in (("", model), *children):
+        for name, module in modules:
             if not private.is_scripted(module):
                 stack.callback(_put_back, module, vars(module).get("forward"))
                 vars(module)["forward"] = noting(name, module.forward)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 
-from ..contract.cover import Cover
 from ..contract.points import Points
 from ..core.clock import OutOfTime
 from ..core.progress import decisions
 from ..core.shortcuts import Declined
 from ..errors import UsageError
-from ..grid import spell
 from ..inputs.loader.samples import LoaderRaised
 from ..isolate import machine
 from ..record.recorder import NeedsData
-from .entries import Entry, Fact, LaterFailure, NeedsRealRuns, Part, Unknown
+from .entries import Entry, Fact, Part, Unknown, in_words
 from .ledger import Ledger
 from .result import Sweep
 from .runner import Runner
@@ -31,6 +29,8 @@ def drive(strategies: Sequence[Strategy], runner: Runner, ledger: Ledger) -> Swe
 
     Raises Rejected if the model fails on the example and at other sizes too, and UsageError for a bad example.
     """
+    mode, repairs = "training" if runner.program.training else "eval", len(runner.program.plan)
+    decisions.debug("a sweep of %s in %s mode, with %d repairs in place", ledger.points, mode, repairs)
     for strategy in strategies:
         error = _enter_all(strategy.run(runner, ledger), strategy.name, runner, ledger)
         if error is not None:
@@ -79,20 +79,6 @@ def _reason(error: BaseException, work: str, runner: Runner) -> str:
 
 
 def _enter(entry: Fact, work: str, ledger: Ledger) -> None:
-    ledger.add(entry)
-    if decisions.isEnabledFor(logging.DEBUG):
-        decisions.debug("%s: %s", work, _in_words(entry))
-
-
-def _in_words(entry: Fact) -> str:
-    """Return an entry as the log `fxguard.decisions` gives it."""
-    if isinstance(entry, Cover):
-        outcome = f"fails ({entry.symptom.message})" if entry.symptom else "works"
-        run = f"{'real' if entry.real else 'fake'} run at {spell(entry.size, entry.case.lengths)}"
-        return f"the {run} {outcome}, and speaks for {entry.failing or entry.points} as {entry.basis.name}"
-    if isinstance(entry, LaterFailure):
-        return f"a later step fails at {entry.failure.points}"
-    if isinstance(entry, NeedsRealRuns):
-        return f"only real runs can tell, since {entry.reason}"
-    reason = getattr(entry, "reason", "")
-    return f"{type(entry).__name__} at {entry.points}" + (f", since {reason}" if reason else "")
+    news = ledger.add(entry)
+    if news is not None and decisions.isEnabledFor(logging.DEBUG):
+        decisions.debug("%s: %s", work, in_words(news))

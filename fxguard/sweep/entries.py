@@ -13,6 +13,7 @@ from ..contract.cover import Cover, Failure
 from ..contract.points import Points
 from ..contract.records import Symptom, Trace
 from ..core.shortcuts import Declined
+from ..grid import spell
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,18 @@ class Part:
 #: What the ledger takes.
 Fact = Cover | Unknown | Inferred | Hidden | LaterFailure | Excuse | NeedsRealRuns
 Entry = Fact | Part | Declined
+
+
+def in_words(entry: Fact) -> str:
+    """Return an entry as the log `fxguard.decisions` gives it."""
+    if isinstance(entry, Cover):
+        outcome = f"fails ({entry.symptom.message})" if entry.symptom else "works"
+        run = f"{'real' if entry.real else 'fake'} run at {spell(entry.size, entry.case.lengths)}"
+        data = "" if entry.case.is_plain else " on other data"
+        return f"the {run}{data} {outcome}, and speaks for {entry.failing or entry.points} as {entry.basis.name}"
+    if isinstance(entry, LaterFailure):
+        return f"a later step fails at {entry.failure.points}"
+    if isinstance(entry, NeedsRealRuns):
+        return f"only real runs can tell, since {entry.reason}"
+    reason = f", since {entry.reason}" if isinstance(entry, (Unknown, Excuse)) else ""
+    return f"{type(entry).__name__} at {entry.points}{reason}"

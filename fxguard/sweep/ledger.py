@@ -105,10 +105,13 @@ class Ledger(Known):
         super().__init__(points, runnable, batches, data, batch_sweep)
         self._inferred: list[Inferred] = []
 
-    def add(self, entry: Fact) -> None:
+    def add(self, entry: Fact) -> Fact | None:
+        """Enter what a strategy has yielded. Returns it as it was entered, or None if it adds nothing."""
         match entry:
             case Cover():
-                self._add_cover(entry)
+                return self._add_cover(entry)
+            case Unknown() | Inferred() if not entry.points:
+                return None
             case Unknown():
                 self._unknown.append(entry)
             case Inferred():
@@ -123,10 +126,12 @@ class Ledger(Known):
                 self.needs_real_runs = entry.reason
             case _:
                 raise TypeError(f"a strategy yielded {type(entry).__name__}, which is no entry")
+        return entry
 
-    def _add_cover(self, cover: Cover) -> None:
+    def _add_cover(self, cover: Cover) -> Cover | None:
         """Enter a run. One that was entered before keeps its place, its points and the weaker of its two bases."""
         cover = cover.speaking_for(self.points & cover.points)
+        entered = cover
         self._left -= cover.points
         if cover.inferred:
             self._inferred.append(Inferred(cover.points - self.point_of(cover)))
@@ -135,6 +140,8 @@ class Ledger(Known):
             shapes = cover.shapes or before.shapes
             cover = replace(cover, points=cover.points | before.points, basis=weaker, shapes=shapes)
         self._covers[cover.trace] = self._less_its_excuses(cover)
+        is_known = before and (before.points, before.symptom) == (cover.points, cover.symptom)
+        return None if is_known else entered
 
     def _add_excuse(self, excuse: Excuse) -> None:
         self._excused[excuse.trace] = excuse.points | self._excused.get(excuse.trace, self.points.none)
@@ -151,9 +158,8 @@ class Ledger(Known):
         forgotten = (self.left & self.runnable) - self.undecided - self.failing
         undecided = [*self._unknown, Unknown(forgotten, "no strategy could decide them")]
         ran, failures = self._ran(runner), self._failures()
-        inferred = union_of(entry.points for entry in self._inferred)
+        inferred = union_of(entry.points for entry in self._inferred) - ran - self.left
         inferred |= union_of(failure.points for failure in failures if failure.inferred)
-        inferred -= ran | self.left
         inferred |= union_of(entry.points for entry in self._inferred if entry.despite_runs)
         no_run = Trace(Case(runner.example.size), runner.program.training, real=False)
         return Sweep(

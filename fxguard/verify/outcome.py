@@ -168,7 +168,7 @@ def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
         return emit(model, plan, graphs)
     patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
     install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
-    model.model = patched
+    model.use_instead(patched)
     quiet_trainer.quieten(model)
     return model
 

@@ -7,8 +7,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import fxguard
-from fxguard.callbacks.guard import Guard, RunWouldFail, Task
-from fxguard.engine.prepare import Length
+from fxguard.callbacks.guard import Guard, RunWouldFail
+from fxguard.engine.loop import Loop
 from fxguard.steps.from_options import step_of
 from grids import verdict_line
 from support import Net
@@ -122,7 +122,7 @@ def test_a_guard_stops_a_run_that_fails_at_another_length():
     model = Net(skip)
     step = step_of(model, None, lambda net, batch: net.fc(net(batch).mT).sum())
     with pytest.raises(RunWouldFail, match="multiple of 2"):
-        Guard(device="cpu").protect(model, Task("training", clips(ONE_IS_ODD), step, True, Length()))
+        Guard(device="cpu").protect(Loop(model, clips(ONE_IS_ODD), step, training=True))
 
 
 def test_an_axis_that_the_loader_lacks_is_named_beside_its_own():

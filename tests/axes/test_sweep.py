@@ -10,12 +10,13 @@ from torch import nn
 
 import fxguard
 from fuzz.judge import FRUGAL
+from fxguard.contract.points import Points
 from fxguard.core.clock import Clock, OutOfTime
 from fxguard.core.policy import Policy
 from fxguard.diagnose import rounds
 from fxguard.engine.engine import Engine
 from fxguard.grid import Axis, Grid
-from fxguard.record import symbolic_grid
+from fxguard.record import symbolic
 from fxguard.sizes import SizeSet
 from fxguard.sweep import grid_pattern
 from fxguard.sweep.pattern import Probe
@@ -55,10 +56,10 @@ def test_a_nan_that_no_shape_shows_is_found_at_each_length_that_has_it():
 
 def test_a_wide_grid_takes_one_symbolic_run_for_each_path():
     model = strided_norm().append(nn.Conv1d(4, 4, 5))
-    with mock.patch.object(symbolic_grid, "run_on_fakes", wraps=symbolic_grid.run_on_fakes) as symbolic:
+    with mock.patch.object(symbolic, "run_symbolic", wraps=symbolic.run_symbolic) as proving:
         wide = options(model, batch=256, axes={"length": 20_000}, select=[])
         report = fxguard.check(model, signal(2, 40), dims=SIGNAL, **wide)
-    assert symbolic.call_count == 1 and not report.regions.inferred and not report.regions.undecided
+    assert proving.call_count == 1 and not report.regions.inferred and not report.regions.undecided
     assert verdict_line(report) == "Fails when length is at most 16."
 
 
@@ -215,13 +216,13 @@ def test_a_length_that_divides_by_zero_past_a_failing_layer_leaves_nothing_undec
 def test_a_probe_that_the_clock_stops_keeps_the_earlier_ones():
     grid = Grid((Axis("batch", SizeSet([1]), 1), Axis("length", SizeSet(LENGTHS), 1)))
 
-    def try_point(number):
+    def try_point(case):
         if len(prober.probes) == 2:
             raise OutOfTime
         return Probe(None, 1.0)
 
-    prober = grid_pattern.Prober(grid, try_point, lambda number: 1.0, 100, 0, False, Policy(), Clock(60))
-    assert set(grid_pattern.chart(prober, grid.everything, [SizeSet([1])])) == set(prober.probes)
+    prober = grid_pattern.GridProber(try_point, lambda case: 1.0, 100, 0, False, Policy(), Clock(60))
+    assert set(grid_pattern.chart(prober, Points.all_of(grid), [SizeSet([1])])) == set(prober.probes)
 
 
 def test_a_fault_that_the_last_round_had_no_time_to_see_is_not_called_repaired(monkeypatch):

@@ -55,7 +55,7 @@ def test_an_example_of_one_size_keeps_its_axes():
     assert loaded.example[0].shape == (16, 5, 3) and "(S, B, 3)" in report.scope
 
 
-VIDEO = libraries.Built(nn.Identity(), None, {0: "batch _ frames height width"})
+VIDEO = libraries.LibraryModel(nn.Identity(), None, {0: "batch _ frames height width"})
 
 
 @pytest.mark.parametrize(

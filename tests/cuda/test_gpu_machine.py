@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import fxguard
 from fxguard.core import private
-from fxguard.diagnose.rounds import diagnose
-from fxguard.engine.prepare import prepare
+from fxguard.engine.engine import Engine
+from fxguard.engine.loop import Loop
 from fxguard.verify import versions
 from support import Net, caveats, codes, drained, needs_torch, norm_net
 
@@ -259,7 +259,7 @@ def test_an_edit_may_differ_by_the_order_of_a_gpus_sums(gpu):
     def diagnosed(factor, device):
         torch.manual_seed(0)
         model = Net(lambda m, x: m.fc(x) * factor).to(device)
-        return diagnose(prepare(model, X.to(device), {"batch": 4}), prove_again=False)
+        return Engine({"batch": 4}).diagnose(Loop(model, X.to(device)))
 
     def difference(factor, device):
         return versions.difference(list(versions.record(diagnosed(1.0, device))), diagnosed(factor, device))

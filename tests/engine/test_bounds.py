@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fxguard
+from fxguard.contract.records import Case
 from fxguard.core import clock, private
 from fxguard.sweep.runner import Runner
 from support import Net, Spy, drained
@@ -63,12 +64,12 @@ def test_more_faults_side_by_side_take_no_more_runs():
 def test_the_memory_of_a_run_follows_from_its_shapes(monkeypatch, steer):
     runners = set()
     estimate = Runner.bytes_at
-    monkeypatch.setattr(Runner, "bytes_at", lambda runner, size: runners.add(runner) or estimate(runner, size))
+    monkeypatch.setattr(Runner, "bytes_at", lambda runner, case: runners.add(runner) or estimate(runner, case))
     model, log = logged(lambda m, x: (m.fc(x)[:, None, :1] * steer(x) * x[:, :1].expand(-1, 64)).sum((1, 2)))
     fxguard.check(model, X, batch=10**5, mode="eval", device="cpu")
     (runner,) = runners
     table = 10_000**2 * 64 * 4
-    assert table <= estimate(runner, 10_000) <= 1.1 * table
+    assert table <= estimate(runner, Case(10_000)) <= 1.1 * table
     assert max(filter(None, drained(log))) ** 2 * 64 * 4 <= 2**28
 
 

@@ -116,7 +116,7 @@ PARTS = {
     "recorder, as it starts": (private, "watching_functions"),
     "profiler": (recorder, "extension_name"),
     "locator": (locate.Locator, "place"),
-    "symbolic invoker": (symbolic.Invoker, "as_in_real_run"),
+    "symbolic invoker": (symbolic.Invoker, "_once_for_each_signature"),
     "fake tensors": (private.Fakes, "like"),
     "copier": (copier.Copier, "_module"),
     "backward": (step, "cotangent"),

@@ -56,5 +56,5 @@ def test_the_fuzzer_fails_an_engine_that_trusts_shapes_alone(monkeypatch):
     monkeypatch.setattr(judge, "candidates", candidates)
     verdict = judge_sizes(1)
     assert verdict.wrong and verdict.grade == "exact", str(verdict)
-    monkeypatch.setattr(shapes, "examine_values", lambda ledger, symbolic: [])
+    monkeypatch.setattr(shapes, "examine_values", lambda runner, known, size_class: [])
     assert judge_sizes(1).grade == "wrong"

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +19,7 @@ from torch.utils.data import (
 )
 
 import fxguard
-from fxguard.engine.engine import Engine
+from fxguard.inputs.loader import child
 from support import Net, caveats, norm_net
 
 LOSS = nn.CrossEntropyLoss(ignore_index=255)
@@ -216,11 +215,11 @@ def test_a_collate_function_and_a_transform_are_left_as_they_were():
 
 
 def test_reading_is_bounded_and_shows_progress(monkeypatch):
-    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, read_samples=250))
+    monkeypatch.setattr(child, "_TOLD_EVERY", 0)
     lines, logger = [], logging.getLogger("fxguard.progress")
     monkeypatch.setattr(logger, "debug", lambda text, *values, **_: lines.append(text % values))
-    report = check(nn.Linear(4, 2), DataLoader(torch.randn(5000, 4), 8))
-    assert "Read 250 of the loader's 5,000 samples" in report.scope and "read 201 of 250 samples" in lines
+    report = check(nn.Linear(4, 2), DataLoader(torch.randn(5000, 4), 8), read="4000KiB")
+    assert "Read 250 of the loader's 5,000 samples" in report.scope and "read 200 of 5000 samples" in lines
 
 
 class Stream(IterableDataset):
@@ -278,11 +277,10 @@ def test_the_sizes_are_those_that_the_loader_yields_and_it_is_left_as_it_was(nam
     torch.testing.assert_close(epochs(loader), untouched, rtol=0, atol=0)
 
 
-def test_an_endless_stream_may_end_in_any_size(monkeypatch):
-    monkeypatch.setattr(Engine, "policy", replace(Engine.policy, read_samples=100))
-    report = check(nn.Linear(4, 2), DataLoader(Stream(None), 8))
+def test_an_endless_stream_may_end_in_any_size():
+    report = check(nn.Linear(4, 2), DataLoader(Stream(None), 8), read="1600KiB")
     assert list(report.checked) == list(range(1, 9)) and "not read to its end" in caveats(report)[0]
-    assert "the stream's first 104 samples" in report.scope
+    assert "the loader's first 104 samples" in report.scope
 
 
 def test_a_one_shot_sampler_is_refused_and_not_used_up():

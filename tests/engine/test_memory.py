@@ -8,6 +8,8 @@ from torch import nn
 
 import fxguard
 from fxguard.core.policy import GIB, MIB, Policy
+from fxguard.engine.engine import Engine
+from fxguard.engine.loop import Loop
 from fxguard.isolate.sandbox import isolated
 from fxguard.verify import memory
 
@@ -48,7 +50,7 @@ def test_the_size_that_is_named_fits_and_the_next_does_not(model, shape, optimiz
     example = torch.randn(2, *shape)
     estimate = fxguard.check(model, example, batch=[2], memory="2MiB", optimizer=optimizer).memory
     with isolated():
-        program = fxguard.diagnose.job.prepare(model, example, {"device": "cpu"}).program(bool(optimizer))
+        program = Engine({"device": "cpu", "batch": 2}).diagnose(Loop(model, example)).job.program(bool(optimizer))
         fits, spills = (memory.measure(program, estimate.largest_batch + n, optimizer, fake=False).peak for n in (0, 1))
     assert fits <= 2 * MIB < spills and estimate.peak == pytest.approx(fits, rel=0.01)
 

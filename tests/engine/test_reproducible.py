@@ -12,8 +12,8 @@ import fxguard
 from fxguard.contract.cover import Basis
 from fxguard.core.clock import Clock
 from fxguard.core.policy import Policy
-from fxguard.diagnose.rounds import diagnose
-from fxguard.engine.prepare import prepare
+from fxguard.engine.engine import Engine
+from fxguard.engine.loop import Loop
 from fxguard.isolate.sandbox import isolated
 from fxguard.rules import Rule
 from fxguard.sweep.kernels.lone_kernel import LoneKernel
@@ -125,9 +125,9 @@ def test_a_later_round_leaves_an_earlier_one_as_it_was():
 
     options = {"batch": 10_000, "mode": "train", "rules": [Watcher]}
     with isolated():
-        job = prepare(Net(ghost, net=norm_net()), X, options)
-        job = dataclasses.replace(job, policy=Policy(probe_cost=200, kept_calls=2000))
-        first, second = (round_.sweeps[0].covers for round_ in diagnose(job, prove_again=True).rounds)
+        engine = Engine(options, Policy(probe_cost=200, kept_calls=2000))
+        diagnosis = engine.diagnose(Loop(Net(ghost, net=norm_net()), X))
+        first, second = (round_.sweeps[0].covers for round_ in diagnosis.rounds)
     assert [snapshot(first), snapshot(second)] == seen and any(cover.basis is Basis.INFERRED for cover in first)
     assert {cover.trace for cover in first} & {cover.trace for cover in second}, "no run was used again"
     assert all(call.run is cover for cover in itertools.chain(first, second) for call in cover.calls)

@@ -10,6 +10,7 @@ from torch import nn
 from torch._subclasses import FakeTensor
 
 import fxguard
+from fxguard.core.shortcuts import Declined
 from fxguard.record import symbolic
 from fxguard.sweep import runner
 from support import EXAMPLE, Net
@@ -25,8 +26,8 @@ def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
     def shapes(trace):
         return [[[getattr(n, "formula", n) for n in v.shape] for v in (*c.inputs, *c.outputs)] for c in trace.calls]
 
-    def compared(program, real, sizes, prove=runner.proof_by_rows):
-        proofs.append((prove(program, real, sizes), symbolic.run_symbolic(program, real.size, sizes)))
+    def compared(program, real, among, prove=runner.proof_by_rows):
+        proofs.append((prove(program, real, among), symbolic.run_symbolic(program, real.case, among, [real], None)))
         return proofs[-1][0]
 
     proofs = []
@@ -34,7 +35,7 @@ def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(16, 4))
     assert check(model, torch.randn(4, 3, 4, 4)).ok
     [(ours, torchs)] = proofs
-    assert shapes(ours) == shapes(torchs) and ours.valid_for.last == 100_000
+    assert shapes(ours.trace) == shapes(torchs.trace) and ours.points == torchs.points
 
 
 @pytest.mark.parametrize(
@@ -54,11 +55,12 @@ def test_it_gives_what_a_symbolic_run_gives(monkeypatch):
 def test_no_other_model_is_taken_for_one(body, monkeypatch):
     def noted(*args, prove=runner.proof_by_rows):
         proofs.append(prove(*args))
+        return proofs[-1]
 
     proofs = []
     monkeypatch.setattr(runner, "proof_by_rows", noted)
     fxguard.check(Net(body, offset=torch.ones(4)), EXAMPLE, batch=5, mode="train", device="cpu")
-    assert proofs and not any(proofs)
+    assert proofs and all(isinstance(proof, Declined) for proof in proofs)
 
 
 def test_torchs_compiler_is_not_imported_for_it():

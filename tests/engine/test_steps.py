@@ -257,3 +257,9 @@ def test_a_second_loss_may_not_be_nan():
         nn.Linear(4, 2), torch.randn(4, 4), step=lambda m, x: (m(x).sum(), m(x).std(0).sum()), batch=3
     )
     assert list(report.failing) == [1]
+
+
+def test_a_step_that_calls_the_model_by_its_own_name_keeps_its_repair():
+    model = norm_net()
+    _, report = fxguard.transform(model, torch.randn(4, 4), step=lambda _, x: model(x).square().mean(), batch=4)
+    assert report.ok and [finding.fixed for finding in report.findings] == [True]

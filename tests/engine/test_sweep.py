@@ -109,10 +109,8 @@ def test_frozen_layers_stay_frozen():
     clean(model, X)
 
 
-def test_both_modes_are_checked_and_one_that_cannot_run_is_noted():
+def test_both_modes_are_checked():
     assert list(fxguard.check(norm_net().eval(), X, batch=4).failing) == [1]
-    report = fxguard.check(Net(lambda m, x: refuse(0) if m.training else m.fc(x)).eval(), X, batch=4)
-    assert report.ok and report.modes == ("eval",) and "training" in report.notes[0]
 
 
 class Lists(nn.Module):

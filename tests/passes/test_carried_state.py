@@ -261,7 +261,7 @@ def test_counters_and_kept_results_are_no_fault():
 
 
 def test_running_statistics_cost_no_sequence(monkeypatch):
-    monkeypatch.delattr(sequences, "survey")
+    monkeypatch.delattr(sequences, "classify_state")
     normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
     clean(nn.Sequential(normed, nn.BatchNorm1d(4, momentum=None)), EXAMPLE, batch=range(2, 9))
 

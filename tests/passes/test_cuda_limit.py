@@ -44,7 +44,7 @@ OPS = {
     "fractional-pool": (1, lambda m, x: F.fractional_max_pool2d(image(m, x).repeat(1, 1, 2, 2), 2, 2)),
     "eigvalsh": (1, lambda m, x: torch.linalg.eigvalsh(m.fc(x).view(-1, 2, 2))),
     "grid-sample": (1, lambda m, x: F.grid_sample(image(m, x), image(m, x).tanh(), align_corners=True)),
-    "cdist-backward": (1, lambda m, x: torch.cdist(x, m.fc.weight, p=1)),
+    "cdist-backward-distances": (4, lambda m, x: torch.cdist(x, m.fc.weight, p=1)),
 }
 
 

@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 import fxguard
+from fxguard.engine.engine import Engine
+from fxguard.engine.loop import Loop
+from fxguard.isolate.sandbox import isolated
 from fxguard.passes.squeeze import edits
 from support import Net, clean, hold
 
@@ -76,3 +79,40 @@ def on_three_lines(m, x):
 )
 def test_squeezes_in_a_row_are_all_repaired(body, right):
     hold(Net(body), X, "FXG201", [1], right=right)
+
+
+class Stage(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze().softmax(1)
+
+
+def rounds_and_findings(model):
+    with isolated():
+        diagnosis = Engine({"batch": 4, "mode": "eval"}).diagnose(Loop(model, torch.randn(4, 4)))
+    return len(diagnosis.rounds), [(claim.fault.site.module, claim.fault.location.line) for claim in diagnosis.claims]
+
+
+def test_a_chain_of_squeezes_that_hide_each_other_takes_one_round_to_find():
+    rounds, found = rounds_and_findings(nn.Sequential(*(Stage(4, 4) for _ in range(6))))
+    assert rounds == 2 and [module for module, _ in found] == list("012345")
+
+
+def test_so_does_a_chain_on_lines_of_their_own():
+    def body(m, x):
+        x = m.fc(x).squeeze().softmax(1)
+        x = m.fc(x).squeeze().relu().flatten(1)
+        return m.fc(x).squeeze().sum(1)
+
+    rounds, found = rounds_and_findings(Net(body))
+    assert rounds == 2 and len(set(found)) == 3
+
+
+def test_a_harmless_squeeze_behind_a_harmful_one_is_left_alone():
+    def body(m, x):
+        x = m.fc(x).squeeze().softmax(1)
+        x = m.fc(x).squeeze()
+        x = x[None] if x.dim() == 1 else x
+        return m.fc(x).squeeze().softmax(1)
+
+    first = body.__code__.co_firstlineno
+    assert [line - first for _, line in rounds_and_findings(Net(body))[1]] == [1, 4]

@@ -59,7 +59,7 @@ def test_a_helper_in_another_module_that_sees_no_tensor_is_followed(call):
 
 def test_a_modules_own_name_is_kept_and_the_rest_are_taken_back():
     namespace = {"len": max}
-    with pytest.raises(KeyError), builtin_overrides.shadowed_builtins([namespace, namespace]):
+    with pytest.raises(KeyError), builtin_overrides.overridden_builtins([namespace, namespace]):
         assert namespace["len"] is max and namespace["isinstance"](1, int)
         raise KeyError
     assert namespace == {"len": max}
