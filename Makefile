@@ -20,7 +20,7 @@ test: $(VENV)/.ready
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not libraries and not packaging and not zoo_on_gpu"
 
 test-slow: $(VENV)/.ready
-	$(BIN)/pytest -m "slow and not libraries"
+	$(BIN)/pytest -n $(WORKERS) -m "slow and not libraries and not zoo_on_gpu" $(SLOW_OPTIONS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

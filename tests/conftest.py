@@ -1,5 +1,6 @@
 import gc
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -10,10 +11,32 @@ from fxguard.cli import importing
 from fxguard.core.policy import Policy
 from fxguard.engine.engine import Engine
 
+QUICK_CASE_EVERY = 5
+QUICK = Policy(
+    spot_sizes=(2, 3),
+    largest_size_cost=100,
+    optional_bytes=2**22,
+    probe_cost=2000,
+    every_size_cost=4000,
+    kernel_probe_cost=500,
+    kernel_every_size_cost=2500,
+    kernel_optional_bytes=2**22,
+    sequence_every_size_cost=10_000,
+    nearby_batch_sizes=4,
+    nearby_every_size_cost=0,
+)
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def few_optional_runs(request, monkeypatch):
+    """Most tests are about something other than the runs that only confirm a proof or a pattern, and make few."""
+    if not request.node.get_closest_marker("default_policy"):
+        monkeypatch.setattr(Engine, "policy", QUICK)
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +80,14 @@ def pytest_collectstart():
     torch.manual_seed(0)  # for the tensors that a test module draws when it is imported
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
+    cases = Counter()
     for item in items:
+        if item.get_closest_marker("many_cases") and not item.get_closest_marker("cuda"):
+            if cases[item.function] % QUICK_CASE_EVERY:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
@@ -68,3 +97,4 @@ def pytest_collection_finish():
     import torch._dynamo  # noqa: F401  # the largest of torch's late imports
 
     gc.freeze()
+    gc.set_threshold(20_000)  # a check makes many small objects, and few cycles

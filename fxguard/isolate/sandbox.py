@@ -87,6 +87,13 @@ def current_copier() -> Copier:
     return _copiers[-1]
 
 
+def own_optimizers() -> list[torch.optim.Optimizer]:
+    """Return the running copy's optimizers, which it may change as it likes."""
+    copier = current_copier()
+    originals = [each for each in copier.originals() if issubclass(type(each), torch.optim.Optimizer)]
+    return [own for original in originals if (own := copier.copy(original)) is not original]
+
+
 def _eagerly() -> contextlib.AbstractContextManager[Any]:
     """A compiled submodule would hide its calls and its writes, and its kernels cannot take fake tensors."""
     return torch.compiler.set_stance("force_eager") if private.may_have_compiled() else contextlib.nullcontext()

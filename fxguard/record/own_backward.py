@@ -7,7 +7,6 @@ usual. The backward itself is run for real on each path, as for any other step.
 
 from __future__ import annotations
 
-import torch
 from torch import nn
 
 from ..contract.records import Call, Role, Trace, Value
@@ -34,11 +33,9 @@ def stand_in_for_backward(call: Call, original: nn.Module, copy: nn.Module, fake
 
 def _empty_the_optimizers() -> None:
     """Take the weights out of this run's optimizers. Adam reads its count of steps, which a fake tensor lacks."""
-    copier = sandbox.current_copier()
-    for original in copier.originals():
-        if issubclass(type(original), torch.optim.Optimizer) and (own := copier.copy(original)) is not original:
-            for group in own.param_groups:
-                group["params"] = []
+    for optimizer in sandbox.own_optimizers():
+        for group in optimizer.param_groups:
+            group["params"] = []
 
 
 def calls_on_weights_alone(trace: Trace) -> set[Call]:

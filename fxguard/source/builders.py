@@ -21,6 +21,7 @@ from ..contract.syntax import Expression, callee_name, dotted_name
 from ..contract.written import arms
 from ..core.code import is_users_file
 from ..core.location import Location
+from ..core.models import ModelGroup
 from ..emit.names import original_class
 
 _MOST_STEPS = 16  # helpers may call each other in a circle
@@ -52,6 +53,9 @@ def find(model: nn.Module, path: str, origin: Location | None, in_project: bool 
             return None
         steps.append(_Step(name, child))
     found, start = None, _model_at(origin)
+    if isinstance(model, ModelGroup) and len(steps) > 1:
+        steps = steps[1:]
+        start = _member(start, steps[0].name) if start else None
     for depth in range(-1, len(steps) - 1):  # the model as a whole, and then the class of each module on the way
         search = _BuilderSearch(original_class(steps[depth].module) if depth >= 0 else nn.Module, in_project)
         if depth >= 0:
@@ -75,6 +79,18 @@ def _model_at(origin: Location | None) -> Expression | None:
     else:
         found = [node.value for node in file.tree.body if isinstance(node, ast.Assign) and node.lineno == origin.line]
     return Expression(file, found[0]) if len(found) == 1 else None
+
+
+def _member(group: Expression, name: str) -> Expression | None:
+    """Return one model's expression from the dict, list or tuple in which several are written out."""
+    file, node = (_unwrapped(group) if isinstance(group.node, ast.Name) else None) or group
+    members: dict[str, ast.expr] = {}
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        members = {str(key.value): value for key, value in pairs if isinstance(key, ast.Constant)}
+    elif isinstance(node, (ast.List, ast.Tuple)) and not any(isinstance(item, ast.Starred) for item in node.elts):
+        members = {str(position): item for position, item in enumerate(node.elts)}
+    return Expression(file, members[name]) if name in members else None
 
 
 class _BuilderSearch:

@@ -17,6 +17,7 @@ from ..core.tree import Inputs
 from ..emit.emit import Graphs, emit
 from ..emit.patch import install
 from ..errors import describe
+from ..isolate import sandbox
 from ..isolate.copier import Copier
 from ..record.program import Program, own_copy, with_own_objects
 from ..record.step import Watcher, lead_up, take_step
@@ -97,6 +98,8 @@ def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) ->
             leaves = {f"input {i}": t.requires_grad_() for i, t in enumerate(floats)}
             inputs = tree.map_tensors(torch.clone, inputs)
         model = _repaired(model, plan, emitted, check.graphs)
+        for optimizer in sandbox.own_optimizers():
+            optimizer.register_step_pre_hook(_take_no_update)
         output, error = _take_steps(model, map(own_copy, earlier), inputs, case, contexts, Watcher())
         if error:
             return Outcome(error=error)
@@ -108,6 +111,16 @@ def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) ->
         return Outcome(tree.map_tensors(_comparable, parts))
 
     return program.execute(case, step, check.inputs, is_original=not plan)
+
+
+def _take_no_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Set an optimizer's rates to zero as it steps.
+
+    Adam turns the rounding of a gradient that should be zero into a whole update, so two right runs would drift apart.
+    """
+    for group in optimizer.param_groups:
+        if group.get("lr") is not None:
+            group["lr"] = 0 * group["lr"]
 
 
 def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, contexts: Plan) -> Outcome:

@@ -25,6 +25,7 @@ def pyramid():
     return transformed(nn.Sequential(*layers))
 
 
+@pytest.mark.slow
 def test_every_layer_that_fails_anywhere_is_repaired(pyramid):
     _, report = pyramid
     assert {module for finding in report.findings for module in finding.modules} == {"1", "3", "5"}
@@ -73,6 +74,7 @@ def tidied():
     return model, transformed(model, columns, ("batch length", "batch _"))[0]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shape", [(1, 1), (3, 1), (1, 4), (3, 4)])
 def test_one_squeeze_of_tensors_that_look_alike_tells_them_apart(tidied, shape):
     model, patched = tidied
@@ -95,6 +97,7 @@ def test_cross_is_repaired_at_a_length_of_three():
     same(step(patched, (x,))[0], [torch.linalg.cross(x[:, :3].mT, x[:, 1:].mT)])
 
 
+@pytest.mark.slow
 def test_a_limit_of_cuda_is_on_the_product_of_the_axes():
     def windows(net, x):
         rows = x.mT.reshape(-1, 1, 2, 2)

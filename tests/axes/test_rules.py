@@ -33,6 +33,7 @@ FAULTS = {
 }  # fmt: skip
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_explained(name):
     body, code, lengths, edit = FAULTS[name]

@@ -42,6 +42,7 @@ def test_a_bad_axis_is_named(shape, axes, words):
         read(shape, *axes)
 
 
+@pytest.mark.slow
 def test_the_command_sweeps_an_axis():
     result = CliRunner().invoke(main, "check torch.nn:MaxPool2d -a 4 -i Bx3xSxS --axis S=2-20 -b 3 --mode eval")
     assert result.exit_code == 1 and "Fails when S is at most 3." in result.stdout

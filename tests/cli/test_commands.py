@@ -61,6 +61,7 @@ def test_report_repairs_saves_and_keeps_prints_out_of_standard_output(tmp_path):
     assert torch.load(tmp_path / "patched.pt", weights_only=False)(torch.ones(1, 6)).shape == (1, 3)
 
 
+@pytest.mark.slow
 def test_will_my_run_survive(tmp_path):
     status, out, _ = fxguard(
         "check zoo:dcn --dataset-size 50037 --batch 128 --mode eval -o a.html -o a.sarif", PYTHONIOENCODING="cp437"
@@ -71,11 +72,13 @@ def test_will_my_run_survive(tmp_path):
     ).read_text()
 
 
+@pytest.mark.slow
 def test_undecided_has_its_own_status():
     status, out, _ = fxguard("check my_nets.py:Awkward -a dies -i 4 -b 6-99 --time-limit 0")
     assert status == 3 and "Undecided" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"),
     [("dies", "kills the interpreter (exit status 9) at batch 5"), ("hangs", "hangs (no result after 3 s) at batch 5")],
@@ -85,6 +88,7 @@ def test_a_model_that_hangs_or_dies_is_reported_with_the_size(how, words, tmp_pa
     assert status == 1 and words in out and len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
 def test_ctrl_c_leaves_no_file(tmp_path):
     line = ["report", "my_nets.py:Awkward", "-a", "hangs", "-i", "4", "-b", "8", "--save", "p.pt", "-o", "r.json"]
@@ -179,6 +183,7 @@ def step(model, batch): return model(batch).std(0).sum()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "code", "line"),
     [

@@ -37,6 +37,7 @@ def used(project):
     return project
 
 
+@pytest.mark.slow
 def test_what_a_file_writes_as_it_is_imported_is_there_for_its_model_alone(used):
     projects.write("net.py", NET)
     before = contents_of(used)
@@ -46,6 +47,7 @@ def test_what_a_file_writes_as_it_is_imported_is_there_for_its_model_alone(used)
     assert {name: content for name, content in after.items() if "torchinductor" not in name} == before
 
 
+@pytest.mark.slow
 @needs_landlock
 def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used):
     writes = """
@@ -67,6 +69,7 @@ def test_the_kernel_refuses_the_writes_of_child_processes_and_compiled_code(used
     assert contents_of(used) == before
 
 
+@pytest.mark.slow
 def test_a_library_that_one_model_has_patched_is_whole_for_the_next(project):
     patch = "import statistics\nstatistics.mean = lambda values: 0\n"
     projects.write("first.py", f"{patch}Net = nn.Identity()")

@@ -199,6 +199,7 @@ def test_a_model_file_finds_its_neighbours(model, statement, layers):
     assert type(load(f"{model}:build").model).__name__ == "Layer"
 
 
+@pytest.mark.slow
 def test_what_save_writes_loads_in_another_process():
     write("some-nets/layers.py", LAYER)
     text = "from layers import Layer\nclass Net(nn.Sequential):\n    pass\n"

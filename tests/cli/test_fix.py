@@ -27,6 +27,7 @@ def fix(asked=None):
     return report, edits
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -163,6 +164,7 @@ def test_instances_of_other_ranks_share_an_edit_from_the_end():
     assert fix()[0].ok and "x.squeeze(-1)" in path.read_text()
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_a_working_result_is_declined_and_the_others_are_made():
     path = forward(
         "a = self.fc(x).squeeze()",
@@ -227,6 +229,7 @@ def test_a_reports_diff_is_refused_once_the_line_has_changed():
         report.diff()
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_reports_diff_and_then_writes_it():
     path = forward("return self.fc(x).squeeze()", name="nets/net.py")
     old = path.read_bytes().replace(b"\n", b"\r\n").rstrip()

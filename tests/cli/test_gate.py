@@ -57,6 +57,7 @@ def validated(text):
     return json.loads(text)["runs"][0]
 
 
+@pytest.mark.slow
 def test_one_worker_checks_every_model_and_each_has_its_own_modules():
     for folder, axis in (("a", ""), ("b", "1")):
         write(f"{folder}/nets.py", MODELS)
@@ -77,6 +78,7 @@ def test_one_worker_checks_every_model_and_each_has_its_own_modules():
     assert all(model in Path(name).read_text("utf-8") for model in models for name in ("all.md", "all.html"))
 
 
+@pytest.mark.slow
 def test_no_model_stops_the_rest_or_leaves_them_anything():
     write("nets.py", MODELS)
     write("layers.py", HEAD.format(""))

@@ -50,6 +50,7 @@ def test_a_shard_that_is_missing_and_an_index_that_is_damaged_are_named():
         weights.load(norm_net(), "out")
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_checkpoint_says_what_to_name():
     Path("out").mkdir()
     result = CliRunner().invoke(main, ["check", "zoo:lenet", "--weights", "out"])

@@ -61,6 +61,7 @@ def outcomes(root, seed):
     return found, walk(root)
 
 
+@pytest.mark.slow
 def test_random_calls_give_what_they_really_would(tmp_path):
     for seed in range(40, 80):
         real, kept = planted(tmp_path / f"real{seed}"), planted(tmp_path / f"kept{seed}")

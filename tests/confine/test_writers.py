@@ -129,6 +129,7 @@ WRITERS = [
 ]  # fmt: skip
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("write", WRITERS)
 def test_a_step_reads_back_what_it_writes_and_the_file_stays(write, tmp_path):
     (path := tmp_path / "best.pt").write_bytes(b"last week")
@@ -195,6 +196,7 @@ def test_a_file_that_is_open_already_gets_only_the_users_writes(name, tmp_path):
     assert written(True) == written(False)
 
 
+@pytest.mark.slow
 def test_a_file_that_was_open_when_the_job_froze_the_collector_gets_only_the_users_writes(tmp_path):
     with open(tmp_path / "rows", "w") as file:
         gc.freeze()  # as jobs do before they fork a loader's workers

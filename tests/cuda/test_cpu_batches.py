@@ -50,6 +50,7 @@ FAIL_AT_THE_EXAMPLES_SIZE = {
 }  # fmt: skip
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", FAIL_AT_THE_EXAMPLES_SIZE)
 def test_a_fault_at_the_examples_size_is_no_device_mismatch(gpu, name):
     build, example, options, failing = FAIL_AT_THE_EXAMPLES_SIZE[name]
@@ -63,6 +64,7 @@ def test_the_batch_that_crashed_is_compared_on_the_gpu_too(gpu):
     assert report.ok and not caveats(report) and {entry.device for entry in report.parity} == {"cpu", "cuda:0"}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(4))
 def test_labels_that_start_at_one(gpu, seed):
     labels = torch.randint(1, 3, (70,), generator=torch.Generator().manual_seed(seed))
@@ -87,6 +89,7 @@ WITH_LENGTHS = {
 }  # fmt: skip
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", WITH_LENGTHS)
 def test_lengths_stay_on_the_cpu_while_labels_move(gpu, name):
     body, columns = WITH_LENGTHS[name]

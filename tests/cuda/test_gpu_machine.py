@@ -83,6 +83,7 @@ class Recurrent(nn.Module):
         return self.norm(self.rnn(packed)[1][0])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("on_gpu", [True, False])
 @pytest.mark.parametrize("packed", [True, False])
 def test_lengths_stay_on_the_cpu(gpu, on_gpu, packed):
@@ -140,6 +141,7 @@ ASSERTS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ASSERTS)
 def test_a_kernel_that_would_assert_is_never_launched(gpu, name):
     body, failing = ASSERTS[name]
@@ -223,6 +225,7 @@ def precision(setting):
         yield
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("setting", "for_linear", "for_convolution"),
     [

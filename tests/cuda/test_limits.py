@@ -85,6 +85,7 @@ def test_each_limit_is_where_the_table_says(shape):
     check_edge(shape, "cuda")
 
 
+@pytest.mark.many_cases
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize("shape", FIRST_SHAPES)
 def test_each_limit_is_found_and_repaired(shape, gpu, request, monkeypatch):

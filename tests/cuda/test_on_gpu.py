@@ -76,13 +76,16 @@ def test_the_backend_under_inductor():
         same(step(compiled, (x[:size],)), step(patched, (x[:size],)))
 
 
+@pytest.mark.many_cases
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
     ("name", "size"), [("point_cloud", 1), ("dcn", 117), ("window_attention", 64), ("faster_rcnn", 1)]
 )
 def test_no_repair_waits_for_the_gpu(name, size):
     entry = models_zoo.load(name)
-    patched, _ = fxguard.transform(entry.model.cuda(), on_gpu(entry.example), batch=[size], **entry.options)
+    patched, _ = fxguard.transform(
+        entry.model.cuda(), on_gpu(entry.example), batch=[size], mode="train", **entry.options
+    )
     inputs = on_gpu(rows(entry.example, size))
     assert not fails(patched, inputs)
     torch.cuda.set_sync_debug_mode("error")

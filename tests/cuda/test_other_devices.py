@@ -47,6 +47,7 @@ STEPS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", STEPS)
 def test_a_steps_own_moves_are_not_blamed(device, name):
     loader = DataLoader(TensorDataset(X, LABELS), 4)

@@ -33,6 +33,7 @@ def train(model, call, sizes):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [pytest.param((1, 4, 1), None, marks=pytest.mark.slow), ((4, *[1] * 10, 3, 5, 6, 7, 8, 9, 10, 11, 1), FAST)],
@@ -48,6 +49,7 @@ def test_the_backend_trains_at_batch_one_as_transform_does(sizes, options):
     assert report.findings[0].location.file == __file__
 
 
+@pytest.mark.slow
 def test_it_works_without_importing_fxguard_and_leaves_others_alone():
     code = """if True:
         import torch
@@ -90,6 +92,7 @@ def test_mode_and_options_reach_the_next_backend():
         torch.compile(nn.ReLU(), backend="fxguard", mode="nonsense")(X)
 
 
+@pytest.mark.slow
 def test_a_size_limit_is_repaired_once_a_batch_crosses_it():
     model = Net(lambda m, x: F.pad(m.fc(x)[:, None], (1, 1), "reflect"))
     options = {**FAST, "target": "cuda", "settings": {"cuda-limit.limits": {"reflect-1d": 6}}}
@@ -116,6 +119,7 @@ def test_a_stock_module_inside_ddp_is_compiled_for_this_backend_alone():
     assert codes(fxguard.backend_report()) == ["FXG101"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "sizes", "backend"),
     [

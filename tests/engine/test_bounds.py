@@ -30,6 +30,7 @@ class Squeezing(nn.Linear):
         return super().forward(x).squeeze().softmax(1)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("call", [fxguard.check, fxguard.transform])
 @pytest.mark.parametrize(
     "body", [lambda m, x: m.chain(x), lambda m, x: m.chain(x * steer_by_data(x))], ids=["faults", "and data"]

@@ -136,6 +136,7 @@ def test_only_the_named_one_of_two_calls_on_a_line_is_redirected():
     assert [c.co_firstlineno for c in nested_code(code)] == [twice.__code__.co_firstlineno]
 
 
+@pytest.mark.slow
 def test_a_large_function_keeps_its_lines_and_can_be_profiled():
     tests = "".join(f"    if x == {n}:\n        x = [{', '.join(['x.real'] * 40)}]\n" for n in range(10, 310))
     scope = {"spy": spy}

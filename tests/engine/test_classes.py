@@ -68,6 +68,7 @@ class Closed(Base, metaclass=Sealed):
     pass
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("cls", [Abstract, Typed, Declared, Mixed, Slotted, Closed])
 def test_a_class_with_other_bases_becomes_a_graph_module(cls):
     patched = patch(cls(), X)

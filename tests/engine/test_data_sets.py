@@ -65,6 +65,7 @@ STORES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("store", STORES)
 def test_a_sample_that_is_changed_in_place_is_read_once_and_stays(store, either_way, tmp_path):
     rows = STORES[store](tmp_path)

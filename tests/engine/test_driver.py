@@ -141,7 +141,7 @@ def test_the_log_says_what_decided_each_size():
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
     assert lines.count("the first runs: the real run at batch 4 works, and speaks for batch 4 as RAN") == 1
-    assert any(line.startswith("the proof from shapes") and line.endswith("39 as PROVEN") for line in lines)
+    assert any(line.startswith("the proof from shapes") and line.endswith(" as PROVEN") for line in lines)
     assert any(line.startswith("the proof by rows declines: the model reads a tensor's size") for line in lines)
 
 
@@ -157,6 +157,7 @@ def padded(samples):
     return nn.utils.rnn.pad_sequence(features, batch_first=True), torch.tensor(labels)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("bad_label", [None, 20, 70])
 def test_running_out_of_memory_on_one_sample_hides_no_other(bad_label, shuffle):

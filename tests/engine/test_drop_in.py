@@ -97,6 +97,7 @@ def test_copies_are_repaired_and_independent(model, copier, inplace):
     assert (clone.net[1].num_batches_tracked, model.net[1].num_batches_tracked) == (1, 0)
 
 
+@pytest.mark.slow
 def test_it_loads_in_a_new_process(tmp_path):
     entry = models_zoo.load("pspnet")
     patched = patch(entry.model, entry.example)

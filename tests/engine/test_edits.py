@@ -36,6 +36,7 @@ def build():
     return model
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("edited", ["patched", "original"])
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_stays_with_its_model(name, edited):

@@ -53,6 +53,7 @@ RULES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", RULES)
 def test_a_broken_rule_is_named_and_the_others_still_speak(name):
     find, words = RULES[name]
@@ -116,7 +117,7 @@ PARTS = {
     "recorder, as it starts": (private, "watching_functions"),
     "profiler": (recorder, "extension_name"),
     "locator": (locate.Locator, "place"),
-    "symbolic invoker": (symbolic.Invoker, "_once_for_each_signature"),
+    "symbolic invoker": (symbolic.Invoker, "__call__"),
     "fake tensors": (private.Fakes, "like"),
     "copier": (copier.Copier, "_module"),
     "backward": (step, "cotangent"),

@@ -21,11 +21,13 @@ class Shares(Block):
         return self.fc(x) + F.binary_cross_entropy(share, share)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(20))
 def test_a_random_model_is_repaired_to_what_it_means(seed):
     judge_repairs(seed)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(14))
 def test_a_random_model_is_judged_as_running_every_size_would(seed):
     verdict = judge_sizes(seed)
@@ -33,6 +35,7 @@ def test_a_random_model_is_judged_as_running_every_size_would(seed):
     assert len(verdict.report.ran) < 75
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_model_is_judged_over_two_axes_as_running_every_point_would(seed):
     verdict = judge_grid(seed)

@@ -59,6 +59,7 @@ def test_the_node_is_what_runs(build, monkeypatch):
     assert calls == [node.target]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["pspnet", "dcn", "face_normals", "pooled_classifier", "language_model", "video_scan"])
 def test_the_zoos_repairs_are_nodes(name):
     entry = models_zoo.load(name)
@@ -352,6 +353,7 @@ class Many(nn.Module):
         return torch.cross(y, x[:, :3]), F.softmax(y, 1)
 
 
+@pytest.mark.slow
 def test_each_pass_changes_its_own_node_and_keeps_all_meta():
     graph_module = fx.symbolic_trace(Many())
     graph_module.meta["mine"] = 1

@@ -61,6 +61,7 @@ def by_a_method(model):
     return recorder.__call__, recorder.seen
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "make", [by_a_global, by_id, by_a_partial, by_a_table_and_the_parent, by_an_object, by_a_method]
 )

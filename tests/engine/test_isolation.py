@@ -78,6 +78,7 @@ STATES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", STATES)
 def test_state_of_any_type_is_isolated(name):
     make, draw = STATES[name]
@@ -126,6 +127,7 @@ class Logged(torch.autograd.Function):
         return grad
 
 
+@pytest.mark.slow
 def test_globals_class_attributes_and_defaults_are_isolated():
     teacher = TEACHER
     assert list(fxguard.check(ByName(), X, batch=30).failing) == [1]

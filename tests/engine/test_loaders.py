@@ -81,6 +81,7 @@ def padded(rows):
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(
     ("odd", "words"),
@@ -153,6 +154,7 @@ ODD = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("odd", ODD)
 def test_a_sample_that_is_made_up_unlike_the_others_is_found(odd, shuffle):
@@ -184,6 +186,7 @@ def test_every_sample_that_a_weighted_sampler_can_draw_is_read():
     assert [finding.sample for finding in check(nn.Linear(4, 2), loader, loss=LOSS).findings] == [6]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("count", "every", "failing"), [(640, 2, []), (643, 2, [3]), (640, 20, [64])])
 def test_a_batch_of_one_class_counts_only_where_chance_makes_one(count, every, failing):
     def ranking(output, labels):
@@ -263,6 +266,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", LOADERS)
 def test_the_sizes_are_those_that_the_loader_yields_and_it_is_left_as_it_was(name):
     def epochs(loader):
@@ -377,6 +381,7 @@ WHOLE_BATCHES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", WHOLE_BATCHES)
 @pytest.mark.parametrize("kind", [WholeBatches, InIncreasingOrder])
 def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name, kind):
@@ -388,6 +393,7 @@ def test_a_data_set_that_fetches_whole_batches_is_read_as_torch_reads_it(name, k
     assert [finding.sample for finding in report.findings] == [40], report
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("share", "size"), [(0.33, 32), (0.8, 32), (0.33, 4)])
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("seed", range(3))

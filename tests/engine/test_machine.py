@@ -55,6 +55,7 @@ def test_nor_does_an_error_that_the_model_raises_for_it():
     assert not report.findings and report.undecided == report.checked
 
 
+@pytest.mark.default_policy
 def test_an_optional_run_that_does_not_fit_leaves_the_proof():
     report = fxguard.check(failing_from(6, NO_MEMORY[0]), X, batch=100)
     assert report.ok and not report.findings and report.ran.last == 5
@@ -111,6 +112,7 @@ def test_a_models_own_words_about_memory_are_a_finding():
     assert list(report.failing) == [6, 7, 8]
 
 
+@pytest.mark.default_policy
 def test_a_size_for_which_cudnn_has_no_engine_is_undecided_though_shapes_prove_it():
     report = fxguard.check(failing_from(6, NO_ENGINE), X, batch=100)
     assert not report.findings and list(report.undecided) == list(range(6, 101)), report

@@ -36,6 +36,7 @@ def convolutional():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("model", "shape", "optimizer"),
     [

@@ -36,6 +36,7 @@ def raises(self, module, call, x, *args):
     raise RuntimeError("broken repair")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("wrong", [wrong_output, wrong_gradient, wrong_buffer, wrong_where_it_worked, raises])
 def test_a_wrong_rewrite_is_withdrawn(monkeypatch, wrong):
     monkeypatch.setattr(SafeBatchNorm, "__call__", wrong)

@@ -61,6 +61,7 @@ def test_torchs_settings_are_put_back_after_each_run(change):
         assert observed() == before
 
 
+@pytest.mark.slow
 def test_a_default_device_reaches_nothing_that_fxguard_makes():
     entries = [models_zoo.load(name) for name in ("point_cloud", "pooled_classifier", "experts")]
     with torch.device("meta"):

@@ -128,6 +128,7 @@ ODD_ROWS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("odd", ODD_ROWS)
 def test_reading_in_blocks_picks_the_same_samples(odd):
     random = np.random.default_rng(0)

@@ -29,6 +29,7 @@ def nasty(report):
     return dataclasses.replace(report, model=NASTY, findings=(finding,), parity=(broken,), notes=(NASTY,))
 
 
+@pytest.mark.slow
 def test_json_follows_its_schema_and_loads_back(report, nasty):
     jsonschema = pytest.importorskip("jsonschema")
     schema = json.loads(resources.files("fxguard.report").joinpath("report.schema.json").read_text())

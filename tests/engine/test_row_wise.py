@@ -63,6 +63,7 @@ def test_no_other_model_is_taken_for_one(body, monkeypatch):
     assert proofs and all(isinstance(proof, Declined) for proof in proofs)
 
 
+@pytest.mark.slow
 def test_torchs_compiler_is_not_imported_for_it():
     script = (
         "import sys, torch, fxguard\n"

@@ -45,6 +45,12 @@ def test_models_in_order_come_back_in_order_and_can_be_repaired_in_place(kind):
     assert step(models, EXAMPLE[:1]).isfinite()
 
 
+def test_a_finding_points_at_the_line_that_builds_its_layer():
+    student = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+    (finding,) = fxguard.check({"teacher": nn.Linear(4, 2), "student": student}, EXAMPLE, step=distil, batch=2).findings
+    assert finding.location.text().strip().startswith("student = ") and finding.columns
+
+
 def distil(models, x):
     with torch.no_grad():
         target = models["teacher"](x)
@@ -63,6 +69,7 @@ def test_of_models_that_are_all_in_eval_mode_only_those_with_weights_to_train_ar
     assert not any(model.training for model in models.values())
 
 
+@pytest.mark.slow
 def test_a_step_with_an_optimizer_for_each_model_that_names_them_itself():
     generator, critic = gan().values()
     optimizers = [torch.optim.Adam(model.parameters()) for model in (generator, critic)]

@@ -60,6 +60,7 @@ def verdicts(report):
     return report.failing, report.remaining, report.undecided, report.inferred, regions, findings, parity
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(len(LAYERS)))
 def test_the_report_on_batch_sizes_is_the_same_with_each_shortcut_off(seed):
     loop, options = Loop(model_of(seed), torch.randn(4, 4, 6)), {"batch": 40, "mode": "train"}
@@ -69,6 +70,7 @@ def test_the_report_on_batch_sizes_is_the_same_with_each_shortcut_off(seed):
         assert verdicts(report) == expected, shortcut
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shortcut", [Shortcut.SHAPE_RULES, Shortcut.REUSED_RESULTS])
 def test_the_report_on_a_grid_is_the_same_with_each_shortcut_off(shortcut, seed):
@@ -80,6 +82,7 @@ def test_the_report_on_a_grid_is_the_same_with_each_shortcut_off(shortcut, seed)
     assert verdicts(reports[0]) == verdicts(reports[1])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seed", range(3))
 def test_the_report_on_a_table_is_the_same_if_each_row_is_measured(seed):
     features, labels = torch.randn(200, 4), torch.arange(200) % 3

@@ -62,6 +62,7 @@ class Scorer(nn.Linear):
         return self.loss(self(batch[0]), batch[1])
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("how", ["bound loss", "unbound step", "lambda"])
 def test_a_fault_in_a_method_of_the_model_is_repaired(how, inplace):

@@ -63,6 +63,7 @@ def test_tracing_keeps_a_repair_of_the_output():
         assert call(X)["loss"].shape == (1,)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(pair, strict):
     model, patched, x = pair
@@ -95,6 +96,7 @@ def test_export_takes_keywords_and_hooks_as_for_the_original(own_graph):
         same(version(X, shift=shift), model(X, shift=shift), exact=True)
 
 
+@pytest.mark.many_cases
 def test_compile_with_no_graph_break(pair):
     _, patched, x = pair
     torch.compiler.reset()
@@ -193,6 +195,7 @@ def test_a_model_with_no_repair_can_be_scripted():
     assert isinstance(patched, fx.GraphModule)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("inplace", [False, True])
 @needs_script
 def test_scripting_a_repair_says_why_it_cannot(pair, inplace):

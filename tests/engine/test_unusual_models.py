@@ -270,12 +270,14 @@ def assert_fails_at_one_alone(model):
     return report
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ENDINGS)
 def test_an_unusual_call_hides_no_fault_and_makes_none(name):
     report = assert_fails_at_one_alone(Net(lambda m, x: ENDINGS[name](m.norm(m.fc(x))), norm=nn.BatchNorm1d(4)))
     assert codes(report) == ["FXG101"], report
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", [pytest.param(n, marks=needs_script if "scripted" in n else ()) for n in MODELS])
 def test_an_unusual_class_hides_no_fault_and_makes_none(name):
     assert_fails_at_one_alone(MODELS[name]())

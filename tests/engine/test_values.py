@@ -27,6 +27,7 @@ def heavy(body):
     return Net(lambda m, x: body(m, x + x[:, :1].expand(-1, 2**21).mean(1, keepdim=True)), wide=nn.Linear(4, 128))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "body",
     [

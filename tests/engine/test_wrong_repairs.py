@@ -152,6 +152,7 @@ def test_every_repair_class_has_a_case():
     assert set(CASES) == set(CLASSES)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CASES)
 def test_wrong_arithmetic_is_withdrawn(name, monkeypatch):
     build, strays, spoil = CASES[name]
@@ -188,6 +189,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_wrong_setting_is_withdrawn(name, monkeypatch):
     def misled(*args):

@@ -30,6 +30,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in SCRIPTS if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.default_policy
 def test_the_python_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(blocks(page, "python")), "utf-8")
@@ -56,6 +57,7 @@ def output_of(command, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 @needs_columns
 def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
     monkeypatch.syspath_prepend(project)
@@ -86,6 +88,7 @@ def recipe(title, folder):
     return folder / "recipe.py"
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_plain_loop_runs(tmp_path):
     assert runpy.run_path(str(recipe("A plain loop", tmp_path)))["report"].findings
 
@@ -106,6 +109,7 @@ def test_the_recipe_for_ddp_runs(tmp_path):
 COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines() if " zoo:" in line]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_commands_on_zoo_models_run(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

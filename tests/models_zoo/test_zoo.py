@@ -95,6 +95,7 @@ ORACLES = {
 WITH_AXES = [name for name in models_zoo.names() if "axes" in models_zoo.load(name).options]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", WITH_AXES)
 def test_the_grid_agrees_with_running_every_point(name):
     entry = models_zoo.load(name)
@@ -113,7 +114,9 @@ def test_the_grid_agrees_with_running_every_point(name):
         assert list(finding.sizes) == [n for n in lengths if entry.model(make(**{axis: n})).shape[-1] != n]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", [name for name in models_zoo.names() if name not in WITH_AXES])
+@pytest.mark.default_policy
 def test_the_sweep_agrees_with_running_every_size(name):
     entry = models_zoo.load(name)
     sizes = range(1, 71)  # past the steps and limits of 64
@@ -124,6 +127,7 @@ def test_the_sweep_agrees_with_running_every_size(name):
     assert all(f.location.file.endswith(f"{name}.py") for f in report.findings)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", LOUD)
 def test_the_original_fails_and_the_patched_model_does_not(name):
     entry = models_zoo.load(name)
@@ -133,6 +137,7 @@ def test_the_original_fails_and_the_patched_model_does_not(name):
     assert fails(patched, inputs) == (not report.ok) == entry.code.startswith("FXG3")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "name",
     ["dcn", "face_normals", "window_attention", "pspnet", "point_cloud", "experts", "early_exit", "pooled_classifier"],

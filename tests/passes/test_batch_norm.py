@@ -55,6 +55,7 @@ class LowLevel(nn.BatchNorm1d):
         )
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm, OwnForward, CallsSuper, LowLevel, SpeltOut])
 def test_one_value_uses_the_running_statistics_and_leaves_them(cls):
     model = Net(lambda m, x: m.norm(m.fc(x)), norm=norm(cls))
@@ -64,6 +65,7 @@ def test_one_value_uses_the_running_statistics_and_leaves_them(cls):
     same(list(model.buffers()), before, exact=True)
 
 
+@pytest.mark.slow
 def test_chunks_of_a_ghost_batch_norm():
     model = Net(lambda m, x: torch.cat([m.norm(part) for part in m.fc(x).split(4)]), norm=norm())
 

@@ -59,6 +59,7 @@ class Largest(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_is_split_under_a_lowered_limit(name):
     per_row, body = OPS[name]

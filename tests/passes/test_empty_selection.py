@@ -50,6 +50,7 @@ CASES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CASES)
 def test_a_fault_that_the_examples_rows_show_fails_at_every_size(name):
     body, right = CASES[name]
@@ -164,6 +165,7 @@ def using(use, mean):
     return model
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("use", "mean"), list(zip(TERMS, itertools.cycle(MEANS))))
 def test_a_term_of_a_loss_drops_out(use, mean):
     patched, report = fxguard.transform(using(TERMS[use], MEANS[mean]), (X, MIXED), batch=4)
@@ -172,6 +174,7 @@ def test_a_term_of_a_loss_drops_out(use, mean):
     same(patched(X, MIXED * 0), TERMS[use](patched, base, torch.zeros(())))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("mean", MEANS)
 @pytest.mark.parametrize("use", NOT_TERMS)
 def test_where_zero_is_not_neutral_it_is_only_reported(use, mean):

@@ -128,6 +128,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_leak_is_reported_once_and_its_edit_silences_it(name):
@@ -171,6 +172,7 @@ def contrastive(m, x):
     return F.cross_entropy(z @ z.T, torch.arange(len(z))), z
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "body",
     [
@@ -219,6 +221,7 @@ def test_one_row_is_enough_of_an_example():
     assert codes(fxguard.check(net(PAIRS["lstm"][0]), X[:1], batch=12, device="cpu")) == ["FXG308"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "ids", [torch.arange(TOKENS)[None] + 3, torch.ones(2, TOKENS).long(), torch.full((3, TOKENS), 7)], ids=str
 )
@@ -282,6 +285,7 @@ def test_no_edited_model_leaks_in_half_precision(name):
     assert not fxguard.check(net(PAIRS[name][1]).bfloat16(), X.bfloat16(), batch=4, device="cpu", mode="eval").findings
 
 
+@pytest.mark.slow
 def test_a_leak_is_found_on_a_gpu(gpu):
     leaky, edited = (net(body).to(gpu) for body in PAIRS["view of a state"])
     assert codes(fxguard.check(leaky, X.to(gpu), batch=12)) == ["FXG308"]

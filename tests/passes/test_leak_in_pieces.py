@@ -28,6 +28,7 @@ def softmax_in_pieces(m, x):
     return torch.cat([m.fc(piece).softmax(0) for piece in x.split(PIECE)]) if len(x) > PIECE else m.fc(x)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("body", [joined_in_turn, tail_left_zero, softmax_in_pieces])
 def test_the_sizes_are_those_at_which_the_output_is_wrong(body):
     model = Net(body)
@@ -42,6 +43,7 @@ def test_one_named_size_is_enough():
     assert list(fxguard.check(Net(joined_in_turn), X, batch=[13], device="cpu").failing) == [13]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "for_a_piece",
     [

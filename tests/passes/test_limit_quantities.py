@@ -77,6 +77,7 @@ FIRST_FAILURES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", FIRST_FAILURES)
 def test_the_first_size_that_fails(name):
     body, *first = FIRST_FAILURES[name]
@@ -90,6 +91,7 @@ def test_3d_attention_counts_where_this_torch_fuses_it():
     assert failing(lambda m, x: attention(*[spread(m, x, 2, 8)] * 3)).first == (65_536 if fused else 0)
 
 
+@pytest.mark.slow
 def test_older_versions_of_torch_escape_some_limits(monkeypatch):
     monkeypatch.setattr(demands, "FUSES_3D_ATTENTION", False)
     monkeypatch.setattr(demands, "BATCHES_LARGE_MATRICES", False)
@@ -150,6 +152,7 @@ def frozen():
     return nn.Linear(4, 4).requires_grad_(False)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("name", FLOWS)
 def test_a_backward_limit_counts_only_where_a_gradient_flows(name, device):
@@ -291,6 +294,7 @@ if demands.FUSES_3D_ATTENTION:
     SPLITS["3-d"] = ({"attention-heads": 5}, 6, HEADS, lambda m, x: attention(*[varied(m, x, 3, 4)] * 3))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", SPLITS)
 def test_the_pieces_are_under_the_limit(name):
     limits, first, kernel, body = SPLITS[name]
@@ -312,6 +316,7 @@ def compile_for_cuda(model, limits):
     return torch.compile(model, backend="fxguard", options=options, dynamic=True, fullgraph=True)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", SPLITS)
 def test_the_backend_repairs_from_the_same_size(name):
     limits, first, _, body = SPLITS[name]
@@ -331,12 +336,14 @@ def test_the_backend_follows_the_gradient(name):
     assert bool(fxguard.backend_report().findings) == flows
 
 
+@pytest.mark.slow
 def test_the_backend_sees_an_autocast_inside_forward():
     model = Net(attend_under_autocast, attention=nn.MultiheadAttention(4, 1))
     compile_for_cuda(model, {"attention-backward": 5})(*rows(X, 6))
     assert codes(fxguard.backend_report()) == ["FXG401"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ["all pairs", "differences", "grouped heads", "eigh"])
 def test_a_patched_model_compiles_whole(name):
     limits, _, _, body = SPLITS[name]
@@ -377,6 +384,7 @@ def test_the_backend_warns_of_what_it_cannot_cut():
     assert not fxguard.backend_report().findings
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("mode", ["eval", "both"])
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_a_repair_that_the_fast_path_would_bypass_is_not_claimed(fast_path, mode):

@@ -28,6 +28,7 @@ def gpu_with(limits, memory=float("inf")):
     return run
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shape", measure.SHAPES)
 def test_a_probe_crosses_its_limit_at_the_size_that_the_rule_predicts(shape):
     case = measure.SHAPES[shape]
@@ -106,6 +107,7 @@ def lowered(shape):
     return {case.limit: case.amount(3)}
 
 
+@pytest.mark.slow
 def test_the_gpu_s_test_of_an_edge_can_run_in_a_child():
     with pytest.raises(pytest.xfail.Exception, match="take 4 rows"):
         GPU_TESTS["check_edge"]("cdist-backward-distances", "cpu", lowered("cdist-backward-distances"))

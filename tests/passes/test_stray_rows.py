@@ -144,6 +144,7 @@ def saving(function, x, reentrant=False):
 SIZES, STOPPED_FOR_EIGHT = [1, 4, *[1] * 9], [True, *[False] * 8, True]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("body", "backend"),
     [

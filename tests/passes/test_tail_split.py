@@ -53,6 +53,7 @@ def never(*args):
     raise SystemExit("an operator was given a fake tensor")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "call",
     [

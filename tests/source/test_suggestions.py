@@ -41,6 +41,7 @@ def test_the_suggested_edit_mends_the_line(old, new):
     assert check(new).ok
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "words"),
     [

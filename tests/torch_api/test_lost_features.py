@@ -98,6 +98,7 @@ MODELS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("feature", OF_THE_ENGINE, ids=NAMES.get)
 def test_no_verdict_is_wrong_without_a_feature_and_the_report_names_it(feature, lose):
     lose(feature)
@@ -110,6 +111,7 @@ def test_no_verdict_is_wrong_without_a_feature_and_the_report_names_it(feature, 
     assert is_named or feature in WITH_A_TEST_OF_THEIR_OWN
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("feature", [f for f in OF_THE_ENGINE if f not in ESSENTIAL], ids=NAMES.get)
 def test_batch_norm_is_still_repaired_without_it(feature, lose):
     whole, _ = fxguard.transform(model := norm_net(), X, batch=6, device="cpu")
@@ -217,6 +219,7 @@ print(json.dumps([list(report.failing), report.ok, notes, [str(warning.message) 
 """
 
 
+@pytest.mark.slow
 def test_names_that_are_really_gone_before_fxguard_is_imported():
     gone = {
         "compiler._is_exporting_flag": None,

@@ -31,6 +31,7 @@ MODELS = [
 ]  # fmt: skip
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", MODELS)
 def test_the_zoos_faults_are_found_and_not_repaired(name, untested):
     entry = models_zoo.load(name)
@@ -68,6 +69,7 @@ def test_a_saved_repair_is_refused_with_the_reason(untested):
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.slow
 def test_the_library_that_edits_bytecode_need_not_import():
     code = """if True:
         import sys, torch
