@@ -98,10 +98,10 @@ class SizeSet(Set[int]):
         return self._bits == other._bits if isinstance(other, SizeSet) else super().__eq__(other)
 
     def __hash__(self) -> int:
-        return self._hash
+        return self._hash_of_bits
 
     @cached_property
-    def _hash(self) -> int:
+    def _hash_of_bits(self) -> int:
         return hash(self._bits)
 
     def __reduce__(self) -> tuple[Any, ...]:

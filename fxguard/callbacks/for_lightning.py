@@ -19,7 +19,7 @@ _EVALUATIONS = {"validation": ("val", "validation"), "test": ("test", "test"), "
 
 
 def _callback_classes() -> list[type]:
-    """Of the packages that are in use, or else of all that are installed. Each has a Callback of its own."""
+    """Return Lightning's Callback class under each package name that is in use, or else that is installed."""
     installed = (name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0]))
     names = [name for name in PACKAGES if name in sys.modules] or list(installed)
     if not names:
@@ -73,7 +73,10 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
         self._protect_stage("predict", trainer, pl_module, has_begun=True)
 
     def _protect_stage(self, stage: str, trainer: Any, module: Any, has_begun: bool) -> None:
-        """A validation that comes before any training is tried again later, if what is to come could change it."""
+        """Check the loaders of one stage, unless that is done.
+
+        A validation that comes before any training is tried again later, if what is to come could change it.
+        """
         if stage in self._checked or not (stage == "predict" or has_own(module, f"{stage}_step")):
             return
         is_early = not has_begun or trainer.sanity_checking
@@ -118,7 +121,10 @@ def _evaluations(stage: str, trainer: Any, module: Any, has_begun: bool) -> list
 
 
 def _as_it_was_given(loader: Any) -> Any:
-    """For predictions, Lightning puts a wrapper around the batch sampler, which is in the middle of its pass."""
+    """Return a loader without Lightning's changes.
+
+    For predictions, Lightning puts a wrapper around the batch sampler, which is in the middle of its pass.
+    """
     inner = getattr(getattr(loader, "batch_sampler", None), "__dict__", {}).get("_batch_sampler")
     if inner is None:
         return loader

@@ -78,7 +78,10 @@ def _has_own_training_step(trainer: Any) -> bool:
 
 
 def _calling_trainer() -> Any:
-    """A callback is given the model and the loader, but not the trainer, which holds the loss."""
+    """Return the trainer that is calling the guard.
+
+    A callback is given the model and the loader, but not the trainer, which holds the loss.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(frame.f_locals.get("self"), Trainer):
@@ -147,7 +150,10 @@ class _StepOfTrainer(TrainersStep):
 
 
 def _runs_own(real: Any, state: dict[str, Any]) -> Any:
-    """A trainer with this state. Each of its other attributes is the run's copy, made when it is first asked for."""
+    """Return a trainer with this state.
+
+    Each of its other attributes is the run's copy, made when it is first asked for.
+    """
     cls: Any = type(real)
     trainer: Any = object.__new__(_copying_class(cls))
     shadowed = {name: value for name, value in vars(real).items() if hasattr(cls, name)}
@@ -189,7 +195,10 @@ def _training_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -
 
 
 def _evaluation_loss(trainer: Any, model: nn.Module, caller: Caller, batch: Any) -> Any:
-    """With only the loss asked for, a Seq2SeqTrainer generates nothing."""
+    """Return the loss of the trainer's `prediction_step`.
+
+    With only the loss asked for, a Seq2SeqTrainer generates nothing.
+    """
     return caller(functools.partial(trainer.prediction_step, prediction_loss_only=True), model, batch)[0]
 
 
@@ -203,7 +212,7 @@ def _own_state(trainer: Any) -> dict[str, Any]:
 
 @functools.cache
 def _machinery() -> frozenset[str]:
-    """The attributes that Trainer's own code sets, such as its data sets and its optimizer."""
+    """Return the attributes that Trainer's own code sets, such as its data sets and its optimizer."""
     methods = [inspect.unwrap(value) for value in vars(Trainer).values() if isinstance(value, FunctionType)]
     assigned = {name for method in methods for name in usage_of(method.__code__).assigned_attributes}
     return frozenset(assigned - _CHANGED_BY_A_LOSS)

@@ -45,7 +45,7 @@ class Failure(Symptom):
         return self.points.numbers
 
     def ancestors(self) -> list[Call]:
-        """The calls that led here, latest first, including the one that failed."""
+        """Return the calls that led here, latest first, including the one that failed."""
         starts = [self.call, *(value.source for value in self.operands)]
         return self.run.reached_from(filter(None, starts), backwards=True)
 
@@ -160,7 +160,7 @@ class Cover:
         return {call.key: call for call in self.calls}
 
     def outputs(self) -> Iterator[tuple[tree.Path, Value]]:
-        """The tensors and arrays that the model returned, also those inside a distribution or another object."""
+        """Yield the tensors and arrays that the model returned, also those inside a distribution or another object."""
         return ((path, self._copies.value(value)) for path, value in self.trace.results.items())
 
     def same_output(self, other: Cover) -> bool:
@@ -201,7 +201,7 @@ class Cover:
         return sorted(calls, key=lambda call: self.graph.nodes[call]["order"])
 
     def reached_from(self, starts: Iterable[Call], backwards: bool = False) -> list[Call]:
-        """These calls and all that they feed, in order; or backwards, all that feed them, latest first."""
+        """Return these calls and all that they feed, in order; or backwards, all that feed them, latest first."""
         import networkx as nx
 
         search = nx.ancestors if backwards else nx.descendants

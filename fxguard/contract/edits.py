@@ -31,5 +31,5 @@ class Edit:
 
     @staticmethod
     def conflict(detail: str) -> LookupError:
-        """What `write` raises for a line that runs in several places, which no one edit suits."""
+        """Return what `write` raises for a line that runs in several places, which no one edit suits."""
         return LookupError(f"the instances of this line need different edits: {detail}")

@@ -49,7 +49,10 @@ class Fault:
 
     @staticmethod
     def at(place: Call | Failure, sizes: SizeSet, message: str, **fields: Any) -> Fault:
-        """A fault at a recorded call, or where a failure surfaced. Any field may be given, `site` and `run` too."""
+        """Return a fault at a recorded call, or where a failure surfaced.
+
+        Any field may be given, `site` and `run` too.
+        """
         operands = place.inputs if isinstance(place, Call) else place.operands
         detail = f"input {operands[0].spell(place.run.size)}" if operands else ""
         fields = {"site": place.site, "location": place.location, "run": place.run, "detail": detail, **fields}
@@ -92,7 +95,10 @@ class Rule:
         return None
 
     def measure(self, show: Callable[[str], None]) -> Mapping[str, Any]:
-        """What `fxguard probe` should write to its file about this machine's GPU. `show` prints a line of progress."""
+        """Return what `fxguard probe` should write to its file about this machine's GPU.
+
+        `show` prints a line of progress.
+        """
         return {}
 
     @classmethod

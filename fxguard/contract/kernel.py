@@ -38,11 +38,14 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def arguments(self, index: Sequence[int] | torch.Tensor) -> Inputs:
-        """Fresh arguments whose rows are the sample's rows at `index`."""
+        """Return fresh arguments whose rows are the sample's rows at `index`."""
 
     @abc.abstractmethod
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """The context for any call of the kernel. It isolates it, and tells the machine's errors from its own."""
+        """Return the context for any call of the kernel.
+
+        It isolates it, and tells the machine's errors from its own.
+        """
 
     @abc.abstractmethod
     def fails_forward(self, rows: int) -> bool: ...

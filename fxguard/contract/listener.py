@@ -14,10 +14,10 @@ class Listener:
     """Is shown the tensors of one forward, and must not change them. They are in the order of the call's `Value`s."""
 
     def before(self, call: Call, inputs: list[Tensor]) -> None:
-        """The call is about to be made."""
+        """See the tensors of a call that is about to be made."""
 
     def after(self, call: Call, outputs: list[Tensor]) -> None:
-        """The call has returned."""
+        """See the tensors that a call has returned."""
 
     def returned(self, results: Mapping[tree.Path, Tensor]) -> None:
-        """The model has returned. The paths are those of `Run.outputs`."""
+        """See what the model has returned. The paths are those of `Run.outputs`."""

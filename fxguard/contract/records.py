@@ -100,11 +100,11 @@ class Value(tree.Leaf):
         return 0 in self.shape
 
     def makers(self) -> list[Call]:
-        """Its source and the calls whose results reach that, latest first. Empty if no call made it."""
+        """Return its source and the calls whose results reach that, latest first. Empty if no call made it."""
         return [self.source, *self.source.ancestors()] if self.source else []
 
     def spell(self, size: int) -> str:
-        """The shape, with B for a first axis that is as long as the batch."""
+        """Return the shape, with B for a first axis that is as long as the batch."""
         lengths = [str(n.formula if isinstance(n, Dim) else n) for n in self.shape]
         if lengths and lengths[0] == str(size):
             lengths[0] = "B"
@@ -147,7 +147,7 @@ class Call:
         return ops.argument(self.name, parameter, self.args, self.kwargs, default)
 
     def where(self, condition: Callable[[At], Any]) -> SizeSet:
-        """The sizes of this call's run at which a condition holds: `call.where(lambda at: at(x.shape[0]) > 64)`."""
+        """Return the run's sizes at which a condition holds: `call.where(lambda at: at(x.shape[0]) > 64)`."""
         return self.run.where(condition)
 
     @property
@@ -163,7 +163,7 @@ class Call:
         return ops.plain_name(self.name) in ops.RAISING_ON_VALUES
 
     def ancestors(self) -> list[Call]:
-        """The calls whose results reach this one, latest first."""
+        """Return the calls whose results reach this one, latest first."""
         return self.run.reached_from([self], backwards=True)[1:]
 
     def descendants(self) -> list[Call]:

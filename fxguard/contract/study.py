@@ -75,23 +75,26 @@ class Study(abc.ABC):
         return self.runs[0]
 
     def calls(self, *names: str) -> Iterator[Call]:
-        """The calls to functions of these names, in every run; with no names, every call."""
+        """Yield the calls to functions of these names, in every run; with no names, every call."""
         for run in self.runs:
             yield from (call for call in run.calls if not names or call.name in names)
 
     def reach(self, run: Cover) -> SizeSet:
-        """The sizes at which a fault in this run counts. A choice of the example's rows can recur at any size."""
+        """Return the sizes at which a fault in this run counts.
+
+        A choice of the example's rows can recur at any size.
+        """
         if (run.case.samples or run.case.rows) and run.failure and run.failure.sizes:
             return run.failure.sizes
         return self.sizes if run.case.rows else run.sizes
 
     def other_axis(self, sizes: SizeSet) -> str:
-        """The axes besides the batch that decide whether a point is among these, in words: "side", or nothing."""
+        """Return the axes besides the batch that these points depend on, in words: "side", or nothing."""
         names = self.grid.axes_behind(sizes, self.sizes) if self.grid else ()
         return " or ".join(name for name in names if name != BATCH_AXIS)
 
     def twins(self, call: Call, same_inputs: bool = True) -> Iterator[Call]:
-        """The same call in other runs. With `same_inputs`, only where it is given as many tensors."""
+        """Yield the same call in other runs. With `same_inputs`, only where it is given as many tensors."""
         first, last = self.policy.twin_runs
         for run in (*self.runs[:first], *self.runs[first:][-last:]):
             is_comparable = run is not call.run and not run.case.samples  # chosen samples have other lengths too
@@ -100,7 +103,7 @@ class Study(abc.ABC):
                 yield twin
 
     def varying(self, call: Call, value: Value) -> tuple[bool, ...]:
-        """For each axis of one of the call's tensors, whether its length changes with the batch or the data."""
+        """Return, for each axis of one of the call's tensors, whether its length changes with the batch or the data."""
         position = [*call.inputs, *call.outputs].index(value)
         others = [(twin.inputs + twin.outputs)[position : position + 1] for twin in self.twins(call)]
         shapes = [value.shape, *(other[0].shape for other in others if other and other[0].rank == value.rank)]
@@ -108,11 +111,11 @@ class Study(abc.ABC):
 
     @abc.abstractmethod
     def module(self, path: str) -> nn.Module:
-        """`model.get_submodule`, which scripted modules lack."""
+        """Return the module at a path, as `model.get_submodule` does, which scripted modules lack."""
 
     @abc.abstractmethod
     def location(self, module: str = "") -> Location:
-        """Where a module's forward is defined."""
+        """Return where a module's forward is defined."""
 
     @abc.abstractmethod
     def spans_replicas(self, module: str) -> bool:
@@ -124,7 +127,7 @@ class Study(abc.ABC):
 
     @abc.abstractmethod
     def where(self, condition: Callable[[Cover, At], Any]) -> SizeSet:
-        """`run.where` over all runs. Sizes that a pattern speaks for are probed again, for this condition."""
+        """Return `run.where` over all runs. Sizes that a pattern speaks for are probed again, for this condition."""
 
     @abc.abstractmethod
     def run(self, case: Case) -> Cover:
@@ -144,7 +147,7 @@ class Study(abc.ABC):
 
     @abc.abstractmethod
     def witness(self, run: Cover) -> Cover | None:
-        """A run at one size that shows what `run` shows, unless every such size is too large to run."""
+        """Return a run at one size that shows what `run` shows, unless every such size is too large to run."""
 
     @abc.abstractmethod
     def kernel(self, call: Call) -> Kernel | None: ...

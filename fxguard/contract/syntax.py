@@ -43,7 +43,7 @@ class File:
         return [node for node in self._nodes if isinstance(node, _OPERATIONS)]
 
     def function_at(self, line: int) -> Function | None:
-        """The one whose code object starts there."""
+        """Return the function whose code object starts at this line."""
         return next((node for node in self._functions if first_line(node) == line), None)
 
     def scope_around(self, line: int) -> Scope:
@@ -51,7 +51,7 @@ class File:
         return around[-1] if around else self.tree
 
     def running_at(self, location: Location, name: str = "") -> Expression | None:
-        """The call or operation at a location. Without a span, it must be the line's one call of that name."""
+        """Return the call or operation at a location. Without a span, it must be the line's one call of that name."""
         if span := location.span:
             # In a chain of methods over several lines, Python starts the span at the method's name.
             end = span.end_line, span.end_column
@@ -63,7 +63,7 @@ class File:
         return Expression(self, found[0]) if len(found) == 1 else None
 
     def characters(self, line: int, column: int) -> int:
-        """A column of `ast`, which counts bytes."""
+        """Return in characters a column of `ast`, which counts bytes."""
         return len(self.lines[line - 1].encode()[:column].decode())
 
 
@@ -127,12 +127,12 @@ class Expression(NamedTuple):
 
 
 def read(path: str) -> File | None:
-    """None if there is no such text, as in a REPL, or if it is no Python any more."""
+    """Return a file's syntax tree. None if there is no such text, as in a REPL, or if it is no Python any more."""
     return _parsed(path, text_of(path))
 
 
 def text_of(path: str) -> str:
-    """As a traceback would show it now. Empty if there is none."""
+    """Return a file's text as a traceback would show it now, or nothing if there is none."""
     linecache.checkcache(path)
     return "".join(linecache.getlines(path))
 
@@ -146,7 +146,7 @@ def _parsed(path: str, text: str) -> File | None:
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """In source order, without those of the functions and classes that it defines."""
+    """Yield a scope's nodes in source order, without those of the functions and classes that it defines."""
     for child in ast.iter_child_nodes(scope):
         yield child
         if not isinstance(child, _NEW_SCOPES):
@@ -155,7 +155,7 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 
 @functools.lru_cache(maxsize=256)
 def assignments(scope: ast.AST) -> list[tuple[str, ast.expr]]:
-    """Each target as text, with its value."""
+    """Return each target as text, with its value."""
     found = []
     for node in own_nodes(scope):
         if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
@@ -172,7 +172,7 @@ def returned(function: Function) -> list[ast.expr]:
 
 
 def callee_name(node: ast.AST) -> str:
-    """The `cross` of `torch.cross(a, b)`. Empty for what is no call of a name."""
+    """Return the `cross` of `torch.cross(a, b)`. Empty for what is no call of a name."""
     callee = node.func if isinstance(node, ast.Call) else None
     if isinstance(callee, ast.Attribute):
         return callee.attr
@@ -180,7 +180,7 @@ def callee_name(node: ast.AST) -> str:
 
 
 def dotted_name(node: ast.AST) -> str:
-    """`self.head.norm` as text. Empty for any other kind of expression."""
+    """Return a name such as `self.head.norm` as text, or nothing for any other kind of expression."""
     if isinstance(node, ast.Attribute):
         owner = dotted_name(node.value)
         return owner and f"{owner}.{node.attr}"

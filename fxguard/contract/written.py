@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 
 
 def arms(node: ast.expr) -> list[ast.expr]:
-    """What a conditional expression chooses among. Any other is its own one arm."""
+    """Return what a conditional expression chooses among. Any other is its own one arm."""
     return [*arms(node.body), *arms(node.orelse)] if isinstance(node, ast.IfExp) else [node]
 
 
@@ -59,7 +59,10 @@ class Written:
         return self._like(self.text[part.start : part.end])
 
     def with_operand(self, position: int, keyword: str, text: object) -> Written:
-        """If the call has no such argument, it is added under the keyword."""
+        """Return the call with new text for one operand.
+
+        If the call has no such argument, it is added under the keyword.
+        """
         parts = self._operands()
         with contextlib.suppress(LookupError):
             part = parts[self._index(position, keyword)]
@@ -71,7 +74,7 @@ class Written:
         return self._spliced(end, end, f"{', ' if arguments else ''}{keyword}={text}")
 
     def with_arguments(self, keyword: str, text: object) -> Written:
-        """The call on the same tensor, with this argument in place of its others, by keyword only if need be."""
+        """Return the call on the same tensor, with this argument in place of its others, by keyword only if need be."""
         arguments = self._arguments()
         if not self._receiver() and arguments[0].key:
             return self.with_operand(-1, keyword, text)
@@ -88,7 +91,10 @@ class Written:
         return self._spliced(0, self._offset(self._brackets("(").start_pos), text)
 
     def item(self, key: Any) -> Written:
-        """Of a tuple, a list, a dict or a call that builds a record. Raises KeyError if it lists no such item."""
+        """Return an item of a tuple, a list, a dict or a call that builds a record.
+
+        Raises KeyError if it has no such item.
+        """
         part = self._item_at(key)
         return self._like(self.text[part.start : part.end])
 
@@ -100,7 +106,7 @@ class Written:
         return self._spliced(part.start, part.end, self.item(path[0]).with_item(path[1:], change))
 
     def origins(self) -> list[Origin]:
-        """Through conditional expressions and the variable's assignments, less those that only update it."""
+        """Return what the expression may come from, through conditions and assignments that do not just update it."""
         found = []
         for arm in map(ast.unparse, arms(ast.parse(f"({self.text})", mode="eval").body)):
             assigned = [origin for name, origin in self.assignments if name == arm]
@@ -109,7 +115,7 @@ class Written:
         return found
 
     def then(self, text: str) -> Written:
-        """With an attribute, a method call or an index after it."""
+        """Return the expression with an attribute, a method call or an index after it."""
         return self._like(f"{self.text}{text}" if self._tree.type in _NEED_NO_BRACKETS else f"({self.text}){text}")
 
     @cached_property
@@ -153,13 +159,13 @@ class Written:
         return [*self._receiver(), *self._arguments()]
 
     def _brackets(self, opening: str) -> Any:
-        """Those that the expression ends in."""
+        """Return the brackets that the expression ends in."""
         if self._tree.type != "atom_expr" or self._tree.children[-1].children[0].value != opening:
             raise LookupError("it is not written as a call")
         return self._tree.children[-1]
 
     def _receiver(self) -> list[_Part]:
-        """The `x` of `x.sum()`. Nothing for a function, as in `torch.linalg.cross(a, b)`."""
+        """Return the `x` of `x.sum()`. Nothing for a function, as in `torch.linalg.cross(a, b)`."""
         *before, name, _ = self._tree.children
         if not before or not _is_attribute(name) or name.children[1].value == "apply":  # of an autograd Function
             return []

@@ -110,7 +110,7 @@ TALLYING = _names("add add_ sub sub_ fill_ copy_ clone detach to")
 # Gradients and precision.
 
 #: Their backward takes every size that their forward takes, and is finite wherever the forward is.
-TAME_BACKWARD = (
+WITH_SAFE_BACKWARD = (
     CONVOLUTIONS
     | ATTENTION
     | RESHAPES

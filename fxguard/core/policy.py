@@ -37,7 +37,7 @@ class Policy:
     calls_before_clock: int = 64  # at the start of any run
 
     # The example's own runs.
-    skipped_backward_bytes: int = 64 * MIB  # above this, a backward of tame ops is left to the run at batch 1
+    skipped_backward_bytes: int = 64 * MIB  # above this, a backward of well-behaved ops is left to the run at batch 1
     #: Tried in turn in a mode that rejects the example, to tell a fault at some sizes from a mode that cannot run.
     other_sizes: tuple[int, ...] = (2, 4, 1, 8, 3, 5, 6, 7, 9, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256)
     other_sizes_cost: int = 100_000

@@ -38,7 +38,7 @@ class Accepting:
         self.places, self.given, self.shared = places, given, shared
 
     def of(self, rule: Rule, fault: Fault, module: str) -> tuple[Acceptance, ...]:
-        """Those that accept a fault. `module` is its path as the report gives it."""
+        """Return the acceptances of a fault. `module` is its path as the report gives it."""
         place = self.places.of(fault)
         lines = {place.location}
         for expression in filter(None, (place.expression, place.constructor, place.built)):
@@ -49,7 +49,10 @@ class Accepting:
         return tuple(each for each in candidates if each.covers((rule.code, rule.name), module))
 
     def unmatched(self, matched: Iterable[Acceptance], used: Iterable[Location]) -> list[Acceptance]:
-        """`used` are lines of the model. A comment in another class or function may be meant for another model."""
+        """Return the acceptances that were meant for this model and match nothing.
+
+        `used` are lines of the model. A comment in another class or function may be meant for another model.
+        """
         lines: dict[str, set[int]] = {}
         for location in used:
             lines.setdefault(location.file, set()).add(location.line)

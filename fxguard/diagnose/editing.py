@@ -47,7 +47,7 @@ def apply(fault: Fault, place: Place) -> Edited:
 
 
 def without_conflicts(findings: Sequence[Finding]) -> list[Finding]:
-    """An expression that is to become two things is left as it is."""
+    """Return the findings without those edits that would turn one expression into two different things."""
     texts: dict[Change, set[str]] = {}
     for change in (change for finding in findings for change in finding.changes):
         texts.setdefault(replace(change, new=""), set()).add(change.new)
@@ -94,7 +94,7 @@ def _changes(edit: Edit, targets: list[Expression]) -> list[Change]:
 
 
 def _new_text(edit: Edit, target: Expression) -> str:
-    """It keeps every comment of the old text, and can stand wherever that could."""
+    """Return an edit's text for one expression. It keeps every comment, and can stand wherever the old text could."""
     old, new = target.text, str(edit.write(target.written()))
     if "\n" not in old:
         return new

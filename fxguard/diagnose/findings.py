@@ -294,14 +294,17 @@ def _lines_around(location: Location) -> tuple[tuple[int, str], ...]:
 
 
 def _special_case(same: list[Claim], failures: list[Failure]) -> Case | None:
-    """The loader's samples that show a fault, or else the shortest sequence of steps. None if it needs neither."""
+    """Return the loader's samples that show a fault, or else the shortest sequence of steps.
+
+    None if it needs neither.
+    """
     runs = [failure.run for failure in failures] or [claim.fault.run for claim in same if claim.fault.run]
     cases = [run.case for run in runs if run.case.samples or run.case.before]
     return min(cases, key=lambda case: len(case.before), default=None)
 
 
 def _rows(job: Job, failures: list[Failure]) -> tuple[int, ...]:
-    """The example's rows in a batch that shows the fault. Empty unless it depends on the data."""
+    """Return the example's rows in a batch that shows the fault. Empty unless it depends on the data."""
     for failure in sorted(failures, key=lambda failure: failure.run.case.rows is None):
         case = failure.run.case
         is_selected = failure.run.real and any(value.selected for value in failure.operands)

@@ -23,7 +23,10 @@ class Meaning(enum.Enum):
 
 
 def meaning_of_rejection(job: Job, rejected: Cover, first_mode: Trace) -> Meaning:
-    """`rejected` is the example's run in the second mode, and `first_mode` is its run in the first."""
+    """Return what it means for the job that its second mode cannot run.
+
+    `rejected` is the example's run in the second mode, and `first_mode` is its run in the first.
+    """
     error = rejected.symptom
     assert error is not None
     if first_mode.training and first_mode.ran_own_backward and _is_the_steps_training_code(error, first_mode):

@@ -91,7 +91,7 @@ class Nodes:
         return place[1].name if place else None
 
     def changed_lines(self, fault: Fault) -> tuple[str, str]:
-        """The code of the fault's node, before and after the repair."""
+        """Return the code of the fault's node, before and after the repair."""
         place = self._place(fault)
         if place is None:
             return "", ""
@@ -120,7 +120,7 @@ class Nodes:
                 node.meta[META_KEY] = NodeFacts(None, anywhere if node.op.startswith("call") else SizeSet())
 
     def notes(self) -> list[str]:
-        """Why each forward on the way to a fault stays Python."""
+        """Return why each forward on the way to a fault stays Python."""
         assert self.patched is not None
         notes: dict[str, None] = {}
         for path in on_the_way(self.patched, _to_every_fault(self.diagnosis).also):
@@ -135,7 +135,7 @@ class Nodes:
         return [*list(notes)[:_MOST_NOTES], *more]
 
     def _place(self, fault: Fault) -> tuple[str, fx.Node] | None:
-        """The node that makes the faulty call, or that calls the stock layer which does, and the path of its graph."""
+        """Return the node that makes the faulty call or calls the stock layer which does, with its graph's path."""
         for path, node in self._nodes_around(fault):
             if not _traced(self.modules[path]):
                 return None
@@ -145,7 +145,7 @@ class Nodes:
         return None
 
     def _nodes_around(self, fault: Fault) -> Iterator[tuple[str, fx.Node]]:
-        """The nodes during which the faulty call is made, innermost first, each with the path of its graph.
+        """Yield the nodes during which the faulty call is made, innermost first, each with the path of its graph.
 
         Where several nodes lead to its site, the count of earlier calls there tells which, if a run has failed.
         """
@@ -180,7 +180,7 @@ def _own_nodes(module: nn.Module, site: Site) -> list[fx.Node]:
 
 
 def _module_called(module: nn.Module, node: fx.Node) -> nn.Module | None:
-    """The module that a node calls, or calls a method of, or hands to a function as its first argument."""
+    """Return the module that a node calls, or calls a method of, or hands to a function as its first argument."""
     first = node.args[0] if node.args else None
     if node.op == "call_module":
         return module.get_submodule(str(node.target))

@@ -39,7 +39,7 @@ Replacer = Callable[[str, nn.Module], Function]
 
 
 def passed_arguments(runners: Iterable[Runner], paths: Collection[str]) -> dict[str, Arguments]:
-    """What each of these modules is first called with, which is what its graph is traced for."""
+    """Return what each of these modules is first called with, which is what its graph is traced for."""
     found: dict[str, Arguments] = {}
 
     def noting(path: str, module: nn.Module) -> Function:
@@ -131,7 +131,7 @@ def _run_for_real(program: Program, size: int, lengths: Lengths = ()) -> None:
 
 
 def _bound(forward: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Each parameter's value, with no entry for an empty `**kwargs`."""
+    """Return each parameter's value, with no entry for an empty `**kwargs`."""
     bound = inspect.signature(forward).bind(*args, **kwargs)
     return dict(bound.arguments)
 
@@ -167,7 +167,7 @@ class _Interpreter(fx.Interpreter):
         return self.module if target == SELF else super().fetch_attr(target)
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
-        """With plain lists and dicts, as the graph's code makes them."""
+        """Return a node's arguments with plain lists and dicts, as the graph's code makes them."""
         return _plain(super().fetch_args_kwargs_from_env(node))
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -215,7 +215,7 @@ def _named(axis: str) -> Any:
 
 
 def _merged(first: Any, second: Any, merge: Callable[[Any, Any], Any]) -> Any:
-    """One set of shapes, one shape or one length, from two. `merge` is given the lengths that differ."""
+    """Return one set of shapes, one shape or one length, from two. `merge` is given the lengths that differ."""
     if first == second:
         return first
     if isinstance(first, dict) and isinstance(second, dict):
@@ -231,6 +231,9 @@ def _multiple_of(axis: str, sizes: tuple[int, int], first: Any, second: Any) -> 
 
 
 def _following_one(first: int | str, second: int | str) -> str | None:
-    """A length that follows two axes has no formula that so few runs could show."""
+    """Return the one of two lengths that is a formula, or None if both are.
+
+    A length that follows two axes has no formula that so few runs could show.
+    """
     formulas = [length for length in (first, second) if isinstance(length, str)]
     return formulas[0] if len(formulas) == 1 else None

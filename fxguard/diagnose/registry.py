@@ -19,7 +19,10 @@ Names = str | Iterable[str] | None
 
 
 def bundled(name: str) -> Any:
-    """A module of `fxguard.passes` or `fxguard.models_zoo`. The engine knows them by name alone, and only here."""
+    """Return a module of `fxguard.passes` or `fxguard.models_zoo`.
+
+    The engine knows them by name alone, and only here.
+    """
     return importlib.import_module(f"fxguard.{name}")
 
 
@@ -47,14 +50,17 @@ def _built_in_classes() -> list[type[Rule]]:
 
 @functools.lru_cache(maxsize=1)
 def _entry_points(path: tuple[str, ...]) -> list[EntryPoint]:
-    """Reading every package's metadata takes longer than checking a small model, so it is done once for each path."""
+    """Return the entry points of installed rules.
+
+    Reading every package's metadata takes longer than checking a small model, so it is done once for each path.
+    """
     return list(entry_points(group="fxguard.rules"))
 
 
 def choose(
     select: Names = None, ignore: Names = None, extra: Any = (), settings: Mapping[str, Any] | None = None
 ) -> list[Rule]:
-    """The rules to apply, in order of code."""
+    """Return the rules to apply, in order of code."""
     given = [_instance(rule) for rule in (extra if isinstance(extra, Iterable) else [extra])]
     rules = _unique([rule for rule in installed() if type(rule) not in map(type, given)] + given)
     for key, value in (settings or {}).items():

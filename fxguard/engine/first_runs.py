@@ -28,7 +28,7 @@ _OTHER_SIZES = (2, 4)  # people bring the batch that crashed
 
 
 def that_fit_the_signature(model: nn.Module, forms: list[InputForm]) -> list[InputForm]:
-    """Those that the forward's signature takes. If it takes none, a hook may be rearranging them."""
+    """Return the input forms that the forward's signature takes, or all if it takes none: a hook may rearrange them."""
 
     def fits(form: InputForm) -> bool:
         args, kwargs = form.examples[0].inputs
@@ -78,7 +78,10 @@ def choose_example(program: Program, examples: list[Example]) -> Example:
 
 
 def require_a_loss(program: Program, step: Step, modes: tuple[bool, ...]) -> None:
-    """A step that only evaluates may return nothing, and so may one that runs its own backward."""
+    """Raise UsageTypeError if a training step returns no tensor to run backward from.
+
+    A step that only evaluates may return nothing, and so may one that runs its own backward.
+    """
     if not step.must_give_a_loss or program.is_meta or not (True in modes or isinstance(step, LossStep)):
         return
     case = Case(max(program.example.size, 2))

@@ -44,7 +44,10 @@ class Settled:
         return placement.preferring(found, self.program.usual_move)
 
     def run(self, input_forms: list[InputForm], modes: tuple[bool, ...], other_sizes: Sequence[int]) -> None:
-        """`other_sizes` are tried where the example fails at every placement."""
+        """Settle the example and its placement by running them.
+
+        `other_sizes` are tried where the example fails at every placement.
+        """
         first = self.places(self.program.example)[0]
         self.program = replace(self.program, placement=first)
         with self._running():
@@ -60,7 +63,7 @@ class Settled:
             )
 
     def sifted(self, data: Data, clock: Clock) -> Data | None:
-        """Other data to settle the job with, if some of the example's samples fail by themselves."""
+        """Return other data to settle the job with, if some of the example's samples fail by themselves."""
         with self._running():
             return sifting.with_working_samples_first(replace(self.program, clock=clock), data)
         return None
@@ -93,7 +96,7 @@ class Settled:
 
 @contextlib.contextmanager
 def refusing_a_lost_device() -> Iterator[None]:
-    """With no example that runs, there is nothing to report on."""
+    """Turn a lost device or a lack of memory into a UsageError. With no example that runs, there is no report."""
     try:
         yield
     except machine.DeviceLost as lost:
@@ -103,7 +106,7 @@ def refusing_a_lost_device() -> Iterator[None]:
 
 
 def _isolate(program: Program) -> list[str]:
-    """Keep the weights that no guard can watch from being lent. Gives a note on the state that runs cannot copy."""
+    """Keep the weights that no guard can watch from being lent. Returns a note on the state that runs cannot copy."""
     objects = {input_name(path): leaf for path, leaf in leaves(program.example.inputs)}
     shared, exposed, has_loader_iterator = sandbox.reach({"": program.model, **objects})
     if has_loader_iterator and isinstance(program.model, Stepper):

@@ -22,7 +22,10 @@ def require_for(model: nn.Module) -> None:
 
 
 def try_features_of_runs(modes: tuple[bool, ...], has_replicas: bool) -> None:
-    """A feature's trial is made once. Inside a run, it would be recorded as the model's own work."""
+    """Try each feature of torch that the job's runs will need.
+
+    A feature's trial is made once. Inside a run, it would be recorded as the model's own work.
+    """
     features = [private.WATCHING_FUNCTIONS, private.WATCHING_SCRIPTS, private.WATCHING_OPERATORS]
     features.append(private.PENDING_CUDA_SEED)  # which was asked for before the account began
     if has_replicas:
@@ -39,7 +42,7 @@ def try_features_of_patched_models() -> None:
 
 
 def notes() -> list[str]:
-    """A sentence for each thing that the job needed, and that this torch or this Python does not allow."""
+    """Return a sentence for each thing that the job needed, and that this torch or this Python does not allow."""
     found = private.notes()
     if reason := why_untested():
         found.append(f"Nothing can be repaired here, since {reason}.")

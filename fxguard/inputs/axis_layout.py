@@ -35,6 +35,6 @@ class AxisLayout:
     resizes: bool = False  # the inputs that are run are of fxguard's making
 
     def ties(self, axis: str) -> int:
-        """The most dimensions of one tensor that follow this axis."""
+        """Return the most dimensions of one tensor that follow this axis."""
         counts = [sum(span.axis == axis for span in spans.values()) for spans in self.spans.values()]
         return max([1, *counts])

@@ -34,7 +34,10 @@ class Patterns(NamedTuple):
 
 
 def read(dims: Any, inputs: Inputs, axes: Collection[str]) -> Patterns:
-    """Raises UsageError unless the patterns fit these inputs, and name just these axes."""
+    """Parse `dims` for these inputs.
+
+    Raises UsageError unless the patterns fit these inputs, and name just these axes.
+    """
     tensors = {path: leaf for path, leaf in tree.leaves(inputs) if isinstance(leaf, torch.Tensor)}
     words: dict[tree.Path, list[str]] = {}
     misfits = []
@@ -62,7 +65,10 @@ def read(dims: Any, inputs: Inputs, axes: Collection[str]) -> Patterns:
 
 
 def _patterns(dims: Any, inputs: Inputs) -> dict[tree.Path, Any]:
-    """By the path of the input that each is for. A batch that is passed whole has one for each of its items."""
+    """Return the patterns by the path of the input that each is for.
+
+    A batch that is passed whole has one for each item.
+    """
     top = top_level(inputs)
     if isinstance(dims, str):
         return {path: dims for path, _ in top}

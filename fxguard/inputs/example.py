@@ -41,7 +41,7 @@ class Example:
     axis_layout: AxisLayout | None = None  # if other axes are checked too
 
     def at(self, size: int, rows: Sequence[int] | None = None) -> Inputs:
-        """Fresh inputs of this size, made of the given rows, as `Case` numbers them, or of the rows in turn."""
+        """Return fresh inputs of this size, made of the given rows, as `Case` numbers them, or of the rows in turn."""
         if self.function is not None and rows is None:
             return fresh(self.function(size))
         numbers = torch.arange(size, device="cpu") if rows is None else torch.tensor(rows, device="cpu")
@@ -98,7 +98,10 @@ class Example:
 
 
 def _shares(numbers: torch.Tensor, rows: int) -> torch.Tensor | None:
-    """How far each row moves toward the mean. A variant's number decides that, and the example's own rows stay."""
+    """Return how far each row moves toward the mean.
+
+    A variant's number decides that, and the example's own rows stay.
+    """
     is_perturbed = numbers == Case.STRANGER
     if int(numbers.max()) < rows and not is_perturbed.any():
         return None
@@ -108,7 +111,7 @@ def _shares(numbers: torch.Tensor, rows: int) -> torch.Tensor | None:
 
 
 def _perturb(data: torch.Tensor, original: torch.Tensor, axis: int, is_perturbed: torch.Tensor) -> None:
-    """Overwrite the strangers in `data` if they still equal row 0."""
+    """Overwrite the perturbed rows in `data` if they still equal row 0."""
     if is_perturbed.any() and data.layout == torch.strided and not data.is_meta:
         rows, first = data.movedim(axis, 0), original.select(axis, 0)
         if torch.equal(rows[is_perturbed][0], first):
@@ -130,13 +133,16 @@ def _take_sequences(packed: PackedSequence, index: list[int]) -> PackedSequence:
 
 
 def _fresh(tensor: torch.Tensor, data: torch.Tensor | None = None) -> torch.Tensor:
-    """Models may write to their inputs, even those that need a gradient."""
+    """Return new data as an input that needs a gradient if the old tensor does.
+
+    Models may write to their inputs, even those that need a gradient.
+    """
     data = tensor.detach().clone() if data is None else data
     return data.requires_grad_().clone() if tensor.requires_grad else data
 
 
 def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, share: torch.Tensor | None = None) -> torch.Tensor:
-    """The rows of `tensor` at `index`, in the same memory layout.
+    """Return the rows of `tensor` at `index`, in the same memory layout.
 
     Equal rows hide faults that mix rows, so each may move by its `share` toward the mean. That keeps ranges and sums.
     Whole numbers stay as they are, since they may be labels or markers.
@@ -154,7 +160,7 @@ def take(tensor: torch.Tensor, axis: int, index: torch.Tensor, share: torch.Tens
 def examples_from(
     example: Any, example_kwargs: Any, batch_dim: Any, sizes: Sequence[int], wrapper_dim: int | None = None
 ) -> list[Example]:
-    """The ways to read the example, likeliest first. A function is read at each of `sizes`.
+    """Return the ways to read the example, likeliest first. A function is read at each of `sizes`.
 
     `wrapper_dim` is the axis that a DataParallel around the model cuts, and so the default for `batch_dim`.
     """
@@ -200,7 +206,7 @@ def top_level(inputs: Inputs) -> list[tuple[tree.Path, Any]]:
 
 
 def _spread(batch_dim: Any, inputs: Inputs) -> dict[tree.Path, Any]:
-    """The axis asked for at each tensor or per-sample list."""
+    """Return the axis asked for at each tensor or per-sample list."""
     top = top_level(inputs)
     if isinstance(batch_dim, Mapping):
         unknown = set(batch_dim) - {path[1] for path, _ in top}
@@ -289,7 +295,10 @@ def _from_function(function: Any, extra: Any, batch_dim: Any, sizes: Sequence[in
 def from_maker(
     make: Callable[[int], Inputs], of_two: Inputs, of_three: Inputs, batches: Iterable[tuple[int, Inputs]]
 ) -> list[Example]:
-    """An example for each of `batches`. Lengths can equal the size by chance, so a batch axis must follow two sizes."""
+    """Return an example for each of `batches`.
+
+    Lengths can equal the size by chance, so a batch axis must follow two sizes.
+    """
     small, large = dict(tree.leaves(of_two)), dict(tree.leaves(of_three))
     axes, regular = {}, small.keys() <= large.keys()
     for path, a in small.items():

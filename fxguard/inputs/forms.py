@@ -34,7 +34,7 @@ class InputForm(NamedTuple):
 def of_example(
     example: Any, options: Mapping[str, Any], step: Step | None, sizes: Sequence[int], wrapper_dim: int | None
 ) -> list[InputForm]:
-    """Likeliest first. A function is read at each of `sizes`."""
+    """Return the ways to pass an example to the model, likeliest first. A function is read at each of `sizes`."""
 
     def read(example: Any) -> list[Example]:
         return examples_from(example, options.get("example_kwargs"), options.get("batch_dim"), sizes, wrapper_dim)
@@ -109,7 +109,7 @@ def _with_keywords(adapter: Adapter, extra: dict[str, Any], batch: Any) -> Input
 
 
 def _first_batch(data: Data, policy: Policy) -> tuple[int, Any]:
-    """The example: a few ordinary samples, or a whole batch where the sampler or the collate function needs one."""
+    """Return the example: a few ordinary samples, or a whole batch if the sampler or collate function needs one."""
     usual = len(data.order.batches[0]) if data.order.batches else data.order.sizes.last
     if not data.has_own_batch(usual):
         with contextlib.suppress(LoaderRaised):
@@ -123,7 +123,10 @@ def _whole(batch: Any) -> Inputs:
 
 
 def _adapters(batch: Any, model: nn.Module) -> Iterator[tuple[Adapter, str]]:
-    """A list is the positional inputs and a mapping the keywords. Failing that, the model may want it whole."""
+    """Yield the ways to turn a loader's batch into the model's inputs.
+
+    A list is the positional inputs and a mapping the keywords. Failing that, the model may want it whole.
+    """
     if isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch):
         yield (lambda batch: ((), dict(batch))), ""
         yield _whole, ""

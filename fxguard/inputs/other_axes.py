@@ -42,7 +42,7 @@ def takes_lengths(example: Any, axes: Axes) -> bool:
 
 
 def by_keywords(function: Any, axes: Axes, dims: Any, read: Callable[[Any], list[InputForm]]) -> list[InputForm]:
-    """A form for each choice of lengths that the function might be meant to have."""
+    """Return a form for each choice of lengths that the function might be meant to have."""
 
     def at(lengths: dict[str, int]) -> InputForm:
         form = read(functools.partial(function, **lengths))[0]
@@ -56,7 +56,7 @@ def by_keywords(function: Any, axes: Axes, dims: Any, read: Callable[[Any], list
 
 
 def likely_lengths(function: Any, axes: Axes) -> list[dict[str, int]]:
-    """The function's own defaults if it has them."""
+    """Return the function's own defaults if it has them."""
     parameters = inspect.signature(function).parameters
     choices = []
     for name, sizes in axes.items():
@@ -97,7 +97,7 @@ def _differs(a: Any, b: Any) -> bool:
 
 
 def _spans(name: str, by_length: dict[int, Any]) -> dict[int, AxisSpan] | None:
-    """None unless the leaf is a tensor whose lengths each lie on a line."""
+    """Return the lengths of a tensor that follow an axis. None unless each is a linear function of it."""
     tensors = list(by_length.values())
     if not all(isinstance(tensor, torch.Tensor) and tensor.dim() == tensors[0].dim() for tensor in tensors):
         return None
@@ -114,7 +114,7 @@ def _spans(name: str, by_length: dict[int, Any]) -> dict[int, AxisSpan] | None:
 
 
 def by_dims(forms: list[InputForm], axes: Axes, dims: Any, has_target: bool) -> list[InputForm]:
-    """If `has_target`, the last input goes to a loss."""
+    """Return the input forms with the axes that `dims` gives them. If `has_target`, the last input goes to a loss."""
     if dims is None and axes:
         name = next(iter(axes))
         raise UsageError(
@@ -151,7 +151,10 @@ def _laid_out(example: Example, axes: Axes, dims: Any, has_target: bool) -> Exam
 
 
 def _with_batch_axes(example: Example, layout: patterns.Patterns) -> Example:
-    """An input with no pattern is read as it would be with no `dims`."""
+    """Return the example with the batch axes that the patterns name.
+
+    An input with no pattern is read as it would be with no `dims`.
+    """
     first, dim = next(iter(layout.batch_axes.items()))
     size, axes = tree.at(example.inputs, first).shape[dim], layout.batch_axes
     for path, leaf in tree.leaves(example.inputs):
@@ -164,7 +167,10 @@ def _with_batch_axes(example: Example, layout: patterns.Patterns) -> Example:
 
 
 def _those_that_fit(convert: Callable[[T], U], choices: Iterable[T]) -> list[U]:
-    """If none does, the first one's error is raised."""
+    """Convert each choice, and return those that raise no UsageError.
+
+    If none is left, the first one's error is raised.
+    """
     found, errors = [], []
     for choice in choices:
         try:
@@ -177,9 +183,10 @@ def _those_that_fit(convert: Callable[[T], U], choices: Iterable[T]) -> list[U]:
 
 
 def by_data(forms: list[InputForm], varying: Varying, resizes: bool) -> list[InputForm]:
-    """A form keeps its lengths if the inputs are irregular, or if the model is not given every axis.
+    """Return the input forms with the axes that vary in a loader's data.
 
-    `resizes` says that lengths which no sample has are to be run too.
+    A form keeps its lengths if the inputs are irregular, or if the model is not given every axis. `resizes` says that
+    lengths which no sample has are to be run too.
     """
     batch = varying.batch_near(2, {name: sizes.first for name, sizes in varying.sizes.items()})
     tensors = dict(tree.leaves(batch))

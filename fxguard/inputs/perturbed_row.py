@@ -9,7 +9,10 @@ _NOISE = 0.25
 
 
 def perturbed(rows: Tensor) -> Tensor:
-    """Whole numbers only shrink, so they stay within any table that they index. Values from 0 to 1 stay there too."""
+    """Return rows whose values are far from these.
+
+    Whole numbers only shrink, so they stay within any table that they index. Values from 0 to 1 stay there too.
+    """
     if rows.dtype == torch.bool or rows.is_complex():
         return rows
     draws = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(rows.device)

@@ -60,7 +60,10 @@ class Placement:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """What is moved takes along what the model makes on "the GPU", or on a default device that is another."""
+        """Send the tensors that a run makes to where its model is.
+
+        What is moved takes along what the model makes on "the GPU", or on a default device that is another.
+        """
         with contextlib.ExitStack() as stack:
             if self.gpu and (self.moves_weights or self.moves_inputs is not Move.NONE):
                 stack.enter_context(torch.cuda.device(self.gpu))
@@ -70,14 +73,17 @@ class Placement:
             yield
 
     def redirecting(self) -> contextlib.AbstractContextManager[object]:
-        """A context in which the model's own moves to a device that it has left end on the CPU."""
+        """Return a context in which the model's own moves to a device that it has left end on the CPU."""
         return KeptOnCpu(self.vacated) if self.vacated else contextlib.nullcontext()
 
 
 def candidates(
     model: nn.Module, example: Example, requested: torch.device | None, wrapper_moves: bool
 ) -> list[Placement]:
-    """The placements to try on the example, likeliest first. `wrapper_moves` says that a wrapper moves the inputs."""
+    """Return the placements to try on the example, likeliest first.
+
+    `wrapper_moves` says that a wrapper moves the inputs.
+    """
     weights = [tensor.device for tensor in (*model.parameters(), *model.buffers())]
     given = [tensor.device for tensor in tree.tensors(example.inputs)]
     gpu = next((device for device in (*weights, *given) if device.type == "cuda"), None)
@@ -106,7 +112,7 @@ def candidates(
 
 
 def preferring(placements: list[Placement], move: Move | None) -> list[Placement]:
-    """The placements, each on a GPU after one that moves the inputs as a trainer usually does.
+    """Return the placements, each on a GPU after one that moves the inputs as a trainer usually does.
 
     The others stay, since a data module or a subclass of the trainer may move them otherwise.
     """
@@ -119,14 +125,17 @@ def preferring(placements: list[Placement], move: Move | None) -> list[Placement
 
 
 def on_gpu(example: Example) -> list[Placement]:
-    """The ways to move a model from the CPU to the current GPU. This does not initialise CUDA."""
+    """Return the ways to move a model from the CPU to the current GPU. This does not initialise CUDA."""
     if not torch.cuda.is_available():
         return []
     return _moving_inputs(_with_index(torch.device("cuda"), None), example, moves_weights=True)
 
 
 def _moving_inputs(gpu: torch.device, example: Example, moves_weights: bool) -> list[Placement]:
-    """Lengths and class labels look alike, and only a run can tell which is which."""
+    """Return the placements that move more and more of the inputs to the GPU.
+
+    Lengths and class labels look alike, and only a run can tell which is which.
+    """
     leaves = tree.leaves(example.inputs, whole=PackedSequence)
     alike = [path for path, leaf in leaves if isinstance(leaf, torch.Tensor) and may_be_lengths(leaf)]
     placements = [Placement(gpu, moves_weights, Move.ALL)]
@@ -142,12 +151,15 @@ def _moving_inputs(gpu: torch.device, example: Example, moves_weights: bool) -> 
 
 
 def _default_device() -> torch.device:
-    """On torch 2.6, `torch.get_default_device` raises once the default has been set to None."""
+    """Return the device on which new tensors are made.
+
+    On torch 2.6, `torch.get_default_device` raises once the default has been set to None.
+    """
     return torch.empty(0).device
 
 
 def _with_index(device: torch.device, in_use: torch.device | None) -> torch.device:
-    """Plain "cuda" means the GPU that is in use already, or else the current one."""
+    """Return a device with its index. Plain "cuda" means the GPU that is in use already, or else the current one."""
     if device.type != "cuda":
         return CPU
     if device.index is not None:

@@ -54,7 +54,10 @@ class Resizer:
             self.axes[name] = _read_axis(tensors, places, others)
 
     def resized(self, inputs: Inputs, spans: AxisSpans, lengths: Mapping[str, int]) -> Inputs:
-        """`inputs` must be fresh, since the tensors that need no change are passed on."""
+        """Return the inputs at other lengths.
+
+        `inputs` must be fresh, since the tensors that need no change are passed on.
+        """
         tensors = _tensors(inputs)
         is_lengths = {
             path for axis in self.axes.values() for path, held in axis.beside.items() if held is _Holds.LENGTHS
@@ -100,7 +103,7 @@ def _read_axis(tensors: Mapping[tree.Path, Tensor], places: list[_Place], others
 
 
 def _first_count(rows: Tensor) -> int | None:
-    """If the longest row counts up by one, as `position_ids` does, and no row goes beyond it."""
+    """Return the number that a tensor counts up from, as `position_ids` does, or None if it does not."""
     flat = rows.reshape(-1, rows.shape[-1])
     counting = flat[(flat.diff() == 1).all(1)]
     if rows.shape[-1] < 3 or not len(counting) or flat.max() > counting.max():
@@ -109,7 +112,10 @@ def _first_count(rows: Tensor) -> int | None:
 
 
 def _marks(rows: Tensor) -> list[int]:
-    """With one row, nothing tells a mark from a word."""
+    """Return the positions that hold a mark in some row, such as an end of sentence.
+
+    With one row, nothing tells a mark from a word.
+    """
     values, counts = rows[0].unique(return_counts=True)
     marks = [value for value in values[counts == 1] if ((rows == value).sum(1) == 1).all()] if len(rows) > 1 else []
     return torch.isin(rows, torch.stack(marks)).any(0).nonzero().flatten().tolist() if marks else []
@@ -149,7 +155,10 @@ def _along(tensor: Tensor, dim: int, length: int, axis: _Axis, first_count: int 
 
 
 def _positions(old: int, new: int, axis: _Axis) -> Tensor:
-    """Each mark is taken once, if there is room for them all, and the other positions fill the rest evenly."""
+    """Return the old positions that fill an axis of the new length.
+
+    Each mark is taken once, if there is room for them all, and the other positions fill the rest evenly.
+    """
     once = sorted({0, old - 1, *axis.once}) if axis.once else []
     if len(once) > new or len(once) >= old:
         once = []

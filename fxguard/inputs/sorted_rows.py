@@ -24,14 +24,14 @@ def is_sorted_tensor(tensor: Tensor, axis: int) -> bool:
 
 
 def is_sorted_list(items: Sequence[Any]) -> bool:
-    """The same for a list with one item per sample: numbers by their value, and tensors by their length."""
+    """Whether a list with one item per sample is sorted: numbers by their value, and tensors by their length."""
     if all(isinstance(item, (int, float)) for item in items):
         return _is_monotonic(list(items))
     return all(isinstance(item, Tensor) and item.dim() for item in items) and _is_monotonic(list(map(len, items)))
 
 
 def sorted_like(values: Tensor, original: Tensor) -> Tensor:
-    """One value for each row, in the direction in which the original's are sorted."""
+    """Return one value for each row, in the direction in which the original's are sorted."""
     first, last = original.flatten()[[0, -1]].tolist()
     return values.flatten().sort(descending=first > last).values.view(values.shape)
 

@@ -26,7 +26,7 @@ class AssertGuard(private.OpWatcher):
 
 
 def _within(index: Tensor, length: int, negative: bool = False) -> None:
-    """`negative` allows an index that counts from the end."""
+    """Raise IndexError unless each index is within the length. `negative` allows an index that counts from the end."""
     outside = (index >= length) | (index < (-length if negative else 0))
     if outside.any():
         raise IndexError(f"index {index[outside][0].item()} is out of bounds for size {length}")

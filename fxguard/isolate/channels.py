@@ -35,7 +35,10 @@ QUEUES = ("queue", "_queue", "multiprocessing.queues")
 
 
 def own_version(value: Any, copy: Callable[[Any], Any]) -> Any:
-    """None if the value is no such object. `copy` gives the run's copy of a part."""
+    """Return a run's own version of a file, a queue or the like.
+
+    None if the value is no such object. `copy` gives the run's copy of a part.
+    """
     kind, home = type(value), type(value).__module__
     if kind is _CSV_WRITER:  # it holds its file's `write`, and tells no one
         (write,) = [part for part in gc.get_referents(value) if callable(part) and not isinstance(part, type)]
@@ -72,7 +75,10 @@ class _Writing:
 
 
 def _own_file(file: Any) -> Any:
-    """One that is written to stays itself, since confinement diverts its writes. One that is read is opened again."""
+    """Return the file object that a run uses in place of this one.
+
+    One that is written to stays itself, since confinement diverts its writes. One that is read is opened again.
+    """
     if any(file is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         return file
     if isinstance(file, (io.StringIO, io.BytesIO)):
@@ -90,7 +96,7 @@ def _own_file(file: Any) -> Any:
 
 
 def _opened_again(file: Any) -> Any:
-    """Raises ValueError for a kind of file that cannot be."""
+    """Open a file a second time. Raises ValueError for a kind of file that cannot be."""
     if type(file) is io.TextIOWrapper:
         return io.TextIOWrapper(_opened_again(file.buffer), file.encoding, file.errors)
     if type(file) not in (io.BufferedReader, io.FileIO, gzip.GzipFile) or not isinstance(file.name, str):
@@ -99,7 +105,10 @@ def _opened_again(file: Any) -> Any:
 
 
 def own_mapping(array: Any) -> Any:
-    """A copy of a large array that maps a file, whose pages are read only as they are needed. None for any other."""
+    """Return a copy of a large array that maps a file, whose pages are read only as they are needed.
+
+    None for any other.
+    """
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base

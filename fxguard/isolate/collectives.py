@@ -27,7 +27,10 @@ def is_distributed() -> bool:
 
 @contextlib.contextmanager
 def answered_alone() -> Iterator[None]:
-    """For this thread's calls, inside a room. It does nothing unless a process group has been started."""
+    """Answer this thread's collectives without the other ranks, inside a room.
+
+    With no process group it does nothing.
+    """
     if not is_distributed():
         yield
         return
@@ -82,7 +85,7 @@ def _complete(name: str, rank: int, ranks: int, args: tuple[Any, ...]) -> None:
 
 
 def _fill(outputs: list[torch.Tensor], inputs: list[torch.Tensor], rank: int) -> None:
-    """Each output gets this rank's part of what it sent, or zeros if it sent nothing."""
+    """Give each output this rank's part of what it sent, or zeros if it sent nothing."""
     sent = torch.cat([tensor.flatten() for tensor in inputs]) if inputs else None
     for output in outputs:
         if sent is None or not len(sent):
@@ -100,7 +103,10 @@ def _operation(args: tuple[Any, ...]) -> Any:
 
 
 def _reduce(tensor: torch.Tensor, operation: Any, rank: int, ranks: int, may_have_slots: bool) -> None:
-    """The mean, the largest and the smallest of equal values are those values."""
+    """Reduce a tensor in place, as if each rank held the same.
+
+    The mean, the largest and the smallest of equal values are those values.
+    """
     if may_have_slots and (slots := _slots(tensor, rank, ranks)) and operation != dist.ReduceOp.MIN:
         own = slots[rank] / ranks if operation == dist.ReduceOp.AVG else slots[rank].clone()
         for slot in slots:
@@ -112,7 +118,7 @@ def _reduce(tensor: torch.Tensor, operation: Any, rank: int, ranks: int, may_hav
 
 
 def _slots(tensor: torch.Tensor, rank: int, ranks: int) -> tuple[torch.Tensor, ...]:
-    """The tensor's parts, if only this rank's is filled. That is how a sum serves to gather."""
+    """Return the tensor's parts, if only this rank's is filled. That is how a sum serves to gather."""
     if ranks < 2 or not tensor.dim() or not len(tensor) or len(tensor) % ranks or tensor.layout != torch.strided:
         return ()
     slots = tensor.chunk(ranks)
@@ -121,7 +127,7 @@ def _slots(tensor: torch.Tensor, rank: int, ranks: int) -> tuple[torch.Tensor, .
 
 
 def _receive_objects(room: confine.Room, original: Any, objects: list[Any], *args: Any, **kwargs: Any) -> None:
-    """torch would unpickle whatever the receiver's buffer held. The list keeps what this rank has put there."""
+    """Receive nothing, so that the list keeps what this rank has put there. torch would unpickle an empty buffer."""
     if not room.is_strict:  # it is in no run
         original(objects, *args, **kwargs)
         return

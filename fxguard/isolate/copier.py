@@ -83,7 +83,7 @@ class Copier:
         self._modules: dict[int, nn.Module] = {}  # the originals, by id
 
     def named(self, value: Any, name: str) -> Any:
-        """A copy of a value that is not reached through another."""
+        """Return a copy of a value that is not reached through another."""
         outer, self._path = self._path, [name] if name else []
         try:
             return self.copy(value)
@@ -99,7 +99,7 @@ class Copier:
         self._keep(value, stand_in)
 
     def later(self, value: Any, name: str) -> Any:
-        """A copy of a value that the run asks for while it is under way. The copying is no part of its step."""
+        """Return a copy of a value that the run asks for while it is under way. The copying is no part of its step."""
         with private.unseen():
             return self.named(value, name)
 
@@ -107,12 +107,12 @@ class Copier:
         return {key for key, (original, result) in self._memo.items() if result is original}
 
     def variables(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
-        """The closures' variables and the globals that the copy reaches: each name, its value now, and its setter."""
+        """Yield each closure variable and global that the copy reaches: its name, its value now, and its setter."""
         yield from (variable(name, cell, "cell_contents") for name, cell in self._cells)
         yield from self.names.variables()
 
     def originals(self) -> list[Any]:
-        """All that has been met so far."""
+        """Return all that has been met so far."""
         return [original for original, _ in self._memo.values()]
 
     def release(self) -> None:
@@ -135,7 +135,10 @@ class Copier:
         return self._memo[id(value)][1]
 
     def _in_place_of(self, value: Any) -> Any:
-        """For a value that cannot be copied. Any use of an iterator would change it."""
+        """Return what a run gets for a value that cannot be copied.
+
+        For a value that cannot be copied. Any use of an iterator would change it.
+        """
         if issubclass(type(value), Iterator):
             return channels.Withheld(value)
         self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")
@@ -357,7 +360,7 @@ class Copier:
             slot.__set__(result, self._item(slot.__name__, item))
 
     def _rebuilt(self, value: Any) -> Any:
-        """A copy by the protocol that pickle uses."""
+        """Return a copy by the protocol that pickle uses."""
         if _has_finaliser(type(value)):
             raise _NotCopied
         try:
@@ -394,7 +397,7 @@ def _has_finaliser(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _without_finaliser(kind: type) -> type:
-    """The class of a copy. Its `__del__` would release what the original holds."""
+    """Return the class of a copy. Its `__del__` would release what the original holds."""
     if not _has_finaliser(kind):
         return kind
     body = {"__del__": lambda _: None, "__slots__": (), "__module__": kind.__module__}
@@ -417,7 +420,7 @@ def _holds_state(function: FunctionType) -> bool:
 
 
 def _is_default_generator(generator: torch.Generator) -> bool:
-    """Runs seed these, and put them back afterwards."""
+    """Whether a generator is one of the default ones, which runs seed and put back afterwards."""
     return any(generator is default for default in (torch.default_generator, *torch.cuda.default_generators))
 
 

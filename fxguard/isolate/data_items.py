@@ -27,7 +27,7 @@ def copy_on_reading(container: Any, copy_item: Own) -> Any:
         return set(map(id, container.values() if kind is dict else container))
 
     def own(item: Any) -> Any:
-        """An item that the run has put in is its own already."""
+        """Return the run's own copy of an item. An item that the run has put in is its own already."""
         return copy_item(item) if id(item) in original_ids() else item
 
     result.own = own

@@ -26,7 +26,7 @@ _guesses: list[dict[Effect, str]] = []  # for each run that is under way, its fi
 
 @contextlib.contextmanager
 def noted() -> Iterator[None]:
-    """Around one run."""
+    """Collect the guesses of one run."""
     _guesses.append({})
     try:
         yield
@@ -35,7 +35,10 @@ def noted() -> Iterator[None]:
 
 
 def note(what: str, reach: Effect) -> None:
-    """`what` completes the sentence "The step fails after ..."."""
+    """Note that the run was given an answer that the real job might not get.
+
+    `what` completes the sentence "The step fails after ...".
+    """
     _guesses[-1].setdefault(reach, what)
 
 

@@ -75,7 +75,7 @@ _raised: list[list[str]] = []  # for each step that is under way, the texts of t
 
 
 def own_error(error: Exception) -> OwnError:
-    """What to raise for an error in fxguard's own code."""
+    """Return what to raise for an error in fxguard's own code."""
     raise_if_machines(error)
     text = describe(error)
     for texts in _raised:
@@ -84,7 +84,7 @@ def own_error(error: Exception) -> OwnError:
 
 
 def reason(error: BaseException, work: str) -> str:
-    """Why work that could have found a fault at any size was not finished."""
+    """Return why work that could have found a fault at any size was not finished."""
     if isinstance(error, OutOfTime):
         return f"time ran out for {work}; raise time_limit"
     if isinstance(error, NoEngine):
@@ -100,7 +100,7 @@ def reason(error: BaseException, work: str) -> str:
 
 @contextlib.contextmanager
 def own_code() -> Iterator[None]:
-    """For code that is all fxguard's, or in which the model's errors are already caught."""
+    """Turn any error into an OwnError. It is for code that is all ours, or whose model's errors are already caught."""
     try:
         yield
     except UsageError:
@@ -122,13 +122,16 @@ def own_errors_raised() -> Iterator[None]:
 
 
 def failures() -> tuple[type[BaseException], ...]:
-    """What ends a step of the user's. Scripts call `sys.exit` on NaN, and one error of torch's is no Exception."""
+    """Return what ends a step of the user's.
+
+    Scripts call `sys.exit` on NaN, and one error of torch's is no Exception.
+    """
     checkpoints = sys.modules.get("torch.distributed.checkpoint")
     return Exception, SystemExit, getattr(checkpoints, "CheckpointException", Exception)
 
 
 def raise_unless_users(error: BaseException) -> None:
-    """For one of the `failures`: raise what it really means, if that is no failure of the user's code."""
+    """Raise what one of the `failures` really means, if that is no failure of the user's code."""
     if isinstance(error, SystemExit):
         handlers = callers.signal_handlers()
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):

@@ -70,7 +70,7 @@ def usage_of(code: CodeType) -> NameUsage:
 
 @functools.lru_cache(maxsize=4096)
 def changed_globals(code: CodeType) -> frozenset[str]:
-    """Those that the code assigns, or names in a line that stores into something or calls a changing method."""
+    """Return the globals that the code assigns, or names in a line that stores an item or calls a changing method."""
     changed = set(usage_of(code).assigned)
     for inner in nested_code(code):
         lines = {offset: line for start, end, line in inner.co_lines() for offset in range(start, end)}
@@ -104,7 +104,7 @@ class Names:
 
     @contextlib.contextmanager
     def rebound(self) -> Iterator[None]:
-        """A name that is found meanwhile is bound at once."""
+        """Bind each name to the run's copy for a while. A name that is found meanwhile is bound at once."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_undoing", self._undoing)
             self._undoing = stack
@@ -115,7 +115,7 @@ class Names:
             yield
 
     def add_entries(self, table: dict[Any, Any], label: str) -> None:
-        """For a table of torch's that holds functions of the user's."""
+        """Add the entries of a table of torch's that holds functions of the user's."""
         for key in list(table):
             self._add(table, key, False, label)
 
@@ -158,7 +158,10 @@ class Names:
                     self._add(vars(module), attribute, attribute in usage.assigned_attributes)
 
     def _share_global(self, function: FunctionType, name: str) -> None:
-        """What the other thread writes meanwhile would be lost with a copy."""
+        """Leave a global shared with another thread.
+
+        What the other thread writes meanwhile would be lost with a copy.
+        """
         value = _look_up(function.__globals__, name)
         is_assigned = name in usage_of(function.__code__).assigned
         if not is_assigned and (value is _UNBOUND or self.copy(value, name) is value):
@@ -170,7 +173,7 @@ class Names:
             self.shares_a_global = True
 
     def add_function(self, function: FunctionType) -> None:
-        """For a function that stays itself, as a method must."""
+        """Add the names that a function uses, where the function itself must stay as it is, as a method must."""
         if not self._is_new(function, "closure"):
             return
         own = not is_library_function(function)
@@ -225,7 +228,7 @@ class Names:
 
 
 def _changed_by_other_threads(namespace: dict[str, Any]) -> set[str]:
-    """The globals that are changed by code which other threads are in the middle of, or by functions that it names."""
+    """Return the globals that the code which other threads are running may change, or a function that it names."""
     names: set[str] = set()
     for thread, innermost in sys._current_frames().items():
         frame: FrameType | None = innermost if thread != threading.get_ident() else None

@@ -34,19 +34,25 @@ class KeptOnCpu(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """The CPU's autocast, where that of a device which the model has left is on."""
+        """Return the CPU's autocast, where that of a device which the model has left is on."""
         for kind in self.types:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 return torch.autocast("cpu", torch.get_autocast_dtype(kind))
         return contextlib.nullcontext()
 
     def _device(self, given: Any) -> Any:
-        """A number stands for one of the machine's accelerators."""
+        """Return the device that a call should use in place of this one.
+
+        A number stands for one of the machine's accelerators.
+        """
         is_named = isinstance(given, (str, torch.device)) and str(given).partition(":")[0] in self.types
         return CPU if is_named or type(given) is int else given
 
     def _operand(self, operand: torch.Tensor | torch.Generator) -> Any:
-        """One may still be on the device if a library keeps it, since a run has no copy of that."""
+        """Return an operand on the CPU.
+
+        One may still be on the device if a library keeps it, since a run has no copy of that.
+        """
         if operand.device.type not in self.types:
             return operand
         return operand.to(CPU) if isinstance(operand, torch.Tensor) else torch.default_generator

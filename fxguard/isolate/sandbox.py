@@ -26,7 +26,7 @@ _copiers: list[Copier] = []  # of the runs that are under way
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """For a whole call of fxguard: confine it, and put back the generators and torch's settings afterwards."""
+    """Confine a whole call of fxguard, and put back the generators and torch's settings afterwards."""
     with (
         _turn,
         _refusals_raised_as(lambda text: UsageError(f"nothing can be checked, since {text}")),
@@ -52,7 +52,7 @@ def _refusals_raised_as(make: Callable[[str], BaseException]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running(copier: Copier) -> Iterator[confine.Room]:
-    """For one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
+    """Confine one run of what `copier` has copied. Nothing that the run changes reaches the caller, or the next run."""
     _copiers.append(copier)
     try:
         with (
@@ -76,14 +76,14 @@ def running(copier: Copier) -> Iterator[confine.Room]:
 
 @contextlib.contextmanager
 def running_on_fakes(copier: Copier) -> Iterator[None]:
-    """The same for a run whose tensors and sizes are not real, and so must not even be printed."""
+    """Confine a run whose tensors and sizes are not real, and so must not even be printed."""
     with running(copier) as room:
         logs.silence(room)
         yield
 
 
 def current_copier() -> Copier:
-    """The one that made the copy which is running."""
+    """Return the copier that made the copy which is running."""
     return _copiers[-1]
 
 
@@ -95,7 +95,10 @@ def own_optimizers() -> list[torch.optim.Optimizer]:
 
 
 def _eagerly() -> contextlib.AbstractContextManager[Any]:
-    """A compiled submodule would hide its calls and its writes, and its kernels cannot take fake tensors."""
+    """Turn torch.compile off for a while.
+
+    A compiled submodule would hide its calls and its writes, and its kernels cannot take fake tensors.
+    """
     return torch.compiler.set_stance("force_eager") if private.may_have_compiled() else contextlib.nullcontext()
 
 
@@ -109,7 +112,7 @@ def running_for_real(copier: Copier, weights: Weights, gpu: torch.device | None)
 
 
 def running_alone(kernel: Any, gpu: torch.device | None) -> contextlib.AbstractContextManager[None]:
-    """For a kernel that is called outside the model, on arguments of fxguard's own."""
+    """Confine a kernel that is called outside the model, on arguments of fxguard's own."""
     weights = Weights(set())
     copier = Copier(weights.substitute)
     copier.copy(getattr(kernel, "__func__", kernel))  # for the names that its code reaches

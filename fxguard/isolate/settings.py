@@ -94,7 +94,10 @@ def generators_restored() -> Iterator[None]:
 
 
 def _other_generators() -> Iterator[_Setting]:
-    """No run is on Apple's or Intel's device, but an example function may draw there."""
+    """Yield the generators of other accelerators.
+
+    No run is on Apple's or Intel's device, but an example function may draw there.
+    """
     if torch.backends.mps.is_available():
         yield _functions("mps", "get_rng_state", "set_rng_state")
     if torch.xpu.is_initialized():
@@ -135,7 +138,10 @@ def _settings() -> list[_Setting]:
 
 
 def _find(path: str) -> Any:
-    """What lies at a path under `torch`. It is looked up at each use, since each torch has only some settings."""
+    """Return what lies at a path under `torch`.
+
+    It is looked up at each use, since each torch has only some settings.
+    """
     return operator.attrgetter(path)(torch) if path else torch
 
 
@@ -168,5 +174,8 @@ def _anomaly_mode() -> tuple[bool, bool]:
 
 
 def _flushes_denormals() -> bool:
-    """torch has no getter for this. It is a flag of the processor, so Python's own arithmetic shows it."""
+    """Whether the processor flushes denormal numbers to zero.
+
+    torch has no getter for this. It is a flag of the processor, so Python's own arithmetic shows it.
+    """
     return sys.float_info.min / 2 == 0

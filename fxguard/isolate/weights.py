@@ -48,11 +48,11 @@ class Weights:
         return not self.lent.isdisjoint(self.written)
 
     def substitute(self, tensor: Tensor) -> Tensor:
-        """A tensor with the same values, and its own gradient and version."""
+        """Return a tensor with the same values, and its own gradient and version."""
         return self._substitute(tensor, self.device)
 
     def substitute_unmoved(self, tensor: Tensor) -> Tensor:
-        """The same on the tensor's own device, for a data set's."""
+        """Return such a tensor on its own device, for a data set's."""
         return self._substitute(tensor, None)
 
     def _substitute(self, tensor: Tensor, device: torch.device | None) -> Tensor:
@@ -109,7 +109,7 @@ class Weights:
         return bool(self.lent) and is_plain(tensor) and private.storage_id(tensor) in self.lent
 
     def writable(self, tensor: Tensor) -> Tensor:
-        """`tensor` itself, unless its memory is the caller's."""
+        """Return `tensor` itself, or a copy if its memory is the caller's."""
         if not self.is_lent(tensor):
             return tensor
         self.written.add(private.storage_id(tensor))

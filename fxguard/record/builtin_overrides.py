@@ -17,12 +17,18 @@ _REAL_TWINS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _len(value: Any) -> Any:
-    """The built-in must return an int, which would pin the batch."""
+    """Return a length as `len` would, but leave a symbolic one symbolic.
+
+    The built-in must return an int, which would pin the batch.
+    """
     return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() and private.faking() else len(value)
 
 
 def _isinstance(value: Any, types: Any) -> bool:
-    """The built-in says that a size is no int, and the code would take a path that no real run takes."""
+    """Answer as `isinstance` would, but take a symbolic size for an int.
+
+    The built-in says that a size is no int, and the code would take a path that no real run takes.
+    """
     if type(value) in _REAL_TWINS and private.faking():
         value = _REAL_TWINS[type(value)]
     return isinstance(value, types)
@@ -33,7 +39,10 @@ _OVERRIDES = {"len": _len, "isinstance": _isinstance}
 
 @contextlib.contextmanager
 def overridden_builtins(namespaces: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """A module that has one of the names for itself keeps it."""
+    """Put our `len` and `isinstance` into these modules' globals for a while.
+
+    A module that has one of the names for itself keeps it.
+    """
     added = []
     try:
         for namespace in _with_helpers(namespaces):

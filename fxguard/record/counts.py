@@ -1,7 +1,7 @@
 """Find, in real runs, a count of the rows that is looked up in a table of fixed length.
 
 `cross_entropy(logits, arange(B))` works until the batch outgrows the classes, so small batches show nothing about
-larger ones. `sensitive.py` finds such a call in a symbolic run. Here two sizes are compared instead.
+larger ones. `value_sensitive.py` finds such a call in a symbolic run. Here two sizes are compared instead.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def looks_up_a_count(run: Cover) -> bool:
 
 
 def counted_lookup(run: Cover, other: Cover) -> Call | None:
-    """The first such call in `run`, going by `other`, which is of another size."""
+    """Return the first such call in `run`, going by `other`, which is of another size."""
 
     def counts_rows(arange: Call) -> bool:
         twin = other.by_key.get(arange.key)
@@ -37,7 +37,7 @@ def counted_lookup(run: Cover, other: Cover) -> Call | None:
 
 
 def _lookups(run: Cover, counts_rows: Callable[[Call], bool]) -> Iterator[tuple[Call, int, int]]:
-    """Each call that looks up numbers which such an `arange` made with no help from an input.
+    """Yield each call that looks up numbers which such an `arange` made with no help from an input.
 
     With it come the position of those numbers among its indices, and the length of their table.
     """

@@ -21,7 +21,7 @@ from .symbolic import fake_inputs
 
 @contextlib.contextmanager
 def trainable_fakes(program: Program, size: int) -> Iterator[tuple[nn.Module, Inputs]]:
-    """The model and its inputs as fake tensors that track gradients."""
+    """Yield the model and its inputs as fake tensors that track gradients."""
     fakes = private.Fakes()
 
     def substitute(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,7 +32,7 @@ def trainable_fakes(program: Program, size: int) -> Iterator[tuple[nn.Module, In
 
 
 def error_in_backward(program: Program, size: int) -> Symptom | None:
-    """For a path whose forward is known to work. Raises NeedsData if fake tensors cannot tell."""
+    """Return the error that backward raises on fake tensors, on a path whose forward works. It may raise NeedsData."""
     program.announce(size)
     program.clock.require()
     watcher = _Blaming(program)

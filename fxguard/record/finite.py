@@ -18,7 +18,7 @@ from ..steps.stepper import Stepped, Stepper
 def non_finite(
     model: nn.Module, output: Any, original: nn.Module, is_unchanged: Callable[[torch.Tensor], bool]
 ) -> dict[Product, bool]:
-    """The outputs, state and gradients that are not finite, each with whether it is NaN.
+    """Return the outputs, state and gradients that are not finite, each with whether it is NaN.
 
     State that is not finite in `original` either does not count. Nor does what a step has merely put by, such as a
     figure in a list: with the loss at hand, any harm that it does shows there.
@@ -46,7 +46,7 @@ def non_finite(
 
 
 def stored_nans(model: nn.Module) -> list[Any]:
-    """The tensors and numbers with a NaN in the modules' state."""
+    """Return the tensors and numbers with a NaN in the modules' state."""
     return [value for _, value in _state(model) if _has_nan(value)]
 
 

@@ -57,7 +57,7 @@ def profiled(observer: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
 
 
 def extension_name(frame: FrameType, function: Any) -> str | None:
-    """The name of a C function that `frame` is calling, if it comes from a compiled extension."""
+    """Return the name of a C function that `frame` is calling, if it comes from a compiled extension."""
     home = getattr(function, "__module__", None)
     if not home or home.partition(".")[0] in _TRUSTED or not is_model_code(frame):
         return None
@@ -75,7 +75,7 @@ def blaming(location: Location | None) -> Iterator[None]:
 
 
 def caller() -> Location | None:
-    """The user's line that called into fxguard."""
+    """Return the user's line that called into fxguard."""
     if _blamed:
         return _blamed[-1]
     frame: FrameType | None = sys._getframe(1)
@@ -85,7 +85,7 @@ def caller() -> Location | None:
 
 
 def definition(thing: Any, otherwise: Location | None = None) -> Location:
-    """Where a function is defined, or `otherwise` if that is inside torch."""
+    """Return where a function is defined, or `otherwise` if that is inside torch."""
     code = getattr(inspect.unwrap(thing), "__code__", None)
     if otherwise and (code is None or owner_of_file(code.co_filename) is Owner.TORCH):
         return otherwise
@@ -93,7 +93,7 @@ def definition(thing: Any, otherwise: Location | None = None) -> Location:
 
 
 def _find_methods(cls: type) -> dict[int, str]:
-    """The class's methods by the id of their code, inside any decorators or else outside them."""
+    """Return the class's methods by the id of their code, inside any decorators or else outside them."""
     found: dict[int, str] = {}
     for name in sorted(set(dir(cls)) - set(dir(nn.Module)) | {"forward"}, key=lambda name: name == "forward"):
         function = inspect.getattr_static(cls, name, None)
@@ -142,7 +142,7 @@ class Locator:
             frame = frame.f_back
 
     def place(self, frames: Sequence[Frame]) -> tuple[Site, Location]:
-        """The site and the user's line for a stack, innermost frame first."""
+        """Return the site and the user's line for a stack, innermost frame first."""
         chain: list[Frame] = []
         owner, location, self.in_repair = None, None, False
         for entry in frames:
@@ -200,7 +200,7 @@ def _repair_in(frame: FrameType) -> Repair | None:
 
 
 def repair_to_blame(frames: Sequence[Frame]) -> type[Repair] | None:
-    """The innermost repair in a traceback, unless the error came out of the call that it wraps."""
+    """Return the innermost repair in a traceback, unless the error came out of the call that it wraps."""
     entry = next((frame for frame, _, _ in frames if _repair_in(frame) is not None), None)
     if entry is None or entry.f_code.co_argcount < 3:
         return None

@@ -20,7 +20,10 @@ _MISPLACED = re.compile(
 
 
 def placed(program: Program, choices: Sequence[Placement], modes: tuple[bool, ...], sizes: Sequence[int]) -> Program:
-    """The program at the first placement that suits each mode; failing that, the first mode. See `at_best_of`."""
+    """Return the program at the first placement that suits each mode; failing that, the first mode.
+
+    See `at_best_of`.
+    """
     if len(choices) == 1 or program.is_meta:
         return program
     best, obstacle = at_best_of(program, choices, sizes)
@@ -34,10 +37,10 @@ def placed(program: Program, choices: Sequence[Placement], modes: tuple[bool, ..
 
 
 def at_best_of(program: Program, choices: Sequence[Placement], sizes: Sequence[int]) -> tuple[Program, str]:
-    """The program at the first placement where it runs; if there is none, at the likeliest, and its error there.
+    """Return the program at the first placement where it runs; if there is none, at the likeliest, and its error there.
 
-    The example may be the batch that fails. So each of `sizes` is tried after its own, at the placements that no
-    error about devices has ruled out.
+    The example may be the batch that fails. So each of `sizes` is tried after its own, at the placements that no error
+    about devices has ruled out.
     """
     errors: dict[Placement, str] = {}  # the first of each
     left = list(choices)

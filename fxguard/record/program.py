@@ -82,7 +82,7 @@ class Program:
         return dict(self.model.named_modules(remove_duplicate=False))
 
     def module(self, path: str) -> nn.Module:
-        """The module at a path; for one that the model adds while it runs, the nearest around it."""
+        """Return the module at a path; for one that the model adds while it runs, the nearest around it."""
         while path not in self.modules:
             path = path.rpartition(".")[0]
         return self.modules[path]
@@ -96,7 +96,7 @@ class Program:
         return replace(self, plan=(*self.plan, *plan))
 
     def location(self, module: str = "") -> Location:
-        """Where a module's forward is defined. For the whole, with a step, where that is."""
+        """Return where a module's forward is defined. For the whole, with a step, where that is."""
         if isinstance(self.model, Stepper) and module in ("", OUTSIDE):
             return definition(self.model.step.code(self.model.model, self.training), self.origin)
         return definition(inspect.getattr_static(original_class(self.module(module)), "forward", None), self.origin)
@@ -109,7 +109,7 @@ class Program:
         return self.placement.inputs(self.example.at(case.size, case.rows))
 
     def earlier_inputs(self, case: Case) -> list[Inputs]:
-        """For the steps that come before the case's own. Steps of one size share theirs."""
+        """Return the inputs of the steps that come before the case's own. Steps of one size share theirs."""
 
         def of_size(size: int) -> Inputs:
             rows, first = self.example.size, self.example.first_samples
@@ -125,7 +125,7 @@ class Program:
     def faked(
         self, substitute: Callable[[torch.Tensor], torch.Tensor], inputs: Inputs
     ) -> Iterator[tuple[nn.Module, Inputs]]:
-        """A copy of the model on fake tensors, with the plan's repairs and in the mode under study."""
+        """Yield a copy of the model on fake tensors, with the plan's repairs and in the mode under study."""
         copier = Copier(substitute)
         copier.is_real = False
         model, inputs = self._copy(copier, inputs)
@@ -194,7 +194,7 @@ class Program:
             nn.Module.zero_grad(model)
 
     def try_forward(self, case: Case | None = None) -> tuple[nn.Module, str]:
-        """Run a forward on the example, or in another case. Gives the model, and why the forward failed if it did.
+        """Run a forward on the example, or in another case. Returns the model, and why the forward failed if it did.
 
         A lazy model has no shapes until it has run, so what is given for it is the copy that has.
         """
@@ -217,16 +217,19 @@ class Program:
 
 
 def _leave_weights_as_they_are() -> None:
-    """In place of `flatten_parameters`. With cuDNN that asks for addresses, which would count as reading the data."""
+    """Do nothing, in place of `flatten_parameters`.
+
+    With cuDNN that asks for addresses, which counts as reading data.
+    """
 
 
 def own_copy(inputs: Inputs) -> Inputs:
-    """For a further step within one run, which may write to them."""
+    """Return a copy of the inputs for a further step within one run, which may write to them."""
     return with_own_objects(fresh(inputs), Copier(lambda tensor: tensor.detach().clone()))
 
 
 def with_own_objects(inputs: Inputs, copier: Copier) -> Inputs:
-    """The tensors among the inputs are fresh already. Other objects there, such as a cache, are copied."""
+    """Return the inputs with copies of their other objects, such as a cache. Their tensors are fresh already."""
 
     def own(_: tree.Path, leaf: Any) -> Any:
         return leaf if isinstance(leaf, (torch.Tensor, PackedSequence)) else copier.copy(leaf)

@@ -40,11 +40,12 @@ def run_real(
     noise: float = 0.0,
     clock: Clock | None = None,
 ) -> Trace:
-    """With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks.
+    """Take one recorded step on a real copy of the model, and return its trace.
 
-    A brief run skips a long backward that can show nothing which the backward at another size would not. `is_bad`
-    marks the calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are
-    equal. With a `clock` it may raise OutOfTime.
+    With `samples`, which it fills, the run is thorough: it also looks for compiled code, and keeps its masks. A brief
+    run skips a long backward that can show nothing which the backward at another size would not. `is_bad` marks the
+    calls that make such values. Each layer adds `noise`, relative to its result, so that no two rows are equal. With a
+    `clock` it may raise OutOfTime.
     """
     if case.force and program.training:  # a checkpoint's recomputation must be forced too
         private.WATCHING_BACKWARD.require()
@@ -78,7 +79,7 @@ def run_real(
 
 
 def run_with_listener(program: Program, case: Case, listener: Listener, clock: Clock | None) -> Trace:
-    """A forward alone. Its values are the listener's business, so it is not searched for NaN."""
+    """Record a forward alone. Its values are the listener's business, so it is not searched for NaN."""
     program.announce(case.size, case.lengths)
 
     def record(model: nn.Module, inputs: Inputs, weights: Weights) -> Trace:
@@ -132,7 +133,7 @@ class _RealRecorder(Recorder):
             yield
 
     def _lose_sight(self) -> None:
-        """Code has been given tensors that may look at their sizes unrecorded."""
+        """Note that code which is not recorded has been given tensors, and may have looked at their sizes."""
         self.read_a_size = True
 
     def invoke(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,7 +149,7 @@ class _RealRecorder(Recorder):
         return result
 
     def _state_under(self, tensor: torch.Tensor) -> str:
-        """The name of the model's tensor that shares this one's memory, if one does."""
+        """Return the name of the model's tensor that shares this one's memory, if one does."""
         with private.unwatched(tensor):
             if not is_plain(tensor) or tensor.is_inference() or not private.has_storage(tensor):
                 return ""
@@ -161,7 +162,7 @@ class _RealRecorder(Recorder):
             self.drew_in_python = self.draws != _python_draws()
             may_skip = Shortcut.SKIPPED_BACKWARD in self.policy.shortcuts
             is_long = self.bytes > self.policy.skipped_backward_bytes
-            self.skipped_backward = self.brief and may_skip and is_long and all(map(_has_tame_backward, self.calls))
+            self.skipped_backward = self.brief and may_skip and is_long and all(map(_has_safe_backward, self.calls))
         if self.skipped_backward:
             return
         with self.profiling():
@@ -182,14 +183,14 @@ class _Untying(_RealRecorder):
         return result * (1 + self.noise * draws).to(result)
 
 
-def _has_tame_backward(call: Call) -> bool:
+def _has_safe_backward(call: Call) -> bool:
     """Whether the call's backward works wherever its forward does. In fp16 any gradient may overflow."""
     is_half = any(value.dtype == torch.float16 for value in call.outputs)
-    return call.name in ops.TAME_BACKWARD and not call.is_kernel and not is_half
+    return call.name in ops.WITH_SAFE_BACKWARD and not call.is_kernel and not is_half
 
 
 def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
-    """Each tensor of the model with its name. Holding it keeps its address from going to another."""
+    """Return each tensor of the model with its name. Holding it keeps its address from going to another."""
     named: list[tuple[str, Any]] = [(f"parameter {name}", value) for name, value in model.named_parameters()]
     named += [(f"buffer {name}", value) for name, value in model.named_buffers()]
     for path, module in model.named_modules():
@@ -200,7 +201,7 @@ def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
 
 
 def _python_draws() -> Any:
-    """Changes when Python's or numpy's generator is used."""
+    """Return something that changes whenever Python's or numpy's generator is used."""
     return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 

@@ -37,7 +37,7 @@ class NeedsData(BaseException):
 
 @contextlib.contextmanager
 def needing_fakes() -> Iterator[None]:
-    """Around the making of fake tensors. On a torch whose own cannot be used, only real runs can tell."""
+    """Turn a torch whose fake tensors cannot be used into NeedsData, since only real runs can then tell."""
     try:
         yield
     except private.Unavailable as error:
@@ -45,7 +45,7 @@ def needing_fakes() -> Iterator[None]:
 
 
 def named(function: Any) -> tuple[str, bool]:
-    """The name of what a function mode is shown, and whether it counts as a call. A look at a shape does not."""
+    """Return the name of what a function mode is shown, and whether it counts as a call. A look at a shape does not."""
     name = getattr(function, "__name__", "")
     if name != "__get__":
         return name, name not in ops.METADATA
@@ -148,7 +148,7 @@ class Recorder(TorchFunctionMode, Watcher):
         return self._record(cls, cls.__name__, run, args, kwargs, context)
 
     def _record(self, function: Any, name: str, run: Any, args: Any, kwargs: Any, context: Any = None) -> Any:
-        """`context` is given for an autograd Function."""
+        """Make one call, and record it. `context` is given for an autograd Function."""
         passed_on = None
 
         def run_for_the_model(*args: Any, **kwargs: Any) -> Any:
@@ -223,7 +223,7 @@ class Recorder(TorchFunctionMode, Watcher):
         return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
 
     def abstract(self, node: Any, found: list[Value] | None = None, source: Call | None = None) -> Any:
-        """`node` with `Value`s for its tensors and `Dim`s for its symbolic numbers."""
+        """Return `node` with `Value`s for its tensors and `Dim`s for its symbolic numbers."""
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, torch.SymInt):

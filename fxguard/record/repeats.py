@@ -23,7 +23,7 @@ def run_fairly(
     samples: Samples | None = None,
     brief: bool = False,
 ) -> Trace:
-    """A real run. If its values go wrong, and do not once its repeated rows are made to differ, the latter counts.
+    """Make a real run. If its values go wrong only while its repeated rows are equal, return one in which they differ.
 
     Equal rows are at distance zero, where a root has no gradient, and they leave a covariance singular.
     """

@@ -1,6 +1,6 @@
 """Make the sensitive calls of a symbolic run for real, at any size, without the rest of the model.
 
-An replay holds them and the calls between them and the samples' own values. Those values are taken from one real run,
+A replay holds them and the calls between them and the samples' own values. Those values are taken from one real run,
 and repeated to fill a batch. It runs on the CPU, where an index past a table's end does no harm.
 """
 
@@ -68,10 +68,10 @@ class Replay(Listener):
         """Whether it has all its values, and works at a point where the model is known to."""
         if len(self.given) < len(self._needed):
             return False
-        while point and (mishap := self.replay(point)):
-            if mishap.kind is not Kind.NON_FINITE:
+        while point and (failure := self.replay(point)):
+            if failure.kind is not Kind.NON_FINITE:
                 return False
-            self._usual.add(mishap.call)
+            self._usual.add(failure.call)
         return True
 
     @property

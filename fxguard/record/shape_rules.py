@@ -118,7 +118,7 @@ def _prelu(given: Arguments) -> ResultShape | Declined:
 
 
 def _normalisation(given: Arguments) -> ResultShape | Declined:
-    """The rule of the norms that refuse to take their statistics over a single value."""
+    """Return the shape rule's result for a norm, which refuses to take its statistics over a single value."""
     name = given.call.name
     if given.call.function is not getattr(F, name):
         return Declined(f"it is torch.{name}, which orders its parameters in another way")
@@ -216,7 +216,7 @@ def _interpolation(given: Arguments) -> ResultShape | Declined:
 
 
 def _arithmetic(given: Arguments) -> ResultShape | Declined:
-    """The rule for two operands that broadcast. It gives the first one's shape, and assumes that this is right."""
+    """Return the first operand's shape, with the conditions under which the second broadcasts to it."""
     other = given.get("other")
     if isinstance(other, (int, float)):
         return ResultShape(given.shape)

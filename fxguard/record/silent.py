@@ -15,7 +15,10 @@ from .real import run_real
 
 
 def silent_symptom(program: Program, trace: Trace, reference: Trace) -> Symptom | None:
-    """`reference` shows what a right result looks like."""
+    """Return what is wrong with a run that did not raise, if anything is.
+
+    `reference` shows what a right result looks like.
+    """
     if product := first_non_finite(trace, reference):
         return _non_finite(program, trace, product)
     return _other_rank(program, trace, reference) or _stray_write(trace, reference)
@@ -65,7 +68,7 @@ def _other_rank(program: Program, trace: Trace, reference: Trace) -> Symptom | N
 
 
 def _stray_write(trace: Trace, reference: Trace) -> Symptom | None:
-    """A call that writes to a copy at other sizes, and to the model's own state here."""
+    """Return a call that writes to a copy at other sizes, and to the model's own state here."""
     for call in trace.calls:
         twin = reference.by_key.get(call.key) if call.overwrites else None
         if twin is not None and not twin.overwrites:

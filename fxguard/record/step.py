@@ -62,7 +62,7 @@ def take_step(model: nn.Module, inputs: Inputs, case: Case, watcher: Watcher) ->
 
 
 def lead_up(model: nn.Module, earlier: Iterable[Inputs], case: Case, watcher: Watcher | None = None) -> str:
-    """Take the steps that come before a case's own. Gives the error of one that fails."""
+    """Take the steps that come before a case's own. Returns the error of one that fails."""
     for size, inputs in zip(case.before, earlier, strict=True):
         if error := take_step(model, inputs, Case(size, seed=case.seed), watcher or Watcher()).error:
             return error
@@ -77,7 +77,7 @@ def backward(output: Any) -> None:
 
 
 def starts_of_backward(output: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """A step's loss, or else every output; and their gradients.
+    """Return a step's loss, or else every output; and their gradients.
 
     Outputs get uneven ones, so that gradients through a normalisation do not cancel.
     """
@@ -91,7 +91,10 @@ def starts_of_backward(output: Any) -> tuple[list[torch.Tensor], list[torch.Tens
 
 
 def _losses(stepped: Stepped) -> list[torch.Tensor]:
-    """A loss of None skips the batch. Of several tensors, the single numbers are the losses if there are any."""
+    """Return the tensors that a step's backward starts from.
+
+    A loss of None skips the batch. Of several tensors, the single numbers are the losses if there are any.
+    """
     if stepped[LOSS] is None or not stepped.needs_backward:
         return []
     live = [tensor for tensor in contents.results(stepped[LOSS]).values() if tensor.requires_grad]
@@ -104,7 +107,7 @@ def _losses(stepped: Stepped) -> list[torch.Tensor]:
 
 
 def backward_from_means(output: Any) -> None:
-    """Backward that takes the memory that a real loss would."""
+    """Run a backward that takes the memory that a real loss would."""
     if isinstance(output, Stepped):
         backward(output)
         return

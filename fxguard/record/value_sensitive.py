@@ -109,7 +109,7 @@ def _is_natural(exponent: Any) -> bool:
 
 
 def indices(call: Call) -> Iterator[tuple[Value, int | None]]:
-    """Each tensor that the call looks up, with the length of the table if that is known."""
+    """Yield each tensor that the call looks up, with the length of the table if that is known."""
     name = ops.plain_name(call.name)
     whole = [value for value in call.inputs if value.dtype in (torch.int64, torch.int32)]
     if not whole:
@@ -140,7 +140,7 @@ def _subscripts(table: Value, subscript: Any) -> Iterator[tuple[Value, int | Non
 
 
 def may_run_off(call: Call) -> SizeSet:
-    """The sizes at which the call's indices are not plainly within its tables."""
+    """Return the sizes at which the call's indices are not plainly within its tables."""
     return union(_beyond(call, index, length) for index, length in indices(call))
 
 
@@ -154,7 +154,7 @@ def _beyond(call: Call, index: Value, length: int | None) -> SizeSet:
 
 
 def _bound(index: Value) -> int | None:
-    """A length that all of the numbers are below, and none is negative. None if that is not plain to see."""
+    """Return a length that all of the numbers are below, and none is negative. None if that is not plain to see."""
     source = index.source
     while source is not None and _keeps_numbers(source) and not _is_written(index):
         index, source = source.inputs[0], source.inputs[0].source
@@ -173,7 +173,10 @@ def _bound(index: Value) -> int | None:
 
 
 def _keeps_numbers(call: Call) -> bool:
-    """Positions often get an offset, such as the length of a cache, which is zero when there is none."""
+    """Whether a call passes on the numbers in its input unchanged.
+
+    Positions often get an offset, such as the length of a cache, which is zero when there is none.
+    """
     name = ops.plain_name(call.name)
     if name in ("add", "radd", "sub") and type(offset := call.argument(1, "other")) is int:
         return offset == 0

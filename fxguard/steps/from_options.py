@@ -122,7 +122,7 @@ def _reached_beside(model: nn.Module, step: Step) -> list[Any]:
 
 
 def _outermost_modules(model: nn.Module, values: list[Any]) -> dict[str, nn.Module]:
-    """Such as a criterion or a teacher, named by their classes."""
+    """Return the modules among these values that no other holds, such as a criterion, named by their classes."""
     reached = [value for value in values if issubclass(type(value), nn.Module)]
     reached = [module for module in reached if all(inner is not model for inner in module.modules())]
     held = {id(inner) for module in reached for inner in module.modules() if inner is not module}

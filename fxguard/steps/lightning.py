@@ -47,7 +47,7 @@ class _Epoch:
         self.runs, self.length = runs, steps_in(runs)  # 0 if they are unknown
 
     def index_for(self, size: int, position: int) -> int:
-        """That position, if its batch has this size. Otherwise the first that has: a short batch is the last."""
+        """Return the index in the epoch for a batch of this size: `position` if that suits, or the first that does."""
         places, start = [], 0
         for own_size, count in self.runs:
             if own_size == size:
@@ -100,7 +100,10 @@ class LightningStep(TrainersStep):
             getattr(model, f"on_{self.stage}_model_eval")()
 
     def move(self, model: nn.Module) -> Move:
-        """Lightning moves the whole batch. These hooks are given it before that, so with them the step moves it."""
+        """Return how the batch gets to the GPU before the step.
+
+        Lightning moves the whole batch. These hooks are given it before that, so with them the step moves it.
+        """
         is_seen_on_the_cpu = any(has_own(model, hook) or _data_module_has(model, hook) for hook in _ON_THE_CPU)
         return Move.NONE if is_seen_on_the_cpu else Move.ALL
 
@@ -129,7 +132,10 @@ class LightningStep(TrainersStep):
         return result
 
     def _transferred(self, model: Any, batch: Any) -> Any:
-        """Each hook is the data module's if that has its own, as in Lightning."""
+        """Return the batch after Lightning's hooks for moving it.
+
+        Each hook is the data module's if that has its own, as in Lightning.
+        """
 
         def call(hook: str, *args: Any) -> Any:
             owner = model.trainer.datamodule if _data_module_has(model, hook) else model
@@ -143,7 +149,10 @@ class LightningStep(TrainersStep):
         return call("on_after_batch_transfer", batch)
 
     def _begin_batch(self, model: Any, batch: Any, numbers: tuple[int, ...]) -> Any:
-        """A callback of the user's may change the batch in place. Gives what the module's own hook returns."""
+        """Run the hooks that begin a batch, and return what the module's own returns.
+
+        A callback may change the batch.
+        """
         hook, trainer = f"on_{self.stage}_batch_start", model.trainer
         for callback in users_callbacks(trainer.real):
             if not getattr(type(callback), hook).__module__.startswith((trainer.package.__name__, "fxguard.")):
@@ -151,13 +160,19 @@ class LightningStep(TrainersStep):
         return getattr(model, hook)(batch, *numbers)
 
     def _finish_last_step(self, model: Any) -> None:
-        """Only now, since the hook may write to what that step's backward has needed."""
+        """Run the hook that ends the step before this one.
+
+        Only now, since the hook may write to what that step's backward has needed.
+        """
         if self.unfinished:
             with contextlib.suppress(KeyError, AttributeError, TypeError):  # it reads what a real trainer would have
                 getattr(model, f"on_{self.stage}_batch_end")(*self.unfinished)
 
     def loss_in(self, model: nn.Module, returned: Any) -> Any:
-        """Lightning does nothing with what an evaluation returns, so only its name tells a loss from another figure."""
+        """Return the loss among what a step has returned.
+
+        Lightning does nothing with what an evaluation returns, so only its name tells a loss from another figure.
+        """
         if self.stage == "train":
             return super().loss_in(model, returned)
         if self.stage == "predict":
@@ -168,7 +183,10 @@ class LightningStep(TrainersStep):
         return returned if _returns_a_loss(getattr(method, "__code__", None)) else None
 
     def also_made(self, model: Any) -> dict[tree.Name, Any]:
-        """A step that returns nothing has its loss among what it logs. Other figures may well be NaN for one batch."""
+        """Return the losses that the step has logged.
+
+        A step that returns nothing has its loss among what it logs. Other figures may well be NaN for one batch.
+        """
         logged = model.trainer.logged.items()
         return {tree.Name(f"the logged {name}"): value for name, value in logged if _MAIN_LOSS.fullmatch(name)}
 
@@ -198,12 +216,12 @@ class LightningStep(TrainersStep):
         return bool(self._steered_by(to_come, model, self.eval_stage))
 
     def _steered_by(self, skipped: hooks.Code, model: nn.Module, stage: str) -> str:
-        """The name of an attribute that this stage's step reads, and that the skipped code may write to."""
+        """Return the name of an attribute that this stage's step reads, and that the skipped code may write to."""
         run = self._run_code(model, stage)
         return hooks.steered(run, [function for function in skipped if function not in run], model)
 
     def _run_code(self, model: nn.Module, stage: str) -> hooks.Code:
-        """The user's code that this stage's step runs."""
+        """Return the user's code that this stage's step runs."""
         around = (f"on_{stage}_batch_start", *_ON_THE_CPU, "on_after_batch_transfer")
         own = hooks.of_module(model, (STEPS[stage], f"on_{stage}_batch_end"))
         return hooks.of_all(model, around) + own + hooks.forwards(model)
@@ -217,7 +235,10 @@ def _data_module_has(model: Any, hook: str) -> bool:
 
 
 def _numbers_for(method: Any, numbers: tuple[int, ...]) -> tuple[int, ...]:
-    """Lightning leaves the batch's index out for a step that takes none."""
+    """Return the indices that a step is given after its batch.
+
+    Lightning leaves the batch's index out for a step that takes none.
+    """
     parameters = list(inspect.signature(method).parameters)
     if parameters[1:] == ["dataloader_idx"]:
         return numbers[1:]

@@ -32,12 +32,12 @@ Code = list[FunctionType]
 
 
 def of_module(model: nn.Module, hooks: Iterable[str]) -> Code:
-    """The user's own hooks on the module, and the methods that those may call."""
+    """Return the user's own hooks on the module, and the methods that those may call."""
     return _reached([type(module) for module in model.modules()], [type(model)], hooks)
 
 
 def of_others(model: nn.Module, hooks: Iterable[str]) -> Code:
-    """The same for the user's callbacks and the data module."""
+    """Return the user's own hooks on the callbacks and the data module, and the methods that those may call."""
     trainer = real_trainer(model)
     owners = [type(owner) for owner in (*users_callbacks(trainer), getattr(trainer, "datamodule", None))]
     return _reached([*owners, *(type(module) for module in model.modules())], owners, hooks)
@@ -66,7 +66,7 @@ def _reached(classes: Sequence[type], owners: Sequence[type], hooks: Iterable[st
 
 
 def forwards(model: nn.Module) -> Code:
-    """Those of the user's own modules, which a step calls without naming them."""
+    """Return the forwards of the user's own modules, which a step calls without naming them."""
     classes = [type(module) for module in model.modules()]
     return _reached(classes, classes, ["forward"])
 
@@ -81,7 +81,7 @@ def may_reset(code: Code, readers: Code, model: nn.Module, state: Collection[str
 
 
 def steered(readers: Code, writers: Code, model: nn.Module) -> str:
-    """The name of an attribute that the readers use and the writers may write to, or nothing."""
+    """Return the name of an attribute that the readers use and the writers may write to, or nothing."""
     read = {name for function in readers for name in usage_of(function.__code__).attributes} - _only_added_to(readers)
     values = {name for module in model.modules() for name in _names_of_values(module)}
     written = (_written(usage_of(function.__code__), read, read & values) for function in writers)
@@ -89,7 +89,7 @@ def steered(readers: Code, writers: Code, model: nn.Module) -> str:
 
 
 def _only_added_to(code: Code) -> set[str]:
-    """The attributes that the code uses only to append to, as it does a list of outputs. They steer nothing."""
+    """Return the attributes that the code uses only to append to, as it does a list of outputs. They steer nothing."""
     added, read = set[str](), set[str]()
     for inner in (inner for function in code for inner in nested_code(function.__code__)):
         for step, following in itertools.pairwise(dis.get_instructions(inner)):
@@ -106,7 +106,7 @@ def _written(usage: NameUsage, assignable: Collection[str], changeable: Collecti
 
 
 def _names_of_values(module: nn.Module) -> list[str]:
-    """Those of its buffers and plain attributes, apart from Lightning's and torch's own."""
+    """Return the names of a module's buffers and plain attributes, apart from Lightning's and torch's own."""
     if type(module).__module__.startswith(("torch.", *_METRICS)):
         return []
     plain = [name for name, value in private.own_attributes(module) if not callable(value)]

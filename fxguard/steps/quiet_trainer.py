@@ -31,13 +31,13 @@ _PLAIN = (str, int, float, os.PathLike)
 
 
 def package_of(module: nn.Module) -> Any:
-    """The package whose LightningModule this is, or None."""
+    """Return the package whose LightningModule this is, or None."""
     loaded = (sys.modules[name] for name in PACKAGES if name in sys.modules)
     return next((package for package in loaded if isinstance(module, package.LightningModule)), None)
 
 
 def real_trainer(module: nn.Module) -> Any:
-    """The job's own, which is only to be read. None if the module has none."""
+    """Return the job's own, which is only to be read. None if the module has none."""
     attached = vars(module).get(TRAINER)
     return attached.real if isinstance(attached, QuietTrainer) else attached
 
@@ -59,7 +59,7 @@ def quieten(model: nn.Module) -> None:
 
 
 def tell_device(module: nn.Module, device: torch.device) -> None:
-    """For a copy whose weights were moved. A LightningModule or a metric keeps its `device`, which `to` would set."""
+    """Set the `device` of a LightningModule or a metric whose weights were moved, as `to` would have."""
     has_property = isinstance(getattr(type(module), "device", None), property)
     if has_property and isinstance(vars(module).get(_DEVICE), torch.device):
         vars(module)[_DEVICE] = device
@@ -67,7 +67,7 @@ def tell_device(module: nn.Module, device: torch.device) -> None:
 
 @functools.cache
 def _blank_trainer(package: Any) -> Any:
-    """For a module that has none yet."""
+    """Return a trainer for a module that has none yet."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)  # it would announce the machine's devices
     try:
@@ -137,7 +137,7 @@ class QuietTrainer:
         return sandbox.current_copier().later(value, "trainer")
 
     def begin_step(self, stage: str, steps: int, epochs: int, is_last_batch: bool) -> None:
-        """So many of the optimizer's steps and so many epochs have gone by in this run."""
+        """Start a step, after so many of the optimizer's steps and so many epochs of this run."""
         steps, epochs = self.real.global_step + steps, self.real.current_epoch + epochs
         self.own["progress"] = {"global_step": steps, "current_epoch": epochs, "is_last_batch": is_last_batch}
         self.own["state"] = copy.copy(self.real.state)
@@ -147,19 +147,22 @@ class QuietTrainer:
         self.logged.clear()
 
     def _note_if_behind(self, name: str, progress: str) -> None:
-        """For a part of the trainer that the real loop would have brought up to date by now."""
+        """Note a guess if the step reads a part of the trainer that the real loop would have brought up to date."""
         if self.progress and self.progress[progress] > getattr(self.real, progress):
             guesses.note(f"it reads the trainer's {name}, which only the real loop fills", guesses.Effect.VALUES)
 
     def _metrics(self, name: str) -> dict[str, Any]:
-        """The real trainer's own property would reduce its metrics over all ranks."""
+        """Return the metrics of this name, as the run sees them.
+
+        The real trainer's own property would reduce its metrics over all ranks.
+        """
         self._note_if_behind(name, "current_epoch")
         earlier = vars(vars(self.real)["_logger_connector"]).get(f"_{name}", {})
         figures = {key: value for key, value in self.ever_logged.items() if not isinstance(value, nn.Module)}
         return {**self.copy_of(earlier), **{key: torch.as_tensor(value).detach() for key, value in figures.items()}}
 
     def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """The step may go on to rename or delete the file, so there is one."""
+        """Write an empty checkpoint, since the step may go on to rename or delete the file."""
         guesses.note("it saves a checkpoint, which is empty in a check", guesses.Effect.VALUES)
         os.makedirs(os.path.dirname(filepath) or ".", exist_ok=True)
         torch.save({}, filepath)
@@ -183,7 +186,7 @@ class QuietTrainer:
         return list(map(config, self._configured(torch.optim.lr_scheduler.LRScheduler)))
 
     def _configured(self, kind: type) -> list[Any]:
-        """For a trainer that has not set up its optimizers."""
+        """Return the optimizers or schedulers that the module configures, for a trainer that has not set them up."""
         if "configured" not in self.own:
             self.own["configured"] = self.lightning_module.configure_optimizers()
         return list(dict.fromkeys(leaf for _, leaf in tree.leaves(self.own["configured"]) if isinstance(leaf, kind)))
@@ -192,7 +195,7 @@ class QuietTrainer:
         return importlib.import_module(f"{self.package.__name__}.{name}")
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        """For Lightning's wrapper of an optimizer, which takes this trainer for its strategy."""
+        """Step an optimizer for Lightning's wrapper of it, which takes this trainer for its strategy."""
 
         def evaluate() -> Any:
             loss = closure()
@@ -229,7 +232,7 @@ class QuietTrainer:
         return _alone_if_single([config.scheduler for config in self.lr_scheduler_configs]) or None
 
     def module_manual_backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        """The real strategy's would tell the job's DistributedDataParallel."""
+        """Run a backward without the real strategy, which would tell the job's DistributedDataParallel."""
         self.lightning_module.on_before_backward(loss)
         self.lightning_module.backward(loss, *args, **kwargs)
         self.lightning_module.on_after_backward()

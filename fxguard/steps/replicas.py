@@ -99,7 +99,7 @@ class _Wrapper(nn.Module):
 
 
 def tells_its_replicas(model: nn.Module) -> bool:
-    """False for torch's own DataParallel: a layer that spans replicas needs a wrapper that introduces them."""
+    """Whether a wrapper introduces its replicas to each other, as a layer that spans them needs. torch's does not."""
     if not isinstance(model, nn.DataParallel):
         return True
     return "replicate" in vars(model) or type(model).replicate is not nn.DataParallel.replicate

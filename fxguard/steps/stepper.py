@@ -43,22 +43,25 @@ class Step:
         raise NotImplementedError
 
     def expect(self, size: int) -> None:
-        """Is told the size of each batch before it is called."""
+        """Take note of the size of the next batch."""
 
     def code(self, model: nn.Module, training: bool) -> Any:
-        """The user's function, whose first line is blamed where no other can be."""
+        """Return the user's function, whose first line is blamed where no other can be."""
         return None
 
     def describe(self, training: bool) -> str:
         return self.name
 
     def set_mode(self, model: nn.Module, training: bool) -> None:
-        """A model that is in that mode already is left as it stands, so that frozen layers stay frozen."""
+        """Put the model into a mode.
+
+        A model that is in that mode already is left as it stands, so that frozen layers stay frozen.
+        """
         if model.training != training:
             model.train(training)
 
     def loss_in(self, model: nn.Module, returned: Any) -> Any:
-        """The loss among what the step has returned. The rest are other figures, which may be NaN."""
+        """Return the loss among what the step has returned. The rest are other figures, which may be NaN."""
         if not isinstance(returned, Mapping):
             return returned
         if "loss" in returned:
@@ -66,11 +69,11 @@ class Step:
         return {key: value for key, value in returned.items() if is_called_a_loss(key)} or returned
 
     def move(self, model: nn.Module) -> Move | None:
-        """What must be on the model's GPU when the step is given its batch. None if only runs can tell."""
+        """Return what must be on the model's GPU when the step is given its batch. None if only runs can tell."""
         return None
 
     def left_out(self, model: nn.Module) -> list[str]:
-        """The parts of the job's real step that this one lacks. Each reads well after "Not checked:"."""
+        """Return the parts of the job's real step that this one lacks. Each reads well after "Not checked:"."""
         return []
 
     def resets_each_epoch(self, model: nn.Module, training: bool, state: Collection[str]) -> bool:
@@ -78,12 +81,15 @@ class Step:
         return False
 
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
-        """Why a failure after so many steps, which have changed this state, may not be the real job's. Or nothing."""
+        """Return why a failure after so many steps, which have changed this state, may not be the real job's.
+
+        Or nothing.
+        """
         is_a_clean_exit = symptom.message in ("SystemExit", "SystemExit: 0")
         return "that may be how the job is meant to end" if is_a_clean_exit else ""
 
     def also_made(self, model: nn.Module) -> dict[tree.Name, Any]:
-        """Other results of the step that has just ended, which must be finite too."""
+        """Return other results of the step that has just ended, which must be finite too."""
         return {}
 
 
@@ -125,7 +131,7 @@ def _is_one_number(value: torch.Tensor | float) -> bool:
 
 
 def without_figures(output: Any) -> dict[tree.Path, torch.Tensor]:
-    """The tensors of an output whose values count."""
+    """Return the tensors of an output whose values count."""
     results = contents.results(output)
     if not isinstance(output, Stepped):
         return results
@@ -170,13 +176,16 @@ class Stepper(nn.Module):
         return root.get_submodule(path) if path else root
 
     def train(self, mode: bool = True) -> Stepper:
-        """A teacher or a criterion outside the model stays in its own mode."""
+        """Put the model into a mode, as its step does.
+
+        A teacher or a criterion outside the model stays in its own mode.
+        """
         self.training = mode
         self.step.set_mode(self.model, mode)
         return self
 
     def watch_gradients(self) -> None:
-        """For a run's copy, once it is in its mode, to learn whether the step runs a backward of its own."""
+        """Hook a run's copy, once it is in its mode, to learn whether the step runs a backward of its own."""
         made, self.is_trained = self.gradients, False
         for weight in self.parameters():
             if not nn.parameter.is_lazy(weight) and weight.requires_grad and weight.is_leaf:
@@ -238,7 +247,10 @@ def _put_back(module: nn.Module, forward: Any) -> None:
 
 
 def _output_among(results: list[tuple[str, Any]]) -> dict[tree.Name, Any]:
-    """The model's first result. A step that calls only its children gets its predictions from the last of them."""
+    """Return the model's first result.
+
+    A step that calls only its children gets its predictions from the last of them.
+    """
     for name, result in results:
         if not name:
             return {OUTPUT: result}

@@ -113,7 +113,10 @@ def _representatives(prober: GridProber, part: Points) -> Array:
 
 
 def _rank(label: Label) -> int:
-    """Of the probes for a point's lengths on two axes, the one with the higher rank represents it."""
+    """Return how much a label counts.
+
+    Of the probes for a point's lengths on two axes, the one with the higher rank represents it.
+    """
     if label is None:
         return 0
     return 1 if label == UNKNOWN else 2

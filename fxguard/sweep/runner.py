@@ -105,7 +105,10 @@ class Runner(Estimator):
         return None
 
     def run_if_it_fits(self, case: Case) -> Cover | None:
-        """Like `try_run`, but it also returns None for a run that the policy finds too large to start."""
+        """Make a run that the caller can do without.
+
+        Returns None if it is too large to start, or runs out of memory.
+        """
         return self.try_run(case) if case in self.real or self.can_run(case) else None
 
     def run_without_data(self, case: Case) -> Cover:

@@ -36,7 +36,7 @@ def uses_tf32(calls: Iterable[Call]) -> bool:
 
 
 def _tf32_settings() -> tuple[bool, bool, bool]:
-    """For convolutions, recurrences and matrix products.
+    """Return whether TF32 is on for convolutions, for recurrences and for matrix products.
 
     From torch 2.9, `fp32_precision` follows the older `allow_tf32` flags too, which raise once both have been used.
     """
@@ -53,7 +53,7 @@ def rounding(tensor: torch.Tensor, tf32: bool) -> float:
 
 
 def coarsest_rounding(covers: Iterable[Cover]) -> float:
-    """Of the 16-bit types that the results of these runs are computed in, or 0.
+    """Return the rounding of the coarsest 16-bit type that these runs compute their results in, or 0.
 
     Under autocast a result may yet be in fp32. A 16-bit copy that is only put aside must not loosen the comparison.
     """
@@ -70,17 +70,17 @@ def _half_types(calls: Iterable[Call]) -> set[torch.dtype]:
 
 
 def least_tolerance(rounding: float) -> float:
-    """Between two routes to one result."""
+    """Return the least error that is tolerated between two routes to one result."""
     return max(_LEAST_ROUNDINGS * rounding, min(_MOST_ROUNDINGS * rounding, _USUAL_TOLERANCE))
 
 
 def tolerance(noise: float, rounding: float = 0.0) -> float:
-    """For a reference that is `noise` away from itself when it runs again."""
+    """Return the error that is tolerated against a reference which is `noise` away from itself when it runs again."""
     return min(_NOISE_MARGIN * noise, max(_MOST_ERROR, _MOST_COARSE_ROUNDINGS * rounding))
 
 
 def jittered(tensor: torch.Tensor, tf32: bool) -> torch.Tensor:
-    """The tensor, off by a few roundings."""
+    """Return the tensor, off by a few roundings."""
     if not tensor.is_floating_point():
         return tensor
     signs = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(tensor)
@@ -88,7 +88,7 @@ def jittered(tensor: torch.Tensor, tf32: bool) -> torch.Tensor:
 
 
 def error(got: dict[Any, Any], want: dict[Any, Any], missing_is_zero: bool) -> float:
-    """The largest relative root-mean-square error among the entries. Infinite if any differs in kind."""
+    """Return the largest relative root-mean-square error among the entries. Infinite if any differs in kind."""
 
     def size(tensor: torch.Tensor) -> float:
         tensor = tensor.abs().nan_to_num(0, 0, 0)

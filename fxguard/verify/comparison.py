@@ -23,7 +23,10 @@ ORIGINAL = "the original"
 
 
 def compare(check: Check, plan: Plan, trusted: Plan = ()) -> Parity:
-    """`trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`."""
+    """Run the patched model and what it must equal, and return their differences.
+
+    `trusted` repairs stand in by their references on both sides, so that any difference is due to `plan`.
+    """
     try:
         with machine.watching():
             return _compare(check, plan, trusted)
@@ -32,7 +35,10 @@ def compare(check: Check, plan: Plan, trusted: Plan = ()) -> Parity:
 
 
 def passed_in_outline(check: Check, plan: Plan) -> Parity | None:
-    """An outline can only pass. Whether a repair is wrong is left to full runs."""
+    """Compare in outline, and return the entry if it passes.
+
+    An outline can only pass. Whether a repair is wrong is left to full runs.
+    """
     try:
         entry = compare(check, plan)
     except (NoOutline, machine.OwnError, Exception):  # such as a `train()` of the model's own that reads its weights
@@ -91,7 +97,7 @@ def _compare(check: Check, plan: Plan, trusted: Plan) -> Parity:
 
 
 def _original_if_right(check: Check, plan: Plan) -> Outcome | None:
-    """What the original gives, if the patched model must give the same."""
+    """Return what the original gives, if the patched model must give the same."""
     if check.original_is_wrong or not all(repair.exact for _, repair in plan):
         return None
     outcome = run(check, ())

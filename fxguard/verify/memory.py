@@ -111,7 +111,7 @@ class PeakUsage(NamedTuple):
 
 
 def measure(program: Program, size: int, optimizer: str | None, fake: bool = True) -> PeakUsage:
-    """The most memory that tensors take during a forward, or in training mode during a whole step."""
+    """Return the most memory that tensors take during a forward, or in training mode during a whole step."""
 
     def step(model: nn.Module, inputs: Inputs, _: Any = None) -> PeakUsage:
         meter = _Meter()
@@ -171,7 +171,10 @@ class _Curve:
 
     @staticmethod
     def through(usage: Mapping[int, PeakUsage], limit: int) -> _Curve:
-        """The peak moves between stages of the step as the batch grows, so only the nearest sizes count."""
+        """Fit a curve to the measured sizes that lie nearest the limit.
+
+        The peak moves between stages of the step as the batch grows, so only the nearest sizes count.
+        """
         sizes = sorted(usage)
         peaks = {size: used.peak for size, used in usage.items()}
         spills = next((size for size in sizes[1:] if peaks[size] > limit), sizes[-1])
@@ -186,7 +189,7 @@ class _Curve:
         return replace(line, bend=max(_bend(usage, low, high, third), 0.0))
 
     def _extended(self, usage: Mapping[int, PeakUsage]) -> _Curve:
-        """For a limit that lies beyond every measured size."""
+        """Return the curve for a limit that lies beyond every measured size."""
         if _is_plateau(usage, self.low, self.high):
             return replace(self, slope=_forward_slope(usage, self.low, self.high))
         sizes = sorted(usage)[-4:]
@@ -218,17 +221,20 @@ def _forward_slope(usage: Mapping[int, PeakUsage], a: int, b: int) -> float:
 
 
 def _is_plateau(usage: Mapping[int, PeakUsage], a: int, b: int) -> bool:
-    """With heavy weights a small batch has its peak in the optimizer's step, which tells nothing of a large one."""
+    """Whether the peak grows much more slowly between two sizes than the forward's does.
+
+    With heavy weights a small batch has its peak in the optimizer's step, which tells nothing of a large one.
+    """
     return _slope(usage, a, b) < (1 - _ALIKE) * _forward_slope(usage, a, b)
 
 
 def _bend(usage: Mapping[int, PeakUsage], a: int, b: int, c: int) -> float:
-    """The factor of the square, in the parabola through three sizes."""
+    """Return the factor of the square, in the parabola through three sizes."""
     return (_slope(usage, b, c) - _slope(usage, a, b)) / (c - a)
 
 
 def _next_size(usage: Mapping[int, PeakUsage], curve: _Curve, policy: Policy, can_fake: bool) -> int | None:
-    """None if the answer and the size after it are measured, or if no useful size can be afforded."""
+    """Return the next size to measure. None if the answer and the size after it are measured, or none is affordable."""
     wanted = [size for size in (curve.largest, curve.largest + 1) if 1 <= size <= LARGEST and size not in usage]
     if not wanted:
         return None

@@ -44,12 +44,15 @@ class Check:
     known_calls: KnownCalls | None = None  # with these, the model runs in outline
 
     def rounding_of(self, outcome: Outcome, with_tf32: bool) -> float:
-        """The coarsest that went into an outcome."""
+        """Return the coarsest rounding that went into an outcome."""
         floats = [tensor for tensor in tree.tensors(outcome.parts) if tensor.is_floating_point()]
         return max([self.rounding, *(closeness.rounding(tensor, with_tf32 and self.tf32) for tensor in floats)])
 
     def least_tolerance(self, rounding: float, is_same_route: bool) -> float:
-        """The CPU's kernels give the same bits for the same calls. A GPU's add in an order that changes."""
+        """Return the least error that is tolerated in this check.
+
+        The CPU's kernels give the same bits for the same calls. A GPU's add in an order that changes.
+        """
         is_repeatable = is_same_route and self.program.device.type == "cpu"
         return 0.0 if is_repeatable else closeness.least_tolerance(rounding)
 
@@ -84,7 +87,10 @@ class Outcome:
 
 
 def run(check: Check, plan: Plan, emitted: bool = False, contexts: Plan = ()) -> Outcome:
-    """With `emitted`, the model is built as `transform` delivers it. Each repair in `contexts` sets up the run."""
+    """Run one side of a comparison, and return its outputs, gradients and buffers.
+
+    With `emitted`, the model is built as `transform` delivers it. Each repair in `contexts` sets up the run.
+    """
     program, case = check.program, check.case
     program.announce(case.size, case.lengths)
     if check.known_calls:
@@ -124,7 +130,7 @@ def _take_no_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, contexts: Plan) -> Outcome:
-    """Raises NoOutline."""
+    """Run one side of a comparison in outline. Raises NoOutline if that cannot vouch for it."""
     outline = Outline(known)
     if check.original_is_wrong:
         plan = [(site, Alone(repair, outline)) for site, repair in plan]
@@ -149,7 +155,7 @@ def _run_in_outline(check: Check, known: KnownCalls, plan: Plan, emitted: bool, 
 def _take_steps(
     model: nn.Module, earlier: Iterable[Inputs], inputs: Inputs, case: Case, contexts: Plan, watcher: Watcher
 ) -> tuple[Any, str]:
-    """The output of the case's own step, or an error."""
+    """Return the output of the case's own step, or an error."""
     with contextlib.ExitStack() as stack:
         try:
             for _, repair in contexts:

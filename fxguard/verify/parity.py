@@ -76,7 +76,10 @@ def _verify_in_a_form_that_holds(diagnosis: Diagnosis) -> tuple[Diagnosis, list[
 
 
 def verify(diagnosis: Diagnosis, notes: list[str]) -> tuple[list[Parity], dict[Key, str]]:
-    """The parity table, and the repairs that must be withdrawn, each with what gave it away. It adds to `notes`."""
+    """Return the parity table, and the repairs that must be withdrawn, each with what gave it away.
+
+    It adds to `notes`.
+    """
     table = []
     for swept, program in _programs(diagnosis, notes):
         outlining = Outlining(diagnosis, swept)
@@ -113,7 +116,10 @@ def _may_be_silently_wrong(check: Check, diagnosis: Diagnosis, swept: Sweep) -> 
 
 
 def _blame(check: Check, diagnosis: Diagnosis, entry: Parity) -> dict[Key, str]:
-    """The repairs that a failed check is due to, each with the reason. Raises _WrongForm if it is due to the graphs."""
+    """Return the repairs that a failed check is due to, each with the reason.
+
+    Raises _WrongForm if it is due to the graphs.
+    """
     for form in _plainer_than(check.graphs):
         if compare(replace(check, graphs=form), diagnosis.repairs).ok:
             raise _WrongForm(form)
@@ -131,7 +137,7 @@ def _plainer_than(graphs: Graphs | None) -> Sequence[Graphs]:
 
 
 def _programs(diagnosis: Diagnosis, notes: list[str]) -> Iterator[tuple[Sweep, Program]]:
-    """Each mode where the model is, and then on the GPU if it can be moved there. If not, a note says why."""
+    """Yield each mode where the model is, and then on the GPU if it can be moved there. If not, a note says why."""
     job, sweeps = diagnosis.job, diagnosis.rounds[0].sweeps
     for swept in sweeps:
         yield swept, job.program(swept.training)
@@ -167,7 +173,7 @@ def _checks(diagnosis: Diagnosis, swept: Sweep, program: Program) -> Iterator[Ch
 
 
 def _culprits(check: Check, diagnosis: Diagnosis, entry: Parity) -> list[Key]:
-    """The repairs that fail this check by themselves, or all of them if it takes several."""
+    """Return the repairs that fail this check by themselves, or all of them if it takes several."""
     plan = diagnosis.plan
     if entry.against == ORIGINAL and not compare(check, ()).ok:
         return []  # the copy differs with no repair in it

@@ -23,7 +23,10 @@ class Recorded(NamedTuple):
 
 
 def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
-    """In the cases that parity would run. Two versions of a module cannot be imported at once, so results are kept."""
+    """Run the unedited model in the cases that parity would run, and yield each outcome.
+
+    In the cases that parity would run. Two versions of a module cannot be imported at once, so results are kept.
+    """
     is_exact = all(repair.exact for _, repair in diagnosis.repairs)
     for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.has_reference):
         program = diagnosis.job.program(swept.training)
@@ -39,7 +42,7 @@ def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
 
 
 def difference(recorded: Sequence[Recorded], edited: Diagnosis) -> str:
-    """The first way in which the edited model differs, or nothing."""
+    """Return the first way in which the edited model differs, or nothing."""
     if not recorded:
         return "there is no case in which it can be compared with the original"
     for check, want, is_repaired, noise in recorded:

@@ -109,7 +109,7 @@ def test_the_recipe_for_ddp_runs(tmp_path):
 COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines() if " zoo:" in line]
 
 
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS)
 def test_the_commands_on_zoo_models_run(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -67,7 +67,7 @@ class Child:
         theirs.close()
 
     def call(self, args: tuple[Any, ...], tell: Tell) -> Any:
-        """Raises what the function has raised, or Unfit."""
+        """Call the function in the child, and return its result. Raises what the function has raised, or Unfit."""
         try:
             self.connection.send_bytes(_packed(args))
             while self.connection.poll(_PATIENCE):
@@ -96,7 +96,7 @@ class Child:
 
 
 def _live(connection: Any, setup: Setup, room: confine.Room, folder: str) -> NoReturn:
-    """The child's whole life. It never returns into its parent's code."""
+    """Serve calls in the child until it is ended. It never returns into its parent's code."""
     global _is_child
     try:
         _is_child = True
@@ -149,7 +149,7 @@ def _flush_output() -> None:
 
 class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A view would take all of its base along."""
+        """Pickle a view as a tensor of its own, since it would take all of its base along."""
         is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
         if is_plain and value.untyped_storage().nbytes() > value.numel() * value.element_size():
             own = value.detach().clone().requires_grad_(value.requires_grad)

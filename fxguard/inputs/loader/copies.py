@@ -48,7 +48,10 @@ class Parts(NamedTuple):
 
 
 def parts_for_a_child(loader: Any) -> Parts | None:
-    """None if they would not work in a forked process. Raises Unreadable if reading them would use something up."""
+    """Return a loader's parts for use in a forked process.
+
+    None if they would not work in a forked process. Raises Unreadable if reading them would use something up.
+    """
     copier = _ForAChild()
     dataset = copier.copy(loader.dataset)
     if isinstance(dataset, IterableDataset) and copier.reaches_what_is_used_up:
@@ -81,7 +84,7 @@ class _Worker:
 
 
 def parts_for_this_process(loader: Any, weights: Weights) -> Parts:
-    """Whole copies. Large tensors are lent, so use them inside `weights.guarded`."""
+    """Return whole copies of a loader's parts. Large tensors are lent, so use them inside `weights.guarded`."""
     copier = _ForThisProcess(weights.substitute)
     parts = map(copier.copy, (loader.dataset, loader.collate_fn, loader.batch_sampler))
     return Parts(next(parts), next(parts), next(parts), copier.names.rebound)
@@ -123,5 +126,5 @@ class _ForThisProcess(Copier):
     most_data_bytes = 2**31
 
     def _channel(self, value: Any) -> Any:
-        """A data set only reads its database."""
+        """Share a database, since a data set only reads it, and treat any other channel as usual."""
         return value if type(value).__module__ == "sqlite3" else super()._channel(value)

@@ -245,7 +245,7 @@ def _own_batch(batch: Batch) -> str:
 
 @contextlib.contextmanager
 def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function that is told how many samples have been read. A terminal gets a bar."""
+    """Yield a function that is told how many samples have been read. A terminal gets a bar."""
     with contextlib.ExitStack() as stack:
         bar = None
         if sys.stderr is not None and sys.stderr.isatty():

@@ -41,7 +41,7 @@ class Varying:
         return found
 
     def batch_near(self, size: int, lengths: Mapping[str, int]) -> Any:
-        """Of the loader's own samples, and as long as it can be with no axis longer than asked."""
+        """Return a batch of the loader's own samples that is as long as it can be, with no axis longer than asked."""
         wanted = np.array([lengths[name] for name in self.places])
         rows = self.at_hand
         excess = np.maximum(self.lengths[rows] - wanted, 0).sum(1)
@@ -66,7 +66,10 @@ class Varying:
         return np.array(sorted(rows, key=lambda row: self.samples[row] in suspects))
 
     def reachable(self, grid: Grid, policy: Policy) -> SizeSet:
-        """A batch is as long as its longest sample, so a large one is never short."""
+        """Return the points that the loader's batches are likely to have.
+
+        A batch is as long as its longest sample, so a large one is never short.
+        """
         sizes = grid.coordinates[BATCH_AXIS]
         mask: Any = True
         for column, name in enumerate(self.places):
@@ -77,7 +80,7 @@ class Varying:
         return grid.points(mask) & self.real(grid) if len(self.places) > 1 else grid.points(mask)
 
     def real(self, grid: Grid) -> SizeSet:
-        """The points at which the samples at hand make a batch that the loader may yield."""
+        """Return the points at which the samples at hand make a batch that the loader may yield."""
         alone = self._marked(grid, self.lengths[self.at_hand])
         mixed = alone | np.logical_and.reduce([_at_or_above(alone, dim) for dim in range(alone.ndim)])
         mask = np.where(grid.coordinates[BATCH_AXIS] >= len(self.places), mixed, alone)
@@ -87,7 +90,7 @@ class Varying:
         return grid.points(mask)
 
     def _marked(self, grid: Grid, lengths: Array) -> Mask:
-        """Over the axes besides the batch."""
+        """Return a mask over the axes besides the batch, in which these lengths are set."""
         mask = np.zeros(grid.shape[1:], bool)
         columns = zip(self.places, lengths.T, strict=True)
         mask[tuple(np.searchsorted(grid.coordinates[name].ravel(), column) for name, column in columns)] = True
@@ -119,14 +122,17 @@ class Varying:
 
 
 def _at_or_above(seen: Mask, dim: int) -> Mask:
-    """The lengths at which some sample fits, and is just as long on this axis."""
+    """Return the lengths at which some sample fits, and is just as long on this axis."""
     for other in range(seen.ndim):
         seen = seen if other == dim else np.logical_or.accumulate(seen, other)
     return seen
 
 
 def varying(data: Data, policy: Policy) -> Varying | None:
-    """None if no length varies, or if it is not plain how a batch comes by its lengths."""
+    """Return the axes whose lengths vary in a loader's data.
+
+    None if no length varies, or if it is not plain how a batch comes by its lengths.
+    """
     usual = next((shapes for shapes, samples in data.shapes.items() if data.pool[0] in samples), ())
     places = _places(usual)
     samples, rows = list[Any](), list[list[int]]()

@@ -54,7 +54,10 @@ def of_length(length: int) -> Iterator[Measure]:
 
 
 def outer_values(tensor: torch.Tensor) -> set[int]:
-    """The two smallest and the two largest whole numbers. The outermost may be an `ignore_index`, and hide the next."""
+    """Return the two smallest and the two largest whole numbers.
+
+    The outermost may be an `ignore_index`, and hide the next.
+    """
     if tensor.is_floating_point() or tensor.dtype == torch.bool or not tensor.numel():
         return set()
     low, high = map(int, _bounds(tensor))
@@ -73,7 +76,7 @@ def _bounds(tensor: torch.Tensor) -> tuple[float, float]:
 
 
 def make_up(sample: Any) -> Hashable:
-    """What a sample consists of: the types of its parts, under their keys. The lengths of lists do not count."""
+    """Return what a sample consists of: the types of its parts, under their keys. The lengths of lists do not count."""
 
     def kind(leaf: Any) -> Any:
         return (leaf.dtype, leaf.ndim) if isinstance(leaf, (torch.Tensor, np.ndarray)) else type(leaf)

@@ -68,7 +68,7 @@ class Reader:
         return self._call_here(args)
 
     def _call_here(self, args: tuple[Any, ...]) -> Any:
-        """It starts again with new copies if it has written to a tensor that was only lent."""
+        """Answer a call on copies in this process. If it writes to a tensor that was only lent, it starts again."""
         while True:
             if self._local is None:
                 weights = Weights(self._written)
@@ -92,7 +92,7 @@ class Reader:
 
 
 def read_once(loader: Any, work: Callable[[Parts, Tell], T], show: Tell | None = None) -> T:
-    """What `work` gives for copies that serve nothing else."""
+    """Return what `work` gives for copies that serve nothing else."""
     reader = Reader(loader, lambda parts, tell: functools.partial(work, parts, tell), show)
     with contextlib.closing(reader):
         return reader.call()

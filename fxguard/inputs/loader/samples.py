@@ -45,11 +45,14 @@ class Samples:
     reader: Reader | None = None
 
     def connect(self, loader: Any) -> None:
-        """Batches come from a fresh copy of the data set, since reading may have changed a sample in place."""
+        """Start the reader that makes batches.
+
+        Batches come from a fresh copy of the data set, since reading may have changed a sample in place.
+        """
         self.reader = Reader(loader, lambda parts, _: Fetcher(parts, replace(self, kept=dict(self.kept))).batch)
 
     def batch(self, indices: Sequence[Any]) -> Any:
-        """The same each time."""
+        """Return the batch of these samples, which is the same each time."""
         assert self.reader is not None
         return self.reader.call(indices)
 
@@ -81,7 +84,7 @@ class Fetcher:
             return self.dataset.__getitems__(list(indices))
 
     def read(self, index: Any) -> Any:
-        """One sample. From a data set that makes whole batches, it is such a batch of one."""
+        """Return one sample. From a data set that makes whole batches, it is such a batch of one."""
         if getattr(self.dataset, "__getitems__", None):
             fetched = self._get_items([index])
             return fetched if self.samples.makes_batches else fetched[0]
@@ -89,7 +92,7 @@ class Fetcher:
             return self.dataset[index]
 
     def alone(self, sample: Any) -> Any:
-        """A batch of this one sample, to be measured; None if the collate function raises."""
+        """Return a batch of this one sample, to be measured; None if the collate function raises."""
         own = tree.map_leaves(_own, sample)
         try:
             with _blaming_the_loader("collating one sample"):
@@ -105,7 +108,7 @@ class Fetcher:
                 return self.collate(fetched)
 
     def _fetch(self, indices: Sequence[Any]) -> Any:
-        """What torch would give the collate function."""
+        """Return what torch would give the collate function."""
         if self.samples.makes_batches:
             settings.seed(_seed_for(list(indices)))
             return self._whole_batch(indices)
@@ -116,9 +119,10 @@ class Fetcher:
         return [self.samples.kept[index] for index in indices]
 
     def _whole_batch(self, indices: Sequence[Any]) -> Any:
-        """Our batches repeat samples and leave their order, which a store such as HDF5 refuses.
+        """Fetch a batch from a data set that makes whole ones.
 
-        Then each sample is fetched once and in order, and the rows are arranged afterwards.
+        Our batches repeat samples and leave their order, which a store such as HDF5 refuses. Then each sample is
+        fetched once and in order, and the rows are arranged afterwards.
         """
         try:
             return self._get_items(indices)
@@ -131,7 +135,7 @@ class Fetcher:
 
 
 def _arranged(node: Any, count: int, rows: list[int]) -> Any:
-    """A batch of `count` rows, with these rows in their place."""
+    """Return a batch of `count` rows, with these rows in their place."""
     if isinstance(node, (torch.Tensor, np.ndarray)):
         return node[rows] if node.shape[:1] == (count,) else node
     items = tree.children(node)
@@ -161,5 +165,8 @@ def _seed_for(key: Any) -> int:
 
 
 def _own(_: tree.Path, leaf: Any) -> Any:
-    """A collate function may write to its samples, or hand them on as they are."""
+    """Return a copy of one part of a sample.
+
+    A collate function may write to its samples, or hand them on as they are.
+    """
     return leaf.clone() if hasattr(leaf, "clone") else copy.copy(leaf)

@@ -16,7 +16,7 @@ from .samples import LoaderRaised
 
 
 def batches_of(loader: Any, own_dataset: Any) -> Generator[list[Any], None, None]:
-    """Each batch as a list of its samples."""
+    """Yield each batch as a list of its samples."""
     workers = loader.num_workers
     twin = DataLoader(
         loader.dataset if workers else own_dataset,  # a worker has a copy anyway
@@ -42,5 +42,8 @@ def batches_of(loader: Any, own_dataset: Any) -> Generator[list[Any], None, None
 
 
 def _as_bytes(samples: list[Any]) -> bytes:
-    """Each tensor that a worker sends takes a file descriptor, and a view would take all of its base along."""
+    """Pickle a batch in a worker.
+
+    Each tensor that a worker sends takes a file descriptor, and a view would take all of its base along.
+    """
     return pickle.dumps(tree.map_tensors(torch.clone, samples))

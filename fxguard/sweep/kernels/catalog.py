@@ -47,17 +47,17 @@ class KernelCatalog:
                     self.known.append(kernel)
 
     def at(self, site: Site, program: Program, sizes: Sequence[int]) -> LoneKernel | None:
-        """Treat whatever is called at `site` as a kernel, by listening to it at two sizes that work."""
+        """Treat whatever is called at `site` as a kernel, by watching it at two sizes that work."""
         if site not in self._tapped:
-            heard: list[tuple[Function, Sighting]] = []
+            seen: list[tuple[Function, Sighting]] = []
             for size in sizes:
-                if len(heard) < 2:
+                if len(seen) < 2:
                     tap = _Tap()
                     run_real(program.with_repairs([(site, tap)]), Case(size))
-                    heard += tap.heard[:1]
+                    seen += tap.seen[:1]
             self._tapped[site] = None
-            if len(heard) == 2:
-                (function, first), (_, second) = heard
+            if len(seen) == 2:
+                (function, first), (_, second) = seen
                 self._tapped[site] = kernel_between(program, function, None, first, second)
         return self._tapped[site]
 
@@ -107,7 +107,7 @@ class _Tap(Repair):
     """Stands at a site like a repair, and only notes each call that is made there."""
 
     def __init__(self) -> None:
-        self.heard: list[tuple[Function, Sighting]] = []
+        self.seen: list[tuple[Function, Sighting]] = []
 
     def __deepcopy__(self, memo: Any) -> _Tap:
         return self
@@ -115,5 +115,5 @@ class _Tap(Repair):
     def __call__(self, module: torch.nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         sample = tree.map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), (args, kwargs))
         result = call(*args, **kwargs)
-        self.heard.append((call, Sighting(sample, tree.map_tensors(lambda t: Value(tuple(t.shape), t.dtype), result))))
+        self.seen.append((call, Sighting(sample, tree.map_tensors(lambda t: Value(tuple(t.shape), t.dtype), result))))
         return result

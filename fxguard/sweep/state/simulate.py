@@ -148,10 +148,10 @@ class _Simulation:
             pairs += zip(before.numbers, after.numbers, strict=True)
         return any(0 <= new < old for old, new in pairs)
 
-    def skip_cycles(self, record: StepRecord, then: int, gauges_then: tuple[int, ...], most: int) -> None:
+    def skip_cycles(self, record: StepRecord, then: int, values_then: tuple[int, ...], most: int) -> None:
         """Skip whole cycles of at most `most` steps, now that the state is as it was at step `then`."""
         period, integers = self.steps - then, self.kinds.changing
         cycles = most // period
-        values = zip(integers, gauges_then, record.integers(integers), strict=True)
+        values = zip(integers, values_then, record.integers(integers), strict=True)
         self.taker.go_to(record, {integer: now + cycles * (now - old) for integer, old, now in values})
         self.steps += cycles * period

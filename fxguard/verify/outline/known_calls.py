@@ -34,7 +34,10 @@ class TensorLayout(NamedTuple):
         return TensorLayout(tuple(tensor.shape), strides, tensor.dtype, tensor.requires_grad)
 
     def empty(self) -> torch.Tensor:
-        """Memory that nothing touches costs next to nothing. Whole numbers are zero, lest unseen code index by them."""
+        """Return a tensor of this shape whose values mean nothing.
+
+        Memory that nothing touches costs next to nothing. Whole numbers are zero, lest unseen code index by them.
+        """
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
         if not tensor.is_floating_point():
             tensor.zero_()
@@ -66,7 +69,7 @@ class KnownCalls:
 
 
 def signature(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-    """All of a call but the values in its tensors. It is the same for a recorded call and for a live one."""
+    """Return all of a call but the values in its tensors. It is the same for a recorded call and for a live one."""
     return function, _frozen(tuple(args)), tuple((name, _frozen(value)) for name, value in kwargs.items())
 
 

@@ -52,7 +52,7 @@ class Outline(TorchFunctionMode, step.Watcher):
         self._used_by_repair: dict[int, Tensor] | None = None  # while one runs, by their numbers
 
     def blank_for(self, original: Tensor) -> Tensor:
-        """For the model's copy, and its inputs."""
+        """Return a tensor with no values that stands for one of the model's, or for an input."""
         if not is_plain(original) or nn.parameter.is_lazy(original):
             raise NoOutline
         tensor = TensorLayout.of(original).empty()
@@ -62,7 +62,7 @@ class Outline(TorchFunctionMode, step.Watcher):
         return tensor
 
     def content(self, tensor: Tensor) -> Tensor | int:
-        """What stands for a tensor in a comparison: its values if it has any, and otherwise its number."""
+        """Return what stands for a tensor in a comparison: its values if it has any, and otherwise its number."""
         blank = self._blank(tensor)
         return tensor.detach() if blank.is_filled else blank.number
 
