@@ -90,7 +90,8 @@ def _with_points(claim: Claim, of_grid: Sequence[Claim], inferred: Points, space
     special = [run.case for run in runs if not run.case.is_plain]
     if any(case.samples for case in special) and any(_symptoms(other) & _symptoms(claim) for other in of_grid):
         return claim  # it is the sample's length that fails, and the grid has the points
-    if special or fault.whole_batch or any(failure.kind is Kind.VALUES for failure in fault.explains):
+    has_no_grid = any(not failure.run.points for failure in fault.explains)  # as in a mode that runs at no size
+    if special or has_no_grid or fault.whole_batch or any(failure.kind is Kind.VALUES for failure in fault.explains):
         unseen = anywhere
     elif not claim.rule.any_axis:
         shown = space.batches.containing(union(failure.sizes for failure in fault.explains))

@@ -1,55 +1,52 @@
 """Decide what it means that a job's second mode raises at every size, though its first mode runs.
 
 The model may be broken in that mode. But the example may also be meant for the other mode alone: a detector takes
-targets only in training, and a decoder needs a start token only in eval. So such a mode is undecided, unless no other
-input could help.
+targets only in training, and a classifier may take ten crops of each image in eval. So such a mode is undecided, unless
+no other input could help. And a step that runs its own backward may not be meant for eval mode at all.
 """
 
 from __future__ import annotations
 
-import enum
 import inspect
+from collections.abc import Sequence
 
 from ..contract.cover import Cover
-from ..contract.records import Role, Symptom, Trace
+from ..contract.records import Symptom, Trace
 from ..steps.stepper import is_outside
+from ..sweep.result import Sweep
 from .job import Job
 
-
-class Meaning(enum.Enum):
-    NOT_A_MODE_OF_THE_JOB = enum.auto()
-    FAILS = enum.auto()
-    UNDECIDED = enum.auto()
+_ASKING_FOR_THE_MODE = frozenset({"training", "is_grad_enabled"})
 
 
-def meaning_of_rejection(job: Job, rejected: Cover, first_mode: Trace) -> Meaning:
-    """Return what it means for the job that its second mode cannot run.
-
-    `rejected` is the example's run in the second mode, and `first_mode` is its run in the first.
-    """
-    error = rejected.symptom
-    assert error is not None
-    if first_mode.training and first_mode.ran_own_backward and _is_the_steps_training_code(error, first_mode):
-        return Meaning.NOT_A_MODE_OF_THE_JOB
-    return Meaning.FAILS if _fails_for_any_input(job, error) else Meaning.UNDECIDED
-
-
-def _is_the_steps_training_code(error: Symptom, training: Trace) -> bool:
-    """Whether eval mode failed in the step's backward, or on a line of the step that training runs too."""
-    if error.call is not None and error.call.name == "backward":
+def is_for_training_alone(job: Job, first_mode: Sweep, eval_runs: Sequence[Cover]) -> bool:
+    """Whether the step runs its own backward, and these runs show that it has no code for eval mode."""
+    training = next((cover.trace for cover in first_mode.covers if cover.trace.ran_own_backward), None)
+    if job.stepper is None or training is None or not first_mode.training:
+        return False
+    errors = [cover.symptom for cover in eval_runs if cover.symptom and cover.raised]
+    if any(error.call is not None and error.call.name == "backward" for error in errors):
         return True
+    raises_everywhere = len(errors) == len(eval_runs)
+    return raises_everywhere and not _asks_for_the_mode(job) and _is_on_the_way_to_backward(errors[0], training)
+
+
+def _asks_for_the_mode(job: Job) -> bool:
+    """Whether the step's own function reads `model.training` or the like, and so is meant for both modes."""
+    function = inspect.unwrap(job.stepper.step.code(job.model, False)) if job.stepper else None
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return not _ASKING_FOR_THE_MODE.isdisjoint(names)
+
+
+def _is_on_the_way_to_backward(error: Symptom, training: Trace) -> bool:
+    """Whether an error is in the step's code for training, as where it takes a detector's boxes for its losses."""
     is_for_eval_alone = error.call is not None and error.call.site not in {call.site for call in training.calls}
     return is_outside(error.site) and not is_for_eval_alone
 
 
-def _fails_for_any_input(job: Job, error: Symptom) -> bool:
-    """Whether the error is a slip in the model's code: an unknown name, or an axis that its own result lacks."""
-    if is_outside(error.site) or _leaves_out_an_argument(job):
-        return False
-    if error.error_type is NameError:
-        return True
-    has_own_operands = bool(error.call) and all(value.role is Role.RESULT for value in error.operands)
-    return error.error_type is IndexError and has_own_operands and "Dimension out of range" in error.message
+def fails_for_any_input(job: Job, error: Symptom) -> bool:
+    """Whether an error is a slip that no other example could avoid, which is so for a name that does not exist."""
+    return error.error_type is NameError and not _leaves_out_an_argument(job)
 
 
 def _leaves_out_an_argument(job: Job) -> bool:

@@ -31,7 +31,7 @@ from .accepting import Bypass
 from .across import apply_rules_to_grid
 from .claims import Claim, Key, apply_rules
 from .job import Job
-from .modes import Meaning, doubt_about_mode, meaning_of_rejection
+from .modes import doubt_about_mode, fails_for_any_input, is_for_training_alone
 from .rejection import rejection_message
 
 _NO_TIME = "time ran out before it could be tried; raise time_limit"
@@ -138,25 +138,31 @@ def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = 
 
 def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[Sweep], list[str]]:
     """Sweep the batch in each mode. Returns the sweeps, and a doubt for a mode that the example may not suit."""
-    sweeps: list[Sweep] = []
-    doubts = []
-    for runner in runners:
-        try:
-            sweeps.append(sweep_batch(runner, job.batches, job.data))
-        except Rejected as rejection:
-            training, error = runner.program.training, rejection.cover.symptom
-            assert error is not None
-            if is_first and not sweeps:
-                raise ExampleRejected(rejection_message(job, training, error)) from None
-            # In a later round the mode has failed from the start, or a repair has broken it and will be withdrawn.
-            meaning = (
-                meaning_of_rejection(job, rejection.cover, sweeps[0].covers[0].trace) if is_first else Meaning.FAILS
-            )
-            if meaning is Meaning.FAILS:
-                sweeps.append(failing_everywhere(runner, job.batches, rejection.cover))
-            elif meaning is Meaning.UNDECIDED:
-                doubts.append(doubt_about_mode(job, training, error))
-    return sweeps, doubts
+    if not is_first:
+        return [_sweep_again(job, runner) for runner in runners], []
+    try:
+        first = sweep_batch(runners[0], job.batches, job.data)
+    except Rejected as rejection:
+        raise ExampleRejected(rejection_message(job, job.modes[0], rejection.error)) from None
+    if len(runners) == 1:
+        return [first], []
+    try:
+        second = sweep_batch(runners[1], job.batches, job.data)
+    except Rejected as rejection:
+        if is_for_training_alone(job, first, [rejection.cover]):
+            return [first], []
+        if fails_for_any_input(job, rejection.error):
+            return [first, failing_everywhere(runners[1], job.batches, rejection.cover)], []
+        return [first], [doubt_about_mode(job, job.modes[1], rejection.error)]
+    # A step that skips a batch of one row runs there in any mode.
+    return [first] if is_for_training_alone(job, first, second.covers) else [first, second], []
+
+
+def _sweep_again(job: Job, runner: Runner) -> Sweep:
+    try:
+        return sweep_batch(runner, job.batches, job.data)
+    except Rejected as rejection:  # it has failed from the start, or a repair has broken it and will be withdrawn
+        return failing_everywhere(runner, job.batches, rejection.cover)
 
 
 def _sweep_grids(job: Job, sweeps: Sequence[Sweep]) -> list[Sweep]:

@@ -22,7 +22,7 @@ from ..record.program import Program
 from ..record.real import run_real, run_with_listener
 from ..record.step import ForwardOnly, take_step
 from ..steps.from_options import LossStep
-from ..steps.stepper import LOSS, Step, Stepped
+from ..steps.stepper import LOSS, Stepped, Stepper
 
 _OTHER_SIZES = (2, 4)  # people bring the batch that crashed
 
@@ -77,22 +77,27 @@ def choose_example(program: Program, examples: list[Example]) -> Example:
     return as_samples if run_forward(as_batches, as_batches.size + 1).error else as_batches
 
 
-def require_a_loss(program: Program, step: Step, modes: tuple[bool, ...]) -> None:
-    """Raise UsageTypeError if a training step returns no tensor to run backward from.
+def learn_how_it_trains(program: Program, stepper: Stepper, modes: tuple[bool, ...]) -> None:
+    """Note on the stepper whether its step runs its own backward. If not, raise UsageTypeError unless it gives a loss.
 
-    A step that only evaluates may return nothing, and so may one that runs its own backward.
+    A step that only evaluates may return nothing.
     """
+    step = stepper.step
     if not step.must_give_a_loss or program.is_meta or not (True in modes or isinstance(step, LossStep)):
         return
     case = Case(max(program.example.size, 2))
 
-    def kind_returned(model: nn.Module, inputs: Inputs, _: Any) -> str:
+    def look(model: nn.Module, inputs: Inputs, _: Any) -> tuple[bool, str]:
+        """Return whether the step ran a backward, and what it returned if that is no loss."""
         stepped = take_step(model, inputs, case, ForwardOnly()).output
-        if not isinstance(stepped, Stepped) or stepped.ran_backward or contents.results(stepped[LOSS]):
-            return ""
-        return "None" if stepped[LOSS] is None else f"a {type(stepped[LOSS]).__name__}"
+        if not isinstance(stepped, Stepped):
+            return False, ""
+        if stepped.ran_backward or contents.results(stepped[LOSS]):
+            return stepped.ran_backward, ""
+        return False, "None" if stepped[LOSS] is None else f"a {type(stepped[LOSS]).__name__}"
 
-    if kind := program.execute(case, kind_returned):
+    stepper.runs_own_backward, kind = program.execute(case, look)
+    if kind:
         raise UsageTypeError(
             f"{step.name} returns {kind}, and no tensor to run backward from: pass a function that returns the loss "
             "tensor itself, without .item()"

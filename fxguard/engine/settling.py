@@ -91,7 +91,7 @@ class Settled:
             self.program = replace(self.program, model=self.program.try_forward()[0])
         self.program = replace(self.program, example=first_runs.choose_example(self.program, examples))
         if isinstance(self.program.model, Stepper):
-            first_runs.require_a_loss(self.program, self.program.model.step, modes)
+            first_runs.learn_how_it_trains(self.program, self.program.model, modes)
 
 
 @contextlib.contextmanager
@@ -102,7 +102,7 @@ def refusing_a_lost_device() -> Iterator[None]:
     except machine.DeviceLost as lost:
         raise UsageError(f"the example cannot run: {lost}. {machine.RESTART}") from None
     except machine.OutOfMemory as error:
-        raise UsageError(f"the example function runs out of memory at a small size: {error}") from None
+        raise UsageError(f"making a small batch of the example runs out of memory: {error}") from None
 
 
 def _isolate(program: Program) -> list[str]:

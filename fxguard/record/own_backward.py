@@ -1,11 +1,14 @@
 """Let a step that runs its own backward and optimizer go on, in a run on fake tensors.
 
 Nothing after the backward can depend on the batch by way of the weights' gradients, whose shapes are the weights' own.
-So each weight gets a fake gradient, the optimizers get nothing to update, and the rest of the step is recorded as
+So each weight gets a fake gradient, the optimizers skip their updates, and the rest of the step is recorded as
 usual. The backward itself is run for real on each path, as for any other step.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -26,16 +29,19 @@ def stand_in_for_backward(call: Call, original: nn.Module, copy: nn.Module, fake
     for name, weight in copy.named_parameters():
         if name in trained:
             weight.grad = fakes.alias(weight)
-    _empty_the_optimizers()
+    skip_updates()  # of any optimizer that the step has made or reached since it began
     if isinstance(copy, Stepper):
         copy.gradients.add(None)
 
 
-def _empty_the_optimizers() -> None:
-    """Take the weights out of this run's optimizers. Adam reads its count of steps, which a fake tensor lacks."""
+def skip_updates() -> None:
+    """Keep this run's optimizers from stepping. Adam reads its count of steps, which a fake tensor lacks."""
     for optimizer in sandbox.own_optimizers():
-        for group in optimizer.param_groups:
-            group["params"] = []
+        vars(optimizer)["step"] = _step_without_update
+
+
+def _step_without_update(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    return closure() if closure else None
 
 
 def calls_on_weights_alone(trace: Trace) -> set[Call]:

@@ -22,7 +22,7 @@ from ..isolate.machine import OutOfMemory
 from . import shape_rules
 from .builtin_overrides import overridden_builtins
 from .invoker import Invoker, KernelStandIn
-from .own_backward import stand_in_for_backward
+from .own_backward import skip_updates, stand_in_for_backward
 from .program import Program
 from .proof import Exit, Proof
 from .recorder import NeedsData, Recorder, needing_fakes
@@ -124,6 +124,7 @@ def _run_on_fakes(
     with program.faked(substitute, fake) as (model, inputs):
         if sandbox.current_copier().names.shares_a_global and not program.is_meta:
             raise NeedsData("it shares a global with another thread, which must get no fake tensor")
+        skip_updates()
         recorder = _FakeRecorder(program, model, case, invoker)
         recorder.symbols, recorder.watch_extensions, recorder.clock = symbols, watches_extensions, program.clock
         try:

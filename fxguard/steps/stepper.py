@@ -148,6 +148,7 @@ class Caller(nn.Module):
 class Stepper(nn.Module):
     """Its forward is the step. The model's modules and weights keep their own paths in it."""
 
+    runs_own_backward = False  # on the example, so that a step with none has skipped its batch
     scales_gradients = False  # by a GradScaler, which expects them to overflow and then skips the update
 
     def __init__(self, model: nn.Module, step: Step, others: Mapping[str, nn.Module], spread: Spread | None) -> None:
@@ -207,7 +208,7 @@ class Stepper(nn.Module):
         if not self.spread or self.spread.replicas == 1:  # a replica's result has only some of the rows
             stepped.update(_output_among(results))
         stepped.ran_backward = bool(self.gradients)
-        stepped.needs_backward = self.is_trained and not stepped.ran_backward
+        stepped.needs_backward = self.is_trained and not (stepped.ran_backward or self.runs_own_backward)
         return stepped
 
 

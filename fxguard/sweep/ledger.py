@@ -97,7 +97,7 @@ class Known:
 
 
 class Ledger(Known):
-    """Entries only add up: no entry takes back a cover's points, or makes an undecided point decided."""
+    """Entries only add up: none takes back a cover's points or an `Unknown`, and only an `Excuse` a failure."""
 
     def __init__(
         self, points: Points, runnable: Points, batches: Batches, data: Data | None, batch_sweep: Sweep | None
@@ -129,18 +129,16 @@ class Ledger(Known):
         return entry
 
     def _add_cover(self, cover: Cover) -> Cover | None:
-        """Enter a run. One that was entered before keeps its place, its points and the weaker of its two bases."""
+        """Enter a run, and join it to what was entered for the same run before."""
         cover = cover.speaking_for(self.points & cover.points)
         entered = cover
         self._left -= cover.points
         if cover.inferred:
             self._inferred.append(Inferred(cover.points - self.point_of(cover)))
         if before := self._covers.get(cover.trace):
-            weaker = max(cover.basis, before.basis, key=list(Basis).index)
-            shapes = cover.shapes or before.shapes
-            cover = replace(cover, points=cover.points | before.points, basis=weaker, shapes=shapes)
+            cover = _joined(before, cover)
         self._covers[cover.trace] = self._less_its_excuses(cover)
-        is_known = before and (before.points, before.symptom) == (cover.points, cover.symptom)
+        is_known = before and (before.points, before.failing) == (cover.points, cover.failing)
         return None if is_known else entered
 
     def _add_excuse(self, excuse: Excuse) -> None:
@@ -190,6 +188,18 @@ class Ledger(Known):
             if points and entry.trace in self._covers:
                 failures.append(self._covers[entry.trace].failure_of(entry.symptom, points, entry.inferred))
         return failures
+
+
+def _joined(before: Cover, after: Cover) -> Cover:
+    """Return one cover for two of the same run, with the points and failures of both and the weaker basis."""
+    counts_elsewhere = before.fails_at is not None or after.fails_at is not None
+    return replace(
+        after,
+        points=before.points | after.points,
+        basis=max(before.basis, after.basis, key=list(Basis).index),
+        fails_at=before.failing | after.failing if counts_elsewhere else None,
+        shapes=after.shapes or before.shapes,
+    )
 
 
 def label(cover: Cover) -> Hashable:

@@ -125,6 +125,18 @@ def test_entering_a_run_again_takes_back_neither_its_points_nor_its_excuse(add_s
     assert check(norm_net(), ignore="batch-norm").ok
 
 
+@pytest.mark.parametrize("again", [[], [7]])
+def test_entering_a_run_again_takes_back_no_failure(add_strategy, again):
+    def run(runner, known):
+        one_row = runner.run(Case(1))
+        yield one_row.failing_at(known.at(again))
+        if again:
+            yield one_row
+
+    add_strategy(run)
+    assert list(check(norm_net(), ignore="batch-norm").failing) == [1, *again]
+
+
 def test_what_is_no_entry_is_our_own_error(add_strategy):
     add_strategy(lambda runner, known: [None])
     assert "a strategy yielded NoneType" in check().undecided.reason

@@ -21,16 +21,14 @@ class Slipping(nn.Linear):
         return logits if self.training else self.slip(logits)
 
 
-@pytest.mark.parametrize(
-    "slip",
-    [lambda y: y.softmax(2), lambda y: y.argmax(dim=-3), lambda y: probabilities(y)],  # noqa: F821
-    ids=["softmax", "argmax", "name"],
-)
-def test_a_slip_that_no_input_could_avoid_fails_at_every_size(slip):
-    model = Slipping(4, 4)
-    model.slip = slip
-    for report in (fxguard.check(model, EXAMPLE, batch=8), fxguard.transform(model, EXAMPLE, batch=8)[1]):
+@pytest.mark.parametrize("options", [{}, {"axes": {"length": 6}, "dims": "batch length _"}], ids=["batch", "grid"])
+def test_a_name_that_does_not_exist_fails_everywhere(options):
+    model, example = Slipping(4, 4), torch.randn(4, 3, 4)
+    model.slip = lambda y: probabilities(y)  # noqa: F821
+    checked = fxguard.check(model, example, batch=8, **options)
+    for report in (checked, fxguard.transform(model, example, batch=8, **options)[1]):
         assert report.remaining == report.checked and [finding.modes for finding in report.findings] == [("eval",)]
+        assert not options or report.regions.remaining == report.regions.checked
 
 
 class Detector(nn.Linear):
@@ -46,8 +44,9 @@ class Detector(nn.Linear):
         (Detector(4, 4).eval(), 'pass mode="eval" here, and check mode="train"'),
         (in_eval(lambda y: y @ torch.ones(5, 5)), 'pass mode="train" here, and check mode="eval"'),
         (in_eval(lambda y: {}["start_token"]), 'pass mode="train" here, and check mode="eval"'),
+        (in_eval(lambda y: y.transpose(1, 2).mean(2)), 'pass mode="train" here, and check mode="eval"'),
     ],
-    ids=["targets", "shapes", "key"],
+    ids=["targets", "shapes", "key", "ten crops"],
 )
 def test_a_mode_that_the_example_may_not_suit_is_undecided_and_says_what_to_pass(model, advice):
     report = fxguard.check(model, EXAMPLE, batch=8)
@@ -125,11 +124,56 @@ def test_a_step_that_also_evaluates_is_checked_in_both_modes():
     assert fxguard.check(norm_net(), BATCH, step=step, batch=8).modes == ("train", "eval")
 
 
-def test_a_slip_in_such_a_steps_code_for_eval_is_not_excused():
+@pytest.mark.parametrize("slip", [lambda y: y.softmax(2), lambda y: y.argmax(1).accuracy()], ids=["torch", "Python"])
+def test_a_slip_in_such_a_steps_code_for_eval_is_not_excused(slip):
     def step(model, batch):
         logits = model(batch[0])
         if model.training:
             return F.cross_entropy(logits, batch[1]).backward()
-        return logits.softmax(2)
+        return slip(logits)
 
     assert not fxguard.check(nn.Linear(4, 2), BATCH, step=step, batch=8).ok
+
+
+def test_a_training_step_that_cannot_use_what_the_model_returns_in_eval_is_for_training_alone():
+    model = Net(lambda self, x: {"loss": self.fc(x).sum()} if self.training else list(self.fc(x)))
+    report = fxguard.check(model, EXAMPLE, step=lambda model, x: model(x)["loss"].backward(), batch=8)
+    assert report.ok and report.modes == ("train",)
+
+
+@pytest.mark.parametrize("skipped", [None, 0.0])
+@pytest.mark.parametrize("batch", [16, fxguard.Epoch(96, 16)], ids=["range", "epoch"])
+def test_such_a_step_may_skip_a_batch_of_one(skipped, batch):
+    def step(model, x):
+        if len(x) < 2:
+            return skipped
+        loss = model(x).sum()
+        loss.backward()
+        return loss.item()
+
+    report = fxguard.check(norm_net(), EXAMPLE, step=step, batch=batch)
+    assert report.ok and report.modes == ("train",)
+
+
+def test_a_loop_over_the_optimizers_weights_is_part_of_the_proof():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(model, x):
+        model(x).sum().backward()
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad.mul_(torch.linspace(0, 1, 512)[torch.arange(len(x))].mean())
+        optimizer.step()
+
+    assert list(fxguard.check(model, EXAMPLE, step=step, batch=2000).failing) == list(range(513, 2001))
+
+
+def test_a_step_whose_backward_is_in_a_closure_is_proven():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(model, x):
+        optimizer.step(lambda: model(x).sum().backward())
+
+    report = fxguard.check(model, EXAMPLE, step=step, mode="train")
+    assert report.ok and len(report.ran) < 20

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...contract.points import union_of
+from ...core.shortcuts import Declined
 from ..entries import Entry, Unknown
 from ..ledger import Known
 from ..runner import Runner
@@ -16,6 +17,9 @@ from .strategy import Strategy
 
 
 def doubt_larger_runs(runner: Runner, known: Known) -> Iterator[Entry]:
+    """Doubt the sizes from such a run upward, or on a grid every point that was not run."""
+    if not runner.without_engine:
+        yield Declined("cuDNN has refused no run")
     for case, reason in runner.without_engine.items():
         if known.batch_sweep is None:
             larger = known.at(known.sizes.above(case.size)) - known.really_run

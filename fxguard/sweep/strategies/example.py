@@ -11,7 +11,7 @@ from ...contract.records import Case, Symptom
 from ...core import tree
 from ...inputs.example import Example
 from ...record.recorder import NeedsData
-from ..entries import Entry, Unknown
+from ..entries import Entry, Excuse, Unknown
 from ..generalise import formulas
 from ..ledger import Known
 from ..runner import Runner
@@ -26,7 +26,9 @@ class Rejected(Exception):
     """In this mode the model fails on the example, and at each other size that was tried."""
 
     def __init__(self, cover: Cover) -> None:
-        self.cover = cover  # the run on the example
+        """`cover` is the run on the example."""
+        assert cover.symptom is not None
+        self.cover, self.error = cover, cover.symptom
 
 
 def run_the_example(runner: Runner, known: Known) -> Iterator[Entry]:
@@ -133,7 +135,8 @@ def _give_up_on_kernel(runner: Runner, known: Known, first: Cover, error: Sympto
     others = [runner.run(Case(first.size + more), timed=False) for more in (1, 2)]
     yield from (cover.speaking_for(known.points.none) for cover in others)
     shapes = formulas(first.trace, [cover.trace for cover in others], runner.policy)
-    yield replace(first, points=known.points, basis=Basis.INFERRED, fails_at=known.points.none, shapes=shapes)
+    yield replace(first, points=known.points, basis=Basis.INFERRED, shapes=shapes)
+    yield Excuse(first.trace, known.points, "this machine lacks the kernel")
     name = error.call.name if error.call else first.trace.extension
     yield Unknown(known.points, f"{name} cannot run on this machine ({error.message}); check where it can")
 

@@ -15,6 +15,7 @@ from ...contract.cover import Cover
 from ...contract.records import Case, Kind, Value
 from ...core import tree
 from ...core.progress import decisions
+from ...core.shortcuts import Declined
 from ...inputs.example import Example
 from ...record.repeats import refuses_repeats
 from ...steps.stepper import Stepper
@@ -28,6 +29,9 @@ _REPEATS = "the model refuses repeated rows"
 
 def excuse_our_own_batches(runner: Runner, known: Known) -> Iterator[Entry]:
     """Look at each failure so far, and excuse it at the sizes where the job would not meet it."""
+    if not any(cover.symptom for cover in known.covers):
+        yield Declined("no run has failed")
+        return
     yield from _for_repeated_rows(runner, known)
     if known.batches.replicas == 1:  # a replica gets no batch whole, and keeps nothing for the next step
         yield from _for_sizes_of_one_batch(runner, known)

@@ -94,7 +94,7 @@ class _SizeProber:
     def __init__(self, runner: Runner, known: Known, can_fake: bool) -> None:
         """With `can_fake`, sizes that are too large to run for real run on fake tensors."""
         self.runner, self.policy, self.can_fake = runner, runner.policy, can_fake
-        self.probed = {cover.size: cover for cover in known.covers if not cover.case.rows}
+        self.probed = {cover.size: cover for cover in known.covers if cover.case.is_plain}
         self.kept_calls = 0
         limits = [runner.largest_to_probe()]
         if len(known.sizes) <= self.policy.few_sizes:

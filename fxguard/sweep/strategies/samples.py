@@ -32,12 +32,12 @@ def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
     for samples, error in data.broken:
         case = Case(known.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
         yield _loaders_failure(runner, case, known.points, error)
-    seen: set[tuple[int, frozenset[Any]]] = set()
+    seen: set[tuple[int, frozenset[Any], Points]] = set()
     budget = float(policy.picks_cost)
     for pick in data.picks:
         # Replicas share each batch, so the loader's own batches reach none of them whole.
         for trial in trials_of(runner, known, data, pick, may_be_whole=budget > 0 and known.batches.replicas == 1):
-            if (chosen := (trial.case.size, frozenset(trial.case.samples or ()))) not in seen:
+            if (chosen := (trial.case.size, frozenset(trial.case.samples or ()), trial.points)) not in seen:
                 seen.add(chosen)
                 yield Part(f"the run of sample {trial.case.suspect}", trial.points, _run(runner, known, data, trial))
                 budget -= runner.real[trial.case].cost if trial.case in runner.real else 0

@@ -104,7 +104,7 @@ def _hold_against_real_runs(runner: Runner, known: Known, size_class: SizeClass)
     """Compare a proof with each run on its path. This guards every proof: it raises NeedsData if one disagrees."""
     symbolic, expected_to_fail = size_class.cover, known.hidden
     for real in known.covers:
-        if real.size not in size_class.on_its_path or real.case.rows:
+        if real.size not in size_class.on_its_path or not real.case.is_plain:
             continue
         if real.case in expected_to_fail:
             agrees = real.symptom is not None
