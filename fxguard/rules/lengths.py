@@ -1,4 +1,4 @@
-"""What the rules about lengths share."""
+"""Find the failures that depend on a length, and the tensors that their operands come from."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the rules' edits share."""
+"""Spell axes, lengths and split calls in an edit, and find every instance of its line."""
 
 from __future__ import annotations
 

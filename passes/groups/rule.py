@@ -142,7 +142,7 @@ def _mispaired(study: Study, cuts: list[_Cut]) -> Iterator[Call]:
 
 
 def _lost_rows(study: Study, cuts: list[_Cut]) -> Iterator[Fault]:
-    """Pieces that take every row at some sizes, and leave rows unused at smaller ones."""
+    """Yield a fault for pieces that take every row at some sizes, and leave rows unused at smaller ones."""
     by_key: dict[Any, list[tuple[_Cut, SizeSet, bool]]] = {}
     overlapping = set()  # as in x[1:] - x[:-1], which is no cut into groups
     for cut in cuts:
@@ -161,7 +161,9 @@ def _lost_rows(study: Study, cuts: list[_Cut]) -> Iterator[Fault]:
         lossy = union(sizes for _, sizes, _ in group)
         whole = union(c.calls[0].run.sizes - sizes for c, sizes, _ in group)
         whole |= [c.calls[0].run.size for c, _, exact in group if exact]
-        if lossy and whole.last > max(lossy.first, 1) and any(exact for _, _, exact in group):
+        # A proof has the right lengths at all its sizes, so it may show a whole group where no run has met one.
+        is_proven_whole = any(not c.calls[0].run.inferred and c.calls[0].run.sizes - sizes for c, sizes, _ in group)
+        if lossy and whole.last > max(lossy.first, 1) and (is_proven_whole or any(exact for _, _, exact in group)):
             call = next(cut for cut, sizes, _ in group if sizes).calls[0]
             others = {user.name for cut, sizes, _ in group if sizes for user in set(cut.whole.users) - set(cut.calls)}
             if "__getitem__" in others:

@@ -1,7 +1,6 @@
 """The zoo, DataParallel and the backend on a GPU. Those that take the `gpu` fixture run on the imitated machine too."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import fxguard
 from fxguard import models_zoo
 from fxguard.backend import backend
 from fxguard.core import tree
-from fxguard.engine.engine import Engine
 from fxguard.isolate import settings
 from support import fails, norm_net, rows, same, step
 
@@ -20,15 +18,17 @@ def on_gpu(value, dtype=torch.float32):
     return tree.map_tensors(lambda t: t.to("cuda", dtype if t.is_floating_point() else t.dtype), value)
 
 
+PRECISIONS = ["fp32", "tf32", "fp16", "bf16"]
+
+
 @pytest.mark.zoo_on_gpu
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", models_zoo.names())
-def test_parity_for_the_zoo(name, precision, monkeypatch):
-    few_optional_runs = replace(
-        Engine.policy, spot_sizes=(2, 3), every_size_cost=0, kernel_every_size_cost=0, sequence_every_size_cost=0
-    )
-    monkeypatch.setattr(Engine, "policy", few_optional_runs)  # since parity is the subject here
+def test_parity_for_the_zoo(name, precision, request):
+    is_its_turn = models_zoo.names().index(name) % len(PRECISIONS) == PRECISIONS.index(precision)
+    if not request.node.get_closest_marker("cuda") and not is_its_turn:
+        pytest.skip("the imitated GPU has the CPU's arithmetic, so there each model runs in one precision")
     dtype, entry = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32), models_zoo.load(name)
     with settings.restored():
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"

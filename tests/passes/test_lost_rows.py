@@ -89,3 +89,11 @@ def test_an_output_that_comes_from_one_sample_is_a_warning():
     assert (finding.code, finding.severity, list(finding.sizes)) == ("FXG309", "warning", list(range(2, 13)))
     clean(Net(lambda m, x: m.fc(x.tanh()[:, -1])), sequences)
     clean(Net(lambda m, x: (m.fc(x).mean(), x.tanh()[0])), sequences)
+
+
+@pytest.mark.parametrize("group", [2, 7, 32])
+def test_rows_past_the_last_whole_group_are_lost_though_no_size_that_runs_has_whole_groups(use_policy, group):
+    use_policy(spot_cost=0, largest_size_cost=0)
+    model = Net(lambda m, x: x + m.fc(x)[: len(x) // group * group].sum(0))
+    report = fxguard.check(model, torch.randn(3, 4), batch=99, mode="eval")
+    assert list(report.failing) == [size for size in range(1, 100) if size % group]
