@@ -62,7 +62,7 @@ RANKINGS = _names("topk sort argsort")
 #: Their last result is a position along `dim`.
 FINDING_POSITIONS = RANKINGS | _names("argmax argmin max min")
 #: They sum a tensor up in some of its own values, or in their mean.
-SUMMARIES = _names("max min amax amin mean median quantile kthvalue topk sort")
+SUMMARIES = _names("max min amax amin mean nanmean median nanmedian quantile nanquantile kthvalue topk sort")
 #: They number positions, as for a table of position embeddings.
 COUNTS = _names("arange cumsum")
 #: They answer Python's `if`.
@@ -142,7 +142,7 @@ CHECKING_EACH_ELEMENT = _names("bernoulli poisson normal binary_cross_entropy ga
 #: They may raise for some floats or counts.
 RAISING_ON_VALUES = CHECKING_EACH_ELEMENT | _names("""
     cholesky cholesky_solve cholesky_inverse inv inverse tensorinv solve tensorsolve lstsq lu lu_factor ldl_factor eig
-    eigh eigvals eigvalsh svd svdvals pinv pinverse matrix_power multinomial histc quantile
+    eigh eigvals eigvalsh svd svdvals pinv pinverse matrix_power multinomial histc quantile nanquantile
 """)
 #: They are not finite for some finite first operand.
 WITH_A_POLE = _names("""

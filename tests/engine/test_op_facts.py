@@ -1,12 +1,14 @@
 """The tables of facts about ops and their shapes agree with torch."""
 
 import inspect
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fxguard
+from fuzz.drawn import FUNCTIONS, OPERANDS, draw_argument, make_argument
 from fxguard.core import ops
 from support import Net
 
@@ -71,3 +73,36 @@ def test_a_shape_rule_proves_only_the_sizes_that_torch_takes(use_policy, name, r
     model = Net(lambda _, x: call(x))
     report = fxguard.check(model, torch.randn([2] * rank), batch=sizes, mode="eval", select=[])
     assert list(report.failing) == [size for size in sizes if not works(call, [size] + [2] * (rank - 1))]
+
+
+DRAWS = 40  # of arguments, for each function
+
+
+def raises(function, arguments, values):
+    try:
+        function(*(make_argument(sort, key, values) for sort, key in arguments))
+    except Exception:
+        return True
+    return False
+
+
+def raises_for_some_floats(name):
+    """Whether arguments that work between 0.1 and 0.9 raise with other values of the same shapes."""
+    function, parameters, _ = FUNCTIONS[name]
+    usual = 0.5 + 0.4 * torch.randn(6, 6, dtype=torch.float64).sin()
+    rng = random.Random(name)
+    for _ in range(DRAWS):
+        operand = rng.choice(list(OPERANDS))
+        arguments = [draw_argument(rng, parameter, operand) for parameter in parameters]
+        if raises(function, arguments, usual):
+            continue
+        if any(raises(function, arguments, other) for other in (usual * 1000, -usual, usual * 0, usual * 0 + 1)):
+            return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_function_that_raises_for_some_floats_is_listed():
+    raising = {ops.plain_name(FUNCTIONS[name][0].__name__) for name in FUNCTIONS if raises_for_some_floats(name)}
+    assert "binary_cross_entropy" in raising
+    assert raising - ops.RAISING_ON_VALUES == set()

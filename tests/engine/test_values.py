@@ -122,6 +122,7 @@ def test_a_sum_that_overflows_is_found_between_the_sizes_that_work_and_the_large
         lambda h, n: torch.special.legendre_polynomial_p(h + 2, n),
         lambda h, n: torch.special.i0(h + n),
         lambda h, n: torch.arcsin(h + n / 100.5),
+        lambda h, n: torch.nanquantile(h, (h + 1).sum() / 100.5),
     ],
 )
 def test_a_function_that_outgrows_its_range_with_the_batch_is_not_proven(monkeypatch, grow):
