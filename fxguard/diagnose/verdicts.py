@@ -14,6 +14,7 @@ from .rounds import Diagnosis, Round
 from .space import Space
 
 _HIDE_WHAT_FOLLOWS = (Kind.RAISES, Kind.NON_FINITE, Kind.LOADER)
+_FAILS_ONCE_REPAIRED = "they fail with the repairs in place, so the original may fail there too"
 
 
 class _View(NamedTuple):
@@ -66,6 +67,8 @@ def _settle(diagnosis: Diagnosis, transformed: bool, view: _View) -> Verdicts:
     doubts = [*view.undecided_in(last if transformed else first), *everywhere]
     doubts += [Unknown(entry.points & accepted, entry.reason) for entry in view.undecided_in(last)]
     doubts += _behind_accepted(diagnosis, view)
+    if not transformed:
+        doubts.append(Unknown(counted(errors) - failing, _FAILS_ONCE_REPAIRED))
     reason = "; ".join(dict.fromkeys(entry.reason for entry in doubts if entry.points))
     undecided = union_of(entry.points for entry in doubts)
     return Verdicts(failing, counted(left) if transformed else failing, accepted, undecided, reason)

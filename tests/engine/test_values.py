@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxguard
+from fuzz.blocks import launch
 from fxguard import SizeSet
 from fxguard.core import private
 from fxguard.core.policy import Policy
@@ -155,6 +156,22 @@ def test_a_backward_that_works_only_at_the_first_size_of_a_path_is_found():
     """`scatter_add` takes a source that is longer than its index, and its backward does not."""
     model = heavy(lambda m, x: x[:, 0].scatter_add(0, torch.arange(4), m.fc(x)[:, 0]))
     assert check(model, batch=40).failing == SizeSet(range(1, 41)) - [4]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: m.fc(x).sigmoid().mul_(2) if len(x) > 4 else m.fc(x),
+        lambda m, x: x * x[:, 0].scatter_add(0, torch.arange(min(len(x), 4)), m.fc(x)[:, 0])[:, None],
+        lambda m, x: m.fc(x).exp().relu_() if len(x) > 4 else m.fc(x),
+    ],
+)
+def test_a_backward_that_fails_only_behind_a_repair_leaves_no_size_called_safe(use_policy, body):
+    """The first sizes of the path end at the kernel, so the original's backward does not run on it."""
+    use_policy(spot_cost=0, largest_size_cost=0, every_size_cost=0, kernel_every_size_cost=0, probe_cost=0)
+    model = Net(lambda m, x: launch(body(m, x), n=4, fault="step"))
+    report = check(model, X[:3], batch=40, select=["FXG102"])
+    assert fails(model, rows(X, 8)) and (report.failing | report.undecided) == SizeSet(range(5, 41))
 
 
 def test_a_gradient_that_overflows_before_the_output_does_sets_the_boundary():
