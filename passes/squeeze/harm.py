@@ -83,22 +83,28 @@ def _further_on(
     A stack of layers may have such a squeeze in each, and each would otherwise take a whole round to come to light.
     """
     plan, seen = _plan(harmful), set(judged)
-    if not all(study.can_repair(site) for site, _ in plan):
-        return
-    latest = study.trial(run.case, plan)
-    while latest.raised:
+    latest = _trial_if_repairable(study, run, plan)
+    while latest and latest.raised:
         lines: dict[Location, _Squeezes] = {}
         _add_squeezes(study, latest, lambda call: call.site not in seen and wanted(call), lines)
         seen.update(call.site for call in latest.calls if call.name in NAMES)
-        sites = _together(lines.values())
-        if len(lines) != 1 or not all(map(study.can_repair, sites)):
+        if len(lines) != 1:
             return  # the next round tells several apart
+        sites = _together(lines.values())
         plan += _plan(sites)
-        trial = study.trial(run.case, plan)
-        if not _gets_further(trial, latest):
+        trial = _trial_if_repairable(study, run, plan)
+        if trial is None or not _gets_further(trial, latest):
             return
         yield sites, latest
         latest = trial
+
+
+def _trial_if_repairable(study: Study, run: Run, plan: list[tuple[Site, Repair]]) -> Run | None:
+    """Run the case again with these repairs. Returns None if one of them cannot be put in place."""
+    try:
+        return study.trial(run.case, plan)
+    except PatchError:
+        return None
 
 
 def _together(lines: Iterable[_Squeezes]) -> _Squeezes:
@@ -137,9 +143,7 @@ def _plainly_harmful(study: Study, run: Run, lines: dict[Location, _Squeezes]) -
     plan = _plan(_together(lines.values()))
     if len(lines) < 2 or not run.failure or run.raised or (witness := study.witness(run)) is None:
         return []
-    try:
-        trial = study.trial(witness.case, plan)
-    except PatchError:
+    if (trial := _trial_if_repairable(study, witness, plan)) is None:
         return []
     repaired, found = dict(trial.outputs()), {}
     for path, value in witness.outputs():
