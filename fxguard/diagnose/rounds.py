@@ -154,8 +154,9 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
         if fails_for_any_input(job, rejection.error):
             return [first, failing_everywhere(runners[1], job.batches, rejection.cover)], []
         return [first], [doubt_about_mode(job, job.modes[1], rejection.error)]
-    # A step that skips a batch of one row runs there in any mode.
-    return [first] if is_for_training_alone(job, first, second.covers) else [first, second], []
+    if is_for_training_alone(job, first, second.covers):  # a step that skips a batch of one runs there in any mode
+        return [first], []
+    return [first, second], []
 
 
 def _sweep_again(job: Job, runner: Runner) -> Sweep:

@@ -131,15 +131,14 @@ class Ledger(Known):
     def _add_cover(self, cover: Cover) -> Cover | None:
         """Enter a run, and join it to what was entered for the same run before."""
         cover = cover.speaking_for(self.points & cover.points)
-        entered = cover
         self._left -= cover.points
         if cover.inferred:
             self._inferred.append(Inferred(cover.points - self.point_of(cover)))
-        if before := self._covers.get(cover.trace):
-            cover = _joined(before, cover)
-        self._covers[cover.trace] = self._less_its_excuses(cover)
-        is_known = before and (before.points, before.failing) == (cover.points, cover.failing)
-        return None if is_known else entered
+        before = self._covers.get(cover.trace)
+        joined = _joined(before, cover) if before else cover
+        self._covers[cover.trace] = self._less_its_excuses(joined)
+        is_known = before and (before.points, before.failing) == (joined.points, joined.failing)
+        return None if is_known else cover
 
     def _add_excuse(self, excuse: Excuse) -> None:
         self._excused[excuse.trace] = excuse.points | self._excused.get(excuse.trace, self.points.none)
