@@ -135,10 +135,7 @@ class Copier:
         return self._memo[id(value)][1]
 
     def _in_place_of(self, value: Any) -> Any:
-        """Return what a run gets for a value that cannot be copied.
-
-        For a value that cannot be copied. Any use of an iterator would change it.
-        """
+        """Return what a run gets for a value that cannot be copied. An iterator is withheld, since use changes it."""
         if issubclass(type(value), Iterator):
             return channels.Withheld(value)
         self.shared.append(f"{'.'.join(self._path)} ({type(value).__name__})")

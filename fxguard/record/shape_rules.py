@@ -118,7 +118,7 @@ def _prelu(given: Arguments) -> ResultShape | Declined:
 
 
 def _normalisation(given: Arguments) -> ResultShape | Declined:
-    """Return the shape rule's result for a norm, which refuses to take its statistics over a single value."""
+    """Return the shape of a norm's result. A norm refuses to take its statistics over a single value."""
     name = given.call.name
     if given.call.function is not getattr(F, name):
         return Declined(f"it is torch.{name}, which orders its parameters in another way")

@@ -68,7 +68,7 @@ def _other_rank(program: Program, trace: Trace, reference: Trace) -> Symptom | N
 
 
 def _stray_write(trace: Trace, reference: Trace) -> Symptom | None:
-    """Return a call that writes to a copy at other sizes, and to the model's own state here."""
+    """Return the symptom of a call that writes to a copy at other sizes, and to the model's own state here."""
     for call in trace.calls:
         twin = reference.by_key.get(call.key) if call.overwrites else None
         if twin is not None and not twin.overwrites:

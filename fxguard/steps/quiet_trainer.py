@@ -37,7 +37,7 @@ def package_of(module: nn.Module) -> Any:
 
 
 def real_trainer(module: nn.Module) -> Any:
-    """Return the job's own, which is only to be read. None if the module has none."""
+    """Return the job's own trainer, which is only to be read. None if the module has none."""
     attached = vars(module).get(TRAINER)
     return attached.real if isinstance(attached, QuietTrainer) else attached
 

@@ -83,7 +83,7 @@ class Step:
     def excuse(self, model: nn.Module, training: bool, symptom: Symptom, steps: int, state: Collection[str]) -> str:
         """Return why a failure after so many steps, which have changed this state, may not be the real job's.
 
-        Or nothing.
+        Returns nothing if the real job would meet it too.
         """
         is_a_clean_exit = symptom.message in ("SystemExit", "SystemExit: 0")
         return "that may be how the job is meant to end" if is_a_clean_exit else ""

@@ -25,7 +25,7 @@ class Recorded(NamedTuple):
 def record(diagnosis: Diagnosis) -> Iterator[Recorded]:
     """Run the unedited model in the cases that parity would run, and yield each outcome.
 
-    In the cases that parity would run. Two versions of a module cannot be imported at once, so results are kept.
+    Two versions of a module cannot be imported at once, so results are kept.
     """
     is_exact = all(repair.exact for _, repair in diagnosis.repairs)
     for swept in (swept for swept in diagnosis.rounds[0].sweeps if swept.runner.has_reference):

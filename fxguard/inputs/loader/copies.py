@@ -50,7 +50,7 @@ class Parts(NamedTuple):
 def parts_for_a_child(loader: Any) -> Parts | None:
     """Return a loader's parts for use in a forked process.
 
-    None if they would not work in a forked process. Raises Unreadable if reading them would use something up.
+    None if they would not work there. Raises Unreadable if reading them would use something up.
     """
     copier = _ForAChild()
     dataset = copier.copy(loader.dataset)
