@@ -30,7 +30,9 @@ lint: $(VENV)/.ready
 gate: $(VENV)/.ready
 	$(BIN)/fxguard check
 
-test-libraries: $(VENV)/.models
+# The libraries are installed in the recipe: after a prerequisite, a parallel make would start this longest job last.
+test-libraries: $(VENV)/.ready
+	$(MAKE) $(VENV)/.models
 	$(BIN)/pytest -m libraries tests/integration tests/cli tests/confine tests/cuda
 	$(BIN)/pytest tests/passes -k divisor_cliff
 
