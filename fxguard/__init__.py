@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from .backend import backend_report
     from .batches import Epoch
     from .errors import UsageError
+    from .report.dry_run import DryRunReport
     from .report.model import Finding
     from .report.report import Report
     from .sizes import SizeSet
 
 __all__ = [
-    "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "callbacks", "check",
+    "DryRunReport", "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "callbacks", "check",
     "compile", "nn", "rules", "testing", "transform",
 ]  # fmt: skip
 
@@ -32,7 +33,7 @@ if (_CHECKOUT / "passes" / "top_k.py").is_file():
 _HOMES = {
     **dict.fromkeys(("as_pass", "check", "compile", "transform"), "api"),
     "backend_report": "backend", "Epoch": "batches", "UsageError": "errors", "Finding": "report.model",
-    "Report": "report.report", "SizeSet": "sizes",
+    "Report": "report.report", "DryRunReport": "report.dry_run", "SizeSet": "sizes",
 }  # fmt: skip
 
 

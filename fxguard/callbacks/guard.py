@@ -25,6 +25,7 @@ from ..repair import Plan
 from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
+from ..script.inside import process as script
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -85,6 +86,9 @@ class Guard:
         A loop that `is_early` is left for later if it cannot be checked yet, or if its failure may rest on what the run
         has yet to do. `may_change` says that the run will set something that the step reads.
         """
+        if script.current is not None:  # a dry run hands the same models to the engine
+            script.current.account.has_own_repairs |= self.repair
+            return True
         if self.options.get("mode") == ("eval" if loop.training else "train"):
             return True
         model = private.uncompiled(as_one_module(loop.models))

@@ -26,18 +26,11 @@ def request(flags: dict[str, Any], repair: bool) -> Request:
         for key in ("mode", "device", "target", "time_limit", "read", "memory", "optimizer")
         if flags[key] is not None
     }
-    for key in ("select", "ignore"):
-        if flags[key]:
-            options[key] = [name for text in flags[key] for name in text.split(",")]
-    settings = dict(map(notation.assignment, flags["settings"]))
-    if None in settings:
-        raise UsageError(
-            f"cannot read --set {settings[None]!r}: write RULE.SETTING=VALUE, as in batch-norm.gradient=stop"
-        )
+    options.update(about_rules(flags))
     if flags["batch_dim"] is not None and not flags["inputs"]:
         options["batch_dim"] = flags["batch_dim"]
     inputs = notation.inputs(list(flags["inputs"]), flags["batch_dim"])
-    options.update({**_batch(flags), **_axes(flags, inputs), "settings": settings})
+    options.update({**_batch(flags), **_axes(flags, inputs)})
     return Request(
         model=flags["model"],
         repair=repair,
@@ -49,6 +42,20 @@ def request(flags: dict[str, Any], repair: bool) -> Request:
         inplace=flags.get("inplace", False),
         **{name: flags[name] for name in _AS_THEY_ARE},
     )
+
+
+def about_rules(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that choose the rules and their settings."""
+    options: dict[str, Any] = {}
+    for key in ("select", "ignore"):
+        if flags[key]:
+            options[key] = [name for text in flags[key] for name in text.split(",")]
+    settings = dict(map(notation.assignment, flags["settings"]))
+    if None in settings:
+        raise UsageError(
+            f"cannot read --set {settings[None]!r}: write RULE.SETTING=VALUE, as in batch-norm.gradient=stop"
+        )
+    return {**options, "settings": settings}
 
 
 def _is_reference(text: str) -> bool:

@@ -7,17 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ..core.files import atomic, write_text
+from ..core.files import atomic
 from ..errors import UsageError
 from ..report import gate, html, markdown, sarif, text
 from ..report.gate import Entry, Gate
 from ..report.report import Report
-from ..report.suffixes import SUFFIXES
 from . import console
 from .supervisor import Worker, WorkerError
 from .targets import Command, ModelTarget
@@ -28,7 +26,6 @@ _STATUSES = {
     gate.PASSES: console.SAFE,
 }  # fmt: skip
 _GATE_RENDERERS: dict[str, Callable[[Gate, bool], str]] = {
-    "text": lambda result, verbose: text.render_gate(result, verbose=verbose) + "\n",
     "markdown": markdown.render_gate,
     "json": lambda result, _: result.to_json(),
     "sarif": lambda result, _: sarif.render_gate(result),
@@ -117,22 +114,18 @@ def _require_usable_paths(values: dict[str, Any], targets: Sequence[ModelTarget]
 
 
 def _give(result: Report | Gate, values: dict[str, Any]) -> None:
-    """Write each output, and print the text unless standard output is to have another format."""
-    verbose, files = values["verbose"], [path for path in values["outputs"] if path != "-"]
+    verbose = values["verbose"]
 
-    def render(format: str) -> str:
+    def render(format: str, colour: bool) -> str:
+        if isinstance(result, Gate):
+            is_text = format == "text"
+            return (
+                text.render_gate(result, colour, verbose) + "\n"
+                if is_text
+                else _GATE_RENDERERS[format](result, verbose)
+            )
         return (
-            _GATE_RENDERERS[format](result, verbose)
-            if isinstance(result, Gate)
-            else result.render(format, verbose=verbose)
+            text.render(result, colour, verbose) + "\n" if format == "text" else result.render(format, verbose=verbose)
         )
 
-    for path in files:
-        write_text(path, render(values["format"] or SUFFIXES.get(Path(path).suffix.lower(), "text")))
-    format = values["format"] if not files or "-" in values["outputs"] else None
-    if format not in (None, "text"):
-        console.show(render(format).rstrip("\n"), format)
-    elif isinstance(result, Gate):
-        console.show(text.render_gate(result, console.has_colour(), verbose))
-    else:
-        console.show(text.render(result, console.has_colour(), verbose))
+    console.give(render, values["outputs"], values["format"])

@@ -19,6 +19,7 @@ from . import flags
 
 _OF_A_MODEL = flags.by_key(*flags.OF_A_MODEL, flags.META)
 _OF_THE_OUTPUT = flags.by_key(*flags.OF_THE_OUTPUT)
+_OF_A_SCRIPT = flags.by_key(*flags.OF_A_SCRIPT)
 _TAKE_A_TABLE = ("arg", "set", "axis")
 
 
@@ -54,7 +55,7 @@ def read(path: str | None) -> Config:
         raise UsageError(
             f"{name}: models must be a list: give each the heading [[tool.fxguard.models]], with two brackets"
         )
-    defaults = _section(table, {**_OF_A_MODEL, **_OF_THE_OUTPUT}, "models", f"{name}, [tool.fxguard]")
+    defaults = _section(table, {**_OF_A_MODEL, **_OF_THE_OUTPUT, **_OF_A_SCRIPT}, "models", f"{name}, [tool.fxguard]")
     models = tuple(_model(entry, f"{name}, model {number}") for number, entry in enumerate(listed, 1))
     return Config(file.parent, defaults, tuple(_with_locations(models, file)), file)
 

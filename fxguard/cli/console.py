@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from ..core.files import atomic
+from ..core.files import atomic, write_text
 from ..errors import UsageError
+from ..report.suffixes import SUFFIXES
 
 SAFE, FAILS, USAGE, UNDECIDED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -58,6 +59,18 @@ def fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def give(render: Callable[[str, bool], str], outputs: Sequence[str], format: str | None) -> None:
+    """Write each output, and print the text unless standard output is to have another format.
+
+    `render` is given a format, and whether to use colour.
+    """
+    files = [path for path in outputs if path != "-"]
+    for path in files:
+        write_text(path, render(format or SUFFIXES.get(Path(path).suffix.lower(), "text"), False))
+    printed = (format if not files or "-" in outputs else None) or "text"
+    show(render(printed, printed == "text" and has_colour()).rstrip("\n"), printed)
+
+
 def table(rows: list[tuple[str, str, str]], headers: tuple[str, ...]) -> None:
     from tabulate import tabulate
 
@@ -72,3 +85,20 @@ def show(text: str, format: str | None = None) -> None:
             text = text.encode("ascii", "xmlcharrefreplace").decode()
         text = text.replace("…", "...")
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@contextlib.contextmanager
+def live_line(first: str) -> Iterator[Callable[[str], None]]:
+    """On a terminal, show a line that goes away at the end. Yields a function that changes its text."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    from ..report.words import printable
+
+    columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(printable(first))
+        yield lambda text: progress.update(task, description=printable(text))

@@ -17,6 +17,12 @@ torchvision:NAME, timm:NAME or hf:ID. A name is an instance, a class, or a
 factory that returns a model or (model, example).
 
 Exit status: 0 safe, 1 fails, 2 bad usage, 3 undecided."""
+EPILOG_OF_A_SCRIPT = """\b
+SCRIPT is a file, or any command that starts Python. All that follows it is
+its own, so fxguard's options come first.
+
+Exit status: 0 it ran to its end, 1 the real run would fail, 2 it cannot
+start, 3 undecided."""
 OF_A_MODEL = [
     click.option(
         "-i",
@@ -106,6 +112,10 @@ OF_THE_OUTPUT = [
     ),
     click.option("-v", "--verbose", is_flag=True, help="Show each finding of a group, and the whole parity table."),
 ]
+OF_A_SCRIPT = [
+    click.option("--allow-network", is_flag=True, help="Let the script connect, as for a first download."),
+    click.option("--unconfined", is_flag=True, help="Start even where the kernel has no guard against writes."),
+]
 OF_THE_COMMAND = [
     click.option(
         "--config",
@@ -124,6 +134,11 @@ def applied(*flags: Decorator) -> Decorator:
         return command
 
     return decorate
+
+
+def of_a_model(*keys: str) -> list[Decorator]:
+    """Return these of a model's flags, for a command that takes only some."""
+    return [flag for flag in OF_A_MODEL if by_key(flag).keys() & keys]
 
 
 def by_key(*flags: Decorator) -> dict[str, click.Parameter]:

@@ -53,6 +53,18 @@ def fix(model: str, **values: Any) -> None:
     fixing.run(model, values)
 
 
+@main.command("dry-run", epilog=flags.EPILOG_OF_A_SCRIPT, context_settings={"allow_interspersed_args": False})
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGUMENT]...")
+@click.option("-m", "is_a_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@flags.applied(*flags.of_a_model("read", "target", "select", "ignore", "set", "time-limit"))
+@flags.applied(*flags.OF_A_SCRIPT, *flags.OF_THE_OUTPUT, *flags.OF_THE_COMMAND)
+def dry_run(words: tuple[str, ...], is_a_module: bool, **values: Any) -> None:
+    """Go through a whole training script, and compute only what is new. Nothing that it writes is kept."""
+    from . import dry_running
+
+    dry_running.run(("-m", *words) if is_a_module else words, values)
+
+
 @main.command()
 @click.argument("code")
 def explain(code: str) -> None:

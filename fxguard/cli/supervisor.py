@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..batches import Batches, parse
@@ -20,8 +20,8 @@ from ..core.location import Location
 from ..errors import UsageError
 from ..report.model import Finding, Undecided
 from ..report.report import Report
-from ..report.words import printable
 from ..sizes import SizeSet
+from . import console
 from .request import Edits, Request
 
 # The worker imports what we import, and nothing from the working directory until it loads the user's model.
@@ -82,7 +82,7 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             pickle.dump(request, process.stdin)
             process.stdin.flush()
-        with _spinner(f"building {request.model}") as show:
+        with console.live_line(f"building {request.model}") as show:
             return self._follow(request, process, show)
 
     def _start(self, save: str | None) -> subprocess.Popen[bytes]:
@@ -200,17 +200,3 @@ def _stopped(request: Request, built: dict[str, Any], size: Any, message: str) -
     return Report(
         built["model"], checked | failing, failing, failing, undecided, (finding,), replicas=built["replicas"]
     )
-
-
-@contextlib.contextmanager
-def _spinner(first: str) -> Iterator[Callable[[str], None]]:
-    if not sys.stderr.isatty():
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(printable(first))
-        yield lambda text: progress.update(task, description=printable(text))

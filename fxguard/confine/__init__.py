@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from . import audit, files, libraries, logs, open_files, plots, process, stand_ins, threads
+from . import audit, files, libraries, logs, open_files, plots, process, stand_ins, threads, trackers
 from .blame import refuse_if_caused_here
 from .room import Refused, Room, current, inside, refuse, suspended
 from .stand_ins import stand_in_for
@@ -19,11 +19,11 @@ __all__ = [
     "Refused", "Room", "confined", "current", "inside", "refuse", "refuse_if_caused_here", "stand_in_for", "suspended",
 ]  # fmt: skip
 
-_REPLACEMENTS = {
-    place: replacement
-    for module in (files, libraries, logs, plots, process, threads)
-    for place, replacement in module.REPLACEMENTS.items()
-}
+#: What keeps the user's code from reaching the world. A whole script runs with these alone.
+OUTWARD = {**files.REPLACEMENTS, **libraries.REPLACEMENTS, **plots.REPLACEMENTS, **trackers.REPLACEMENTS}
+#: What keeps it from changing the process in which it is checked.
+_INWARD = {**logs.REPLACEMENTS, **process.REPLACEMENTS, **threads.REPLACEMENTS}
+_ALL = {**OUTWARD, **_INWARD}
 
 
 @contextlib.contextmanager
@@ -36,9 +36,9 @@ def confined(is_strict: bool = False) -> Iterator[Room]:
     outer = current()
     room = Room(outer, is_strict)
     try:
-        if outer is None:
+        if outer is None or outer.holds_a_script:
             audit.listen()
-            room.cleanup.enter_context(stand_ins.in_place(_REPLACEMENTS))
+            room.cleanup.enter_context(stand_ins.in_place(_INWARD if outer else _ALL))
             with suspended():
                 open_files.divert_all()
         with inside(room):

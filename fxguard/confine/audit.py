@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from typing import Any
 
+from ..core import audit_events
 from . import callers, open_files
 from .files import WRITING, is_path
 from .room import Room, current, suspended
@@ -39,11 +39,11 @@ _EVENTS = frozenset({*_IN_STRICT_ROOMS, *_WRITES})
 
 @functools.cache
 def listen() -> None:
-    sys.addaudithook(_hear)
+    audit_events.listen(_EVENTS, _hear)
 
 
 def _hear(event: str, args: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (room := current()):
+    if room := current():
         with suspended():
             (_judge_write if event in _WRITES else _judge_contact)(room, event, args)
 

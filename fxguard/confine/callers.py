@@ -40,7 +40,12 @@ def is_machinery(counts_imports: bool = True) -> bool:
 
 
 def may_really_write() -> bool:
-    """In a process of fxguard's own no import outlasts the work, and the kernel would refuse a library's write."""
+    """In a process of fxguard's own no import outlasts the work, and the kernel would refuse a library's write.
+
+    A whole script leaves nothing behind, so there even the writes of compilers and downloads are diverted.
+    """
+    if scratch.kept_by_a_script is not None:
+        return False
     return is_machinery(counts_imports=scratch.process_folder is None)
 
 

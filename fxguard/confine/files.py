@@ -60,7 +60,7 @@ def _open_descriptor(
     room: Room, original: Call, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
 ) -> int:
     writes = bool(flags & WRITING)
-    if not is_path(path) or (callers.may_really_write() if writes else not room.files.has_changes):
+    if not is_path(path) or (callers.may_really_write() if writes else not room.files.may_differ(path, dir_fd)):
         descriptor = original(path, flags, mode, dir_fd=dir_fd)
         room.opened.pop(descriptor, None)
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
@@ -82,7 +82,7 @@ def _open_descriptor(
 
 def _looking(follows_link: bool) -> Replacement:
     def look(room: Room, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
-        if not room.files.has_changes or not is_path(path):
+        if not is_path(path) or not room.files.may_differ(path, kwargs.get("dir_fd")):
             return original(path, *args, **kwargs)
         with naming(room, path):
             seen = resolved(room, path, kwargs.pop("dir_fd", None), kwargs.get("follow_symlinks", follows_link))

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..core import private
+from ..core.private_paths import ARCHIVE_WRITER
 from . import audit, callers
 from .files import Call, is_path, naming, resolved
 from .overlay import LARGEST_COPY, TooLarge
@@ -19,7 +19,7 @@ def _with_path(position: int, keyword: str, writes: bool) -> Replacement:
 
     def call(room: Room, original: Call, *args: Any, **kwargs: Any) -> Any:
         path = args[position] if position < len(args) else kwargs.get(keyword)
-        if is_path(path) and (not callers.may_really_write() if writes else room.files.has_changes):
+        if is_path(path) and (not callers.may_really_write() if writes else room.files.may_differ(path)):
             with naming(room, path):
                 seen = resolved(room, path)
                 place = room.files.for_writing(seen, keeps_content=False) if writes else room.files.for_reading(seen)
@@ -90,7 +90,7 @@ def _open_lmdb(room: Room, original: Call, path: Any, *args: Any, **kwargs: Any)
 
 
 REPLACEMENTS: dict[str, Replacement] = {
-    private.ARCHIVE_WRITER: _with_path(1, "", writes=True),  # for whoever holds the real `torch.save`
+    ARCHIVE_WRITER: _with_path(1, "", writes=True),  # for whoever holds the real `torch.save`
     "torch:save": _with_path(1, "f", writes=True),
     "torch:load": _with_path(0, "f", writes=False),
     "torch.serialization:save": _with_path(1, "f", writes=True),
@@ -108,6 +108,15 @@ REPLACEMENTS: dict[str, Replacement] = {
             ("safe_open", _with_path(0, "filename", writes=False)),
         )
     },
+    "tokenizers:Tokenizer/save": _with_path(1, "path", writes=True),
+    "tokenizers:Tokenizer/from_file": _with_path(0, "path", writes=False),
+    "cv2:imwrite": _with_path(0, "filename", writes=True),
+    "cv2:imread": _with_path(0, "filename", writes=False),
+    "pyarrow:memory_map": _with_path(0, "path", writes=False),
+    "pyarrow.parquet:write_table": _with_path(1, "where", writes=True),
+    "pyarrow.parquet:read_table": _with_path(0, "source", writes=False),
+    "torchvision.io.image:write_file": _with_path(0, "filename", writes=True),
+    "torchvision.io.image:read_file": _with_path(0, "path", writes=False),
     "numpy:memmap/__new__": _map_array,
     "numpy.lib._datasource:_FileOpeners/__getitem__": _choose_opener,
     "torch.autograd.profiler:profile/export_chrome_trace": _with_path(1, "path", writes=True),

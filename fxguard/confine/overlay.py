@@ -10,6 +10,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 from .scratch import Scratch, is_device, is_within
 
@@ -34,6 +35,10 @@ class Overlay:
     @property
     def has_changes(self) -> bool:
         return bool(self._mirror) or bool(self.below and self.below.has_changes)
+
+    def may_differ(self, path: Any, dir_fd: int | None = None) -> bool:
+        """Whether a call that reads this path, as the user's code gave it, may have to be led elsewhere."""
+        return bool(self._mirror) or bool(self.below and self.below.may_differ(path, dir_fd))
 
     def made(self) -> Iterator[str]:
         """The paths that were written or made, here or below."""
@@ -151,7 +156,7 @@ class Overlay:
         if os.path.lexists(own):
             (shutil.rmtree if is_folder else os.unlink)(own)
         self._origins = {other: origin for other, origin in self._origins.items() if not is_within(other, [path])}
-        self._origins[path] = None
+        self._note(path, None)
 
     def rename(self, old: str, new: str) -> None:
         place = self.locate(old)
@@ -169,10 +174,17 @@ class Overlay:
             shutil.move(self._own(old), own)
         inner = {other: origin for other, origin in self._origins.items() if is_within(other, [old])}
         inner[old] = self._origin(old)
-        for other, origin in inner.items():
+        for other, origin in sorted(inner.items()):  # each folder before what it holds
             self._origins.pop(other, None)
-            self._origins[new + other.removeprefix(old)] = origin
-        self._origins[old] = None
+            self._note(new + other.removeprefix(old), origin)
+        self._note(old, None)
+
+    def _note(self, path: str, origin: str | None) -> None:
+        """Note where a path now lies below. Files that only this view ever had need no note, however many there are."""
+        self._origins.pop(path, None)
+        places = filter(None, (origin, self._origin(path)))
+        if any(os.path.lexists(self._locate_below(place)) for place in places):
+            self._origins[path] = origin
 
     def _prepared(self, path: str) -> str:
         """This view's own place for a path, in a folder that is there."""

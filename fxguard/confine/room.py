@@ -30,6 +30,7 @@ class Room:
 
     def __init__(self, outer: Room | None, is_strict: bool) -> None:
         self.is_strict: bool = is_strict or bool(outer and outer.is_strict)
+        self.holds_a_script = False  # it takes in the whole process, and is never left
         self.is_fake = False  # its values are not real, so nothing is printed or logged at all
         self.lends_arrays: Callable[[], bool] = bool  # whether the code has been given arrays that it cannot write to
         self.process = os.getpid()
@@ -102,6 +103,11 @@ class inside:
 
     def __exit__(self, *_: object) -> None:
         _here.room = self.outer
+
+
+def make_usual(room: Room) -> None:
+    """Put every thread of this process in the room, also those that have yet to start."""
+    _Whereabouts.room = _here.room = room
 
 
 def suspended() -> inside:

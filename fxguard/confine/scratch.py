@@ -11,6 +11,8 @@ from functools import cached_property
 
 #: Set in a process of fxguard's own, such as the worker. All its scratch space lies there, and its parent removes that.
 process_folder: str | None = None
+#: Set where a whole script is confined: the only caches that it may really write to.
+kept_by_a_script: list[str] | None = None
 
 DOWNLOADS = ("HF_HUB_CACHE", "HF_XET_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TORCH_HOME")
 _DEVICES = ("/dev", "/proc", "/sys")
@@ -46,7 +48,7 @@ class Scratch:
 
     @cached_property
     def _caches(self) -> list[str]:
-        return list(caches().values())
+        return list(caches().values()) if kept_by_a_script is None else kept_by_a_script
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:

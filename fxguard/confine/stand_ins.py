@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.abc
 import re
 import sys
 import threading
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
+from ..core.imports import AfterImport
 from .room import current, suspended
 
 #: It is called with the room, the original function and the call's arguments. Confinement is suspended meanwhile.
@@ -52,8 +52,8 @@ class StandIn:
         return str(getattr(self.original, "__qualname__", ""))
 
 
-class _Installation(importlib.abc.MetaPathFinder):
-    """The stand-ins that are in place. As a finder, it adds those of a module that is imported later."""
+class _Installation:
+    """The stand-ins that are in place. Those of a module that is imported later are added then."""
 
     def __init__(self, replacements: Mapping[str, Replacement]) -> None:
         self.users = 0
@@ -63,6 +63,7 @@ class _Installation(importlib.abc.MetaPathFinder):
             self.by_module.setdefault(module, {})[names] = replacement
         self.by_original: dict[int, StandIn] = {}
         self.replaced: list[tuple[Any, str, Any, Any]] = []  # an owner, a name, its value before, and ours
+        self.finder = AfterImport(self.by_module, self.replace_after_import)
 
     def begin(self) -> None:
         for module in self.by_module.keys() & sys.modules.keys():
@@ -73,11 +74,11 @@ class _Installation(importlib.abc.MetaPathFinder):
         for owner in list(sys.modules.values()):
             if type(owner) is ModuleType and not vars(owner).keys().isdisjoint(_OFTEN_IMPORTED):
                 self.replace_known(owner, _OFTEN_IMPORTED)
-        sys.meta_path.insert(0, self)
+        sys.meta_path.insert(0, self.finder)
 
     def end(self) -> None:
         with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
+            sys.meta_path.remove(self.finder)
         for owner, name, before, ours in reversed(self.replaced):
             if vars(owner).get(name) is not ours:  # someone else has replaced it since
                 continue
@@ -111,37 +112,22 @@ class _Installation(importlib.abc.MetaPathFinder):
         self.replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
         setattr(owner, name, value)
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in self.by_module:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path) if finder is not self)
-        spec = next(filter(None, specs), None)
-        loader: Any = spec and spec.loader
-        if loader is None or getattr(loader, "name", None) != name:  # one that serves many modules is left alone
-            return spec
-        execute = loader.exec_module
-
-        def execute_and_replace(module: Any) -> None:
-            del loader.exec_module
-            execute(module)
-            with _lock:
-                if self.users:
-                    self.replace_in(name)
-
-        loader.exec_module = execute_and_replace
-        return spec
+    def replace_after_import(self, module: str) -> None:
+        with _lock:
+            if self.users:
+                self.replace_in(module)
 
 
 _lock = threading.RLock()
-_installation: _Installation | None = None
+_installations: dict[int, _Installation] = {}  # by the id of their replacements, the oldest first
 
 
 @contextlib.contextmanager
 def in_place(replacements: Mapping[str, Replacement]) -> Iterator[None]:
     """A replacement's place is "module:names" or "module:Class/names", where the names are a regular expression."""
-    global _installation
     with _lock:
-        installation = _installation = _installation or _Installation(replacements)
+        installation = _installations.get(id(replacements)) or _Installation(replacements)
+        _installations[id(replacements)] = installation
         installation.users += 1
     try:
         with _lock:
@@ -152,15 +138,21 @@ def in_place(replacements: Mapping[str, Replacement]) -> Iterator[None]:
         with _lock:
             installation.users -= 1
             if not installation.users:
-                _installation = None
+                del _installations[id(replacements)]
                 installation.end()
+
+
+def put_in_place_for_good(replacements: Mapping[str, Replacement]) -> None:
+    """As `in_place`, for the rest of the process."""
+    installation = _installations[id(replacements)] = _Installation(replacements)
+    installation.users = 1
+    installation.begin()
 
 
 def replace_method(instance: Any, name: str, replacement: Replacement) -> None:
     """Give one object a stand-in for a method, until the last room is closed."""
     with _lock:
-        assert _installation is not None
-        _installation.replace(instance, name, replacement)
+        next(reversed(_installations.values())).replace(instance, name, replacement)
 
 
 def stand_in_for(value: Any) -> Any:
@@ -170,11 +162,12 @@ def stand_in_for(value: Any) -> Any:
     """
     if type(value) is StandIn:
         return value
-    if _installation is None:
+    if not _installations:
         return None
     if type(value) is BuiltinFunctionType and type(own := _own_method(value)) is StandIn:  # as `file.write`
         return own
-    return _installation.by_original.get(id(value))
+    known = (installation.by_original.get(id(value)) for installation in list(_installations.values()))
+    return next(filter(None, known), None)
 
 
 def _own_method(method: BuiltinFunctionType) -> Any:

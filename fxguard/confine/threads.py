@@ -10,7 +10,6 @@ import weakref
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from ..core import private
 from . import audit, callers
 from .files import Call
 from .room import Room, inside
@@ -49,6 +48,8 @@ def _start_thread(room: Room, original: Call, thread: Any) -> None:
 def _require_real_values(room: Room) -> None:
     """Fake tensors of one run must not be used by two threads."""
     if room.is_fake:
+        from ..core import private  # only now, since a script is confined before it imports torch
+
         raise private.fake_limitation("it hands work to another thread")
 
 

@@ -274,6 +274,7 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
         accepted_in_source=bool(acceptance and acceptance.comment),
         changes=edited.changes,
         not_edited=edited.obstacle,
+        symptom=failure.kind.name if failure else "",
     )
 
 

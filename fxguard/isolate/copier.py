@@ -27,7 +27,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .. import confine
-from ..confine.logs import TRACKERS
+from ..confine.trackers import TRACKERS
 from ..core import private
 from ..core.code import is_users_module
 from ..emit.clone import slots_of

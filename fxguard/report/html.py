@@ -34,15 +34,15 @@ class _Span:
 
 
 def render(report: Results, verbose: bool = False) -> str:
-    return _page(report.model, None, [_section(report.model, report, verbose)])
+    return page(report.model, None, [_section(report.model, report, verbose)])
 
 
 def render_gate(gate: Gate, verbose: bool = False) -> str:
     sections = [_section(name, report, verbose) for name, report in gate.worth_showing(verbose)]
-    return _page(words.counted(len(gate.entries), "model"), gate, sections)
+    return page(words.counted(len(gate.entries), "model"), gate, sections)
 
 
-def _page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
+def page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -59,6 +59,7 @@ def _section(name: str, report: Results, verbose: bool) -> dict[str, Any]:
     drawn = list(maps(report))
     sides = [side for each in drawn for side in (each.rows, each.columns)] or [strip]
     return {
+        "template": "report.html.jinja",
         "name": name,
         "report": report,
         "groups": groups.of(report, verbose),
@@ -74,7 +75,7 @@ def _section(name: str, report: Results, verbose: bool) -> dict[str, Any]:
 def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, list[_Span]]]]]:
     modules: dict[str, dict[str, SizeSet]] = {}
     for finding in report.findings:
-        state = _state_of(finding)
+        state = state_of(finding)
         for name in finding.modules:
             name = name or report.model
             layers = modules.setdefault(name if name in modules or len(modules) < _ROWS else "(others)", {})
@@ -95,7 +96,7 @@ def _pictures(report: Results, side: Side) -> list[tuple[str, list[tuple[str, li
     return [("Before", before), ("After", after)] if report.transformed else [("Modules against batch sizes", before)]
 
 
-def _state_of(finding: Finding) -> str:
+def state_of(finding: Finding) -> str:
     if finding.severity == "warning":
         return "warning"
     return "accepted" if finding.is_excused else "fails"

@@ -12,60 +12,60 @@ from .model import Results
 
 
 def render(report: Results, verbose: bool = False) -> str:
-    return _joined([f"## fxguard: {_escape(report.model)}", *_body(report, verbose)])
+    return joined([f"## fxguard: {escape(report.model)}", *_body(report, verbose)])
 
 
 def render_gate(gate: Gate, verbose: bool = False) -> str:
-    rows = [[_escape(entry.name), entry.outcome, _escape(entry.verdict)] for entry in gate.entries]
+    rows = [[escape(entry.name), entry.outcome, escape(entry.verdict)] for entry in gate.entries]
     table = tabulate(rows, ("model", "outcome", "verdict"), "github", disable_numparse=True)
-    blocks = ["# fxguard", f"**{gate.verdict}**", table, *map(_escape, words.unmatched(gate.unmatched))]
+    blocks = ["# fxguard", f"**{gate.verdict}**", table, *map(escape, words.unmatched(gate.unmatched))]
     for name, report in gate.worth_showing(verbose):
-        blocks += [f"## {_escape(name)}", *_body(report, verbose)]
-    return _joined(blocks)
+        blocks += [f"## {escape(name)}", *_body(report, verbose)]
+    return joined(blocks)
 
 
 def _body(report: Results, verbose: bool) -> list[str]:
-    blocks = [f"**{_escape(words.verdict(report))}** {_escape(words.scope(report))}", _listed(words.summary(report))]
-    blocks += map(_escape, words.notes(report))
+    blocks = [f"**{escape(words.verdict(report))}** {escape(words.scope(report))}", _listed(words.summary(report))]
+    blocks += map(escape, words.notes(report))
     for group in groups.of(report, verbose):
-        blocks += _group(group, report)
+        blocks += finding_group(group, report)
     if report.parity and (verbose or not report.parity_holds):
-        rows = [list(map(_escape, row)) for row in words.parity_rows(report)]
-        blocks.append(f"### Parity on {_escape(report.device)} (relative error/tolerance)")
+        rows = [list(map(escape, row)) for row in words.parity_rows(report)]
+        blocks.append(f"### Parity on {escape(report.device)} (relative error/tolerance)")
         blocks.append(tabulate(rows, words.PARITY_HEADERS, "github", disable_numparse=True))
     elif report.parity:
-        blocks.append(_escape(words.parity_summary(report)))
+        blocks.append(escape(words.parity_summary(report)))
     return blocks
 
 
-def _group(group: groups.Group, report: Results) -> list[str]:
+def finding_group(group: groups.Group, report: Results) -> list[str]:
     finding = group.first
-    blocks = [f"### {_escape(words.label(finding))} {_escape(group.headline)}"]
-    blocks.append(_escape(": ".join(filter(None, (words.lead(finding), words.place(finding, report))))))
+    blocks = [f"### {escape(words.label(finding))} {escape(group.headline)}"]
+    blocks.append(escape(": ".join(filter(None, (words.lead(finding), words.place(finding, report))))))
     before, call, after = words.code(finding)
     if call or after:
         underline = " " * len(before) + "^" * len(call)
-        blocks.append(_fenced(f"{before}{call}{after}\n{underline}".rstrip(), "python"))
+        blocks.append(fenced(f"{before}{call}{after}\n{underline}".rstrip(), "python"))
     blocks.append(_listed([*words.remarks(finding, report), *(("also", other) for other in group.others)]))
     if lines := words.changed_lines(finding):
-        blocks.append(_fenced("\n".join(lines), "diff"))
+        blocks.append(fenced("\n".join(lines), "diff"))
     return blocks
 
 
 def _listed(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"- {name.capitalize()}: {_escape(text)}" for name, text in rows)
+    return "\n".join(f"- {name.capitalize()}: {escape(text)}" for name, text in rows)
 
 
-def _joined(blocks: list[str]) -> str:
+def joined(blocks: list[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _fenced(code: str, language: str) -> str:
+def fenced(code: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """No markup, table cell, HTML, mention or link comes out of a user's text."""
     text = words.printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])|:(?=//))", r"\\\1", text).replace("@", "@&#8203;")

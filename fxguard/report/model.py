@@ -79,6 +79,9 @@ class Finding:
     accepted_in_source: bool = False  # by a comment
     changes: tuple[Change, ...] = ()  # what `fxguard fix` would write
     not_edited: str = ""  # why there are none, for a kind of fault that it can fix
+    when: str = ""  # in a dry run: at which point the real run gets there, and what is new about that step
+    step: int | None = None  # and that step's number, from 0
+    symptom: str = field(default="", compare=False)  # the `Kind` of the failure that it explains, if any; not stored
 
     @property
     def is_excused(self) -> bool:

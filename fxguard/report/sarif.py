@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +26,7 @@ _ROOT = "%SRCROOT%"
 
 def render(report: Results) -> str:
     properties = {"verdict": words.verdict(report), "scope": words.scope(report)}
-    return _log(Gate.of([Entry(report.model, report)]), properties)
+    return log(Gate.of([Entry(report.model, report)]), properties)
 
 
 def render_gate(gate: Gate) -> str:
@@ -34,16 +34,17 @@ def render_gate(gate: Gate) -> str:
         {"model": entry.name, "verdict": entry.verdict, "scope": words.scope(entry.report) if entry.report else ""}
         for entry in gate.entries
     ]
-    return _log(gate, {"verdict": gate.verdict, "models": models})
+    return log(gate, {"verdict": gate.verdict, "models": models})
 
 
-def _log(gate: Gate, properties: dict[str, Any]) -> str:
+def log(gate: Gate, properties: dict[str, Any], notices: Iterable[dict[str, Any]] = ()) -> str:
+    notices = [*notices, *_notices(gate)]
     reports = [entry.report for entry in gate.entries if entry.report]
     rules = {finding.code: _rule(finding, report) for report in reports for finding in report.findings}
     run = {
         "tool": {"driver": {"name": "fxguard", "version": __version__, "rules": list(rules.values())}},
         # GitHub turns away every result of an unsuccessful run, so what is undecided is only a notification.
-        "invocations": [{"executionSuccessful": bool(reports), "toolExecutionNotifications": list(_notices(gate))}],
+        "invocations": [{"executionSuccessful": bool(reports), "toolExecutionNotifications": notices}],
         "columnKind": "unicodeCodePoints",
         "properties": properties,
         "results": _results(gate, repository_root().resolve()),
@@ -64,10 +65,11 @@ def _rule(finding: Finding, report: Results) -> dict[str, Any]:
     }
 
 
-def _notices(gate: Gate) -> Iterator[dict[str, Any]]:
-    def notice(level: str, text: str) -> dict[str, Any]:
-        return {"level": level, "message": _message(text)}
+def notice(level: str, text: str) -> dict[str, Any]:
+    return {"level": level, "message": _message(text)}
 
+
+def _notices(gate: Gate) -> Iterator[dict[str, Any]]:
     for entry in gate.entries:
         report, name = entry.report, f"{entry.name}: " if len(gate.entries) > 1 else ""
         if report is None:

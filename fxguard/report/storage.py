@@ -25,7 +25,7 @@ def dumps(report: Results) -> str:
 
 
 def encode(report: Results) -> dict[str, Any]:
-    return {**heading(report.ok), **_encode(report)}
+    return {**heading(report.ok), **encode_value(report)}
 
 
 def heading(ok: bool) -> dict[str, Any]:
@@ -39,46 +39,52 @@ def spell(data: dict[str, Any]) -> str:
 def loads(cls: type[R], text: str | bytes) -> R:
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if "kind" in data:
+            raise UsageError("this is the report of a dry run: fxguard.DryRunReport reads it")
         if data["format_version"] > FORMAT_VERSION:
             raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
         if "models" in data:
             raise UsageError('this file has several models: read the "report" of each entry under "models"')
-        return _decode(cls, data)
+        return decode_value(cls, data)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"this is not an fxguard JSON report: {describe(error)}") from error
 
 
-def _encode(value: Any) -> Any:
+def encode_value(value: Any) -> Any:
     if isinstance(value, Region):
         return value.to_json()
     if isinstance(value, Undecided):
-        return {**_encode(SizeSet(value)), "reason": value.reason}
+        return {**encode_value(SizeSet(value)), "reason": value.reason}
     if isinstance(value, SizeSet):
         return {"text": str(value), **value.to_json()}
     if dataclasses.is_dataclass(value):
         stored = [field.name for field in dataclasses.fields(value) if field.compare]
-        return {name: _encode(getattr(value, name)) for name in stored}
+        return {name: encode_value(getattr(value, name)) for name in stored}
     if isinstance(value, tuple):
-        return list(map(_encode, value))
+        return list(map(encode_value, value))
     return "inf" if value == math.inf else value
 
 
-def _decode(kind: Any, data: Any) -> Any:
+def decode_value(kind: Any, data: Any) -> Any:
     if data is None and isinstance(kind, types.UnionType):
         return None
     kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
     if typing.get_origin(kind) is tuple:
         kinds = typing.get_args(kind)
-        return tuple(_decode(kinds[0] if kinds[-1] is ... else kinds[i], item) for i, item in enumerate(data))
+        return tuple(decode_value(kinds[0] if kinds[-1] is ... else kinds[i], item) for i, item in enumerate(data))
     if kind is Undecided:
         return Undecided.of(SizeSet.from_json(data), data["reason"])
     if kind in (SizeSet, Region):
         return kind.from_json(data)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return kind(
-            **{name: _decode(hint, data[name]) for name, hint in typing.get_type_hints(kind).items() if name in data}
+            **{
+                name: decode_value(hint, data[name])
+                for name, hint in typing.get_type_hints(kind).items()
+                if name in data
+            }
         )
     if kind is not float and not isinstance(data, kind):
         raise TypeError(f"expected {kind.__name__}, got {data!r}")

@@ -15,7 +15,7 @@ from .model import Finding, Results
 WIDTH = 80
 _GUTTER = "   |  "
 _CUT = "..."
-_GREEN, _RED, _YELLOW = "1;32", "1;31", "1;33"
+GREEN, RED, YELLOW = "1;32", "1;31", "1;33"
 
 
 class Style(NamedTuple):
@@ -29,7 +29,7 @@ class Style(NamedTuple):
 def render(report: Results, colour: bool = False, verbose: bool = False, name: str = "") -> str:
     style = Style(colour, verbose)
     blocks = [wrap(f"{name or report.model}: {words.setting(report)}")]
-    blocks += [_group(group, report, style) for group in groups.of(report, verbose)]
+    blocks += [finding_group(group, report, style) for group in groups.of(report, verbose)]
     if report.parity:
         blocks.append(
             _parity_table(report) if verbose or not report.parity_holds else wrap(words.parity_summary(report))
@@ -37,7 +37,7 @@ def render(report: Results, colour: bool = False, verbose: bool = False, name: s
     pad = max(len(name) for name, _ in words.summary(report)) + 2
     blocks.append("\n".join(wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
     blocks += ["\n".join(map(wrap, words.notes(report))), wrap(report.scope)]
-    blocks.append(style.paint(wrap(words.verdict(report)), _GREEN if report.ok else _RED))
+    blocks.append(style.paint(wrap(words.verdict(report)), GREEN if report.ok else RED))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -47,15 +47,15 @@ def render_gate(gate: Gate, colour: bool = False, verbose: bool = False) -> str:
     pad = max(len(entry.outcome) for entry in gate.entries) + 2
     rows = []
     for entry in gate.entries:
-        outcome = style.paint(entry.outcome, _GREEN if entry.outcome == PASSES else _RED)
+        outcome = style.paint(entry.outcome, GREEN if entry.outcome == PASSES else RED)
         row = wrap(f"{entry.name}: {entry.verdict}", " " * pad, " " * (pad + 2))
         rows.append(outcome + row[len(entry.outcome) :])
     blocks += ["\n".join(rows), "\n".join(map(wrap, words.unmatched(gate.unmatched)))]
-    blocks.append(style.paint(gate.verdict, _GREEN if gate.ok else _RED))
+    blocks.append(style.paint(gate.verdict, GREEN if gate.ok else RED))
     return "\n\n".join(filter(None, blocks))
 
 
-def _group(group: groups.Group, report: Results, style: Style) -> str:
+def finding_group(group: groups.Group, report: Results, style: Style) -> str:
     finding = group.first
     label = words.label(finding)
     colour = _colour_of(finding)
@@ -70,8 +70,8 @@ def _group(group: groups.Group, report: Results, style: Style) -> str:
 
 def _colour_of(finding: Finding) -> str:
     if finding.fixed:
-        return _GREEN
-    return _YELLOW if finding.is_excused or finding.severity == "warning" else _RED
+        return GREEN
+    return YELLOW if finding.is_excused or finding.severity == "warning" else RED
 
 
 def _code(finding: Finding, colour: str, style: Style) -> list[str]:

@@ -39,7 +39,7 @@ def headline(finding: Finding, report: Results) -> str:
         if finding.severity == "warning":  # where the model fails, there is nothing to warn of
             among = among - report.regions.failing.points | finding.region.points
         return f"{finding.message} {describe(finding.region, Region(finding.region.grid, among))}"
-    return f"{finding.message} {at(finding.sizes, report.checked)}"
+    return f"{finding.message} {at(finding.sizes, report.checked)}" if finding.sizes else finding.message
 
 
 def _anywhere(report: Results, field: str) -> str:
@@ -109,7 +109,7 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     lines = [] if finding.at_its_line else [("reached from", str(finding.location))]
     if finding.built and finding.built != finding.location:
         lines.append(("built at", str(finding.built)))
-    lines += [("surfaces at", str(finding.surfaces or "")), ("error", finding.error)]
+    lines += [("surfaces at", str(finding.surfaces or "")), ("error", finding.error), ("when", finding.when)]
     if len(finding.modules) > 1:
         lines.append(("also in", _cut_short(finding.modules[1:], _MOST_MODULES)))
     if finding.sequence:
@@ -255,7 +255,7 @@ def parity_summary(report: Results) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Sequence[str], most: int) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..confine.logs import Sink
+from ..confine.trackers import Sink
 from ..core import tree
 from ..core.code import is_users_module
 from ..isolate import guesses, sandbox

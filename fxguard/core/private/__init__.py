@@ -45,6 +45,17 @@ from .graphs import (
     regenerate_code,
 )
 from .kernels import WATCHING_FUNCTIONS, backward_context, watching_functions
+from .live import (
+    REPLAYING,
+    UNSCALING,
+    add_one,
+    function_named,
+    has_gradient_hooks,
+    is_autocasting,
+    is_innermost_mode,
+    is_transformed,
+    norms,
+)
 from .modules import (
     BUFFERS,
     CALL_HOOKS,
@@ -98,7 +109,6 @@ from .parallel import (
     scatter_with,
 )
 from .process import (
-    ARCHIVE_WRITER,
     LOADER_ITERATOR,
     PARAMETRIZATION_CACHE,
     PENDING_CUDA_SEED,

@@ -14,8 +14,6 @@ from torch.utils.data import DataLoader, dataloader
 
 from .features import Feature
 
-#: Where `torch.save` and `torch.export.save` open their file, written as `confine.stand_ins` takes it.
-ARCHIVE_WRITER = "torch._C:PyTorchFileWriter/__init__"
 LOADER_ITERATOR: Any = getattr(dataloader, "_BaseDataLoaderIter", ())
 
 

@@ -1,0 +1,45 @@
+"""Confine a whole process that runs a user's script, from its first line to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from ..core import audit_events
+from . import OUTWARD, audit, kernel, scratch, stand_ins
+from .room import Room, make_usual, suspended
+from .shared_overlay import SharedOverlay
+
+
+
+def confine_process(folder: str, kept_caches: Sequence[str], is_guarded: bool) -> Room:
+    """Put every thread in one room, whose files all the processes with this `folder` share."""
+    temporary = os.path.join(folder, "temporary")
+    scratch.kept_by_a_script = [folder, *kept_caches]
+    kernel.adopt_process(temporary, is_guarded)
+    room = Room(None, is_strict=False)
+    room.holds_a_script = True
+    room.files = SharedOverlay(room.scratch, folder)
+    audit.listen()
+    audit_events.listen(("os.kill", "os.killpg"), functools.partial(_judge_signal, room))
+    stand_ins.put_in_place_for_good(OUTWARD)
+    make_usual(room)
+    tempfile.gettempdir()  # it tries a write under a lock, which a room inside this one would need too
+    return room
+
+
+def _judge_signal(room: Room, event: str, args: tuple[Any, ...]) -> None:
+    """A script may end the last run by the number in a file. Its own processes it may signal as it likes."""
+    import psutil
+
+    target, number = abs(args[0]), args[1]
+    if not number or target in (0, os.getpid()):
+        return
+    with suspended(), contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        family = [psutil.Process(target), *psutil.Process(target).parents()]
+        if all(os.getsid(process.pid) != os.getsid(0) for process in family):
+            room.refuse("sends a signal to a process that is not its own")

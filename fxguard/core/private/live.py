@@ -1,0 +1,63 @@
+"""What a dry run needs in order to watch a script's own calls, and to skip their arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .features import Feature
+
+#: The method by which a GradScaler unscales and checks each gradient.
+UNSCALING = "_unscale_grads_"
+
+REPLAYING = Feature(
+    "fxguard cannot watch a script's calls, so it makes no dry run",
+    count="torch._C:_len_torch_function_stack",
+    at="torch._C:_get_function_stack_at",
+    transforms="torch._C:_are_functorch_transforms_active",
+    autocast="torch._C:_is_any_autocast_enabled",
+    add="torch:_foreach_add_",
+    norm="torch:_foreach_norm",
+)
+
+
+def is_innermost_mode(mode: TorchFunctionMode) -> bool:
+    count = REPLAYING.names.count()
+    return bool(count) and REPLAYING.names.at(count - 1) is mode
+
+
+def is_transformed() -> bool:
+    """Whether `vmap` or another transform of `torch.func` is running this code."""
+    return REPLAYING.names.transforms()
+
+
+def is_autocasting() -> bool:
+    return REPLAYING.names.autocast()
+
+
+def add_one(counters: list[torch.Tensor]) -> None:
+    REPLAYING.names.add(counters, 1)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return REPLAYING.names.norm(tensors)
+
+
+def has_gradient_hooks(weight: nn.Parameter) -> bool:
+    return bool(weight._backward_hooks or getattr(weight, "_post_accumulate_grad_hooks", None))
+
+
+def function_named(function: Callable[..., Any]) -> str:
+    """Return the plain name of what a function mode is shown: "add_" for `_foreach_add_`, and "mul" for `__rmul__`."""
+    name = getattr(function, "__name__", "").removeprefix("_foreach_")
+    if not (name.startswith("__") and name.endswith("__")):
+        return name
+    name = name.strip("_")
+    operators = ("add", "sub", "mul", "truediv", "div", "pow", "matmul", "floordiv", "mod", "and", "or")
+    if name[1:] in operators and name[0] in "ri":
+        return name[1:] + ("_" if name[0] == "i" else "")
+    return name

@@ -1,0 +1,115 @@
+"""The report of a dry run, and its JSON. `dry_run.schema.json` describes that format."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from ..core.location import Location
+from ..errors import UsageError, describe
+from ..sizes import SizeSet
+from ..version import __version__
+from . import storage, words
+from .model import Finding, Results
+
+FORMAT_VERSION = 1
+KIND = "dry-run"
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One loader and the steps that it has fed, or the steps that no loader has."""
+
+    name: str
+    passes: int  # 0 where there is no loader
+    steps: int
+    trains: bool
+    spans: tuple[tuple[int, int], ...]  # of steps, each without its end; one for each pass, unless there are hundreds
+    samples: int | None  # None for a stream that has not ended
+    samples_read: int
+    batches_not_run: int = 0
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """A function of the user's that never ran."""
+
+    name: str
+    location: Location
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    """docs/dry-run.md describes each field."""
+
+    command: str
+    finished: bool
+    undecided: str = ""
+    findings: tuple[Finding, ...] = ()
+    scope: str = ""
+    steps_computed: int = 0
+    steps_replayed: int = 0
+    computed: tuple[tuple[int, int], ...] = ()
+    feeds: tuple[Feed, ...] = ()
+    never_ran: tuple[Unreached, ...] = ()
+    devices: tuple[str, ...] = ()
+    guard: str = ""
+    notes: tuple[str, ...] = ()
+    log_end: str = ""
+    explanations: tuple[tuple[str, str], ...] = ()
+    log: str = field(default="", compare=False, repr=False)  # all of the script's output; not stored
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [each for each in self.findings if each.severity == "error" and not each.accepted and not each.fixed]
+
+    @property
+    def ok(self) -> bool:
+        return self.finished and not self.errors and not self.undecided
+
+    @property
+    def steps(self) -> int:
+        return self.steps_computed + self.steps_replayed
+
+    @property
+    def verdict(self) -> str:
+        if self.errors:
+            first = min(self.errors, key=lambda finding: finding.step or 0)
+            rest = (
+                " With the repairs, it reaches its end." if self.finished and all(e.repair for e in self.errors) else ""
+            )
+            if self.undecided:
+                rest = f" The rest is undecided: {self.undecided}."
+            count = f"{len(self.errors)} errors, the first" if len(self.errors) > 1 else "an error"
+            return f"The real run would meet {count} {first.when.partition(', ')[0].partition('. ')[0]}.{rest}"
+        if not self.ok:
+            return f"Undecided: {self.undecided}."
+        warnings = sum(each.severity == "warning" and not each.accepted for each in self.findings)
+        found = f"no error and {words.counted(warnings, 'warning')}" if warnings else "no error found"
+        if any(each.severity == "error" for each in self.findings):
+            found = "no error but those that are accepted or repaired"
+        is_all_read = all(feed.samples in (None, feed.samples_read) and not feed.batches_not_run for feed in self.feeds)
+        return f"The script ran to its end with {found}{'' if is_all_read else ', on a part of its data'}."
+
+    def as_results(self) -> Results:
+        """Return the findings in the form that the sentences of all reports take."""
+        nothing = SizeSet()
+        return Results("", nothing, nothing, nothing, findings=self.findings, explanations=self.explanations)
+
+    def to_json(self) -> str:
+        heading = {"kind": KIND, "format_version": FORMAT_VERSION, "fxguard_version": __version__, "ok": self.ok}
+        return storage.spell({**heading, **storage.encode_value(self)})
+
+    @classmethod
+    def from_json(cls, document: str | bytes) -> DryRunReport:
+        try:
+            data = json.loads(document.removeprefix("\ufeff") if isinstance(document, str) else document)
+            if data.get("kind") != KIND:
+                raise UsageError("this is not the report of a dry run: fxguard.Report reads that of a model")
+            if data["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
+            return storage.decode_value(cls, data)
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"this is not an fxguard JSON report: {describe(error)}") from error

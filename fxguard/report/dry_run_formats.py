@@ -1,0 +1,118 @@
+"""The report of a dry run in each of the five formats."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from . import groups, html, markdown, sarif, text, words
+from .dry_run import DryRunReport
+from .gate import Entry, Gate
+
+_WIDTH = 1000  # of the timeline, in its own units
+_THINNEST = 2  # so that one step among a million can be seen
+_TICKS = 5
+
+
+def render(report: DryRunReport, format: str, verbose: bool = False, colour: bool = False) -> str:
+    if format == "text":
+        return _text(report, text.Style(colour, verbose)) + "\n"
+    if format == "markdown":
+        return _markdown(report, verbose)
+    if format == "html":
+        return _html(report, verbose)
+    return _sarif(report) if format == "sarif" else report.to_json()
+
+
+def _output(report: DryRunReport, verbose: bool) -> tuple[str, list[str]]:
+    """Return a heading and the lines of the script's own output. A failure with a finding needs none of them twice."""
+    if verbose:
+        return "The script's output, whose figures are made up:", report.log.splitlines()
+    return "The end of the script's output:", report.log_end.splitlines()
+
+
+def _text(report: DryRunReport, style: text.Style) -> str:
+    results, (heading, lines) = report.as_results(), _output(report, style.verbose)
+    blocks = [text.wrap(f"Dry run of {report.command}")]
+    if lines:
+        blocks.append("\n".join([heading, *(f"  | {words.printable(line.expandtabs())}" for line in lines)]))
+    blocks += [text.finding_group(group, results, style) for group in groups.of(results, style.verbose)]
+    blocks += ["\n".join(map(text.wrap, report.notes)), text.wrap(report.scope)]
+    blocks.append(style.paint(text.wrap(report.verdict), text.GREEN if report.ok else text.RED))
+    return "\n\n".join(filter(None, blocks))
+
+
+def _markdown(report: DryRunReport, verbose: bool) -> str:
+    results, escape, (heading, lines) = report.as_results(), markdown.escape, _output(report, verbose)
+    blocks = [
+        f"## fxguard: dry run of {escape(report.command)}",
+        f"**{escape(report.verdict)}** {escape(report.scope)}",
+    ]
+    blocks += map(escape, report.notes)
+    for group in groups.of(results, verbose):
+        blocks += markdown.finding_group(group, results)
+    if lines:
+        blocks += [heading, markdown.fenced("\n".join(map(words.printable, lines)), "text")]
+    return markdown.joined(blocks)
+
+
+def _sarif(report: DryRunReport) -> str:
+    notices = [sarif.notice("warning", f"Undecided: {report.undecided}.")] if report.undecided else []
+    notices += [sarif.notice("note", note) for note in report.notes]
+    gate = Gate.of([Entry(report.command, report.as_results())])
+    return sarif.log(gate, {"verdict": report.verdict, "scope": report.scope}, notices)
+
+
+class _Bar(NamedTuple):
+    x: float
+    width: float
+    kind: str  # a class of the page's
+    title: str
+
+
+def _html(report: DryRunReport, verbose: bool) -> str:
+    results, (heading, lines) = report.as_results(), _output(report, verbose)
+    section: dict[str, Any] = {
+        "template": "dry_run.html.jinja",
+        "run": report,
+        "report": results,
+        "groups": groups.of(results, verbose),
+        "rows": _timeline(report),
+        "ticks": _ticks(report.steps),
+        "width": _WIDTH,
+        "output": (heading, [words.printable(line.expandtabs()) for line in lines]),
+    }
+    return html.page(f"dry run of {report.command}", None, [section])
+
+
+def _timeline(report: DryRunReport) -> list[tuple[str, list[_Bar]]]:
+    """Return each row's name with its bars: one row for each loader, one for the computed steps, one for the faults."""
+
+    def bar(first: int, end: int, kind: str, title: str) -> _Bar:
+        width = max(_WIDTH * (end - first) / report.steps, _THINNEST)
+        steps = f"step {end:,}" if end - first == 1 else f"steps {first + 1:,} to {end:,}"
+        return _Bar(
+            round(min(_WIDTH * first / report.steps, _WIDTH - width), 2), round(width, 2), kind, f"{title}: {steps}"
+        )
+
+    if not report.steps:
+        return []
+    rows = []
+    for feed in (feed for feed in report.feeds if feed.steps):
+        kind, is_each_a_pass = "trains" if feed.trains else "scores", len(feed.spans) == feed.passes
+        titles = [f"pass {n + 1:,}" if is_each_a_pass else feed.name for n in range(len(feed.spans))]
+        bars = [bar(*span, f"{kind} odd" if n % 2 else kind, titles[n]) for n, span in enumerate(feed.spans)]
+        rows.append((feed.name, bars))
+    rows.append(("computed", [bar(*span, "computed", "computed") for span in report.computed]))
+    faults = []
+    for finding in report.findings:
+        step = min(finding.step or 0, report.steps - 1)
+        mark = bar(step, step + 1, html.state_of(finding), f"{finding.code} at {finding.location}")
+        faults.append(mark._replace(x=min(mark.x, _WIDTH - 3 * _THINNEST), width=3 * _THINNEST))
+    return [*rows, ("faults", faults)] if faults else rows
+
+
+def _ticks(steps: int) -> list[tuple[float, str]]:
+    """Return round numbers of steps, each with its place in percent."""
+    units = (factor * 10**power for power in range(20) for factor in (1, 2, 5))
+    unit = next(unit for unit in units if steps / unit <= _TICKS + 2)
+    return [(100 * step / steps, f"{step:,}") for step in range(0, steps + 1, unit)] if steps else []

@@ -1,0 +1,133 @@
+"""What one of the script's processes tells the command. It is written anew twice a second, and stays small."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..core.location import Location
+
+if TYPE_CHECKING:  # that would import numpy before the script has set its variables
+    from ..report.model import Finding
+
+_MOST_SPANS = 400
+
+
+@dataclass
+class Spans:
+    """Stretches of steps, in order. When there are too many, the closest neighbours are joined."""
+
+    items: list[tuple[int, int]] = field(default_factory=list)  # each is a first step, and the one after its last
+
+    def add(self, step: int, is_a_new_span: bool = False) -> None:
+        if self.items and self.items[-1][1] == step and not is_a_new_span:
+            self.items[-1] = self.items[-1][0], step + 1
+            return
+        self.items.append((step, step + 1))
+        if len(self.items) > _MOST_SPANS:
+            self._coarsen()
+
+    def _coarsen(self) -> None:
+        gaps = sorted(range(1, len(self.items)), key=lambda i: self.items[i][0] - self.items[i - 1][1])
+        closed = set(gaps[: len(gaps) // 2])
+        joined: list[tuple[int, int]] = []
+        for index, (first, end) in enumerate(self.items):
+            joined.append((joined.pop()[0], end) if index in closed else (first, end))
+        self.items = joined
+
+
+@dataclass
+class Lane:
+    """The steps that one loader feeds, or those that none does."""
+
+    name: str
+    passes: int = 0
+    steps: int = 0
+    trains: bool = False
+    spans: Spans = field(default_factory=Spans)
+    samples: int | None = None  # None for a stream that has not ended, and where there is no loader
+    samples_read: int = 0
+    batches_not_run: int = 0  # that were read, had shapes of their own, and were too many to compute
+
+
+class Cause(enum.Enum):
+    """Why a process ended early."""
+
+    RAISES = enum.auto()
+    NOT_FINITE = enum.auto()
+    USAGE = enum.auto()  # the script could not start
+    UNDECIDED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """What had been skipped by the time of a failure."""
+
+    work: float = 0.0
+    is_in_this_step: bool = False
+    work_of_a_step: float = 0.0
+    start_of_pass: int = 0
+    trains: bool = False  # that pass
+    made_up_at: frozenset[Location] = frozenset()  # the user's lines that were given replayed results
+    saved_at: frozenset[Location] = frozenset()  # and those that have saved a checkpoint
+
+
+@dataclass(frozen=True)
+class Stop:
+    cause: Cause
+    reason: str = ""  # for USAGE and UNDECIDED
+    step: int = 0
+    skipped: Skipped = Skipped()
+    plain: Finding | None = None  # the failure as it was met
+    explained: Finding | None = None  # the same, by the rule that knows its cause
+    cause_step: int = 0  # in which that cause lies
+    is_in_the_loop: bool = False  # that cause, and not in a model
+    needs_training: bool = False  # a NaN of a kind that untrained weights give
+
+    @property
+    def finding(self) -> Finding:
+        found = self.explained or self.plain
+        assert found is not None
+        return found
+
+    def is_like(self, other: Stop) -> bool:
+        """Whether two attempts have met the same failure. A NaN's line is only known once its step is traced."""
+        if self.cause is not other.cause or self.plain is None or other.plain is None:
+            return False
+        if self.cause is Cause.NOT_FINITE:
+            return self.step == other.step
+        errors = {stop.error.partition(":")[0] for stop in (self.plain, other.plain)}
+        return self.plain.location == other.plain.location and len(errors) == 1
+
+
+@dataclass
+class Account:
+    pid: int
+    started: float
+    has_called_a_model: bool = False
+    steps_computed: int = 0
+    steps_replayed: int = 0
+    computed: Spans = field(default_factory=Spans)
+    lanes: list[Lane] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # those that did not end the process
+    explanations: dict[str, str] = field(default_factory=dict)  # of their rules, by code
+    notes: list[str] = field(default_factory=list)
+    devices: set[str] = field(default_factory=set)
+    made_up_at: set[Location] = field(default_factory=set)
+    lost_sight_of_functions: bool = False
+    has_own_repairs: bool = False  # a guard in the script would repair the real run
+
+    # Where it is now.
+    progress: str = ""  # for the live line
+    moment: str = ""  # as a finding says when
+    line: Location | None = None
+    stop: Stop | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.steps_computed + self.steps_replayed
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)

@@ -1,0 +1,142 @@
+"""Run the script once in scratch space of its own, and gather what its processes have to tell."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..confine import scratch
+from ..core.code import is_users_file
+from ..core.location import Location
+from ..core.policy import MIB
+from . import processes
+from .account import Account, Stop
+from .inside import reached
+from .inside.process import ACCOUNTS
+from .inside.start import CRASH_FILE
+from .orders import VARIABLE, Orders
+
+_STARTUP = Path(__file__).parent / "startup"
+_POLLING = 0.25  # seconds
+_TO_SHUT_DOWN = 3  # seconds, for a process that has failed
+_LONGEST_LOG = 16 * MIB  # past this, the log starts again
+_SETTINGS = {
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONUNBUFFERED": "1",  # the log must be whole when the process is ended
+    "HYDRA_FULL_ERROR": "1",  # or Hydra prints an error in place of raising it
+    "MPLBACKEND": "agg",
+    # Trackers, also for child processes that are not Python's.
+    "WANDB_MODE": "disabled",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "COMET_START_ONLINE": "0",
+    "COMET_MODE": "offline",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    accounts: list[Account]  # in the order in which their processes started
+    status: int | None  # None if time ran out
+    log: str
+    seconds: float
+    never_ran: list[tuple[Location, str]]  # the user's functions, each with its name
+    crashed_at: Location | None  # the user's line at which a signal has killed the interpreter
+
+    @property
+    def working(self) -> list[Account]:
+        """The accounts of the processes that have called a model."""
+        return [account for account in self.accounts if account.has_called_a_model]
+
+    @property
+    def failed(self) -> Account | None:
+        """The account whose stop counts. The failure of a helper does not, if the command has got over it."""
+        candidates = self.working + (self.accounts[::-1] if self.status or not self.working else [])
+        return next((account for account in candidates if account.stop), None)
+
+    @property
+    def stop(self) -> Stop | None:
+        return self.failed.stop if self.failed else None
+
+
+def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]) -> Attempt:
+    """`show` is given the account of the process that is at work, a few times each second."""
+    started, spared = time.monotonic(), processes.descendants()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        name = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fxguard-", ignore_cleanup_errors=True))
+        folder = Path(name).resolve()
+        orders = replace(orders, folder=str(folder), users_temporary_folder=os.environ.get("TMPDIR", ""))
+        for part in (ACCOUNTS, "temporary"):
+            (folder / part).mkdir()
+        (folder / "orders").write_bytes(pickle.dumps(orders))
+        log = cleanup.enter_context((folder / "log").open("a+b"))
+        process = processes.start(command, _environment(folder), log, orders)
+        try:
+            status = _follow(process, folder, orders, show)
+        finally:
+            signal.pthread_sigmask(
+                signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+            )  # until all is gone
+            process.kill()
+            process.wait()
+            processes.end_all(process.pid, spared)
+        text = (folder / "log").read_text("utf-8", "replace")
+        seconds = time.monotonic() - started
+        return Attempt(_accounts(folder), status, text, seconds, _never_ran(folder), _crash_line(folder))
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """The caches of compilers move to scratch space. Those of downloads are read where they are."""
+    compilers = {name: str(folder / name.lower()) for name in scratch.caches() if name not in scratch.DOWNLOADS}
+    path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
+    unless_set = {"PYTHONHASHSEED": "0", "TMPDIR": str(folder / "temporary")}
+    return {**unless_set, **os.environ, **_SETTINGS, **compilers, "PYTHONPATH": path, VARIABLE: str(folder / "orders")}
+
+
+def _follow(
+    process: subprocess.Popen[bytes], folder: Path, orders: Orders, show: Callable[[Account], None]
+) -> int | None:
+    """Return the command's exit status, or None if time has run out."""
+    end = orders.deadline
+    has_failed = False
+    while time.time() < end:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(min(_POLLING, max(end - time.time(), 0)))
+        working = [account for account in _accounts(folder) if account.has_called_a_model]
+        if working:
+            show(working[-1])
+        if not has_failed and any(account.stop for account in working):  # a thread or a shell may outlive that
+            has_failed, end = True, time.time() + _TO_SHUT_DOWN
+        if (folder / "log").stat().st_size > _LONGEST_LOG:
+            os.truncate(folder / "log", 0)
+    return 1 if has_failed else None
+
+
+def _accounts(folder: Path) -> list[Account]:
+    return [pickle.loads(file.read_bytes()) for file in sorted((folder / ACCOUNTS).glob("*.account"))]
+
+
+def _never_ran(folder: Path) -> list[tuple[Location, str]]:
+    file = folder / reached.FILE
+    entries = [json.loads(line) for line in file.read_text("utf-8").splitlines()] if file.exists() else []
+    ran = {(path, line) for kind, path, line, _ in entries if kind == reached.RAN}
+    defined = {(path, line): name for kind, path, line, name in entries if kind == reached.DEFINED}
+    return [(Location(*place), name) for place, name in defined.items() if place not in ran]
+
+
+def _crash_line(folder: Path) -> Location | None:
+    file = folder / CRASH_FILE
+    places = re.findall(r'File "(.+)", line (\d+)', file.read_text("utf-8", "replace") if file.exists() else "")
+    return next((Location(path, int(line)) for path, line in places if is_users_file(path)), None)

@@ -1,0 +1,60 @@
+"""Judge a failure that could not be met again with nothing skipped: may the skipping be its cause?
+
+The weights of a dry run stay untrained, however many of the last steps are computed. So an error counts only if it is
+about shapes, types and the like, or if no made-up figure reaches its line.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from .account import Cause, Stop
+from .figures import Figures
+
+#: Errors that no value of a float can cause.
+_OF_THE_STRUCTURE = re.compile(
+    r"^(AttributeError|TypeError|NameError|ImportError|ModuleNotFoundError|\w*PicklingError|NotImplementedError)"
+    r"|state_dict|size|shape|dimension|\b0-d|dtype|scalar type|device|graph|require[s_ ]+grad|inplace operation"
+    r"|Target .* out of bounds|index out of range in self|Class values must|Tried to step|Unknown format code",
+    re.IGNORECASE,
+)
+#: Unless they are about something that was never set or is empty, which a figure can decide.
+_OF_SOMETHING_MISSING = re.compile(r"\bNone(Type)?\b|empty|size 0|zero-size|0 elements|numel\(\) == 0|\[0[],]|\(0,")
+_OF_A_FILE = re.compile(r"FileNotFoundError|no such file|does not exist|not found", re.IGNORECASE)
+_UNBOUND = re.compile(r"^(NameError|UnboundLocalError).*?'(\w+)'")
+
+
+def about(stop: Stop) -> str:
+    """Return why the failure may be of the dry run's making, to follow "since", or nothing if it is the script's."""
+    plain = stop.plain
+    assert plain is not None
+    if stop.cause is Cause.NOT_FINITE:
+        return "untrained weights may be its cause" if stop.needs_training else ""
+    lines = [plain.location, *filter(None, [plain.surfaces])]
+    figures = Figures(stop.skipped.made_up_at, [line.file for line in lines])
+    if _OF_A_FILE.search(plain.error) and (write := figures.unmade_write(stop.skipped.saved_at)):
+        return f"made-up figures decide whether {write} writes its file"
+    statement = figures.statement_at(plain.location)
+    if statement is None:
+        return "" if _is_of_the_structure(plain.error) else "it may follow from made-up figures"
+    if unbound := _UNBOUND.match(plain.error):
+        return f"made-up figures decide whether {unbound[2]} is set" if unbound[2] in figures.chosen else ""
+    is_meant = isinstance(statement, (ast.Raise, ast.Assert)) or plain.error.startswith("SystemExit")
+    if is_meant and figures.is_steered(statement):
+        return "made-up figures decide whether that line runs"
+    if not figures.uses(statement) or (not is_meant and _is_of_the_structure(plain.error)):
+        return ""
+    if _misses_a_written_key(plain.error, statement) and not figures.uses(statement, figures.chosen):
+        return ""
+    return "that line works on made-up figures"
+
+
+def _is_of_the_structure(error: str) -> bool:
+    return bool(_OF_THE_STRUCTURE.search(error)) and not _OF_SOMETHING_MISSING.search(error)
+
+
+def _misses_a_written_key(error: str, statement: ast.stmt) -> bool:
+    """As in `metrics["val_acc"]`, where the key is the user's own text, and no sample's id."""
+    texts = (node.value for node in ast.walk(statement) if isinstance(node, ast.Constant))
+    return any(error == f"KeyError: {text!r}" for text in texts if isinstance(text, str))

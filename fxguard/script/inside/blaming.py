@@ -1,0 +1,143 @@
+"""Turn a failure of the script into a finding: its line, when it strikes, and the rule that knows its cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ...core.code import Owner
+from ...core.location import Location
+from ...errors import describe
+from ..account import Cause, Stop
+from ..replay.loaders import LoaderReplay
+from ..replay.signature import Signature, spell_shapes
+from . import call_checks, plain_findings, stack
+from .finite import Origin
+from .loop_calls import LoopCall, LoopCalls
+from .model_checks import NOT_FINITE, OTHER_RANK, RAISES, ModelChecks
+from .timeline import Timeline
+
+if TYPE_CHECKING:
+    from ...report.model import Finding
+
+_ABOUT_AN_AXIS = re.compile(
+    r"dimension|0-d|unsized|not iterable|not subscriptable|no len|shape|size|indices|axis", re.I
+)
+_ABOUT_NO_AXIS = re.compile(r"0-d|zero-dim|unsized|same number of dimensions|equal size", re.I)
+
+
+class Blame:
+    def __init__(self, timeline: Timeline, loop: LoopCalls, checks: ModelChecks, loaders: LoaderReplay) -> None:
+        self.timeline, self.loop, self.checks, self.loaders = timeline, loop, checks, loaders
+
+    def for_error(self, error: BaseException, line: Location) -> Stop:
+        timeline = self.timeline
+        plain = plain_findings.of_error(error, line, timeline.when(), timeline.step.number)
+        stop = Stop(Cause.RAISES, step=timeline.step.number, skipped=timeline.skipped(), plain=plain)
+        if self.loaders.failure and self.loaders.failure[0] is error:
+            return replace(stop, plain=_with_its_sample(plain, *self.loaders.failure[1:]))
+        if isinstance(error, SystemExit):
+            return stop
+        failed = self.loop.failed[1] if self.loop.failed and self.loop.failed[0] is error else None
+        if failed:
+            stop = replace(stop, plain=_with_its_shapes(plain, failed))
+        in_a_model = self._raising_suspect(error, plain) or self._earlier_suspect(plain)
+        if in_a_model:
+            return _explained(stop, in_a_model, is_in_the_loop=False)
+        odd = self.loop.odd if self.loop.odd and self._may_follow(plain, self.loop.odd.step) else None
+        for call in filter(None, (odd, failed)):
+            if found := call_checks.explain_change(call, self.checks):
+                return _explained(stop, found, is_in_the_loop=True)
+        return replace(stop, plain=_after(stop.finding, odd)) if odd else stop
+
+    def _raising_suspect(self, error: BaseException, plain: Finding) -> Finding | None:
+        """Return what the engine has found at a line of this error's traceback."""
+        lines = set(stack.lines_of(error, Owner.USER, Owner.LIBRARY))
+        for suspect in reversed(self.checks.suspects_of_last_step()):
+            is_alike = suspect.symptom == RAISES and suspect.error.partition(":")[0] == type(error).__name__
+            has_its_line = bool(lines & {suspect.location, suspect.surfaces}) or suspect.error == describe(error)
+            if is_alike and has_its_line and suspect.code != plain_findings.CODE:
+                return replace(suspect, when=plain.when, step=plain.step)
+        return None
+
+    def _earlier_suspect(self, plain: Finding) -> Finding | None:
+        """Return a model's output that has lost an axis, if the error may come of that."""
+        suspects = (each for each in reversed(self.checks.suspects) if each.symptom == OTHER_RANK)
+        return next((each for each in suspects if self._may_follow(plain, each.step or 0)), None)
+
+    def _may_follow(self, plain: Finding, step: int) -> bool:
+        """Whether an error may come of an axis that was lost in this step."""
+        pattern = _ABOUT_AN_AXIS if step == self.timeline.step.number else _ABOUT_NO_AXIS
+        return bool(pattern.search(plain.error))
+
+    def for_value(self, message: str, line: Location, origin: Origin | None) -> Stop:
+        """`line` is that of the backward. The `origin` is known in a traced step."""
+        timeline = self.timeline
+        when, number = timeline.when(), timeline.step.number
+        plain = plain_findings.at(line, message, "", when, number)
+        if origin:
+            place = origin.call.location
+            plain = plain_findings.at(place, message, _spell(origin), when, number, None if place == line else line)
+        needs_training = origin is None or origin.needs_training
+        stop = Stop(
+            Cause.NOT_FINITE, step=number, skipped=timeline.skipped(), plain=plain, needs_training=needs_training
+        )
+        if origin is None or origin.is_given:
+            return stop
+        for suspect in self.checks.suspects_of_last_step():
+            if suspect.symptom == NOT_FINITE and suspect.step == number and suspect.code != plain_findings.CODE:
+                return _explained(stop, suspect, is_in_the_loop=False)
+        found = call_checks.explain_change(origin.call, self.checks)
+        return _explained(stop, found, is_in_the_loop=True) if found else stop
+
+
+def _explained(stop: Stop, cause: Finding, is_in_the_loop: bool) -> Stop:
+    """The rule's finding gets the error that the run has really met."""
+    plain = stop.finding
+    surfaces = plain.location if plain.location != cause.location else plain.surfaces
+    explained = replace(cause, error=plain.error, surfaces=surfaces, severity="error", evidence="reproduced")
+    return replace(stop, explained=explained, cause_step=cause.step or 0, is_in_the_loop=is_in_the_loop)
+
+
+def _spell(origin: Origin) -> str:
+    if origin.is_given:
+        return f"{origin.name} is given a NaN that no call of this step has made, so it is in the data"
+    where = "the backward of " if origin.is_in_backward else ""
+    shapes = spell_shapes([tensor.shape for tensor in origin.call.tensors])
+    return f"the first such value comes from {where}{origin.name}, on {shapes}"
+
+
+def _with_its_shapes(plain: Finding, call: LoopCall) -> Finding:
+    shapes = [tensor.shape for tensor in call.tensors]
+    if call.usual_shapes is None or shapes == call.usual_shapes or not 0 < len(shapes) <= 3:
+        return plain
+    change = f"given {spell_shapes(shapes)}, and at first {spell_shapes(call.usual_shapes)}"
+    return replace(plain, detail=", ".join(filter(None, (plain.detail, change))))
+
+
+def _after(plain: Finding, odd: LoopCall) -> Finding:
+    return replace(plain, suggestion=f"look at {odd.location}, the first call whose result has other axes than usual")
+
+
+def _with_its_sample(plain: Finding, loader: DataLoader[Any], indices: Sequence[Any]) -> Finding:
+    """Read the failing batch's samples one by one, to name the one that raises or is unlike the others."""
+    plain = replace(plain, message="The loader raises")
+    shapes: dict[Any, list[torch.Size]] = {}
+    for index in indices:
+        try:
+            shapes[index] = [tensor.shape for tensor in Signature((loader.dataset[index],), {}).tensors]
+        except Exception as error:
+            if describe(error).partition(":")[0] not in plain.error:  # it may only be read in a worker
+                return plain
+            return replace(plain, sample=index if isinstance(index, int) else None, occasion=f"sample {index} raises")
+    usual = max(shapes.values(), key=list(shapes.values()).count, default=None)
+    odd = next((index for index, own in shapes.items() if own != usual), None)
+    if odd is None or usual is None:
+        return plain
+    occasion = f"sample {odd} has {spell_shapes(shapes[odd])}, and others in its batch {spell_shapes(usual)}"
+    return replace(plain, sample=odd if isinstance(odd, int) else None, occasion=occasion)

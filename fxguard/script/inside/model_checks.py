@@ -1,0 +1,201 @@
+"""Hand each of the script's models to the engine, with the inputs and the batch sizes that the job really has.
+
+What the engine finds is of two kinds. A silent fault, such as a leak between samples, is reported at once. A fault that
+raises or gives NaN is only a *suspect*, since the script may deal with it. It explains a failure that the run then meets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ...core import private, tree
+from ...core.location import Location
+from ...errors import UsageError, describe
+from . import stack
+from .timeline import Timeline
+
+if TYPE_CHECKING:
+    from ...engine.engine import Engine
+    from ...report.model import Finding
+    from ...report.report import Report
+
+#: The kinds of symptom that the run itself would meet, as `Finding.symptom` names them.
+RAISES, NOT_FINITE, OTHER_RANK = "RAISES", "NON_FINITE", "SHAPE"
+_EXAMPLE_ROWS = 4
+_SHARE_OF_TIME = 0.25  # of what is left, for one check
+_ABOUT_THE_BATCH_AXIS = ("leak", "broadcast", "lost-rows", "cross")
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    module: nn.Module
+    inputs: tree.Inputs
+    rows: int
+    knows_its_axis: bool  # the first axis of its inputs is the loader's batch
+    line: Location | None
+    step: int
+
+
+class ModelChecks:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline, self.account, self.orders = timeline, timeline.account, timeline.orders
+        self.suspects: list[Finding] = []
+        self.calls: list[ModelCall] = []  # the outermost ones of the last computed step, one for each module
+        self._examples: dict[Any, tree.Inputs] = {}  # a few rows that worked, by a module's id and mode
+        self._checked: set[Any] = set()
+        self._sizes: Counter[Any] = Counter()
+
+    def before_computing(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool) -> None:
+        step = self.timeline.step
+        call = self._call(module, args, kwargs)
+        if call is None:
+            return
+        self.calls = [*(each for each in self.calls if each.step == step.number and each.module is not module), call]
+        if step.number in self.orders.repaired:
+            self._repair(call)
+        elif is_new and self._is_due(call):
+            self._check(call)
+
+    def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
+        first = next((each for each in tree.tensors((args, kwargs)) if not each.is_nested and each.dim()), None)
+        if first is None or not len(first) or private.is_scripted(module):
+            return None
+        batch = self.timeline.step.batch
+        is_the_batch = batch is not None and batch.rows == len(first)
+        is_ambiguous = first.dim() > 1 and first.shape[1] == len(first) and not first.is_contiguous()
+        inputs = tree.substitute((args, kwargs), torch.Tensor, torch.Tensor.detach)
+        line, number = stack.users_line(sys._getframe()), self.timeline.step.number
+        return ModelCall(
+            private.uncompiled(module), inputs, len(first), is_the_batch and not is_ambiguous, line, number
+        )
+
+    def _is_due(self, call: ModelCall) -> bool:
+        """One of torch's own layers, called alone, has no silent fault but a kernel's limit."""
+        key, effort = _key(call), self.orders.effort
+        is_a_layer = type(call.module).__module__.startswith("torch.") and not any(call.module.children())
+        if is_a_layer and self.orders.options.get("target") != "cuda" and not torch.cuda.is_available():
+            self._keep_example(call)
+            return False
+        if (key, call.rows) in self._checked or (self._sizes[key] and not call.knows_its_axis):
+            return False
+        if len(self._checked) >= effort.checks or self._sizes[key] >= effort.sizes_checked:
+            self.account.note("The rules saw only the first models and batch sizes. The others were run.")
+            return False
+        return True
+
+    def _check(self, call: ModelCall) -> None:
+        self._checked.add((_key(call), call.rows))
+        self._sizes[_key(call)] += 1
+        report = self._report(call)
+        for finding in report.findings if report else ():
+            self._take(self._placed(finding, call), call)
+
+    def _take(self, finding: Finding, call: ModelCall) -> None:
+        if finding.symptom in (RAISES, NOT_FINITE, OTHER_RANK):
+            self.suspects.append(finding)
+        elif call.knows_its_axis or finding.rule not in _ABOUT_THE_BATCH_AXIS:
+            self.report(finding)
+
+    def report(self, finding: Finding) -> None:
+        """Add a finding that does not end the run. One that is there already gains the sizes of this one."""
+        found = self.account.findings
+        for index, known in enumerate(found):
+            if (known.code, known.location, known.module) == (finding.code, finding.location, finding.module):
+                found[index] = replace(known, sizes=known.sizes | finding.sizes)
+                return
+        found.append(finding)
+
+    def suspects_of_last_step(self) -> list[Finding]:
+        """Return the suspects, after a check of those models of the last computed step that have had none."""
+        for call in self.calls:
+            if (_key(call), call.rows) not in self._checked:
+                self._check(call)
+        return self.suspects
+
+    def _placed(self, finding: Finding, call: ModelCall) -> Finding:
+        module = finding.module or type(call.module).__name__
+        module_type = finding.module_type if finding.module else ""
+        when = self.timeline.when()
+        return replace(
+            finding, module=module, module_type=module_type, node=None, changes=(), when=when, step=call.step
+        )
+
+    def _report(self, call: ModelCall) -> Report | None:
+        """Check the model at this call's size. The call's own inputs may be what it fails on, so others are tried too."""
+        from ...engine.loop import Loop
+
+        for example in self._examples_for(call):
+            with self.engine(call.line, call.rows, call.module.training, example[1]) as engine:
+                report = engine.check(Loop(call.module, example[0]))
+                self.account.explanations.update(report.explanations)
+                self._examples[_key(call)] = example
+                return report
+        return None
+
+    def _repair(self, call: ModelCall) -> None:
+        from ...emit.emit import emit_in_place
+        from ...engine.loop import Loop
+
+        if (_key(call), call.rows, "repaired") in self._checked:
+            return
+        self._checked.add((_key(call), call.rows, "repaired"))
+        for example in self._examples_for(call):
+            with self.engine(call.line, call.rows, call.module.training, example[1]) as engine:
+                _, _, plan = engine.transform(Loop(call.module, example[0]), inplace=True)
+                if plan:
+                    with torch.inference_mode(False):
+                        emit_in_place(call.module, plan)
+                return
+
+    def _examples_for(self, call: ModelCall) -> Iterator[tree.Inputs]:
+        yield _few_rows(call)
+        if _key(call) in self._examples:
+            yield self._examples[_key(call)]
+
+    def _keep_example(self, call: ModelCall) -> None:
+        self._examples.setdefault(_key(call), _few_rows(call))
+
+    @contextlib.contextmanager
+    def engine(self, line: Location | None, sizes: Any, training: bool, keywords: Any = None) -> Iterator[Engine]:
+        """Yield an engine for one check. If that cannot be made, the block is left, and the script goes on."""
+        from ...engine.engine import Engine
+        from ...record import locate
+
+        seconds = max(self.orders.deadline - time.time(), 0) * _SHARE_OF_TIME
+        options: Any = {**self.orders.options, "mode": "train" if training else "eval", "time_limit": seconds}
+        options.update(batch=[sizes] if isinstance(sizes, int) else sizes, example_kwargs=keywords or None)
+        # The script itself runs each size, so the engine runs only those that are cheap.
+        policy = replace(Engine.policy, few_sizes_cost=5000, largest_size_cost=2000, optional_size=65)
+        with self.timeline.process.functions.resting(), locate.blaming(line):
+            try:
+                yield Engine(options, policy)
+            except UsageError:  # the model cannot be run apart from the script, or fails on this example
+                pass
+            except Exception as error:
+                self.account.note(f"The rules could not be applied at {line}: {describe(error)}.")
+
+
+def _key(call: ModelCall) -> Any:
+    return id(call.module), call.module.training
+
+
+def _few_rows(call: ModelCall) -> tree.Inputs:
+    """Return a copy of the call's inputs, with a few rows if their batch axis is known. One row is doubled."""
+    count = min(max(call.rows, 2), _EXAMPLE_ROWS) if call.knows_its_axis or call.rows == 1 else call.rows
+
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim() or len(tensor) != call.rows:
+            return tensor
+        return tensor[torch.arange(count, device=tensor.device) % call.rows]
+
+    with torch.inference_mode(False):
+        return tree.substitute(call.inputs, torch.Tensor, resized)

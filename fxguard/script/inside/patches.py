@@ -1,0 +1,191 @@
+"""Every function of torch's and Python's that a dry run replaces, besides those of the confinement.
+
+Each replacement is made as soon as its module is imported, so a script that imports the name gets it too.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core import private
+from ...core.imports import AfterImport
+from ..account import Cause, Stop
+from ..orders import SECOND
+from ..replay.checkpoints import CheckpointReplay
+from ..replay.loaders import LoaderReplay
+from ..replay.modules import ModuleReplay
+from ..replay.updates import UpdateReplay
+from . import stack
+from .switch import Switch
+from .timeline import Timeline
+
+Function = Callable[..., Any]
+#: It is given the original function, and returns its stand-in.
+Patch = Callable[[Function], Any]
+_ABSENT = object()
+_RANKS = "the script starts several ranks, and a dry run follows one process"
+
+
+def apply(
+    timeline: Timeline,
+    switch: Switch,
+    modules: ModuleReplay,
+    loaders: LoaderReplay,
+    updates: UpdateReplay,
+    checkpoints: CheckpointReplay,
+) -> None:
+    unwatched = functools.partial(_unwatched, switch)
+    patches: dict[str, Patch] = {
+        "torch.nn:Module.__call__": functools.partial(_calling, switch, modules),
+        "torch.nn:Module.__setattr__": functools.partial(_assigning, modules),
+        "torch.utils.data:DataLoader.__iter__": loaders.iterating,
+        "torch.utils.checkpoint:checkpoint": functools.partial(_checkpointing, timeline, switch, modules),
+        # What follows a backward.
+        "torch.optim:Optimizer.profile_hook_step": lambda hook: staticmethod(lambda step: hook(updates.step(step))),
+        "torch.optim:Optimizer.zero_grad": updates.zero_grad,
+        "torch.nn:Module.zero_grad": updates.zero_grad,
+        "torch.nn.utils:clip_grad_norm_": updates.clipping,
+        "torch.nn.utils:clip_grad_value_": updates.clipping,
+        "torch.nn.utils.clip_grad:clip_grad_norm_": updates.clipping,
+        f"torch.amp:GradScaler.{private.UNSCALING}": updates.unscaling,
+        "torch.optim.swa_utils:AveragedModel.update_parameters": updates.averaging,
+        "torch:save": checkpoints.save,
+        "torch:load": checkpoints.load,
+        "safetensors.torch:save_file": checkpoints.save_file,
+        "time:sleep": functools.partial(_sleeping, timeline, switch),
+        # Tools that run a model in their own way.
+        "torch:compile": functools.partial(_compiling, timeline),
+        "torch.jit:trace": unwatched,
+        "torch.jit:trace_module": unwatched,
+        "torch.export:export": unwatched,
+        "torch.onnx:export": unwatched,
+        "torch.fx:Tracer.trace": unwatched,
+        "fxguard.engine.engine:Engine.check": unwatched,
+        "fxguard.engine.engine:Engine.transform": unwatched,
+        # Process groups.
+        "torch.distributed:init_process_group": functools.partial(_joining_a_group, timeline),
+        "torch.distributed.launcher.api:launch_agent": lambda _: functools.partial(_refuse_ranks, timeline),
+    }
+    by_module: dict[str, dict[str, Patch]] = {}
+    for place, patch in patches.items():
+        module, _, path = place.partition(":")
+        by_module.setdefault(module, {})[path] = patch
+    for module in [module for module in by_module if module in sys.modules]:
+        _patch(module, by_module.pop(module))
+    sys.meta_path.insert(0, AfterImport(by_module, lambda module: _patch(module, by_module.pop(module))))
+
+
+def _patch(module: str, patches: dict[str, Patch]) -> None:
+    for path, patch in patches.items():
+        *owners, name = path.split(".")
+        owner = functools.reduce(getattr, owners, sys.modules[module])
+        if hasattr(owner, name):  # a build of torch may lack one, as it may `torch.distributed`
+            setattr(owner, name, patch(getattr(owner, name)))
+
+
+def _calling(switch: Switch, modules: ModuleReplay, original: Function) -> Function:
+    @functools.wraps(original)
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if switch.applies():
+            return modules.call(module, args, kwargs, sys._getframe(1))
+        return original(module, *args, **kwargs)
+
+    return call
+
+
+def _assigning(modules: ModuleReplay, original: Function) -> Function:
+    known = modules.bodies.by_id
+
+    @functools.wraps(original)
+    def assign(module: torch.nn.Module, name: str, value: Any) -> None:
+        if name == "training" or id(module) not in known:
+            return original(module, name, value)
+        tables = (vars(module), *private.slot_tables(module))
+        old = next((table[name] for table in tables if name in table), _ABSENT)
+        original(module, name, value)
+        return modules.assigned(module, name, old, value)
+
+    return assign
+
+
+def _checkpointing(timeline: Timeline, switch: Switch, modules: ModuleReplay, original: Function) -> Function:
+    """A replayed call keeps no activations, and its recomputation would not match it."""
+    own = {name for name, each in inspect.signature(original).parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+    @functools.wraps(original)
+    def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
+        is_whole = modules.watch is not None or (timeline.step.is_computed and bool(timeline.step.sites))
+        if not switch.applies() or is_whole or timeline.is_free:
+            return original(function, *args, **kwargs)
+        return function(
+            *args, **{name: value for name, value in kwargs.items() if name not in {*own, "preserve_rng_state"}}
+        )
+
+    return checkpoint
+
+
+def _sleeping(timeline: Timeline, switch: Switch, original: Function) -> Function:
+    """Only the user's own sleeps are skipped, and a library's wait to try a refused connection again."""
+
+    @functools.wraps(original)
+    def sleep(seconds: float, /) -> None:
+        is_skippable = switch.applies() and (stack.is_users(sys._getframe(1)) or bool(timeline.process.withheld))
+        if not is_skippable or not seconds > 0:
+            return original(seconds)
+        is_affordable = timeline.work_done + seconds * SECOND < timeline.orders.effort.free_work
+        if not timeline.process.withheld and (is_affordable or timeline.orders.computes(timeline.step.number)):
+            timeline.spend(seconds * SECOND)
+            return original(seconds)
+        timeline.skip(seconds * SECOND)
+        return original(0)  # other threads get their turn
+
+    return sleep
+
+
+def _compiling(timeline: Timeline, original: Function) -> Function:
+    """The result is torch's own wrapper, so that its state dict has the keys that it will really have."""
+
+    @functools.wraps(original)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.set_stance("force_eager")
+        if stack.direct_caller(sys._getframe(1)):
+            timeline.account.note("What torch.compile was given ran uncompiled.")
+        return original(*args, **kwargs)
+
+    return compile
+
+
+def _unwatched(switch: Switch, original: Function) -> Function:
+    @functools.wraps(original)
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
+        with switch.off():
+            return original(*args, **kwargs)
+
+    return unwatched
+
+
+def _joining_a_group(timeline: Timeline, original: Function) -> Function:
+    """A group of one needs no connection, so its store is kept in memory."""
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        size = given.get("world_size", -1)
+        if (size if size > 0 else int(os.environ.get("WORLD_SIZE", 0))) > 1:
+            _refuse_ranks(timeline)
+        if given.get("store") is None and (size > 0 or "WORLD_SIZE" in os.environ):
+            given.update(init_method=None, store=torch.distributed.HashStore(), rank=0, world_size=1)
+        return original(**given)
+
+    return init_process_group
+
+
+def _refuse_ranks(timeline: Timeline, *_: Any, **__: Any) -> None:
+    timeline.process.halt(Stop(Cause.UNDECIDED, _RANKS))

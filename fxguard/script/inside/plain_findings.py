@@ -1,0 +1,67 @@
+"""Make the finding for a failure of the script as it was met, with no rule to explain it."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from ...core.code import is_users_file
+from ...core.location import Location
+from ...errors import describe
+
+if TYPE_CHECKING:
+    from ...report.model import Finding
+
+CODE, RULE = "FXG001", "failure"
+_LINES_AROUND = 2
+_FROM_A_WORKER = re.compile(r"^Caught \w+ in (DataLoader worker process|replica|pin memory)")
+_TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
+
+
+def of_error(error: BaseException, line: Location, when: str, step: int) -> Finding:
+    """`line` is the user's innermost in the error's traceback."""
+    text, inner = _unwrapped(error)
+    message = "The script exits with an error" if isinstance(error, SystemExit) else "The script raises"
+    return at(inner or line, message, text, when, step, surfaces=line if inner else None)
+
+
+def at(line: Location, message: str, error: str, when: str, step: int, surfaces: Location | None = None) -> Finding:
+    from ...contract import syntax  # these only now, since they import numpy
+    from ...report.model import Finding
+    from ...sizes import SizeSet
+
+    file = syntax.read(line.file)
+    expression = file.running_at(line) if file else None
+    offsets = range(max(-_LINES_AROUND, 1 - line.line), _LINES_AROUND + 1)
+    scope = file.scope_around(line.line) if file else None
+    return Finding(
+        code=CODE,
+        rule=RULE,
+        message=message,
+        module="",
+        location=Location(line.file, line.line),
+        sizes=SizeSet(),
+        detail=getattr(scope, "name", ""),
+        error=error,
+        surfaces=surfaces and Location(surfaces.file, surfaces.line),
+        source=tuple((line.line + offset, line.text(offset)) for offset in offsets) if file else (),
+        columns=expression.underlined if expression and expression.line == line.line else None,
+        when=when,
+        step=step,
+    )
+
+
+def _unwrapped(error: BaseException) -> tuple[str, Location | None]:
+    """Return the error's text. One from a loader's worker holds the traceback of the real one, and so its line."""
+    text = str(error.args[0]) if len(error.args) == 1 else ""
+    if not _FROM_A_WORKER.match(text):
+        return _with_its_detail(error), None
+    places = [Location(file, int(line)) for file, line in _TRACEBACK_LINE.findall(text) if is_users_file(file)]
+    last = next((line for line in text.splitlines()[2:] if line and not line[0].isspace()), describe(error))
+    return last, places[-1] if places else None
+
+
+def _with_its_detail(error: BaseException) -> str:
+    """A first line that ends in a colon, as that of `load_state_dict` does, says little without the second."""
+    text, lines = describe(error), str(error).strip().splitlines()
+    return f"{text} {lines[1].strip()[:300]}" if text.endswith(":") and len(lines) > 1 else text

@@ -1,0 +1,80 @@
+"""Put the parts of a dry run together, once the script has imported torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NoReturn
+
+import torch
+
+from ...core import private
+from ...core.location import Location
+from ..account import Cause, Stop
+from ..replay.checkpoints import CheckpointReplay
+from ..replay.loaders import LoaderReplay
+from ..replay.modules import ModuleReplay
+from ..replay.updates import UpdateReplay
+from . import call_checks, patches
+from .blaming import Blame
+from .finite import FiniteWatch
+from .loop_calls import LoopCalls
+from .model_checks import ModelChecks
+from .process import ScriptProcess
+from .switch import Switch
+from .timeline import ScriptStep, Timeline
+from .torch_calls import TorchCalls
+
+
+class Session:
+    def __init__(self, process: ScriptProcess) -> None:
+        self.process = process
+        switch = self.switch = Switch()
+        timeline = self.timeline = Timeline(process)
+        self.modules = ModuleReplay(timeline, switch, torch.nn.Module.__call__)
+        self.loaders = LoaderReplay(timeline, switch, self.modules)
+        self.loop, self.checks = LoopCalls(timeline), ModelChecks(timeline)
+        self.finite = FiniteWatch(timeline, self._halt_at_value)
+        self.blame = Blame(timeline, self.loop, self.checks, self.loaders)
+        self.modules.before_computing = self.checks.before_computing
+        timeline.at_end_of_computed_step.append(self._look_at_losses)
+        switch.handler = TorchCalls(timeline, switch, self.modules, self.loop, self.finite).handle
+
+    @staticmethod
+    def start(process: ScriptProcess) -> Session:
+        if not private.REPLAYING.works:
+            process.halt(Stop(Cause.UNDECIDED, private.REPLAYING.account))
+        session = Session(process)
+        timeline, switch = session.timeline, session.switch
+        updates = UpdateReplay(timeline, switch, session.finite)
+        checkpoints = CheckpointReplay(timeline, switch, session.modules.bodies)
+        patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints)
+        switch.__enter__()
+        os.register_at_fork(after_in_child=switch.leave)
+        return session
+
+    def stop_at(self, error: BaseException, line: Location) -> Stop:
+        with self.switch.off():
+            self.modules.watch = None
+            return self.blame.for_error(error, line)
+
+    def holds_memory(self) -> bool:
+        return bool(self.modules.lender.ready or self.modules.gradients.kept)
+
+    def finish(self) -> None:
+        """The script has reached its end."""
+        with self.switch.off():
+            self.timeline.end_step()
+        if self.modules.last_error and self.process.account.stop is None:
+            error, line = self.modules.last_error
+            reason = f"the script catches an error of its model at {line}, and calls no model after that ({error})"
+            self.process.account.stop = Stop(Cause.UNDECIDED, reason)
+
+    def _look_at_losses(self, step: ScriptStep) -> None:
+        while self.loop.broadcasting:
+            if finding := call_checks.explain_broadcast(self.loop.broadcasting.pop(), self.checks):
+                self.checks.report(finding)
+
+    def _halt_at_value(self, message: str, line: Location | None) -> NoReturn:
+        with self.switch.off():
+            self.process.halt(self.blame.for_value(message, line or Location(sys.argv[0], 1), self.finite.origin))

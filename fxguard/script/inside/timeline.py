@@ -1,0 +1,241 @@
+"""Cut a script's run into steps, and decide which of them are computed whole.
+
+A step begins when a loader gives a batch. Where none does, it begins when a line calls its model a second time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from ...core.location import Location
+from ...report.words import counted
+from ..account import Lane, Skipped
+from . import stack
+from .process import ScriptProcess
+
+_NO_LOADER = "no loader"
+_ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+
+
+@dataclass(eq=False)
+class Pass:
+    """One run through a loader."""
+
+    lane: Lane
+    number: int  # from 1
+    length: int | None  # in batches, if the loader knows it
+    usual_rows: int | None
+    first_step: int | None = None
+    latest: Batch | None = None
+    runs_ahead: bool = False  # its user fetches each batch a step early, as accelerate does
+    has_ended: bool = False
+
+
+@dataclass(slots=True)
+class Batch:
+    of: Pass
+    position: int  # from 0
+    rows: int | None
+    is_real: bool
+
+
+@dataclass(slots=True)
+class ScriptStep:
+    number: int
+    is_computed: bool  # whole, from here to its end
+    batch: Batch | None = None
+    novelty: str = ""  # a sentence without its full stop
+    sites: set[Any] = field(default_factory=set)  # of its outermost model calls
+    models: list[Any] = field(default_factory=list)  # those that it has computed
+    work: float = 0.0  # computed or not
+    has_replayed: bool = False
+    trains: bool = False
+    has_updated: bool = False
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether its gradients are made up, so that nothing need be done with them."""
+        return self.has_replayed and not self.is_computed
+
+
+class Timeline:
+    def __init__(self, process: ScriptProcess) -> None:
+        self.process, self.account, self.orders = process, process.account, process.orders
+        self.work_done = self.work_skipped = 0.0
+        self.training_steps = 0
+        self.passes_begun = 0
+        self.step = ScriptStep(0, is_computed=True)
+        self.at_end_of_computed_step: list[Callable[[ScriptStep], None]] = []
+        self.saved_at: set[Location] = set()
+        self._dearest_step: dict[int, float] = {}  # by the id of a lane
+        self._bare_lane: Lane | None = None
+        self._counted = 0, 0  # the steps that are over, computed and replayed
+        self._sites_made_up: set[Any] = set()
+        process.refresh = self._refresh
+
+    @property
+    def is_free(self) -> bool:
+        """Whether so little has been done that nothing is skipped yet."""
+        return self.work_done < self.orders.effort.free_work
+
+    def begin_pass(self, lane: Lane, length: int | None, usual_rows: int | None) -> Pass:
+        lane.passes += 1
+        self.passes_begun += 1
+        return Pass(lane, lane.passes, length, usual_rows)
+
+    @property
+    def step_of_next_batch(self) -> int:
+        return self.step.number + bool(self.step.sites)
+
+    def give(self, batch: Batch) -> None:
+        """Take note of the batch that a loader is about to return, or has failed on."""
+        if self.step.sites:
+            self._next_step()
+        current, earlier = batch.of, batch.of.latest
+        if batch.position == 1 and batch is not earlier and self.step.batch is earlier:  # no model has seen the first
+            current.runs_ahead = True
+        self.step.batch = earlier if current.runs_ahead else batch
+        current.latest = batch
+
+    def end_pass(self, ended: Pass) -> None:
+        if ended.runs_ahead and ended.latest:  # its last batch is still to be used
+            self.give(ended.latest)
+            ended.runs_ahead = False
+        else:
+            ended.has_ended = True
+
+    def call_model(self, site: Any) -> ScriptStep:
+        """Take note of an outermost call of a model, and return the step that it belongs to."""
+        step, batch = self.step, self.step.batch
+        if batch and batch.of.has_ended:
+            step = self._next_step() if step.sites else step
+            step.batch = None
+        elif site in step.sites and (batch is None or step.has_updated):
+            step = self._next_step()
+            step.batch = batch if batch and batch.position + 1 != batch.of.length else None
+        if not step.sites:
+            self._enter(step)
+        step.sites.add(site)
+        return step
+
+    def compute_rest_of_step(self, novelty: str) -> None:
+        self.step.is_computed = True
+        self.step.novelty = self.step.novelty or novelty
+
+    def spend(self, work: float) -> None:
+        self.work_done += work
+        self.step.work += work
+
+    def skip(self, work: float) -> None:
+        self.work_skipped += work
+        self.step.work += work
+
+    def make_up_at(self, site: Any, frame: FrameType) -> None:
+        """Take note of the user's lines that get a replayed result. The stack is read once for each site and pass."""
+        if site not in self._sites_made_up:
+            self._sites_made_up.add(site)
+            self.account.made_up_at.update(stack.users_lines(frame))
+
+    def _enter(self, step: ScriptStep) -> None:
+        self.account.has_called_a_model = True
+        self.process.withheld = self.process.program = ""
+        current = step.batch.of if step.batch else None
+        is_first = current is not None and current.first_step is None
+        if current and is_first:
+            current.first_step = step.number
+            self._sites_made_up.clear()
+        lane = self._lane_of(step)
+        lane.steps += 1
+        lane.spans.add(step.number, is_a_new_span=is_first)
+
+    def _lane_of(self, step: ScriptStep) -> Lane:
+        if step.batch:
+            return step.batch.of.lane
+        if self._bare_lane is None:
+            self._bare_lane = Lane(_NO_LOADER)
+            self.account.lanes.append(self._bare_lane)
+        return self._bare_lane
+
+    def _next_step(self) -> ScriptStep:
+        self.end_step()
+        number = self.step.number + 1
+        self.step = ScriptStep(number, is_computed=self.is_free or self.orders.computes(number))
+        return self.step
+
+    def end_step(self) -> None:
+        step, (computed, replayed) = self.step, self._counted
+        if not step.sites or step.number < computed + replayed:
+            return
+        if step.is_computed:
+            for listener in self.at_end_of_computed_step:
+                listener(step)
+        lane = self._lane_of(step)
+        if step.trains:
+            lane.trains = True
+            self.training_steps += 1
+        if step.has_replayed:
+            self._counted = computed, replayed + 1
+        else:
+            self._counted = computed + 1, replayed
+            self.account.computed.add(step.number)
+            self._dearest_step[id(lane)] = max(step.work, self._dearest_step.get(id(lane), 0.0))
+
+    def skipped(self) -> Skipped:
+        step = self.step
+        first = step.batch.of.first_step if step.batch else 0
+        lane = self._lane_of(step) if step.sites or step.batch else None
+        return Skipped(
+            work=self.work_skipped,
+            is_in_this_step=step.has_replayed or bool(step.batch and not step.batch.is_real),
+            work_of_a_step=max(step.work, self._dearest_step.get(id(lane), 0.0)),
+            start_of_pass=step.number if first is None else first,
+            trains=bool(lane and lane.trains),
+            made_up_at=frozenset(self.account.made_up_at),
+            saved_at=frozenset(self.saved_at),
+        )
+
+    def when(self, says_what_is_new: bool = True) -> str:
+        """Say when the real run gets to where the script is now."""
+        step, batch = self.step, self.step.batch
+        is_over = bool(batch and batch.of.has_ended)
+        trained = self.training_steps + (is_over and step.trains and step.number >= sum(self._counted))
+        if not step.sites and not step.number and not batch:
+            return "before its first step"
+        parts = [f"after {counted(trained, 'training step')}" if trained else "before any training step has ended"]
+        if batch:
+            which = f"the {_ordinal(batch.of.number)} pass over {batch.of.lane.name}"
+            parts.append(f"at the end of {which}" if is_over else f"at batch {batch.position + 1:,} of {which}")
+        elif step.number != trained:
+            parts.append(f"in step {step.number + 1:,}")
+        news = (_short_batch(batch) or ("" if is_over else step.novelty)) if says_what_is_new else ""
+        return ". ".join(filter(None, (", ".join(parts), news)))
+
+    def _refresh(self) -> None:
+        account, step = self.account, self.step
+        computed, replayed = self._counted
+        is_under_way = bool(step.sites) and step.number >= computed + replayed
+        account.steps_computed = computed + (is_under_way and not step.has_replayed)
+        account.steps_replayed = replayed + (is_under_way and step.has_replayed)
+        account.moment = self.when(says_what_is_new=False)
+        if batch := step.batch:
+            total = f" of {batch.of.length:,}" if batch.of.length else ""
+            account.progress = (
+                f"pass {batch.of.number:,} over {batch.of.lane.name}, batch {batch.position + 1:,}{total}"
+            )
+
+
+def _short_batch(batch: Batch | None) -> str:
+    if batch is None or batch.rows is None or batch.of.usual_rows in (None, batch.rows):
+        return ""
+    others = f"the others {batch.of.usual_rows:,}" if batch.position else f"the batch size is {batch.of.usual_rows:,}"
+    return f"Its {'last' if batch.position else 'only'} batch has {counted(batch.rows, 'row')}, and {others}"
+
+
+def _ordinal(number: int) -> str:
+    if number <= len(_ORDINALS):
+        return _ORDINALS[number - 1]
+    suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number:,}{suffix}"

@@ -1,0 +1,110 @@
+"""Hand each torch call of the script to whatever needs it: a backward, a watch, or the replay of heavy arithmetic."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from ...core import private, tree
+from ..replay import work
+from ..replay.arithmetic import ArithmeticReplay
+from ..replay.modules import ModuleReplay
+from ..replay.watching import note_table
+from . import stack
+from .finite import FiniteWatch
+from .loop_calls import LoopCalls
+from .switch import Switch
+from .timeline import Timeline
+
+_SQUEEZES = frozenset({torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_})
+
+
+class TorchCalls:
+    def __init__(
+        self, timeline: Timeline, switch: Switch, modules: ModuleReplay, loop: LoopCalls, finite: FiniteWatch
+    ) -> None:
+        self.timeline, self.switch, self.modules, self.loop, self.finite = timeline, switch, modules, loop, finite
+        self.arithmetic = ArithmeticReplay(timeline, modules)
+        self._special: dict[Any, Any] = {
+            torch.Tensor.backward: self._backward,
+            torch.autograd.backward: self._backward,
+            torch.autograd.grad: self._gradients_of,
+        }
+        if timeline.orders.kept_axes:
+            self._special.update(dict.fromkeys(_SQUEEZES, self._squeeze))
+
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function in self._special:
+            return self._special[function](function, args, kwargs)
+        step = self.timeline.step
+        if self.modules.watch is None and not step.is_computed:
+            return self.arithmetic.call(function, args, kwargs)
+        if not step.sites and step.batch is None:  # the script is still setting up
+            return function(*args, **kwargs)
+        return self._watched(function, args, kwargs)
+
+    def _watched(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watch = self.modules.watch
+        if private.is_transformed():
+            if watch is not None:
+                watch.trace()
+            return function(*args, **kwargs)
+        frame = stack.direct_caller(sys._getframe()) if watch is None else None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            if frame is not None:
+                self.loop.failed = error, self.loop.call(function, args, kwargs, frame)
+            raise
+        if watch is not None:
+            watch.torch_call(function, args, kwargs, result)
+        outputs = tree.tensors(result)
+        if not outputs or any(tensor.is_nested for tensor in outputs):
+            return result
+        name, inputs = private.function_named(function), tree.tensors((args, kwargs))
+        if watch is None:
+            self.timeline.spend(work.of_call(name, inputs, outputs))
+            note_table(self.modules.extremes, name, inputs)
+        if frame is not None and not any(tensor.is_nested for tensor in inputs):
+            self.loop.note(function, args, kwargs, inputs, result, frame)
+        if self.timeline.step.number in self.timeline.orders.traced and (users := stack.users_frames(sys._getframe())):
+            self.finite.trace(lambda: self.loop.call(function, args, kwargs, users[0]), name, inputs, result)
+        return result
+
+    def _squeeze(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = stack.direct_caller(sys._getframe())
+        kept = self.loop.with_axes_kept(function, args, kwargs, frame) if frame else None
+        return self._watched(function, args, kwargs) if kept is None else kept
+
+    def _backward(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        timeline, gradients = self.timeline, self.modules.gradients
+        with self.switch.off():
+            if not self.modules.bodies.weight_shapes:  # the script's model is bare tensors, and has no module
+                timeline.call_model(stack.users_line(sys._getframe()))
+            if self.modules.watch is not None:
+                self.modules.watch.trace()
+            step = timeline.step
+            step.trains = True
+            if self.finite.look_at_loss(args[0]) or step.is_computed:
+                self.finite.line = stack.users_line(sys._getframe())
+            gradients.are_wanted = True
+            try:
+                function(*args, **kwargs)
+            finally:
+                gradients.are_wanted = False
+            for body in step.models:
+                gradients.remember(body.weights)
+            self.finite.after_backward()
+
+    def _gradients_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In place of `torch.autograd.grad`, for which a replayed call does not lead back to its weights."""
+        if self.modules.watch is not None:
+            self.modules.watch.trace()
+        with self.switch.off():
+            if not self.timeline.step.has_replayed:
+                return function(*args, **kwargs)
+            found = function(*args, **{**kwargs, "allow_unused": True, "materialize_grads": False})
+            pairs = zip(tree.tensors(args[1]), found, strict=False)
+            return tuple(self.modules.gradients.of(each).detach() if made is None else made for each, made in pairs)

@@ -1,0 +1,1 @@
+"""Decide what a script's process computes, and stand in for the rest."""

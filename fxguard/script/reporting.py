@@ -1,0 +1,169 @@
+"""Turn the attempts at a script into its report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..confine import landlock
+from ..contract import syntax
+from ..core.location import Location
+from ..report.dry_run import DryRunReport, Feed, Unreached
+from ..report.model import Finding
+from ..report.words import counted, listed
+from ..source import acceptances
+from .account import Account, Lane
+from .attempt import Attempt
+from .figures import Figures
+from .inside import plain_findings
+from .orders import Orders
+
+_DENIED = re.compile(r"permission denied|read-only file system|operation not permitted", re.IGNORECASE)
+_LINES_OF_LOG, _LONGEST_LINE = 8, 400
+_MOST_NAMED = 8
+_TRACEBACK = "Traceback (most recent call last):"
+
+
+def was_denied_a_write(log: str) -> bool:
+    return bool(_DENIED.search(log))
+
+
+def build(
+    command: str, attempts: Sequence[Attempt], failures: list[Finding], undecided: str, finished: bool, orders: Orders
+) -> DryRunReport:
+    """`failures` are the confirmed ones, in the order in which the real run would meet them."""
+    shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
+    accounts = shown.working
+    failures = [_accepted(finding, orders) for finding in failures]
+    if (
+        any(account.has_own_repairs for account in accounts) and finished
+    ):  # a guard in the script makes the same repairs
+        failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
+    if failures and not finished and not undecided and failures[-1].accepted:
+        undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
+    places = {(finding.code, finding.location) for finding in failures}
+    silent = [each for account in accounts for each in account.findings if (each.code, each.location) not in places]
+    findings = sorted(
+        [*silent, *failures], key=lambda each: (each.is_excused, each.severity != "error", each.step or 0)
+    )
+    pages = {
+        code: page for each in attempts for account in each.accounts for code, page in account.explanations.items()
+    }
+    knows_functions = not any(account.lost_sight_of_functions for account in shown.accounts)
+    report = DryRunReport(
+        command=command,
+        finished=finished,
+        undecided=undecided,
+        findings=tuple(findings),
+        steps_computed=sum(account.steps_computed for account in accounts),
+        steps_replayed=sum(account.steps_replayed for account in accounts),
+        computed=tuple(span for start, each in _with_starts(accounts) for span in _moved(each.computed.items, start)),
+        feeds=tuple(_feed(lane, start) for start, account in _with_starts(accounts) for lane in account.lanes),
+        never_ran=tuple(Unreached(name, place) for place, name in shown.never_ran) if knows_functions else (),
+        devices=tuple(sorted({device for account in accounts for device in account.devices})),
+        guard=_guard(orders),
+        notes=tuple(dict.fromkeys(_notes(shown, finished))),
+        log=attempts[-1].log,
+        log_end=_end_of(_log_of_the_end(attempts, bool(failures) and not undecided)),
+        explanations=tuple((code, pages[code]) for code in dict.fromkeys(f.code for f in findings) if code in pages),
+    )
+    return replace(report, scope=_scope(report, knows_functions), log_end="" if report.ok else report.log_end)
+
+
+def _accepted(finding: Finding, orders: Orders) -> Finding:
+    """The engine has matched its own findings with the acceptances. A plain failure is matched here."""
+    if finding.code != plain_findings.CODE:
+        return finding
+    file = finding.location.file
+    comments = acceptances.comments(file, syntax.text_of(file)) if syntax.read(file) else ()
+    candidates = [*(each for each in comments if each.comment == finding.location), *orders.options.get("accept", ())]
+    for acceptance in candidates:
+        if acceptance.covers((finding.code, finding.rule), finding.module):
+            return replace(finding, accepted=acceptance.account, accepted_in_source=bool(acceptance.comment))
+    return finding
+
+
+def _with_starts(accounts: list[Account]) -> list[tuple[int, Account]]:
+    """The steps of several processes, as of a shell script's, are numbered one after the other."""
+    return [(sum(earlier.steps for earlier in accounts[:index]), account) for index, account in enumerate(accounts)]
+
+
+def _moved(spans: list[tuple[int, int]], start: int) -> list[tuple[int, int]]:
+    return [(first + start, end + start) for first, end in spans]
+
+
+def _feed(lane: Lane, start: int) -> Feed:
+    spans = tuple(_moved(lane.spans.items, start))
+    return Feed(
+        lane.name, lane.passes, lane.steps, lane.trains, spans, lane.samples, lane.samples_read, lane.batches_not_run
+    )
+
+
+def _guard(orders: Orders) -> str:
+    if not orders.is_guarded:
+        return "Python alone"
+    version = landlock.version()
+    lacking = ["truncation"] * (version < landlock.WITH_TRUNCATION)
+    lacking += ["connections"] * (version < landlock.WITH_TCP and orders.ports is not None)
+    return f"Landlock, and Python alone for {' and '.join(lacking)}" if lacking else "Landlock"
+
+
+def _notes(shown: Attempt, finished: bool) -> list[str]:
+    notes = [note for account in shown.accounts for note in account.notes]
+    if was_denied_a_write(shown.log):
+        notes.append("The script's output tells of something that was denied. A dry run lets no other program write.")
+    sources = {line for account in shown.working for line in account.made_up_at}
+    if finished and sources and (line := Figures(sources).early_end() or _early_stopping(sources)):
+        notes.append(
+            f"A figure can end the training at {line}. The figures were made up, so the real run may go further."
+        )
+    return notes
+
+
+def _early_stopping(sources: set[Location]) -> Location | None:
+    """Return the line that gives a library's trainer its callback for early stopping."""
+    for file in sorted({source.file for source in sources}):
+        for number, line in enumerate(syntax.text_of(file).splitlines(), 1):
+            if re.search(r"^[^#]*\bEarlyStopping\w*\(", line):
+                return Location(file, number)
+    return None
+
+
+def _scope(report: DryRunReport, knows_functions: bool) -> str:
+    sentences = []
+    if report.steps_computed or report.steps_replayed:
+        devices = f" on {' and '.join(report.devices)}" if report.devices else ""
+        computed = counted(report.steps_computed, "step")
+        sentences.append(f"Computed {computed}{devices}, and replayed {report.steps_replayed:,}.")
+    if read := [_share_read(feed) for feed in report.feeds if feed.passes]:
+        sentences.append(f"Read {listed(read, _MOST_NAMED)}.")
+    if not_run := sum(feed.batches_not_run for feed in report.feeds):
+        sentences.append(f"{not_run:,} of the batches that were read had shapes of their own, and were not run.")
+    if report.never_ran:
+        names = [f"{function.name} ({function.location})" for function in report.never_ran]
+        sentences.append(f"Never ran: {listed(names, _MOST_NAMED)}.")
+    if not knows_functions:
+        sentences.append("The script traces itself, so it is not known which of its functions ran.")
+    return " ".join([*sentences, f"Guarded by {report.guard}."])
+
+
+def _share_read(feed: Feed) -> str:
+    if feed.samples is None:
+        return f"the first {counted(feed.samples_read, 'sample')} of {feed.name}"
+    if feed.samples_read >= feed.samples:
+        return f"all {counted(feed.samples, 'sample')} of {feed.name}"
+    return f"{feed.samples_read:,} of the {feed.samples:,} samples of {feed.name}"
+
+
+def _log_of_the_end(attempts: Sequence[Attempt], has_a_finding: bool) -> str:
+    """Return the log of the last attempt that failed. Its traceback is left out where a finding takes its place."""
+    log = next((each.log for each in reversed(attempts) if each.status != 0), attempts[-1].log)
+    return (log.rpartition(_TRACEBACK)[0] if _TRACEBACK in log else log) if has_a_finding else log
+
+
+def _end_of(log: str) -> str:
+    """A progress bar has written over itself, and only its last state is kept."""
+    plain = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", log[-100_000:])
+    lines = [line.rstrip()[:_LONGEST_LINE] for line in plain.splitlines() if line.strip()]
+    return "\n".join(lines[-_LINES_OF_LOG:])
