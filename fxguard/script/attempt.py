@@ -30,6 +30,10 @@ _STARTUP = Path(__file__).parent / "startup"
 _POLLING = 0.25  # seconds
 _TO_SHUT_DOWN = 3  # seconds, for a process that has failed
 _LONGEST_LOG = 16 * MIB  # past this, the log starts again
+_UNLESS_SET = {
+    "PYTHONHASHSEED": "0",  # so that each attempt goes the same way
+    "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin between the small calls of a replayed step stall a busy machine
+}
 _SETTINGS = {
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONUNBUFFERED": "1",  # the log must be whole when the process is ended
@@ -101,7 +105,7 @@ def _environment(folder: Path) -> dict[str, str]:
     """The caches of compilers move to scratch space. Those of downloads are read where they are."""
     compilers = {name: str(folder / name.lower()) for name in scratch.caches() if name not in scratch.DOWNLOADS}
     path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    unless_set = {"PYTHONHASHSEED": "0", "TMPDIR": str(folder / "temporary")}
+    unless_set = {**_UNLESS_SET, "TMPDIR": str(folder / "temporary")}
     return {**unless_set, **os.environ, **_SETTINGS, **compilers, "PYTHONPATH": path, VARIABLE: str(folder / "orders")}
 
 

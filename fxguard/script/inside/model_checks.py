@@ -20,6 +20,7 @@ from torch import nn
 from ...core import private, tree
 from ...core.location import Location
 from ...errors import UsageError, describe
+from ...sizes import SizeSet
 from . import stack
 from .timeline import Timeline
 
@@ -97,7 +98,8 @@ class ModelChecks:
         self._sizes[_key(call)] += 1
         report = self._report(call)
         for finding in report.findings if report else ():
-            self._take(self._placed(finding, call), call)
+            if call.rows in finding.sizes:
+                self._take(self._placed(finding, call), call)
 
     def _take(self, finding: Finding, call: ModelCall) -> None:
         if finding.symptom in (RAISES, NOT_FINITE, OTHER_RANK):
@@ -122,11 +124,15 @@ class ModelChecks:
         return self.suspects
 
     def _placed(self, finding: Finding, call: ModelCall) -> Finding:
-        module = finding.module or type(call.module).__name__
-        module_type = finding.module_type if finding.module else ""
-        when = self.timeline.when()
         return replace(
-            finding, module=module, module_type=module_type, node=None, changes=(), when=when, step=call.step
+            finding,
+            module=finding.module or type(call.module).__name__,
+            module_type=finding.module_type if finding.module else "",
+            sizes=SizeSet([call.rows]),
+            node=None,
+            changes=(),
+            when=self.timeline.when(),
+            step=call.step,
         )
 
     def _report(self, call: ModelCall) -> Report | None:
@@ -134,7 +140,7 @@ class ModelChecks:
         from ...engine.loop import Loop
 
         for example in self._examples_for(call):
-            with self.engine(call.line, call.rows, call.module.training, example[1]) as engine:
+            with self.engine(call.line, _sizes_for(call), call.module.training, example[1]) as engine:
                 report = engine.check(Loop(call.module, example[0]))
                 self.account.explanations.update(report.explanations)
                 self._examples[_key(call)] = example
@@ -149,7 +155,7 @@ class ModelChecks:
             return
         self._checked.add((_key(call), call.rows, "repaired"))
         for example in self._examples_for(call):
-            with self.engine(call.line, call.rows, call.module.training, example[1]) as engine:
+            with self.engine(call.line, _sizes_for(call), call.module.training, example[1]) as engine:
                 _, _, plan = engine.transform(Loop(call.module, example[0]), inplace=True)
                 if plan:
                     with torch.inference_mode(False):
@@ -165,14 +171,14 @@ class ModelChecks:
         self._examples.setdefault(_key(call), _few_rows(call))
 
     @contextlib.contextmanager
-    def engine(self, line: Location | None, sizes: Any, training: bool, keywords: Any = None) -> Iterator[Engine]:
+    def engine(self, line: Location | None, sizes: list[int], training: bool, keywords: Any = None) -> Iterator[Engine]:
         """Yield an engine for one check. If that cannot be made, the block is left, and the script goes on."""
         from ...engine.engine import Engine
         from ...record import locate
 
         seconds = max(self.orders.deadline - time.time(), 0) * _SHARE_OF_TIME
         options: Any = {**self.orders.options, "mode": "train" if training else "eval", "time_limit": seconds}
-        options.update(batch=[sizes] if isinstance(sizes, int) else sizes, example_kwargs=keywords or None)
+        options.update(batch=sizes, example_kwargs=keywords or None)
         # The script itself runs each size, so the engine runs only those that are cheap.
         policy = replace(Engine.policy, few_sizes_cost=5000, largest_size_cost=2000, optional_size=65)
         with self.timeline.process.functions.resting(), locate.blaming(line):
@@ -188,9 +194,18 @@ def _key(call: ModelCall) -> Any:
     return id(call.module), call.module.training
 
 
+def _sizes_for(call: ModelCall) -> list[int]:
+    """With the example's size among them, a proof from its cheap run can speak for the call's."""
+    return sorted({call.rows, _rows_of_example(call)})
+
+
+def _rows_of_example(call: ModelCall) -> int:
+    return min(max(call.rows, 2), _EXAMPLE_ROWS) if call.knows_its_axis or call.rows == 1 else call.rows
+
+
 def _few_rows(call: ModelCall) -> tree.Inputs:
     """Return a copy of the call's inputs, with a few rows if their batch axis is known. One row is doubled."""
-    count = min(max(call.rows, 2), _EXAMPLE_ROWS) if call.knows_its_axis or call.rows == 1 else call.rows
+    count = _rows_of_example(call)
 
     def resized(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim() or len(tensor) != call.rows:
