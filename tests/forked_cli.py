@@ -13,10 +13,21 @@ from pathlib import Path
 IS_POSSIBLE = sys.platform == "linux"
 
 
+PRELOADED = [
+    "torch._dynamo", "torch.export._trace", "fxguard.cli.editing", "fxguard.cli.main", "fxguard.script.dry_run",
+    "fxguard.script.inside.session", "pytest",
+]  # fmt: skip
+
+
+def server():
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(PRELOADED)
+    return forks
+
+
 def run(words, folder):
     """Return the exit status, standard output and standard error."""
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["torch._dynamo", "fxguard.cli.editing", "fxguard.cli.main"])
+    forks = server()
     with tempfile.TemporaryDirectory() as streams:
         paths = [Path(streams, name) for name in ("out", "err")]
         process = forks.Process(target=command, args=(words, os.path.abspath(folder), dict(os.environ), paths))

@@ -1,0 +1,1 @@
+"""Generate small training scripts, and hold the dry run of each against its real run."""
