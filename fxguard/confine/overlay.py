@@ -73,7 +73,7 @@ class Overlay:
         """Where the file really is. If there is none, nothing is at that place."""
         if not self._mirror:
             return self._locate_below(path)
-        own, origin = self._own(path), self._origin(path)
+        own, origin = self.own_place(path), self._origin(path)
         if origin is None:
             return own
         below = self._locate_below(origin)
@@ -109,8 +109,8 @@ class Overlay:
             found += self.below.names(origin) if self.below else os.listdir(origin)
         if not self._mirror:
             return found
-        if os.path.isdir(self._own(path)):
-            found += os.listdir(self._own(path))
+        if os.path.isdir(self.own_place(path)):
+            found += os.listdir(self.own_place(path))
         noted = [os.path.basename(other) for other in self._origins if os.path.dirname(other) == path]
         gone = {name for name in noted if not self.exists(os.path.join(path, name))}
         return [name for name in dict.fromkeys(found + noted) if name not in gone]
@@ -171,7 +171,7 @@ class Overlay:
         if self.scratch.is_writable(new):  # nothing lies below there
             self.for_writing(old, keeps_content=True, reads_content=True)
         if os.path.lexists(self._prepared(old)):
-            shutil.move(self._own(old), own)
+            shutil.move(self.own_place(old), own)
         inner = {other: origin for other, origin in self._origins.items() if is_within(other, [old])}
         inner[old] = self._origin(old)
         for other, origin in sorted(inner.items()):  # each folder before what it holds
@@ -190,7 +190,7 @@ class Overlay:
         """This view's own place for a path, in a folder that is there."""
         self._require_folder(os.path.dirname(path))
         self._mirror = self._mirror or self.scratch.folder("files")
-        own = self._own(path)
+        own = self.own_place(path)
         os.makedirs(os.path.dirname(own), exist_ok=True)
         self._made.add(path)
         return own
@@ -199,7 +199,8 @@ class Overlay:
         if not os.path.isdir(self.locate(path)):
             raise _error(errno.ENOTDIR if self.exists(path) else errno.ENOENT)
 
-    def _own(self, path: str) -> str:
+    def own_place(self, path: str) -> str:
+        """Where this view keeps its own version of a path, whether or not it has one."""
         return path if self.scratch.is_writable(path) else self._mirrored(path)
 
     def _mirrored(self, path: str) -> str:

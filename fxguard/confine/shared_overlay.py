@@ -70,7 +70,7 @@ class SharedOverlay(Overlay):
             super().rename(old, new)
 
     def _prepared(self, path: str) -> str:
-        is_new = not os.path.lexists(self._own(path))
+        is_new = not os.path.lexists(self.own_place(path))
         own = super()._prepared(path)
         if is_new and own != path:
             self._stamp[:] = os.urandom(_STAMP_BYTES)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.abc
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from ..core import audit_events
 from . import OUTWARD, audit, kernel, scratch, stand_ins
 from .room import Room, make_usual, suspended
 from .shared_overlay import SharedOverlay
-
 
 
 def confine_process(folder: str, kept_caches: Sequence[str], is_guarded: bool) -> Room:
@@ -27,9 +29,28 @@ def confine_process(folder: str, kept_caches: Sequence[str], is_guarded: bool) -
     audit.listen()
     audit_events.listen(("os.kill", "os.killpg"), functools.partial(_judge_signal, room))
     stand_ins.put_in_place_for_good(OUTWARD)
+    sys.meta_path.append(_WrittenModules(room))
     make_usual(room)
     tempfile.gettempdir()  # it tries a write under a lock, which a room inside this one would need too
     return room
+
+
+class _WrittenModules(importlib.abc.MetaPathFinder):
+    """Finds a module that the script has written, as Hugging Face's libraries do. Imports pass no stand-in."""
+
+    def __init__(self, room: Room) -> None:
+        self.files = room.files
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        with suspended():
+            entries = [str(entry) for entry in (sys.path if path is None else path)]
+            folders = [
+                self.files.resolve(entry) for entry in entries if self.files.may_differ(os.path.join(entry, name))
+            ]
+            places = [self.files.own_place(folder) for folder in folders if self.files.changes_folder(folder)]
+            for place in places:
+                sys.path_importer_cache.pop(place, None)  # it may not have been there at the last look
+            return PathFinder.find_spec(name, places) if places else None
 
 
 def _judge_signal(room: Room, event: str, args: tuple[Any, ...]) -> None:

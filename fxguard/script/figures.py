@@ -123,13 +123,28 @@ def _assigned(statement: ast.stmt, function: _Function | None) -> Iterator[str]:
     """Yield the names that a statement gives a value to. A function's own name stands for what it returns."""
     if isinstance(statement, ast.Return) and function:
         yield function.name
-    for node in (node for part in _own_expressions(statement) for node in ast.walk(part)):
+    counters = _counters(statement)
+    for node in (node for part in _own_expressions(statement) for node in ast.walk(part) if node not in counters):
         if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store):
             yield _name(node)
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _COLLECTING:
             yield _name(node.func.value)
         elif isinstance(node, (ast.Yield, ast.YieldFrom)) and function:
             yield function.name
+
+
+def _counters(statement: ast.stmt) -> list[ast.expr]:
+    """Return the `step` of `for step, batch in enumerate(loader)`, which is real even where the batch is not."""
+    if not isinstance(statement, ast.For) or not isinstance(statement.target, ast.Tuple):
+        return []
+    source, targets = statement.iter, statement.target.elts
+    while isinstance(source, ast.Call) and source.args and syntax.callee_name(source) not in ("enumerate", "zip"):
+        source = source.args[0]  # inside a progress bar
+    if not isinstance(source, ast.Call):
+        return []
+    if syntax.callee_name(source) == "enumerate":
+        return targets[:1]
+    return [each for each, given in zip(targets, source.args, strict=False) if syntax.callee_name(given) == "range"]
 
 
 def _name(node: ast.AST) -> str:

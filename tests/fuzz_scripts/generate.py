@@ -110,7 +110,10 @@ def script(seed):
     steps, hooks = epochs * (count // batch + 1), draw.random() < 0.2
     losses = ["F.cross_entropy(scores, labels)" + " + seen[0].square().mean()" * hooks]
     losses += ["F.cross_entropy(scores.view(BATCH, -1), labels)", f"{losses[0]} + scores.std(0).mean()"]
-    losses += [f"{losses[0]} + scores.topk(3, 0).values.mean()", f"{losses[0]} * (scores.sum() * 0 + 30 - steps()).sqrt()"]
+    losses += [
+        f"{losses[0]} + scores.topk(3, 0).values.mean()",
+        f"{losses[0]} * (scores.sum() * 0 + 30 - steps()).sqrt()",
+    ]
     sample = draw.randrange(count // batch * batch)
     scales = draw.random() < 0.2
     fields = {
@@ -134,9 +137,13 @@ def script(seed):
         "feed": draw.choice(list(FEEDS.values())),
         "loss": risky(losses[0], *(losses[1:2] if scales else losses[1:]), chance=0.25),
         "accumulates": draw.choice([1, 1, 2, 3]),
-        "clip": draw.choice(["pass", "scaler.unscale_(optimizer); nn.utils.clip_grad_norm_(model.parameters(), 1).item()"]),
+        "clip": draw.choice(
+            ["pass", "scaler.unscale_(optimizer); nn.utils.clip_grad_norm_(model.parameters(), 1).item()"]
+        ),
         "to_none": draw.random() < 0.7,
-        "ema": draw.choice(["pass", "[a.data.lerp_(b.data, 0.1) for a, b in zip(average.parameters(), model.parameters())]"]),
+        "ema": draw.choice(
+            ["pass", "[a.data.lerp_(b.data, 0.1) for a, b in zip(average.parameters(), model.parameters())]"]
+        ),
         "validates": draw.randint(1, 4),
         "squeeze": risky("squeeze(-1)", "squeeze()", chance=0.4),
         "last": risky("EPOCHS - 1", "EPOCHS"),

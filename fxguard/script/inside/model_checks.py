@@ -19,6 +19,7 @@ from torch import nn
 
 from ...core import private, tree
 from ...core.location import Location
+from ...core.policy import MIB
 from ...errors import UsageError, describe
 from ...sizes import SizeSet
 from . import stack
@@ -33,6 +34,10 @@ if TYPE_CHECKING:
 RAISES, NOT_FINITE, OTHER_RANK = "RAISES", "NON_FINITE", "SHAPE"
 _EXAMPLE_ROWS = 4
 _SHARE_OF_TIME = 0.25  # of what is left, for one check
+#: The script itself is about to run the size, so the engine runs it only if that is cheap.
+_BRIEF: dict[str, Any] = {
+    "few_sizes_cost": 0, "few_sizes_bytes": 64 * MIB, "probe_limits": ((64 * MIB, 4097),), "largest_size_cost": 2000,
+}  # fmt: skip
 _ABOUT_THE_BATCH_AXIS = ("leak", "broadcast", "lost-rows", "cross")
 
 
@@ -52,7 +57,10 @@ class ModelChecks:
         self.suspects: list[Finding] = []
         self.calls: list[ModelCall] = []  # the outermost ones of the last computed step, one for each module
         self._examples: dict[Any, tree.Inputs] = {}  # a few rows that worked, by a module's id and mode
+        # Each of these holds such keys, with a batch size.
         self._checked: set[Any] = set()
+        self._decided: set[Any] = set()
+        self._repaired: set[Any] = set()
         self._sizes: Counter[Any] = Counter()
 
     def before_computing(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool) -> None:
@@ -64,7 +72,7 @@ class ModelChecks:
         if step.number in self.orders.repaired:
             self._repair(call)
         elif is_new and self._is_due(call):
-            self._check(call)
+            self._check(call, is_brief=True)
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
         first = next((each for each in tree.tensors((args, kwargs)) if not each.is_nested and each.dim()), None)
@@ -93,10 +101,12 @@ class ModelChecks:
             return False
         return True
 
-    def _check(self, call: ModelCall) -> None:
+    def _check(self, call: ModelCall, is_brief: bool) -> None:
         self._checked.add((_key(call), call.rows))
         self._sizes[_key(call)] += 1
-        report = self._report(call)
+        report = self._report(call, is_brief)
+        if report and call.rows not in report.undecided:
+            self._decided.add((_key(call), call.rows))
         for finding in report.findings if report else ():
             if call.rows in finding.sizes:
                 self._take(self._placed(finding, call), call)
@@ -119,8 +129,8 @@ class ModelChecks:
     def suspects_of_last_step(self) -> list[Finding]:
         """Return the suspects, after a check of those models of the last computed step that have had none."""
         for call in self.calls:
-            if (_key(call), call.rows) not in self._checked:
-                self._check(call)
+            if (_key(call), call.rows) not in self._decided:
+                self._check(call, is_brief=False)
         return self.suspects
 
     def _placed(self, finding: Finding, call: ModelCall) -> Finding:
@@ -135,12 +145,12 @@ class ModelChecks:
             step=call.step,
         )
 
-    def _report(self, call: ModelCall) -> Report | None:
+    def _report(self, call: ModelCall, is_brief: bool) -> Report | None:
         """Check the model at this call's size. The call's own inputs may be what it fails on, so others are tried too."""
         from ...engine.loop import Loop
 
         for example in self._examples_for(call):
-            with self.engine(call.line, _sizes_for(call), call.module.training, example[1]) as engine:
+            with self.engine(call.line, _sizes_for(call), call.module.training, example[1], is_brief) as engine:
                 report = engine.check(Loop(call.module, example[0]))
                 self.account.explanations.update(report.explanations)
                 self._examples[_key(call)] = example
@@ -151,9 +161,9 @@ class ModelChecks:
         from ...emit.emit import emit_in_place
         from ...engine.loop import Loop
 
-        if (_key(call), call.rows, "repaired") in self._checked:
+        if (_key(call), call.rows) in self._repaired:
             return
-        self._checked.add((_key(call), call.rows, "repaired"))
+        self._repaired.add((_key(call), call.rows))
         for example in self._examples_for(call):
             with self.engine(call.line, _sizes_for(call), call.module.training, example[1]) as engine:
                 _, _, plan = engine.transform(Loop(call.module, example[0]), inplace=True)
@@ -171,7 +181,9 @@ class ModelChecks:
         self._examples.setdefault(_key(call), _few_rows(call))
 
     @contextlib.contextmanager
-    def engine(self, line: Location | None, sizes: list[int], training: bool, keywords: Any = None) -> Iterator[Engine]:
+    def engine(
+        self, line: Location | None, sizes: list[int], training: bool, keywords: Any = None, is_brief: bool = False
+    ) -> Iterator[Engine]:
         """Yield an engine for one check. If that cannot be made, the block is left, and the script goes on."""
         from ...engine.engine import Engine
         from ...record import locate
@@ -179,8 +191,7 @@ class ModelChecks:
         seconds = max(self.orders.deadline - time.time(), 0) * _SHARE_OF_TIME
         options: Any = {**self.orders.options, "mode": "train" if training else "eval", "time_limit": seconds}
         options.update(batch=sizes, example_kwargs=keywords or None)
-        # The script itself runs each size, so the engine runs only those that are cheap.
-        policy = replace(Engine.policy, few_sizes_cost=5000, largest_size_cost=2000, optional_size=65)
+        policy = replace(Engine.policy, **_BRIEF) if is_brief else Engine.policy
         with self.timeline.process.functions.resting(), locate.blaming(line):
             try:
                 yield Engine(options, policy)

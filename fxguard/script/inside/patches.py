@@ -45,6 +45,7 @@ def apply(
     patches: dict[str, Patch] = {
         "torch.nn:Module.__call__": functools.partial(_calling, switch, modules),
         "torch.nn:Module.__setattr__": functools.partial(_assigning, modules),
+        "torch.utils.data:DataLoader.__init__": loaders.making,
         "torch.utils.data:DataLoader.__iter__": loaders.iterating,
         "torch.utils.checkpoint:checkpoint": functools.partial(_checkpointing, timeline, switch, modules),
         # What follows a backward.

@@ -18,6 +18,7 @@ from .loop_calls import LoopCalls
 from .switch import Switch
 from .timeline import Timeline
 
+_WATCHING = 20  # the work that this adds to a call
 _SQUEEZES = frozenset({torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_})
 
 
@@ -51,11 +52,10 @@ class TorchCalls:
             if watch is not None:
                 watch.trace()
             return function(*args, **kwargs)
-        frame = stack.direct_caller(sys._getframe()) if watch is None else None
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            if frame is not None:
+            if watch is None and (frame := stack.direct_caller(sys._getframe())):
                 self.loop.failed = error, self.loop.call(function, args, kwargs, frame)
             raise
         if watch is not None:
@@ -63,12 +63,12 @@ class TorchCalls:
         outputs = tree.tensors(result)
         if not outputs or any(tensor.is_nested for tensor in outputs):
             return result
-        name, inputs = private.function_named(function), tree.tensors((args, kwargs))
-        if watch is None:
-            self.timeline.spend(work.of_call(name, inputs, outputs))
+        name, inputs = private.function_named(function), tree.tensors((*args, *kwargs.values()))
+        if watch is None and not any(tensor.is_nested for tensor in inputs):
+            self.timeline.spend(work.of_call(name, inputs, outputs) + _WATCHING)
             note_table(self.modules.extremes, name, inputs)
-        if frame is not None and not any(tensor.is_nested for tensor in inputs):
-            self.loop.note(function, args, kwargs, inputs, result, frame)
+            if frame := stack.direct_caller(sys._getframe()):
+                self.loop.note(function, args, kwargs, inputs, result, frame)
         if self.timeline.step.number in self.timeline.orders.traced and (users := stack.users_frames(sys._getframe())):
             self.finite.trace(lambda: self.loop.call(function, args, kwargs, users[0]), name, inputs, result)
         return result

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...core import tree
+from ...core.location import Location
 from ..account import Lane
 from ..inside import stack
 from ..inside.switch import Switch
@@ -34,7 +34,18 @@ class LoaderReplay:
         self.original: Callable[[DataLoader[Any]], Iterator[Any]] = DataLoader.__iter__
         #: The last error that a loader raised, with that loader and the indices of its batch.
         self.failure: tuple[BaseException, DataLoader[Any], Sequence[Any]] | None = None
+        self._made_at: weakref.WeakKeyDictionary[DataLoader[Any], Location | None] = weakref.WeakKeyDictionary()
         self._sources: dict[Any, DataSource] = {}
+
+    def making(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Return a stand-in for `DataLoader.__init__`, which notes the user's line that the loader comes from."""
+
+        @functools.wraps(original)
+        def make(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
+            original(loader, *args, **kwargs)
+            self._made_at[loader] = stack.users_line(sys._getframe())
+
+        return make
 
     def iterating(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Return a stand-in for `DataLoader.__iter__`."""
@@ -55,7 +66,9 @@ class LoaderReplay:
     def _source_of(self, loader: DataLoader[Any], samples: int | None, caller: FrameType) -> DataSource:
         key = type(loader.dataset), samples, loader.batch_size, type(loader.sampler), tuple(stack.users_lines(caller))
         if key not in self._sources:
-            lane = Lane(self._unused(_name_of(loader, caller)))
+            line = self._made_at.get(loader)
+            origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
+            lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}"))
             self.timeline.account.lanes.append(lane)
             self._sources[key] = DataSource(lane, self.timeline.orders.effort, self.modules.lender)
         return self._sources[key]
@@ -291,7 +304,7 @@ def _length(sized: Any) -> int | None:
         return None
 
 
-def _name_of(loader: DataLoader[Any], caller: FrameType) -> str:
+def _variable_of(loader: DataLoader[Any], caller: FrameType) -> str:
     """Return the script's own name for the loader. The outermost is the most telling, as `val_loader` for `loader`."""
     for frame in reversed(stack.users_frames(caller)):
         variables = dict(frame.f_locals)
@@ -300,5 +313,4 @@ def _name_of(loader: DataLoader[Any], caller: FrameType) -> str:
         for name, value in variables.items():
             if isinstance(value, DataLoader) and vars(value).get("base_dataloader", value) is loader:
                 return name
-    kind = type(loader.dataset).__name__
-    return f"the loader of {kind}" if not torch.is_tensor(loader.dataset) else "the loader of a tensor"
+    return ""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-_CALL = 8.0
+_CALL = 12.0
 _ELEMENTS = 2500  # that are read or written in a unit
 _PRODUCTS = 15_000  # that are multiplied and summed in a unit
 _WITH_BACKWARD = 3
