@@ -18,13 +18,9 @@ import types
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
 import forked_cli
-from fxguard.confine import landlock
 from fxguard.script.orders import Effort
 
-needs_a_guard = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
 HEADER = (
     "import os, sys, torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
     "from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset\n"

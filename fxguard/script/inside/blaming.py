@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from ..account import Cause, Stop
 from ..replay.loaders import LoaderReplay
 from ..replay.signature import Signature, spell_shapes
 from . import call_checks, plain_findings, stack
-from .finite import Origin
+from .finite import Origin, Spoilt
 from .loop_calls import LoopCall, LoopCalls
 from .model_checks import NOT_FINITE, OTHER_RANK, RAISES, ModelChecks
 from .timeline import Timeline
@@ -75,18 +76,14 @@ class Blame:
         pattern = _ABOUT_AN_AXIS if step == self.timeline.step.number else _ABOUT_NO_AXIS
         return bool(pattern.search(plain.error))
 
-    def for_value(self, message: str, line: Location, origin: Origin | None) -> Stop:
-        """`line` is that of the backward. The `origin` is known in a traced step."""
-        timeline = self.timeline
-        when, number = timeline.when(), timeline.step.number
-        plain = plain_findings.at(line, message, "", when, number)
-        if origin:
-            place = origin.call.location
-            plain = plain_findings.at(place, message, _spell(origin), when, number, None if place == line else line)
+    def for_value(self, spoilt: Spoilt, origin: Origin | None) -> Stop:
+        """The `origin` is known if the step was traced."""
+        line, number = spoilt.line or Location(sys.argv[0], 1), spoilt.step
+        place = origin.call.location if origin else line
+        error, surfaces = _spell(origin) if origin else "", None if place == line else line
+        plain = plain_findings.at(place, spoilt.message, error, spoilt.when, number, surfaces)
         needs_training = origin is None or origin.needs_training
-        stop = Stop(
-            Cause.NOT_FINITE, step=number, skipped=timeline.skipped(), plain=plain, needs_training=needs_training
-        )
+        stop = Stop(Cause.NOT_FINITE, step=number, skipped=spoilt.skipped, plain=plain, needs_training=needs_training)
         if origin is None or origin.is_given:
             return stop
         for suspect in self.checks.suspects_of_last_step():

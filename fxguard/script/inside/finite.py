@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,9 +12,12 @@ import torch
 
 from ...core import private, tree
 from ...core.location import Location
+from ..account import Skipped
+from . import stack
 from .loop_calls import LoopCall
 from .timeline import ScriptStep, Timeline
 
+_BAD_LOSS, _BAD_GRADIENT = "The loss is not finite", "A gradient is not finite"
 _BAD_LOSSES_IN_A_ROW = 20  # a scaler skips each such step without a word, so the job would learn nothing
 #: An infinity from these is meant, as in a mask. They only move values, or leave them unset.
 _NOT_MAKING = re.compile(r"full|fill|empty|where|pad|triu|tril|^(new_)?tensor|^get$|^to$")
@@ -36,13 +40,23 @@ class Origin(NamedTuple):
         return bool(_OVERFLOWING.search(self.name)) or any(not tensor.numel() for tensor in self.call.tensors)
 
 
+class Spoilt(NamedTuple):
+    """A backward that has left something which is not finite. The update that uses it may come steps later."""
+
+    message: str
+    line: Location | None
+    step: int
+    when: str
+    skipped: Skipped
+
+
 class FiniteWatch:
-    def __init__(self, timeline: Timeline, halt: Callable[[str, Location | None], NoReturn]) -> None:
-        """`halt` is given what is not finite, and the line of the last backward."""
+    def __init__(self, timeline: Timeline, halt: Callable[[Spoilt], NoReturn]) -> None:
         self.timeline, self.halt = timeline, halt
-        self.has_bad_loss = False  # since the gradients were last cleared
-        self.line: Location | None = None
-        self._in_a_row = 0
+        self.spoilt: Spoilt | None = None  # the first since the gradients were last cleared
+        self._line: Location | None = None  # of the last computed backward
+        self._bad_losses_in_a_row = 0
+        self._first_of_them: Spoilt | None = None
         self._first_nan: Origin | None = None
         self._first_infinity: Origin | None = None
         timeline.at_end_of_computed_step.append(self.look_at_weights)
@@ -55,32 +69,37 @@ class FiniteWatch:
             return infinity
         return nan or infinity
 
-    def look_at_loss(self, loss: Any) -> bool:
-        """Return whether the tensor that a backward starts from is not finite."""
-        is_bad = isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(abs(loss.item()))
-        self.has_bad_loss |= is_bad
-        self._in_a_row = self._in_a_row + 1 if is_bad else 0
-        return is_bad
+    def after_backward(self, loss: Any, weights: list[torch.nn.Parameter]) -> bool:
+        """`weights` are those of the models that were computed. Returns whether all is finite."""
+        is_bad_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(abs(loss.item()))
+        if is_bad_loss or weights:
+            self._line = stack.users_line(sys._getframe())
+        self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss else 0
+        if not is_bad_loss and (not weights or _norms(_gradients_of(weights)).isfinite().all()):
+            return True
+        self.spoilt = self.spoilt or self._now(_BAD_LOSS if is_bad_loss else _BAD_GRADIENT)
+        if self._bad_losses_in_a_row == 1:
+            self._first_of_them = self._now(f"{_BAD_LOSS}, step after step")
+        if self._first_of_them and self._bad_losses_in_a_row >= _BAD_LOSSES_IN_A_ROW:
+            self.halt(self._first_of_them)
+        return False
 
-    def after_backward(self) -> None:
-        if self._in_a_row >= _BAD_LOSSES_IN_A_ROW:
-            self.halt("The loss is not finite, step after step", self.line)
-
-    def forget_loss(self) -> None:
-        self.has_bad_loss = False
+    def _now(self, message: str) -> Spoilt:
+        return Spoilt(message, self._line, self.timeline.step.number, self.timeline.when(), self.timeline.skipped())
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.has_bad_loss and not hasattr(optimizer, "found_inf"):  # with that, a fused optimizer skips by itself
-            self.halt("The loss is not finite", self.line)
+        """A script may have mended its gradients by now. A fused optimizer that a scaler drives skips by itself."""
+        if self.spoilt is None or hasattr(optimizer, "found_inf"):
+            return
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if self.spoilt.message == _BAD_LOSS or _norms(_gradients_of(weights)).isnan().any():
+            self.halt(self.spoilt)
 
     def look_at_weights(self, step: ScriptStep) -> None:
-        if not step.trains:
-            return
-        for body in step.models:
-            weights = [each.detach() for each in _floats(body.weights) if each.requires_grad]
-            norms = [norm.to("cpu", torch.float32) for norm in private.norms(weights)] if weights else []
-            if norms and torch.stack(norms).isnan().any():
-                self.halt("The loss is not finite" if self.has_bad_loss else "The weights become NaN", self.line)
+        """For a script that makes its own updates. An infinite weight may be meant, as a mask."""
+        weights = [weight for body in step.models for weight in body.weights if weight.requires_grad]
+        if step.trains and _norms(weights).isnan().any():
+            self.halt(self.spoilt or self._now("The weights become NaN"))
 
     def trace(self, call: Callable[[], LoopCall], name: str, inputs: list[torch.Tensor], result: Any) -> None:
         """Look at one call of a traced step. `call` is asked for its record only if that is needed."""
@@ -108,6 +127,17 @@ class FiniteWatch:
 def _floats(tensors: list[Any]) -> list[torch.Tensor]:
     dense = [each for each in tensors if each.layout is torch.strided and not each.is_nested and not each.is_meta]
     return [each for each in dense if each.is_floating_point() and not torch.nn.parameter.is_lazy(each)]
+
+
+def _gradients_of(weights: list[torch.nn.Parameter]) -> list[torch.Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
+def _norms(tensors: list[Any]) -> torch.Tensor:
+    floats = [tensor.detach() for tensor in _floats(tensors)]
+    if len({(tensor.device, tensor.dtype) for tensor in floats}) == 1:
+        return torch.stack(private.norms(floats))
+    return torch.tensor([tensor.norm().item() for tensor in floats], device="cpu")
 
 
 def _are_finite(tensors: tuple[torch.Tensor | None, ...]) -> bool:

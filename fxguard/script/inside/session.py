@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import NoReturn
 
 import torch
@@ -17,7 +16,7 @@ from ..replay.modules import ModuleReplay
 from ..replay.updates import UpdateReplay
 from . import call_checks, patches
 from .blaming import Blame
-from .finite import FiniteWatch
+from .finite import FiniteWatch, Spoilt
 from .loop_calls import LoopCalls
 from .model_checks import ModelChecks
 from .process import ScriptProcess
@@ -75,6 +74,6 @@ class Session:
             if finding := call_checks.explain_broadcast(self.loop.broadcasting.pop(), self.checks):
                 self.checks.report(finding)
 
-    def _halt_at_value(self, message: str, line: Location | None) -> NoReturn:
+    def _halt_at_value(self, spoilt: Spoilt) -> NoReturn:
         with self.switch.off():
-            self.process.halt(self.blame.for_value(message, line or Location(sys.argv[0], 1), self.finite.origin))
+            self.process.halt(self.blame.for_value(spoilt, self.finite.origin))

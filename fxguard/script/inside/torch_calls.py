@@ -87,16 +87,14 @@ class TorchCalls:
                 self.modules.watch.trace()
             step = timeline.step
             step.trains = True
-            if self.finite.look_at_loss(args[0]) or step.is_computed:
-                self.finite.line = stack.users_line(sys._getframe())
             gradients.are_wanted = True
             try:
                 function(*args, **kwargs)
             finally:
                 gradients.are_wanted = False
-            for body in step.models:
-                gradients.remember(body.weights)
-            self.finite.after_backward()
+            weights = [weight for body in step.models for weight in body.weights]
+            if self.finite.after_backward(args[0], weights):
+                gradients.remember(weights)
 
     def _gradients_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In place of `torch.autograd.grad`, for which a replayed call does not lead back to its weights."""

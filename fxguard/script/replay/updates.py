@@ -113,7 +113,7 @@ class UpdateReplay:
         def zero_grad(owner: Any, /, set_to_none: bool = True) -> None:
             if not self.switch.applies():
                 return original(owner, set_to_none)
-            self.finite.forget_loss()
+            self.finite.spoilt = None
             with self.switch.off():
                 is_replaying = self.timeline.work_skipped and not self.timeline.step.is_computed
                 return original(owner, set_to_none) if set_to_none or not is_replaying else None
@@ -146,7 +146,7 @@ class UpdateReplay:
                 return original(scaler, optimizer, inverse, found, *args)
             with self.switch.off():
                 if self.timeline.step.is_skipping:
-                    return {found.device: found + self.finite.has_bad_loss}
+                    return {found.device: found + (self.finite.spoilt is not None)}
                 return original(scaler, optimizer, inverse, found, *args)
 
         return unscale

@@ -1,0 +1,99 @@
+"""A script is never blamed for what the dry run has skipped."""
+
+import pytest
+
+from dry_runs import LONG, dry_run, line_of, real_run
+
+pytestmark = pytest.mark.slow
+
+TRAINS = """
+    torch.manual_seed(0)
+    x = torch.randn(256, 2)
+    y = (x[:, 0] > x[:, 1]).long()
+    model = nn.Linear(2, 2)
+    model.weight.data, model.bias.data = torch.tensor([[1.0, -1], [-1, 1]]), torch.zeros(2)  # it starts all wrong
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def evaluate():
+        guesses = model(x).argmax(1)
+        return (guesses == y).float().mean().item()
+
+    best, best_state, good = 0.8, None, []
+    for epoch in range(8):
+        for step in range(30):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        accuracy = evaluate()
+        if accuracy > best:
+            best, best_state, best_epoch = accuracy, model.state_dict(), epoch
+            good.append(epoch)
+            torch.save(best_state, "best.pt")
+    figures = {"accuracy": accuracy}
+"""
+NEED_TRAINING = [
+    "assert accuracy > 0.9",
+    "torch.load('best.pt')",
+    "model.load_state_dict(best_state)",
+    "print(best_epoch)",
+    "print(good[-1])",
+    "print(1 / int(figures['accuracy'] + 0.5))",
+    "if evaluate() < 0.5:\n    sys.exit('it has not learnt')",
+]
+DO_NOT = [
+    "assert len(x) % 7 == 0",
+    "print(figures['acuracy'])",
+    "print(acuracy)",
+    "print(f'{accuracy:d}')",
+    "model(x).view(7)",
+]
+
+
+@pytest.mark.parametrize("ending", NEED_TRAINING)
+def test_a_failure_that_training_may_have_prevented_is_undecided(ending):
+    report = dry_run(TRAINS, ending, effort=LONG)
+    assert not report.findings and "made-up figures" in report.undecided and not report.ok
+    assert real_run() is None
+
+
+@pytest.mark.parametrize("ending", NEED_TRAINING[:2])
+def test_it_is_tried_again_with_nothing_skipped_where_that_is_affordable(ending):
+    report = dry_run(TRAINS, ending)
+    assert report.ok and not report.steps_replayed
+
+
+@pytest.mark.parametrize("ending", DO_NOT)
+def test_a_failure_that_no_figure_can_cause_is_the_scripts(ending):
+    report = dry_run(TRAINS, f"{ending}  # shows", effort=LONG)
+    assert [error.location.line for error in report.errors] == [line_of("shows")] and report.steps_replayed
+
+
+def test_a_figure_that_is_wrong_with_nothing_skipped_is_an_error():
+    report = dry_run(TRAINS, "assert accuracy > 1  # shows")
+    assert [error.location.line for error in report.errors] == [line_of("shows")]
+
+
+def test_a_wrong_name_of_a_checkpoint_that_was_saved_is_an_error():
+    report = dry_run(TRAINS.replace("0.8,", "-1,"), "torch.load('best.pth')  # shows", effort=LONG)
+    assert [error.location.line for error in report.errors] == [line_of("shows")]
+
+
+def test_a_nan_from_a_selection_that_untrained_weights_leave_empty_is_undecided():
+    report = dry_run(TRAINS, """
+        scores = model(x)
+        scores[(scores.argmax(1) == y) & (x[:, 0] - x[:, 1] > 1)].mean().backward()
+        optimizer.step()
+    """, effort=LONG)  # fmt: skip
+    assert not report.findings and "untrained weights" in report.undecided
+
+
+def test_a_loop_that_ends_on_a_made_up_figure_is_noted():
+    stops = "        if epoch > 1 and accuracy < 0.5:\n            break  # ends\n    figures ="
+    (note,) = dry_run(TRAINS.replace("    figures =", stops)).notes
+    assert f"train.py:{line_of('ends')}" in note
+    assert not dry_run(TRAINS).notes
+
+
+def test_running_out_of_memory_beside_what_replay_holds_is_undecided():
+    report = dry_run(TRAINS, "raise torch.OutOfMemoryError('CUDA out of memory')")
+    assert not report.findings and "memory ran out" in report.undecided

@@ -1,0 +1,335 @@
+"""A dry run finds what the real run would meet, however late, and says where, when and why."""
+
+from dataclasses import replace
+
+import pytest
+
+from dry_runs import LONG, dry_run, line_of
+from projects import needs_columns
+
+pytestmark = pytest.mark.slow
+
+NET = """
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def update(loss):
+        optimizer.zero_grad()
+        loss.backward()  # backward
+        optimizer.step()
+"""
+
+
+def only_error(report):
+    (error,) = report.errors
+    assert report.steps_replayed, "nothing was replayed, so this shows nothing about replay"
+    return error
+
+
+@needs_columns
+def test_a_squeeze_in_the_fifth_epochs_validation_is_explained_and_passed():
+    report = dry_run(NET, """
+        train_loader, val_loader = DataLoader(torch.randn(80, 4), 8), DataLoader(torch.randn(33, 4), 8)
+
+        def validate():
+            scores = []
+            for x in val_loader:
+                scores.append(model(x).squeeze())  # cause
+            return torch.cat(scores).mean()  # shows
+
+        for epoch in range(1, 11):
+            for x in train_loader:
+                update(model(x).sum())
+            if epoch % 5 == 0:
+                validate()
+    """)  # fmt: skip
+    error = only_error(report)
+    assert (error.code, error.location.line, error.surfaces.line) == ("FXG201", line_of("cause"), line_of("shows"))
+    assert error.when == (
+        "after 50 training steps, at batch 5 of the first pass over val_loader. "
+        "Its last batch has 1 row, and the others 8"
+    )
+    assert "model(x).squeeze(-1)" in error.suggestion and error.columns
+    assert report.finished and report.steps == 110
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [
+        ("model(x).view(8, 1).sum()", "FXG301"),
+        ("model(x).topk(3, 0).values.sum()", "FXG304"),
+        ("model(x).std()", "FXG302"),
+    ],
+)
+def test_a_rule_explains_a_call_in_the_loops_own_code(loss, code):
+    report = dry_run(NET, f"""
+        for x in DataLoader(torch.randn(81, 4), 8):
+            update({loss})  # cause
+    """)  # fmt: skip
+    error = only_error(report)
+    assert (error.code, error.location.line, list(error.sizes), error.step) == (code, line_of("cause"), [1], 10)
+
+
+def test_each_fault_behind_a_repairable_one_is_reported_too():
+    report = dry_run("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.head = nn.BatchNorm1d(4), nn.Linear(4, 1)
+
+            def forward(self, x):
+                return self.head(self.norm(x))  # norm
+
+        class Scorer(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).squeeze()  # squeeze
+
+        model, scorer = Net(), Scorer(4, 1)
+        for x in DataLoader(torch.randn(41, 4), 8):
+            model(x).sum().backward()
+        torch.cat([scorer(x) for x in DataLoader(torch.randn(41, 4), 8)])
+        torch.save(model.state_dict(), "last.pt")
+        scorer.load_state_dict(torch.load("last.pt"))  # load
+    """)
+    found = [(error.code, error.location.line) for error in report.errors]
+    assert found == [("FXG101", line_of("norm")), ("FXG201", line_of("squeeze")), ("FXG001", line_of("load"))]
+    assert "Missing key" in report.errors[-1].error and not report.finished
+
+
+@pytest.mark.parametrize("ids", ["torch.randint(700, (900, 1))", "torch.arange(900)[:, None]"], ids=["mixed", "sorted"])
+def test_an_id_past_its_table_is_met_at_its_own_step(ids):
+    report = dry_run(f"""
+        ids = {ids}
+        ids[702] = 700
+        model = nn.Sequential(nn.Embedding(700, 2), nn.Flatten(), nn.Linear(2, 1))
+        for ids in DataLoader(ids, 5):
+            model(ids).sum().backward()  # shows
+    """, effort=replace(LONG, extremes_work=1000))  # fmt: skip
+    assert report.steps_computed < 30
+    error = only_error(report)
+    assert (error.location.line, error.step) == (line_of("shows"), 140) and "its largest value so far" in error.when
+
+
+def test_each_column_of_a_table_has_a_range_of_its_own():
+    report = dry_run("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.users, self.days = nn.Embedding(1000, 2), nn.Embedding(7, 2)
+
+            def forward(self, ids):
+                return self.users(ids[:, 0]) + self.days(ids[:, 1])  # shows
+
+        table, model = torch.stack([torch.randint(1000, (600,)), torch.randint(7, (600,))], 1), Net()
+        table[555, 1] = 7
+        for ids in DataLoader(table, 10):
+            model(ids).sum().backward()
+    """, effort=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 55)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_cannot_be_read_is_named(workers):
+    report = dry_run(NET, f"""
+        class Files(Dataset):
+            def __len__(self):
+                return 200
+
+            def __getitem__(self, index):
+                return torch.ones(4) * int("x" if index == 171 else index)  # cause
+
+        for x in DataLoader(Files(), 8, num_workers={workers}):
+            update(model(x).sum())
+    """, effort=LONG)  # fmt: skip
+    error = only_error(report)
+    assert (error.location.line, error.sample, error.message) == (line_of("cause"), 171, "The loader raises")
+    assert error.error.startswith("ValueError: invalid literal") and "batch 22 of the first pass" in error.when
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    ["OneCycleLR(optimizer, 0.1, total_steps=150)", "LambdaLR(optimizer, lambda step: (1 - step / 150) ** 0.9)"],
+)
+def test_a_schedule_that_ends_too_soon(schedule):
+    report = dry_run(NET, f"""
+        schedule = torch.optim.lr_scheduler.{schedule}
+        for step in range(200):
+            update(model(torch.randn(8, 4)).sum())
+            schedule.step()
+    """, effort=LONG)  # fmt: skip
+    assert only_error(report).step in (150, 151)
+
+
+def test_a_layer_that_is_unfrozen_late_is_computed_then():
+    report = dry_run("""
+        model = nn.Sequential(nn.Linear(4, 8), nn.Sigmoid(), nn.ReLU(inplace=True), nn.Linear(8, 1))
+        model[0].requires_grad_(False)
+        for epoch in range(12):
+            model[0].requires_grad_(epoch >= 8)
+            for x in DataLoader(torch.randn(40, 4), 8):
+                model(x).sum().backward()  # shows
+    """, effort=LONG)  # fmt: skip
+    error = only_error(report)
+    assert error.location.line == line_of("shows") and "inplace operation" in error.error
+    assert "ninth pass" in error.when and error.when.endswith("Sequential now trains 4 weights, and not 2")
+
+
+@pytest.mark.parametrize(
+    ("each_step", "is_late"),
+    [
+        ("model.count = step", "self.count >= 70"),
+        ("pass", "step >= 70"),
+        ("settings['step'] = step", "settings['step'] >= 70"),
+        ("pass", "self.tick() >= 70"),
+        ("pass", "given >= 70"),
+        ("pass", "self.ticks.add_(1) > 70"),
+        ("pass", "self.log.append(1) or len(self.log) > 70"),
+    ],
+)
+def test_a_forward_that_is_steered_by_state_runs_its_own_python(each_step, is_late):
+    report = dry_run(f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.count, self.log = nn.Linear(4, 4), 0, []
+                self.register_buffer("ticks", torch.zeros(()))
+
+            def tick(self):
+                self.count += 1
+                return self.count - 1
+
+            def forward(self, x, given):
+                return self.layer(x).view(5 if {is_late} else 4, -1)  # shows
+
+        model, settings = Net(), {{"step": 0}}
+        for step in range(100):
+            {each_step}
+            model(torch.randn(8, 4), {"step" if "given" in is_late else 0}).sum().backward()
+    """, effort=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 70)
+
+
+@pytest.mark.parametrize("accumulates", [1, 4])
+@pytest.mark.parametrize(
+    ("spoil", "loss", "said"),
+    [
+        ("y[130] = 0", "((model(x) - y) / y).abs().mean()", "comes from div"),
+        ("x[130, 1] = float('nan')", "model(x).mean()", "it is in the data"),
+        ("x[130] = 0", "(model(x) * x).square().sum(1).sqrt().mean()", "the backward of sqrt"),
+    ],
+)
+def test_the_first_nan_gives_its_line(spoil, loss, said, accumulates):
+    report = dry_run(NET, f"""
+        x, y = torch.randn(200, 4), torch.rand(200, 1) + 1
+        {spoil}
+        for step, (x, y) in enumerate(DataLoader(TensorDataset(x, y), 8)):
+            loss = {loss}  # cause
+            loss.backward()
+            if step % {accumulates} == {accumulates} - 1:
+                optimizer.step()
+                optimizer.zero_grad()
+    """, effort=LONG)  # fmt: skip
+    error = only_error(report)
+    assert (error.location.line, error.step) == (line_of("cause"), 16) and said in error.error
+
+
+def test_nan_is_found_in_a_script_with_no_optimizer():
+    report = dry_run("""
+        model, x = nn.Linear(4, 1), torch.randn(200, 4)
+        x[130, 1] = float("nan")
+        for rows in x.split(8):
+            model(rows).mean().backward()  # shows
+            model.weight.data -= 0.1 * model.weight.grad
+    """)
+    assert only_error(report).location.line == line_of("shows")
+
+
+def test_a_script_that_skips_its_nan_steps_is_healthy():
+    report = dry_run(NET, """
+        x = torch.randn(200, 4)
+        x[130, 1] = float("nan")
+        for rows in x.split(8):
+            if (loss := model(rows).mean()).isfinite():
+                update(loss)
+    """)  # fmt: skip
+    assert report.ok
+
+
+@pytest.mark.parametrize(("feed", "codes"), [("x", ["FXG308"]), ("x.transpose(0, 1)", [])], ids=["batch", "time"])
+def test_a_leak_counts_only_where_the_loader_has_given_the_batch_axis(feed, codes):
+    report = dry_run(f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = nn.GRU(4, 4)
+
+            def forward(self, x):
+                return self.rnn(x)[0]
+
+        model = Net()
+        for x in DataLoader(torch.randn(64, 5, 4), 8):
+            model({feed}).sum().backward()
+    """)
+    assert [error.code for error in report.errors] == codes and report.finished
+
+
+def test_a_loss_that_broadcasts_in_the_loop_is_an_error():
+    report = dry_run(NET, """
+        for x, y in DataLoader(TensorDataset(torch.randn(64, 4), torch.randn(64)), 8):
+            update(F.mse_loss(model(x), y))  # cause
+    """)  # fmt: skip
+    assert (only_error(report).code, only_error(report).location.line) == ("FXG305", line_of("cause"))
+
+
+def test_a_limit_of_cuda_is_predicted_at_the_jobs_own_size():
+    script = """
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+        for x in DataLoader(TensorDataset(torch.randn(1, 1, 4, 4).expand(2, 70_000, 4, 4)), None):
+            model(x[0])
+    """
+    assert not dry_run(script).findings
+    assert [finding.code for finding in dry_run(options={"target": "cuda"}).errors] == ["FXG403"]
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(1)", "raise"])
+def test_an_error_that_is_caught_only_to_be_printed_is_the_failure(ending):
+    report = dry_run(NET, f"""
+        try:
+            for x in DataLoader(torch.randn(81, 4), 8):
+                update(model(x)[4].sum())  # shows
+        except Exception as error:
+            print(error)
+            {ending}
+    """)  # fmt: skip
+    assert only_error(report).location.line == line_of("shows")
+
+
+def test_a_failure_that_the_script_deals_with_is_none():
+    report = dry_run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        for epoch in range(2):
+            for x in DataLoader(torch.randn(81, 4), 8):
+                try:
+                    model(x).sum().backward()
+                except ValueError:
+                    continue
+        model.eval()(x)
+    """)
+    assert report.ok and not report.findings
+
+
+def test_a_script_that_swallows_its_last_error_is_undecided():
+    report = dry_run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        try:
+            for x in DataLoader(torch.randn(81, 4), 8):
+                model(x).sum().backward()
+        except Exception:
+            print("something went wrong")
+    """)
+    assert not report.errors and "catches an error of its model" in report.undecided
+
+
+def test_a_crash_of_the_interpreter_gives_its_line():
+    report = dry_run("import ctypes\nnn.Linear(2, 2)(torch.ones(3, 2))\nctypes.string_at(0)  # shows\n")
+    assert [error.location.line for error in report.errors] == [line_of("shows")]
