@@ -44,7 +44,7 @@ def dry_run(*parts, words=("train.py",), effort=REPLAYING, **fields):
     """Write the script, if there are parts, and return its report. Raises UsageError as the real one does."""
     if parts:
         write(*parts)
-    return _in_a_fork(_dry_run, list(words), {"effort": effort, "time_limit": 120, **fields})
+    return _in_a_fork(_dry_run, list(words), {"effort": effort, "time_limit": 60, **fields})
 
 
 def real_run(name="train.py"):
@@ -162,6 +162,7 @@ def _as_python_would(words):
     owner = stack.owner_of_path
     stack.owner_of_path = lambda file: stack.Owner.PYTHON if file == __file__ else owner(file)
     atexit._clear()
+    multiprocessing.current_process()._config.pop("tempdir", None)  # the server's, which the guard forbids
     status = 0
     try:
         start.begin()

@@ -8,7 +8,7 @@ import importlib.abc
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -17,10 +17,13 @@ from . import OUTWARD, audit, kernel, scratch, stand_ins
 from .room import Room, make_usual, suspended
 from .shared_overlay import SharedOverlay
 
+#: The folder in scratch space for temporary files. Its name is short, since the path of a socket has to be.
+TEMPORARY = "tmp"
+
 
 def confine_process(folder: str, kept_caches: Sequence[str], is_guarded: bool) -> Room:
     """Put every thread in one room, whose files all the processes with this `folder` share."""
-    temporary = os.path.join(folder, "temporary")
+    temporary = os.path.join(folder, TEMPORARY)
     scratch.kept_by_a_script = [folder, *kept_caches]
     kernel.adopt_process(temporary, is_guarded)
     room = Room(None, is_strict=False)
@@ -28,11 +31,21 @@ def confine_process(folder: str, kept_caches: Sequence[str], is_guarded: bool) -
     room.files = SharedOverlay(room.scratch, folder)
     audit.listen()
     audit_events.listen(("os.kill", "os.killpg"), functools.partial(_judge_signal, room))
-    stand_ins.put_in_place_for_good(OUTWARD)
+    stand_ins.put_in_place_for_good(_REPLACEMENTS)
     sys.meta_path.append(_WrittenModules(room))
     make_usual(room)
     tempfile.gettempdir()  # it tries a write under a lock, which a room inside this one would need too
     return room
+
+
+def _short_address(room: Room, original: Callable[[str], Any], family: str) -> Any:
+    """A loader's workers hand tensors over by a socket. In scratch space its path may be too long, so it gets none."""
+    if family == "AF_UNIX" and sys.platform == "linux":
+        return f"\0fxguard-{os.urandom(8).hex()}"
+    return original(family)
+
+
+_REPLACEMENTS = {**OUTWARD, "multiprocessing.connection:arbitrary_address": _short_address}
 
 
 class _WrittenModules(importlib.abc.MetaPathFinder):

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..confine import scratch
+from ..confine.whole_process import TEMPORARY
 from ..core.code import is_users_file
 from ..core.location import Location
 from ..core.policy import MIB
@@ -82,7 +83,7 @@ def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]
         name = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fxguard-", ignore_cleanup_errors=True))
         folder = Path(name).resolve()
         orders = replace(orders, folder=str(folder), users_temporary_folder=os.environ.get("TMPDIR", ""))
-        for part in (ACCOUNTS, "temporary"):
+        for part in (ACCOUNTS, TEMPORARY):
             (folder / part).mkdir()
         (folder / "orders").write_bytes(pickle.dumps(orders))
         log = cleanup.enter_context((folder / "log").open("a+b"))
@@ -105,7 +106,7 @@ def _environment(folder: Path) -> dict[str, str]:
     """The caches of compilers move to scratch space. Those of downloads are read where they are."""
     compilers = {name: str(folder / name.lower()) for name in scratch.caches() if name not in scratch.DOWNLOADS}
     path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    unless_set = {**_UNLESS_SET, "TMPDIR": str(folder / "temporary")}
+    unless_set = {**_UNLESS_SET, "TMPDIR": str(folder / TEMPORARY)}
     return {**unless_set, **os.environ, **_SETTINGS, **compilers, "PYTHONPATH": path, VARIABLE: str(folder / "orders")}
 
 

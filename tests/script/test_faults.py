@@ -65,7 +65,7 @@ def test_a_rule_explains_a_call_in_the_loops_own_code(loss, code):
     report = dry_run(NET, f"""
         for x in DataLoader(torch.randn(81, 4), 8):
             update({loss})  # cause
-    """)  # fmt: skip
+    """, effort=LONG)  # fmt: skip
     error = only_error(report)
     assert (error.code, error.location.line, list(error.sizes), error.step) == (code, line_of("cause"), [1], 10)
 
@@ -234,13 +234,16 @@ def test_the_first_nan_gives_its_line(spoil, loss, said, accumulates):
 
 
 def test_nan_is_found_in_a_script_with_no_optimizer():
-    report = dry_run("""
+    report = dry_run(
+        """
         model, x = nn.Linear(4, 1), torch.randn(200, 4)
         x[130, 1] = float("nan")
         for rows in x.split(8):
             model(rows).mean().backward()  # shows
             model.weight.data -= 0.1 * model.weight.grad
-    """)
+    """,
+        effort=LONG,
+    )
     assert only_error(report).location.line == line_of("shows")
 
 
@@ -283,12 +286,14 @@ def test_a_loss_that_broadcasts_in_the_loop_is_an_error():
 
 def test_a_limit_of_cuda_is_predicted_at_the_jobs_own_size():
     script = """
-        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
-        for x in DataLoader(TensorDataset(torch.randn(1, 1, 4, 4).expand(2, 70_000, 4, 4)), None):
-            model(x[0])
+        model = nn.Sequential(nn.TransformerEncoderLayer(8, 1, 8, batch_first=True))
+        for x in DataLoader(torch.randn(1, 2, 8).expand(66_000, -1, -1), 66_000):
+            model(x).sum().backward()
     """
     assert not dry_run(script).findings
-    assert [finding.code for finding in dry_run(options={"target": "cuda"}).errors] == ["FXG403"]
+    assert [(error.code, list(error.sizes)) for error in dry_run(options={"target": "cuda"}).errors] == [
+        ("FXG401", [66_000])
+    ]
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(1)", "raise"])
@@ -300,7 +305,7 @@ def test_an_error_that_is_caught_only_to_be_printed_is_the_failure(ending):
         except Exception as error:
             print(error)
             {ending}
-    """)  # fmt: skip
+    """, effort=LONG)  # fmt: skip
     assert only_error(report).location.line == line_of("shows")
 
 

@@ -23,7 +23,8 @@ HEALTHY = {
             assert nn.utils.clip_grad_norm_(model.parameters(), 1) > 0 and model[0].weight.grad.norm() > 0
             optimizer.step()
             swa.update_parameters(model)
-        assert optimizer.state[model[0].weight]["step"] == model[1].num_batches_tracked == swa.n_averaged == 20
+        counts = optimizer.state[model[0].weight]["step"], model[1].num_batches_tracked, swa.n_averaged
+        assert counts == (20, 20, 20), counts
     """,
     "an optimizer of the user's counts its steps": """
         class Counting(torch.optim.SGD):
@@ -218,7 +219,7 @@ COUNTING = """
     with profile(record_shapes=True) as calls:
         step()
     sizes = [(torch.Size(shape).numel(), e.name) for e in calls.events() for shape in e.input_shapes if shape]
-    print("HEAVY", {name for size, name in sizes if size >= 40_000} - {"aten::detach", "detach", "_Replayed"})
+    print("HEAVY", {name for size, name in sizes if size >= 40_000} - {"aten::detach", "detach", "_Replayed", "_ReplayedBackward"})
 """
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,17 @@ def is_autocasting() -> bool:
 
 
 def add_one(counters: list[torch.Tensor]) -> None:
-    REPLAYING.names.add(counters, 1)
+    """torch would make a tensor of a plain 1 for each counter, which takes longer than the sum."""
+    if counters[0].is_cpu:
+        REPLAYING.names.add(counters, _one(counters[0].dtype), alpha=1)
+    else:
+        REPLAYING.names.add(counters, 1)
+
+
+@functools.cache
+def _one(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.ones((), dtype=dtype, device="cpu")
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -59,11 +59,26 @@ def _finding(call: LoopCall, checks: ModelChecks, axes: list[list[int]], usual: 
         checks.account.explanations.update(report.explanations)
         for finding in report.findings:
             if finding.code != plain_findings.CODE and size in finding.sizes:
-                scope = plain_findings.at(call.location, "", "", "", 0).detail
-                detail = ", ".join(filter(None, (scope, finding.detail)))
-                own = {"module": "", "modules": (), "module_type": "", "modes": (), "node": None, "changes": ()}
-                return replace(finding, **own, detail=detail, when=call.when, step=call.step)  # type: ignore[arg-type]
+                return _in_the_loop(finding, call)
     return None
+
+
+def _in_the_loop(finding: Finding, call: LoopCall) -> Finding:
+    """Take out of the finding all that speaks of the module which stood for the call."""
+    plain = plain_findings.at(call.location, finding.message, finding.error, call.when, call.step)
+    return replace(
+        plain,
+        code=finding.code,
+        rule=finding.rule,
+        sizes=finding.sizes,
+        severity=finding.severity,
+        detail=", ".join(filter(None, (plain.detail, finding.detail))),
+        repair=finding.repair,
+        not_repaired="this code is outside the model, so it has to be edited" if finding.repair else "",
+        suggestion=finding.suggestion,
+        accepted=finding.accepted,
+        accepted_in_source=finding.accepted_in_source,
+    )
 
 
 def _resized(tensor: torch.Tensor, axes: list[int], rows: int) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Session:
             process.halt(Stop(Cause.UNDECIDED, private.REPLAYING.account))
         session = Session(process)
         timeline, switch = session.timeline, session.switch
-        updates = UpdateReplay(timeline, switch, session.finite)
+        updates = UpdateReplay(timeline, switch, session.finite, session.modules.gradients)
         checkpoints = CheckpointReplay(timeline, switch, session.modules.bodies)
         patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints)
         switch.__enter__()

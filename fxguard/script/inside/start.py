@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...confine import network
-from ...confine.whole_process import confine_process
+from ...confine.whole_process import TEMPORARY, confine_process
 from ...core import audit_events
 from ...core.imports import AfterImport
 from ..orders import VARIABLE
@@ -57,7 +57,7 @@ def _keep_both_temporary_folders(process: ScriptProcess) -> None:
     """The script reads the user's TMPDIR, where a cluster's jobs keep their data. Compiled code is given ours."""
     if process.orders.users_temporary_folder:
         os.environ["TMPDIR"] = process.orders.users_temporary_folder
-    os.putenv("TMPDIR", os.path.join(process.orders.folder, "temporary"))
+    os.putenv("TMPDIR", os.path.join(process.orders.folder, TEMPORARY))
 
 
 def _note_what_is_withheld(process: ScriptProcess) -> None:

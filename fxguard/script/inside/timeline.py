@@ -140,7 +140,9 @@ class Timeline:
             self.account.made_up_at.update(stack.users_lines(frame))
 
     def _enter(self, step: ScriptStep) -> None:
-        self.account.has_called_a_model = True
+        if not self.account.has_called_a_model:
+            self.account.has_called_a_model = True
+            self.process.report()  # at once, since that call may kill the interpreter
         self.process.withheld = self.process.program = ""
         current = step.batch.of if step.batch else None
         is_first = current is not None and current.first_step is None

@@ -87,6 +87,8 @@ class TorchCalls:
                 self.modules.watch.trace()
             step = timeline.step
             step.trains = True
+            if not step.is_skipping:
+                gradients.write_owed_zeros()
             gradients.are_wanted = True
             try:
                 function(*args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ class Gradients:
     def __init__(self) -> None:
         self.kept: dict[int, torch.Tensor] = {}  # by the weight's id
         self.are_wanted = False  # `torch.autograd.grad` runs a backward too, and that leaves none
+        self.owed_zeros: dict[int, Callable[[], None]] = {}  # the calls of `zero_grad` that have been put off
+
+    def write_owed_zeros(self) -> None:
+        while self.owed_zeros:
+            self.owed_zeros.popitem()[1]()
 
     def remember(self, weights: Sequence[torch.Tensor]) -> None:
         for weight in weights:

@@ -113,7 +113,7 @@ class DataSource:
                 low, high = self._lengths.get((position, axis), (length, length))
                 self._lengths[position, axis] = min(low, length), max(high, length)
                 is_extreme |= not low <= length <= high
-            is_extreme |= bool(self._extremes.news(position, tensor.flatten()))
+            is_extreme |= bool(self._extremes.news(position, tensor))
         return is_extreme
 
     def keep_for_later_passes(self, batch: Any, indices: Sequence[Any]) -> None:

@@ -19,6 +19,7 @@ from ..inside.finite import FiniteWatch
 from ..inside.switch import Switch
 from ..inside.timeline import Timeline
 from . import work
+from .results import Gradients
 
 Function = Callable[..., Any]
 _REAL_STEPS = 2  # for each set of weights with gradients: the first makes the optimizer's state, and the second uses it
@@ -38,8 +39,8 @@ class _SkippedUpdate(BaseException):
 class UpdateReplay:
     """Each public method returns a stand-in for one of torch's functions."""
 
-    def __init__(self, timeline: Timeline, switch: Switch, finite: FiniteWatch) -> None:
-        self.timeline, self.switch, self.finite = timeline, switch, finite
+    def __init__(self, timeline: Timeline, switch: Switch, finite: FiniteWatch, gradients: Gradients) -> None:
+        self.timeline, self.switch, self.finite, self.gradients = timeline, switch, finite, gradients
         self._records: weakref.WeakKeyDictionary[Optimizer, _OptimizerRecord] = weakref.WeakKeyDictionary()
 
     def step(self, original: Function) -> Function:
@@ -107,7 +108,7 @@ class UpdateReplay:
         return loss
 
     def zero_grad(self, original: Function) -> Function:
-        """Writing zeros would take as long as a small step, and spoil the gradients that replay hands out."""
+        """Writing zeros would take as long as a small step. It waits until a backward turns out to be real."""
 
         @functools.wraps(original)
         def zero_grad(owner: Any, /, set_to_none: bool = True) -> None:
@@ -115,8 +116,10 @@ class UpdateReplay:
                 return original(owner, set_to_none)
             self.finite.spoilt = None
             with self.switch.off():
-                is_replaying = self.timeline.work_skipped and not self.timeline.step.is_computed
-                return original(owner, set_to_none) if set_to_none or not is_replaying else None
+                if set_to_none or self.timeline.step.is_computed:
+                    return original(owner, set_to_none)
+                self.gradients.owed_zeros[id(owner)] = functools.partial(original, owner, False)
+                return None
 
         return zero_grad
 
