@@ -8,10 +8,11 @@ PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 BIN := $(VENV)/bin
 # What a change in torch is likeliest to break. These need no package but pytest.
 CORE := -m "not libraries" tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
-	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools))
+	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools)) \
+	tests/script/test_generated.py
 
 .PHONY: demo test test-slow lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
-.PHONY: test-cuda fuzz reports benchmark benchmark-libraries docs
+.PHONY: test-cuda fuzz fuzz-scripts reports benchmark benchmark-libraries docs
 
 demo: $(VENV)/.ready
 	$(BIN)/fxguard report zoo:pspnet
@@ -69,6 +70,9 @@ test-cuda: $(VENV)/.models
 fuzz: $(VENV)/.ready
 	cd tests && $(abspath $(BIN))/python -m fuzz 2000
 
+fuzz-scripts: $(VENV)/.ready
+	cd tests && $(abspath $(BIN))/python -m fuzz_scripts 300
+
 # Writes the reports in tests/recorded anew. `git diff` then shows what a change to the engine does to them.
 reports: $(VENV)/.ready
 	cd tests && printf 'fuzz\nzoo\n' | xargs -P $(WORKERS) -n 1 $(abspath $(BIN))/python -m recorded
@@ -81,6 +85,7 @@ benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/batch_norm.py
 	$(BIN)/python benchmarks/other_tools.py
+	$(BIN)/python benchmarks/dry_run.py
 
 # Hours on one core. It goes on where it stopped.
 benchmark-libraries: $(VENV)/.models

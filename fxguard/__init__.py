@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from .sizes import SizeSet
 
 __all__ = [
-    "DryRunReport", "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "callbacks", "check",
-    "compile", "nn", "rules", "testing", "transform",
+    "DryRunReport", "Epoch", "Finding", "Report", "SizeSet", "UsageError", "as_pass", "backend_report", "callbacks",
+    "check", "compile", "nn", "rules", "testing", "transform",
 ]  # fmt: skip
 
 # In a checkout, `passes` and `models_zoo` lie beside this package. Installing moves them inside it.

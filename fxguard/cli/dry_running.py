@@ -27,7 +27,7 @@ _FOR_EVER = 1e9  # seconds
 def run(words: Sequence[str], values: dict[str, Any]) -> None:
     with console.errors(values["debug"]):
         command = Command(values)
-        values, request = command.values, _request(words, command)
+        request = _request(words, command)  # the configured outputs are the gate's, and are not written over
         _require_usable_outputs(values["outputs"], words)
         for number in (signal.SIGTERM, *([signal.SIGHUP] if sys.platform != "win32" else [])):
             if signal.getsignal(number) is signal.SIG_DFL:
@@ -57,9 +57,8 @@ def _request(words: Sequence[str], command: Command) -> DryRunRequest:
     if any(options.get(key) for key in ("select", "ignore", "settings", "accept")) or values["read"]:
         from ..engine.options import validate  # only then, since it imports torch
 
-        effort = replace(
-            effort, read_bytes=validate({**options, "read": values["read"]}).read_bytes or effort.read_bytes
-        )
+        if amount := validate({**options, "read": values["read"]}).read_bytes:
+            effort = replace(effort, read_bytes=amount, read_whole_bytes=amount, share_for_reading=1)
     seconds = DEFAULT_TIME_LIMIT if values["time_limit"] is None else min(values["time_limit"], _FOR_EVER)
     return DryRunRequest(words, options, seconds, values["allow_network"], values["unconfined"], effort)
 

@@ -22,7 +22,7 @@ _MOST_FOLDERS = 100_000  # whose answer is remembered
 class SharedOverlay(Overlay):
     """The mirror is shared as it is. The notes of deleted and renamed files pass through a file beside it.
 
-    A stamp in shared memory changes with each change to the view, so that a process can tell cheaply that none was made.
+    A stamp in shared memory changes whenever the view does, so that a process can tell cheaply that it has not.
     """
 
     def __init__(self, scratch: Scratch, folder: str) -> None:

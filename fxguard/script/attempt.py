@@ -65,6 +65,11 @@ class Attempt:
         return [account for account in self.accounts if account.has_called_a_model]
 
     @property
+    def latest(self) -> Account | None:
+        """The account that best tells where the command has got to."""
+        return next(reversed(self.working or self.accounts), None)
+
+    @property
     def failed(self) -> Account | None:
         """The account whose stop counts. The failure of a helper does not, if the command has got over it."""
         candidates = self.working + (self.accounts[::-1] if self.status or not self.working else [])

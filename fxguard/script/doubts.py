@@ -33,7 +33,7 @@ def about(stop: Stop) -> str:
         return "untrained weights may be its cause" if stop.needs_training else ""
     lines = [plain.location, *filter(None, [plain.surfaces])]
     figures = Figures(stop.skipped.made_up_at, [line.file for line in lines])
-    if _OF_A_FILE.search(plain.error) and (write := figures.unmade_write(stop.skipped.saved_at)):
+    if is_about_a_file(stop) and (write := figures.unmade_write(stop.skipped.saved_at)):
         return f"made-up figures decide whether {write} writes its file"
     statement = figures.statement_at(plain.location)
     if statement is None:
@@ -48,6 +48,10 @@ def about(stop: Stop) -> str:
     if _misses_a_written_key(plain.error, statement) and not figures.uses(statement, figures.chosen):
         return ""
     return "that line works on made-up figures"
+
+
+def is_about_a_file(stop: Stop) -> bool:
+    return bool(_OF_A_FILE.search(stop.finding.error))
 
 
 def _is_of_the_structure(error: str) -> bool:

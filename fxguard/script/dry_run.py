@@ -28,11 +28,10 @@ from .inside import plain_findings
 from .orders import Effort, Orders
 
 DEFAULT_TIME_LIMIT = 300
-_SHARE_FOR_READING = 0.4  # of the time limit
 _UNGUARDED = (
-    "this system has no guard that keeps a script from writing (that takes Linux 5.13 or later, with Landlock). Python's "
-    "own writes and torch's would still go to scratch space, but compiled libraries and child processes could change "
-    "any of your files. To accept that, pass --unconfined, or set unconfined = true under [tool.fxguard]"
+    "this system has no guard that keeps a script from writing (that takes Linux 5.13 or later, with Landlock). "
+    "Python's own writes and torch's would still go to scratch space, but compiled libraries and child processes could "
+    "change any of your files. To accept that, pass --unconfined, or set unconfined = true under [tool.fxguard]"
 )
 
 
@@ -43,7 +42,7 @@ class DryRunRequest:
     time_limit: float = DEFAULT_TIME_LIMIT
     allows_network: bool = False
     may_be_unconfined: bool = False
-    effort: Effort = Effort()
+    effort: Effort = field(default_factory=Effort)
 
 
 def dry_run(request: DryRunRequest, show: Callable[[Account, int], None] = lambda *_: None) -> DryRunReport:
@@ -80,8 +79,7 @@ def _first_orders(request: DryRunRequest) -> Orders:
         ports=None if request.allows_network else OwnPorts.now(),
         is_guarded=is_guarded,
         deadline=now + request.time_limit,
-        end_of_reading=now
-        + request.time_limit * (1 if request.effort.read_bytes > Effort.read_bytes else _SHARE_FOR_READING),
+        end_of_reading=now + request.time_limit * request.effort.share_for_reading,
     )
 
 
@@ -111,6 +109,10 @@ class Inquiry:
             raise UsageError(_with_last_words(stop.reason, made.log))
         elif stop.cause is Cause.UNDECIDED:
             self.undecided = stop.reason
+        elif doubts.is_about_a_file(stop) and reporting.was_denied_a_write(made.log):
+            self.undecided = (
+                f"it fails at {stop.finding.location} for want of a file, after a program was denied a write"
+            )
         elif repaired and repaired.is_like(stop) and repaired.step == stop.step:
             self._withdraw_repair(repaired)
         elif self._needs_no_confirming(stop):
@@ -159,18 +161,19 @@ class Inquiry:
         self._repaired, self.is_over = stop, self.orders == orders
 
     def _withdraw_repair(self, stop: Stop) -> None:
-        """The script has failed in the same way with the repair in place, so the rule may have named the wrong cause."""
+        """The script has failed in the same way with the repair in place, so the rule may have named a wrong cause."""
         assert stop.plain is not None
         is_at_its_line = stop.finding.location == stop.plain.location
         self.findings[-1] = replace(stop.finding, repair="") if is_at_its_line else stop.plain
 
     def _run_out_of_time(self, made: Attempt, unconfirmed: Stop | None) -> None:
-        account = (made.working or made.accounts or [None])[-1]
+        account = made.latest
         if unconfirmed and (account is None or account.steps <= unconfirmed.step + 1):
             self._judge(unconfirmed, may_go_on=False)
             return
-        where = ", ".join(filter(None, (account.moment, account.line and f"at {account.line}"))) if account else ""
-        self.undecided = f"time ran out{' ' * bool(where)}{where}; --time-limit gives it longer"
+        places = [account.moment, f"at {account.line}" if account.line else ""] if account else []
+        where = ", ".join(filter(None, places))
+        self.undecided = f"time ran out {where}".strip() + "; --time-limit gives it longer"
 
 
 def _stretch(step: int, skipped: Skipped, effort: Effort) -> range:
@@ -186,7 +189,7 @@ def _stop_without_account(made: Attempt) -> Stop | None:
     """Return the stop for a command that has failed with no error that a process of it could tell of."""
     if not made.status:
         return None
-    account = (made.working or made.accounts or [None])[-1]
+    account = made.latest
     if made.status < 0 or made.crashed_at:
         ending = signal.strsignal(-made.status) if made.status < 0 else f"exit status {made.status}"
         line = made.crashed_at or (account and account.line)

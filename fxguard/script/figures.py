@@ -1,8 +1,8 @@
 """Tell from the user's source which names may hold made-up figures.
 
 A replayed result is made up, and so is whatever follows from it, such as an accuracy, or the best checkpoint so far.
-Names are followed by their spelling alone, through all the files at once. That finds too many, which errs on the side of
-leaving a failure undecided.
+Names are followed by their spelling alone, through all the files at once. That finds too many, which errs on the side
+of leaving a failure undecided.
 """
 
 from __future__ import annotations

@@ -17,13 +17,14 @@ SECOND = 1_000_000
 
 @dataclass(frozen=True)
 class Effort:
-    """Every budget of a dry run. None is measured by a clock, so a busy machine gives the same report."""
+    """Every budget of a dry run. All but the last count work or bytes, so a busy machine gives the same report."""
 
     free_work: float = 4 * SECOND  # the script's start is computed whether it is new or not, and a small script whole
     extremes_work: float = 8 * SECOND  # past this, only a value that passes a table's length or doubles is new
     shapes_work: float = 60 * SECOND  # past this, a batch of a new shape is run only if it is the longest or shortest
-    read_bytes: float = 2 * GIB  # of each loader
-    revisit_bytes: float = 2 * GIB  # of each loader, for the first batch of each later pass
+    read_bytes: float = GIB  # of each loader
+    read_whole_bytes: float = 8 * GIB  # a data set that is no larger is read to its end all the same
+    revisit_bytes: float = GIB  # of each loader, for the first batch of each later pass
     kept_pass_bytes: float = 64 * MIB  # of each loader, for the real ids and labels of a pass that does not train
     checks: int = 12  # by the engine, of models that have not failed
     sizes_checked: int = 4  # of each model in each mode
@@ -31,6 +32,7 @@ class Effort:
     training_stretch_work: float = 5 * SECOND  # or else with this much computed before it
     scoring_stretch_work: float = 30 * SECOND  # more in a pass that does not train, since a metric needs all of it
     attempts: int = 8
+    share_for_reading: float = 0.4  # of the time limit, so that slow data leaves time for the later epochs
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[2]
 #: Each may import those before it.
 LAYERS = [
     "version", "errors", "sizes", "grid", "batches", "repair", "core", "contract", "emit", "runtime", "rules", "report",
-    "source", "confine", "isolate", "steps", "inputs", "record", "sweep", "diagnose", "verify", "engine", "script", "api",
-    "backend", "testing", "callbacks", "cli", "passes", "nn", "__main__", "__init__",
+    "source", "confine", "isolate", "steps", "inputs", "record", "sweep", "diagnose", "verify", "engine", "script",
+    "api", "backend", "testing", "callbacks", "cli", "passes", "nn", "__main__", "__init__",
 ]  # fmt: skip
 ANALYSIS = [f"fxguard.{name}" for name in ("source", "record", "sweep", "diagnose", "verify", "report")]
 

@@ -1,5 +1,6 @@
 """The examples in the README and the manual run as written."""
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -17,12 +18,13 @@ from fxguard.diagnose import registry
 from fxguard.engine.options import Options
 from fxguard.errors import describe
 from projects import needs_columns, run
+from support import needs_landlock
 from two_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECIPES, TUTORIAL = ROOT / "docs" / "recipes.md", ROOT / "docs" / "tutorial.md"
-SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL)]
+RECIPES, TUTORIAL, DRY_RUN = (ROOT / "docs" / name for name in ("recipes.md", "tutorial.md", "dry-run.md"))
+SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL, DRY_RUN)]
 
 
 def blocks(page, language):
@@ -78,6 +80,20 @@ def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
         "import fxguard.nn\n" + Path("net.py").read_text().replace("nn.Batch", "fxguard.nn.Batch")
     )
     follow(after_the_edit)
+
+
+@pytest.mark.slow
+@needs_columns
+@needs_landlock
+def test_the_dry_run_prints_what_is_shown(project, capsys):
+    Path("train.py").write_text(*blocks(DRY_RUN, "python"))
+    command, _, shown = blocks(DRY_RUN, "console")[0].removeprefix("$ ").partition("\n")
+    assert_shows(shown, output_of(command, capsys))
+
+
+def test_each_field_of_a_dry_runs_report_has_a_row():
+    stored = {field.name for field in dataclasses.fields(fxguard.DryRunReport) if field.compare}
+    assert stored - entries(prose("dry-run.md")) == set()
 
 
 def recipe(title, folder):

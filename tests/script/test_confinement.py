@@ -7,13 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 import projects
-from dry_runs import dry_run, write
+from dry_runs import REPLAYING, dry_run, write
 from fxguard.confine import landlock
 from support import contents_of
 
@@ -36,6 +37,7 @@ DIVERTED = {
     "a database": "sqlite3.connect('runs.db').execute('create table steps(loss)')",
     "a mapping": "np.memmap('old/best.pt', mode='r+')[:] = 0",
     "a new folder": "os.makedirs('a/b')\nos.chdir('a/b')\nPath('c').touch()\nassert os.listdir() == ['c']",
+    "a shell's folder": "os.system('mkdir -p out/a')\ntorch.save([1], 'out/a/best.pt')",
     "a module": "Path('old/made.py').write_text('A = 1')\nsys.path.append('old')\nfrom made import A",
     "a thread": "(t := threading.Thread(target=os.remove, args=['old/best.pt'])).start()\nt.join()",
     "a cache": "os.makedirs(folder := torch.hub.get_dir())\nPath(folder, 'weights').touch()",
@@ -54,7 +56,7 @@ DIVERTED = {
 }
 REFUSED = {
     "a shell": "subprocess.run('echo new > old/best.pt', shell=True, check=True)",
-    "a quiet shell": "os.system('mkdir out')\ntorch.save([1], 'out/best.pt')",
+    "a quiet shell": "os.system('cp -r old out')\nfor _ in 'ab':\n    model(torch.ones(4))\ntorch.load('out/best.pt')",
     "compiled code": "assert ctypes.CDLL(None).unlink(b'old/best.pt') == 0, 'Permission denied'",
 }
 
@@ -128,8 +130,13 @@ def test_a_process_of_the_users_gets_no_signal():
 
 def test_a_group_of_one_rank_works_and_more_are_refused():
     joins = "torch.distributed.init_process_group('gloo', 'tcp://localhost:12355', rank=0, world_size={})\n"
-    wraps = "nn.parallel.DistributedDataParallel(model)(torch.ones(2, 4)).sum().backward()"
-    assert dry_run(TRAINS, joins.format(1), wraps).ok
+    wraps = """
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for step in range(20):
+            wrapped(torch.ones(2 + step // 10, 4)).sum().backward()
+    """
+    report = dry_run(TRAINS, joins.format(1), wraps, effort=replace(REPLAYING, attempts=1))
+    assert report.ok and report.steps_replayed > 10
     assert "several ranks" in dry_run(TRAINS, joins.format(2)).undecided
 
 

@@ -128,6 +128,21 @@ def test_each_column_of_a_table_has_a_range_of_its_own():
     assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 55)
 
 
+def test_a_row_that_is_all_padding_is_new():
+    report = dry_run("""
+        class Pooling(nn.Linear):
+            def forward(self, x, mask):
+                return (super().forward(x) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)  # cause
+
+        lengths, model = torch.randint(1, 101, (400, 1)), Pooling(4, 4)
+        lengths[0], lengths[333], optimizer = 100, 0, torch.optim.SGD(model.parameters(), 0.1)
+        for x, mask in DataLoader(TensorDataset(torch.randn(400, 100, 4), torch.arange(100) < lengths), 8):
+            model(x, mask).mean().backward()
+            optimizer.step()
+    """, effort=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).step) == (line_of("cause"), 41)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_sample_that_cannot_be_read_is_named(workers):
     report = dry_run(NET, f"""

@@ -219,7 +219,7 @@ COUNTING = """
     with profile(record_shapes=True) as calls:
         step()
     sizes = [(torch.Size(shape).numel(), e.name) for e in calls.events() for shape in e.input_shapes if shape]
-    print("HEAVY", {name for size, name in sizes if size >= 40_000} - {"aten::detach", "detach", "_Replayed", "_ReplayedBackward"})
+    print("HEAVY", {name for size, name in sizes if size >= 40_000 and name.startswith("aten")} - {"aten::detach"})
 """
 
 
@@ -272,7 +272,7 @@ def test_the_scope_says_what_was_read_and_what_never_ran():
         images = DataLoader(Images(), 10, num_workers=1)
         for x in images:
             model(x).sum().backward()
-    """, effort=replace(ONCE, read_bytes=2**20))  # fmt: skip
+    """, effort=replace(ONCE, read_bytes=2**20, read_whole_bytes=2**20))  # fmt: skip
     (feed,) = report.feeds
     assert report.ok and (feed.name, feed.steps, feed.samples) == ("images", 100, 1000) and feed.samples_read < 200
     assert f"Read {feed.samples_read} of the 1,000 samples of images" in report.scope and "a part of" in report.verdict

@@ -1,7 +1,7 @@
 """Have the rules explain one call in the loop's own code.
 
-The call becomes the forward of a small module, which the engine checks like any other. That forward is compiled with the
-user's file, line and columns, so the rules point at the user's own expression and write their edit in its terms.
+The call becomes the forward of a small module, which the engine checks like any other. That forward is compiled with
+the user's file, line and columns, so the rules point at the user's own expression and write their edit in its terms.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import bdb
+import builtins
 import functools
 import re
 import sys
@@ -48,11 +49,12 @@ class Ending:
         original = sys.exit
 
         @functools.wraps(original)
-        def exit(code: Any = None, /) -> NoReturn:
+        def exit(code: Any = None) -> NoReturn:
             self._note_exit(code, sys._getframe(1))
             original(code)
 
         sys.exit = exit
+        vars(builtins).update(exit=exit, quit=exit)
 
     def _note_exit(self, code: Any, caller: FrameType) -> None:
         """A script may catch an error only to print it and exit. Then that error is the failure."""

@@ -1,7 +1,7 @@
 """Hand each of the script's models to the engine, with the inputs and the batch sizes that the job really has.
 
 What the engine finds is of two kinds. A silent fault, such as a leak between samples, is reported at once. A fault that
-raises or gives NaN is only a *suspect*, since the script may deal with it. It explains a failure that the run then meets.
+raises or gives NaN is only a *suspect*, since the script may deal with it. It may explain a failure of the run.
 """
 
 from __future__ import annotations
@@ -146,7 +146,7 @@ class ModelChecks:
         )
 
     def _report(self, call: ModelCall, is_brief: bool) -> Report | None:
-        """Check the model at this call's size. The call's own inputs may be what it fails on, so others are tried too."""
+        """Check the model at this call's size. It may fail on the call's own inputs, so others are tried too."""
         from ...engine.loop import Loop
 
         for example in self._examples_for(call):

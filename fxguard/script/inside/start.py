@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import pickle
 import random
+import re
+import shlex
 import sys
 import traceback
 from pathlib import Path
@@ -69,10 +72,21 @@ def _note_what_is_withheld(process: ScriptProcess) -> None:
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if line := stack.users_direct_line(sys._getframe()):
             process.program = f"starts a program at {line}, which can neither write nor read what the script wrote"
+            _make_its_folders(args[0] if event == "os.system" else args[1])
 
     if process.orders.ports is not None:
         network.refuse_connections(process.orders.ports, refused)
     audit_events.listen(_STARTING_A_PROGRAM, hear)
+
+
+def _make_its_folders(command: Any) -> None:
+    """Many scripts make the folder for their checkpoints with a shell's `mkdir`, which the kernel will refuse."""
+    words = [os.fsdecode(word) for word in (command if isinstance(command, (list, tuple)) else [command])]
+    line = words[-1] if len(words) == 1 or words[1:-1] == ["-c"] else shlex.join(words)
+    if re.fullmatch(r"\s*mkdir\s[^;&|<>$`*{~]*", line):
+        with contextlib.suppress(OSError, ValueError):
+            for folder in (word for word in shlex.split(line)[1:] if not word.startswith("-")):
+                os.makedirs(folder, exist_ok=True)
 
 
 def _is_a_librarys_import() -> bool:

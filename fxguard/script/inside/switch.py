@@ -15,7 +15,7 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Switch(TorchFunctionMode):
-    """While it is on, it shows each torch call of the script's own thread to `handler`. Other threads run as they are."""
+    """While it is on, it shows each torch call of the script's own thread to `handler`. Others are left alone."""
 
     def __init__(self) -> None:
         super().__init__()

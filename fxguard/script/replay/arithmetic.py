@@ -72,7 +72,8 @@ class ArithmeticReplay:
         if batch is not None and not batch.is_real:
             return False
         data = [(position, each) for position, each in enumerate(signature.tensors) if not self._is_made_up(each)]
-        return any([self.modules.extremes.news((key, position), each) for position, each in data])
+        news = [self.modules.extremes.news((key, position), each) for position, each in data]  # each must be seen
+        return any(news)
 
     def _compute(self, key: Any, function: Any, args: Any, kwargs: Any, signature: Signature) -> Any:
         result = function(*args, **kwargs)

@@ -32,7 +32,7 @@ class Body:
         self.parents: weakref.WeakSet[Body] = weakref.WeakSet()
         for child in children:
             child.parents.add(self)
-        self.is_open = any(child.is_open for child in children)
+        self.is_open: bool = any(child.is_open for child in children)
         self.results: dict[Any, KeptResult] = {}
         self.works: dict[Any, float] = {}  # of each kind of call that a watch has begun with
         self.training_steps: set[int] = set()  # the first in which it was computed for a backward

@@ -1,7 +1,7 @@
 """Make the later checkpoints from one line light, so that neither time nor scratch space grows with them.
 
-A light checkpoint is a real file of torch's, with every key and counter. Only its weights, and tensors shaped like them,
-are *markers*: views of one value. Loading puts the values of the tensors that were last saved back in their place.
+A light checkpoint is a real file of torch's, with every key and counter. Only its weights, and tensors shaped like
+them, are *markers*: views of one value. Loading puts the values of the tensors that were last saved in their place.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class CheckpointReplay:
         return save
 
     def _may_be_light(self, caller: Any) -> bool:
-        """Count a save from this caller. Until a step has been replayed the weights are real, and all saves are whole."""
+        """Count a save from this caller. Until something is skipped the weights are real, and saves are whole."""
         lines = stack.users_lines(caller)
         self.timeline.saved_at.update(lines)
         site = id(caller.f_code), caller.f_lasti, tuple(lines)

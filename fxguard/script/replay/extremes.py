@@ -13,7 +13,8 @@ _MOST_COLUMNS = 64  # a table up to this wide may have a range of its own in eac
 _NEAR = (-2, -1, 0, 1)  # models shift their ids by a little, for padding and the like
 
 
-_NOT_FINITE, _EVEN_ROW, _LOWEST, _HIGHEST = range(4)  # the measures after these are the highest of each column
+#: The measures of a tensor. A low row has no high value, as one that is all padding. After these come the columns.
+_NOT_FINITE, _EVEN_ROW, _HIGH_ROW, _LOW_ROW, _LOWEST, _HIGHEST = range(6)
 
 
 class ExtremeValues:
@@ -57,9 +58,9 @@ class ExtremeValues:
     def _is_new(self, index: int, old: float, new: float, is_exact: bool) -> bool:
         if index > _HIGHEST:
             return bisect.bisect(self._tables, new) != bisect.bisect(self._tables, old)
-        if is_exact or index < _LOWEST:
+        if index <= _EVEN_ROW or (is_exact and index >= _LOWEST):
             return True
-        if index == _LOWEST:
+        if index in (_LOW_ROW, _LOWEST):
             return bisect.bisect(self._marks, -new) != bisect.bisect(self._marks, -old) or 0 in (old, new)
         return bisect.bisect(self._marks, new) != bisect.bisect(self._marks, old)
 
@@ -70,9 +71,9 @@ def _measures(values: torch.Tensor) -> list[float]:
     lows, highs = rows.amin(1).tolist(), rows.amax(1).tolist()
     has_even_row = rows.shape[1] > 1 and any(map(operator.eq, lows, highs))
     if not math.isfinite(sum(lows) + sum(highs)):
-        return [1, has_even_row, -math.inf, -math.inf]
+        return [1, has_even_row, *[-math.inf] * 4]
     columns = values.amax(0).tolist() if values.dim() == 2 and values.shape[1] <= _MOST_COLUMNS else []
-    return [0, has_even_row, -min(lows), max(highs), *columns]
+    return [0, has_even_row, max(lows), -min(highs), -min(lows), max(highs), *columns]
 
 
 def _spell(index: int, measure: float) -> str:
@@ -80,6 +81,10 @@ def _spell(index: int, measure: float) -> str:
         return "a value that is not finite, for the first time"
     if index == _EVEN_ROW:
         return "a row whose values are all the same, for the first time"
+    if index == _HIGH_ROW:
+        return f"a row with no value below {measure:,.7g}, for the first time"
+    if index == _LOW_ROW:
+        return f"a row with no value above {-measure:,.7g}, for the first time"
     if index == _LOWEST:
         return f"{-measure:,.7g}, its smallest value so far"
     column = f" in column {index - _HIGHEST - 1}" if index > _HIGHEST else ""

@@ -25,6 +25,7 @@ from .modules import ModuleReplay
 from .sources import WORKERS_BYTES, DataSource, key_of
 
 _BYTES_IN_A_UNIT = 300  # of work
+_MOST_SOURCES = 32  # past this, loaders that differ only in their length are one, as where the data grows each round
 _END = object()
 
 
@@ -64,7 +65,8 @@ class LoaderReplay:
         return iterate
 
     def _source_of(self, loader: DataLoader[Any], samples: int | None, caller: FrameType) -> DataSource:
-        key = type(loader.dataset), samples, loader.batch_size, type(loader.sampler), tuple(stack.users_lines(caller))
+        length = samples if len(self._sources) < _MOST_SOURCES else None
+        key = type(loader.dataset), length, loader.batch_size, type(loader.sampler), tuple(stack.users_lines(caller))
         if key not in self._sources:
             line = self._made_at.get(loader)
             origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
@@ -235,9 +237,7 @@ class IndexedPass(LoaderPass):
             return False
         if rows not in source.by_rows and all(self._indices_in(drawn)[1] != rows for drawn in self.in_flight):
             return True
-        if source.bytes_read >= source.effort.read_bytes or time.time() > timeline.orders.end_of_reading:
-            return False
-        return not source.lane.trains or source.has_unread(indices)
+        return source.may_read(indices) and time.time() < timeline.orders.end_of_reading
 
 
 class _Gate:
@@ -255,7 +255,7 @@ class _Gate:
 
 
 class StreamPass(LoaderPass):
-    """Only reading a stream tells its length. So it is read to its end once, and later passes that train repeat that."""
+    """Only reading a stream tells its length. So it is read to its end once, and later training passes repeat that."""
 
     def __init__(self, replay: LoaderReplay, loader: DataLoader[Any], source: DataSource) -> None:
         super().__init__(replay, loader, source)

@@ -26,10 +26,10 @@ from .watching import CallWatch
 
 _FIRST_TRAINING_STEPS = 2  # the second shows what the first has left behind, such as a graph that was not detached
 _INNER_VALUES = 2**10  # that are kept of a result which only goes to the next layer
-_UNSEEN_WORK = SECOND / 4  # of a module whose calls cannot be watched, as TorchScript's cannot
+_UNSEEN_WORK = SECOND / 4  # of a module whose calls cannot be watched, as TorchScript's and replicas' cannot
 _WORK_OF_A_LOOKUP = SECOND / 100
 _GLOBAL_HOOKS = private.global_hook_tables()
-#: It is given each outermost call that is about to be computed: the module, its arguments, and whether it is a new kind.
+#: It is given each outermost call that is about to be computed: the module, its arguments, and whether it is new.
 Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], bool], None]
 
 
@@ -187,7 +187,7 @@ class ModuleReplay:
         assert watch is not None
         with watch.module_call(body, module, signature, (args, kwargs)) as call:
             result = off.call_with_it_on(self.original, module, *args, **kwargs)
-            if private.is_scripted(module):
+            if private.is_scripted(module) or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):
                 call.work += _UNSEEN_WORK
                 watch.work += _UNSEEN_WORK
         watch.settle(call, kind, result)
@@ -208,6 +208,9 @@ class ModuleReplay:
     def _run_open(self, off: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.depth += 1
         try:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                with module.no_sync():  # it would wait for gradients that a replayed backward never computes
+                    return off.call_with_it_on(self.original, module, *args, **kwargs)
             return off.call_with_it_on(self.original, module, *args, **kwargs)
         finally:
             self.depth -= 1

@@ -42,7 +42,8 @@ class DataSource:
         self._flags = bytearray()
         self._holders: list[Any] = []
         self._picture: Any = None
-        self._sample_bytes = _SAMPLE_BYTES
+        self._sample_bytes = _SAMPLE_BYTES  # the least that one counts for
+        self._bytes_of_a_sample = 0.0  # by the first batch
         self._forms: dict[int | None, set[Any]] = {}  # of the batches that the script was given, by their rows
         self._lengths: dict[tuple[int, int], tuple[int, int]] = {}  # the range of each axis of each field
         self._extremes = ExtremeValues()
@@ -63,11 +64,26 @@ class DataSource:
         self.has_changed, self._picture = picture != self._picture, picture
 
     def has_unread(self, indices: Sequence[Any]) -> bool:
+        if self.lane.samples_read == self.lane.samples:
+            return False
         flags, count = self._flags, len(self._flags)
         try:
-            return not all([flags[index % count] for index in indices])
+            return not all(flags[index % count] for index in indices)
         except (TypeError, ZeroDivisionError):  # its keys are no numbers
             return self.lane.samples_read < (self.lane.samples or 0)
+
+    def may_read(self, indices: Sequence[Any]) -> bool:
+        """Whether the budget covers a batch that replay could do without."""
+        if self.bytes_read < self.effort.read_bytes:
+            return not self.lane.trains or self.has_unread(indices)
+        lane = self.lane
+        is_the_first_data = lane.samples == len(self._flags)
+        in_all = self._bytes_of_a_sample * (lane.samples or 0)
+        return (
+            is_the_first_data
+            and max(in_all, self.bytes_read) <= self.effort.read_whole_bytes
+            and self.has_unread(indices)
+        )
 
     def note_read(self, batch: Any, indices: Sequence[Any]) -> float:
         """Count a real batch, and return what it has cost in bytes."""
@@ -83,6 +99,7 @@ class DataSource:
         if self.lane.samples is not None:
             self.lane.samples_read = min(self.lane.samples_read, self.lane.samples)
         self.bytes_of_a_batch = max(bytes_of(batch), self._sample_bytes * len(indices))
+        self._bytes_of_a_sample = self._bytes_of_a_sample or self.bytes_of_a_batch / max(len(indices), 1)
         return self.bytes_of_a_batch
 
     def is_worth_running(self, batch: Any, rows: int | None, is_first: bool, is_thrifty: bool) -> bool:
@@ -117,7 +134,7 @@ class DataSource:
         return is_extreme
 
     def keep_for_later_passes(self, batch: Any, indices: Sequence[Any]) -> None:
-        """Keep the batch's small fields, such as ids and labels. Its large ones share the values of an earlier batch."""
+        """Keep the batch's small fields, such as ids and labels. Its large ones share an earlier batch's values."""
         key = key_of(indices)
         if key is None or key in self.by_indices or self._kept_pass_bytes > self.effort.kept_pass_bytes:
             return

@@ -1,0 +1,61 @@
+"""Dry runs of scripts that use a library's trainer or tracker."""
+
+import pytest
+
+from dry_runs import LONG, dry_run, line_of
+from support import contents_of, needs_landlock
+
+pytestmark = [pytest.mark.libraries, needs_landlock, pytest.mark.usefixtures("project")]
+
+LIGHTNING = """
+    import lightning as L
+    from fxguard.callbacks import LightningGuard
+
+    class Net(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+        def training_step(self, batch, index):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    guard = LightningGuard(repair=True)
+    trainer = L.Trainer(max_epochs=3, accelerator="cpu", callbacks=[guard])
+    trainer.fit(Net(), DataLoader(torch.randn(81, 4), 8))
+    Net.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert not guard.reports and trainer.global_step == 33
+"""
+TRANSFORMERS = """
+    import transformers as T, wandb
+
+    wandb.init(mode="online").log({"loss": 1})
+    config = T.BertConfig(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    rows = [{"input_ids": torch.randint(30, (6,)), "labels": index % 2} for index in range(163)]
+
+    def score(results):
+        return {"right": (results.predictions.argmax(1) == results.label_ids).reshape(-1, 8).mean()}  # shows
+
+    settings = T.TrainingArguments("out", eval_strategy="steps", eval_steps=50, save_steps=10, use_cpu=True)
+    model = T.BertForSequenceClassification(config)
+    T.Trainer(model, settings, train_dataset=rows, eval_dataset=rows, compute_metrics=score).train()
+"""
+
+
+def test_a_guard_in_a_lightning_script_makes_no_check_and_its_repairs_count(project):
+    pytest.importorskip("lightning")
+    report = dry_run(LIGHTNING, effort=LONG)
+    assert report.ok and [(each.code, each.fixed) for each in report.findings] == [("FXG101", True)]
+    assert report.steps_replayed > 20 and list(contents_of(project)) == ["train.py"]
+
+
+def test_a_trainer_of_transformers_is_followed_to_its_first_evaluation(project):
+    for name in ("transformers", "accelerate", "wandb"):
+        pytest.importorskip(name)
+    report = dry_run(TRANSFORMERS, effort=LONG)
+    (error,) = report.errors
+    assert error.location.line == line_of("shows") and error.when.startswith("after 50 training steps")
+    assert "Its last batch has 3 rows, and the others 8" in error.when
+    assert report.steps_replayed > 30 and list(contents_of(project)) == ["train.py"]
