@@ -19,14 +19,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import forked_cli
-from fxguard.script.orders import Effort
+from fxguard.script.orders import Budgets
 
 HEADER = (
     "import os, sys, torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
     "from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset\n"
 )
 #: Nothing is computed that is not new, as in a job of hours.
-REPLAYING = Effort(free_work=0)
+REPLAYING = Budgets(free_work=0)
 #: And a failure cannot be tried again with everything computed.
 LONG = replace(REPLAYING, whole_work=0, training_stretch_work=2000)
 
@@ -40,11 +40,11 @@ def line_of(mark, name="train.py"):
     return number
 
 
-def dry_run(*parts, words=("train.py",), effort=REPLAYING, **fields):
+def dry_run(*parts, words=("train.py",), budgets=REPLAYING, **fields):
     """Write the script, if there are parts, and return its report. Raises UsageError as the real one does."""
     if parts:
         write(*parts)
-    return _in_a_fork(_dry_run, list(words), {"effort": effort, "time_limit": 60, **fields})
+    return _in_a_fork(_dry_run, list(words), {"budgets": budgets, "time_limit": 60, **fields})
 
 
 def real_run(name="train.py"):

@@ -16,7 +16,7 @@ from ..report import dry_run_formats
 from ..report.dry_run import DryRunReport
 from ..script.account import Account
 from ..script.dry_run import DEFAULT_TIME_LIMIT, DryRunRequest, dry_run
-from ..script.orders import Effort
+from ..script.orders import Budgets
 from . import arguments, console
 from .targets import Command
 
@@ -53,14 +53,14 @@ def _request(words: Sequence[str], command: Command) -> DryRunRequest:
     options = {**arguments.about_rules(values), "accept": list(command.config.defaults.accept)}
     if values["target"]:
         options["target"] = values["target"]
-    effort = Effort()
+    budgets = Budgets()
     if any(options.get(key) for key in ("select", "ignore", "settings", "accept")) or values["read"]:
         from ..engine.options import validate  # only then, since it imports torch
 
         if amount := validate({**options, "read": values["read"]}).read_bytes:
-            effort = replace(effort, read_bytes=amount, read_whole_bytes=amount, share_for_reading=1)
+            budgets = replace(budgets, read_bytes=amount, read_whole_bytes=amount, share_for_reading=1)
     seconds = DEFAULT_TIME_LIMIT if values["time_limit"] is None else min(values["time_limit"], _FOR_EVER)
-    return DryRunRequest(words, options, seconds, values["allow_network"], values["unconfined"], effort)
+    return DryRunRequest(words, options, seconds, values["allow_network"], values["unconfined"], budgets)
 
 
 def _require_usable_outputs(outputs: Sequence[str], words: Sequence[str]) -> None:

@@ -61,7 +61,7 @@ class Cause(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedWork:
     """What had been skipped by the time of a failure."""
 
     work: float = 0.0
@@ -78,7 +78,7 @@ class Stop:
     cause: Cause
     reason: str = ""  # for USAGE and UNDECIDED
     step: int = 0
-    skipped: Skipped = Skipped()
+    skipped: SkippedWork = SkippedWork()
     plain: Finding | None = None  # the failure as it was met
     explained: Finding | None = None  # the same, by the rule that knows its cause
     cause_step: int = 0  # in which that cause lies

@@ -22,10 +22,10 @@ from ..errors import UsageError
 from ..report.dry_run import DryRunReport
 from ..report.model import Finding
 from . import attempt, command, doubts, reporting
-from .account import Account, Cause, Skipped, Stop
+from .account import Account, Cause, SkippedWork, Stop
 from .attempt import Attempt
 from .inside import plain_findings
-from .orders import Effort, Orders
+from .orders import Budgets, Orders
 
 DEFAULT_TIME_LIMIT = 300
 _UNGUARDED = (
@@ -42,7 +42,7 @@ class DryRunRequest:
     time_limit: float = DEFAULT_TIME_LIMIT
     allows_network: bool = False
     may_be_unconfined: bool = False
-    effort: Effort = field(default_factory=Effort)
+    budgets: Budgets = field(default_factory=Budgets)
 
 
 def dry_run(request: DryRunRequest, show: Callable[[Account, int], None] = lambda *_: None) -> DryRunReport:
@@ -55,7 +55,7 @@ def dry_run(request: DryRunRequest, show: Callable[[Account, int], None] = lambd
     attempts: list[Attempt] = []
     while not inquiry.is_over:
         attempts.append(attempt.make(argv, inquiry.orders, lambda account: show(account, len(attempts) + 1)))
-        inquiry.take(attempts[-1], is_last=len(attempts) >= request.effort.attempts)
+        inquiry.take(attempts[-1], is_last=len(attempts) >= request.budgets.attempts)
     name = shlex.join(request.words)
     return reporting.build(name, attempts, inquiry.findings, inquiry.undecided, inquiry.has_finished, orders)
 
@@ -74,12 +74,12 @@ def _first_orders(request: DryRunRequest) -> Orders:
     now = time.time()
     return Orders(
         options=request.options,
-        effort=request.effort,
+        budgets=request.budgets,
         kept_caches=tuple(kept),
         ports=None if request.allows_network else OwnPorts.now(),
         is_guarded=is_guarded,
         deadline=now + request.time_limit,
-        end_of_reading=now + request.time_limit * request.effort.share_for_reading,
+        end_of_reading=now + request.time_limit * request.budgets.share_for_reading,
     )
 
 
@@ -132,7 +132,7 @@ class Inquiry:
         return not stop.skipped.work or is_by_size
 
     def _try_again(self, stop: Stop) -> None:
-        computed = (*self.orders.computed, _stretch(stop.step, stop.skipped, self.orders.effort))
+        computed = (*self.orders.computed, _stretch(stop.step, stop.skipped, self.orders.budgets))
         traced = self.orders.traced | {stop.step} if stop.cause is Cause.NOT_FINITE else self.orders.traced
         self.orders = replace(
             self.orders, computed=computed if stop.skipped.work else self.orders.computed, traced=traced
@@ -176,11 +176,11 @@ class Inquiry:
         self.undecided = f"time ran out {where}".strip() + "; --time-limit gives it longer"
 
 
-def _stretch(step: int, skipped: Skipped, effort: Effort) -> range:
+def _stretch(step: int, skipped: SkippedWork, budgets: Budgets) -> range:
     """Return the steps to compute, so as to meet a failure again: all, or as many of the last ones as is affordable."""
-    if skipped.work <= effort.whole_work:  # with other random numbers, the failure may come a little later
+    if skipped.work <= budgets.whole_work:  # with other random numbers, the failure may come a little later
         return range(step + 1 + max(step - skipped.start_of_pass, step // 10))
-    budget = effort.training_stretch_work if skipped.trains else effort.scoring_stretch_work
+    budget = budgets.training_stretch_work if skipped.trains else budgets.scoring_stretch_work
     count = max(int(budget / max(skipped.work_of_a_step, 1)), 1)
     return range(max(step - count, min(skipped.start_of_pass, step - 1), 0), step + 1)
 

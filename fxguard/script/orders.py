@@ -16,7 +16,7 @@ SECOND = 1_000_000
 
 
 @dataclass(frozen=True)
-class Effort:
+class Budgets:
     """Every budget of a dry run. All but the last count work or bytes, so a busy machine gives the same report."""
 
     free_work: float = 4 * SECOND  # the script's start is computed whether it is new or not, and a small script whole
@@ -40,7 +40,7 @@ class Orders:
     """For one attempt at the script. Steps are numbered from 0, in each process."""
 
     options: dict[str, Any] = field(default_factory=dict)  # for the engine
-    effort: Effort = Effort()
+    budgets: Budgets = Budgets()
 
     # What earlier attempts have asked for.
     computed: tuple[range, ...] = ()  # steps that are computed, on real batches

@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
 def judge(seed):
     """Call it in an empty working directory. For every other seed, a failure is confirmed by its last steps alone."""
     dry_runs.write(script(seed))
-    report = dry_runs.dry_run(effort=dry_runs.LONG if seed % 2 else dry_runs.REPLAYING)
+    report = dry_runs.dry_run(budgets=dry_runs.LONG if seed % 2 else dry_runs.REPLAYING)
     return Verdict(dry_runs.real_run(), _first_failure(report), report.steps_replayed)
 
 

@@ -1,5 +1,7 @@
 """Dry runs of scripts that use a library's trainer or tracker."""
 
+from dataclasses import replace
+
 import pytest
 
 from dry_runs import LONG, dry_run, line_of
@@ -46,7 +48,7 @@ TRANSFORMERS = """
 
 def test_a_guard_in_a_lightning_script_makes_no_check_and_its_repairs_count(project):
     pytest.importorskip("lightning")
-    report = dry_run(LIGHTNING, effort=LONG)
+    report = dry_run(LIGHTNING, budgets=LONG)
     assert report.ok and [(each.code, each.fixed) for each in report.findings] == [("FXG101", True)]
     assert report.steps_replayed > 20 and list(contents_of(project)) == ["train.py"]
 
@@ -54,7 +56,7 @@ def test_a_guard_in_a_lightning_script_makes_no_check_and_its_repairs_count(proj
 def test_a_trainer_of_transformers_is_followed_to_its_first_evaluation(project):
     for name in ("transformers", "accelerate", "wandb"):
         pytest.importorskip(name)
-    report = dry_run(TRANSFORMERS, effort=LONG)
+    report = dry_run(TRANSFORMERS, budgets=replace(LONG, attempts=1))
     (error,) = report.errors
     assert error.location.line == line_of("shows") and error.when.startswith("after 50 training steps")
     assert "Its last batch has 3 rows, and the others 8" in error.when

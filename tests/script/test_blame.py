@@ -51,7 +51,7 @@ DO_NOT = [
 
 @pytest.mark.parametrize("ending", NEED_TRAINING)
 def test_a_failure_that_training_may_have_prevented_is_undecided(ending):
-    report = dry_run(TRAINS, ending, effort=LONG)
+    report = dry_run(TRAINS, ending, budgets=LONG)
     assert not report.findings and "made-up figures" in report.undecided and not report.ok
     assert real_run() is None
 
@@ -64,7 +64,7 @@ def test_it_is_tried_again_with_nothing_skipped_where_that_is_affordable(ending)
 
 @pytest.mark.parametrize("ending", DO_NOT)
 def test_a_failure_that_no_figure_can_cause_is_the_scripts(ending):
-    report = dry_run(TRAINS, f"{ending}  # shows", effort=LONG)
+    report = dry_run(TRAINS, f"{ending}  # shows", budgets=LONG)
     assert [error.location.line for error in report.errors] == [line_of("shows")] and report.steps_replayed
 
 
@@ -74,7 +74,7 @@ def test_a_figure_that_is_wrong_with_nothing_skipped_is_an_error():
 
 
 def test_a_wrong_name_of_a_checkpoint_that_was_saved_is_an_error():
-    report = dry_run(TRAINS.replace("0.8,", "-1,"), "torch.load('best.pth')  # shows", effort=LONG)
+    report = dry_run(TRAINS.replace("0.8,", "-1,"), "torch.load('best.pth')  # shows", budgets=LONG)
     assert [error.location.line for error in report.errors] == [line_of("shows")]
 
 
@@ -83,7 +83,7 @@ def test_a_nan_from_a_selection_that_untrained_weights_leave_empty_is_undecided(
         scores = model(x)
         scores[(scores.argmax(1) == y) & (x[:, 0] - x[:, 1] > 1)].mean().backward()
         optimizer.step()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert not report.findings and "untrained weights" in report.undecided
 
 

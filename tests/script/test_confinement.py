@@ -135,7 +135,7 @@ def test_a_group_of_one_rank_works_and_more_are_refused():
         for step in range(20):
             wrapped(torch.ones(2 + step // 10, 4)).sum().backward()
     """
-    report = dry_run(TRAINS, joins.format(1), wraps, effort=replace(REPLAYING, attempts=1))
+    report = dry_run(TRAINS, joins.format(1), wraps, budgets=replace(REPLAYING, attempts=1))
     assert report.ok and report.steps_replayed > 10
     assert "several ranks" in dry_run(TRAINS, joins.format(2)).undecided
 

@@ -65,9 +65,22 @@ def test_a_rule_explains_a_call_in_the_loops_own_code(loss, code):
     report = dry_run(NET, f"""
         for x in DataLoader(torch.randn(81, 4), 8):
             update({loss})  # cause
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     error = only_error(report)
     assert (error.code, error.location.line, list(error.sizes), error.step) == (code, line_of("cause"), [1], 10)
+
+
+def test_a_batch_size_that_is_written_into_the_model_is_explained():
+    report = dry_run("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                return super().forward(x.view(8, 4))  # cause
+
+        model = Net(4, 1)
+        for x in DataLoader(torch.randn(83, 2, 2), 8):
+            model(x).sum().backward()
+    """)
+    assert (only_error(report).code, only_error(report).location.line) == ("FXG301", line_of("cause"))
 
 
 def test_each_fault_behind_a_repairable_one_is_reported_too():
@@ -104,7 +117,7 @@ def test_an_id_past_its_table_is_met_at_its_own_step(ids):
         model = nn.Sequential(nn.Embedding(700, 2), nn.Flatten(), nn.Linear(2, 1))
         for ids in DataLoader(ids, 5):
             model(ids).sum().backward()  # shows
-    """, effort=replace(LONG, extremes_work=1000))  # fmt: skip
+    """, budgets=replace(LONG, extremes_work=1000))  # fmt: skip
     assert report.steps_computed < 30
     error = only_error(report)
     assert (error.location.line, error.step) == (line_of("shows"), 140) and "its largest value so far" in error.when
@@ -124,7 +137,7 @@ def test_each_column_of_a_table_has_a_range_of_its_own():
         table[555, 1] = 7
         for ids in DataLoader(table, 10):
             model(ids).sum().backward()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 55)
 
 
@@ -139,7 +152,7 @@ def test_a_row_that_is_all_padding_is_new():
         for x, mask in DataLoader(TensorDataset(torch.randn(400, 100, 4), torch.arange(100) < lengths), 8):
             model(x, mask).mean().backward()
             optimizer.step()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert (only_error(report).location.line, only_error(report).step) == (line_of("cause"), 41)
 
 
@@ -155,7 +168,7 @@ def test_a_sample_that_cannot_be_read_is_named(workers):
 
         for x in DataLoader(Files(), 8, num_workers={workers}):
             update(model(x).sum())
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     error = only_error(report)
     assert (error.location.line, error.sample, error.message) == (line_of("cause"), 171, "The loader raises")
     assert error.error.startswith("ValueError: invalid literal") and "batch 22 of the first pass" in error.when
@@ -171,7 +184,7 @@ def test_a_schedule_that_ends_too_soon(schedule):
         for step in range(200):
             update(model(torch.randn(8, 4)).sum())
             schedule.step()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert only_error(report).step in (150, 151)
 
 
@@ -183,7 +196,7 @@ def test_a_layer_that_is_unfrozen_late_is_computed_then():
             model[0].requires_grad_(epoch >= 8)
             for x in DataLoader(torch.randn(40, 4), 8):
                 model(x).sum().backward()  # shows
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     error = only_error(report)
     assert error.location.line == line_of("shows") and "inplace operation" in error.error
     assert "ninth pass" in error.when and error.when.endswith("Sequential now trains 4 weights, and not 2")
@@ -220,7 +233,7 @@ def test_a_forward_that_is_steered_by_state_runs_its_own_python(each_step, is_la
         for step in range(100):
             {each_step}
             model(torch.randn(8, 4), {"step" if "given" in is_late else 0}).sum().backward()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 70)
 
 
@@ -243,7 +256,7 @@ def test_the_first_nan_gives_its_line(spoil, loss, said, accumulates):
             if step % {accumulates} == {accumulates} - 1:
                 optimizer.step()
                 optimizer.zero_grad()
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     error = only_error(report)
     assert (error.location.line, error.step) == (line_of("cause"), 16) and said in error.error
 
@@ -257,7 +270,7 @@ def test_nan_is_found_in_a_script_with_no_optimizer():
             model(rows).mean().backward()  # shows
             model.weight.data -= 0.1 * model.weight.grad
     """,
-        effort=LONG,
+        budgets=LONG,
     )
     assert only_error(report).location.line == line_of("shows")
 
@@ -320,7 +333,7 @@ def test_an_error_that_is_caught_only_to_be_printed_is_the_failure(ending):
         except Exception as error:
             print(error)
             {ending}
-    """, effort=LONG)  # fmt: skip
+    """, budgets=LONG)  # fmt: skip
     assert only_error(report).location.line == line_of("shows")
 
 

@@ -195,7 +195,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_script_is_replayed_to_its_end(name):
-    report = dry_run(NET, HEALTHY[name], effort=ONCE)
+    report = dry_run(NET, HEALTHY[name], budgets=ONCE)
     assert report.ok, (report.undecided, report.findings, report.log)
     assert report.steps_replayed > 3 and real_run() is None
 
@@ -207,7 +207,7 @@ COUNTING = """
     scaler = torch.amp.GradScaler("cpu")
 
     def step():
-        scaler.scale(F.cross_entropy(model(torch.randn(8, 200)), torch.arange(8))).backward()
+        scaler.scale(F.cross_entropy(model(torch.ones(8, 200)), torch.arange(8))).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad(set_to_none=False)
@@ -224,11 +224,11 @@ COUNTING = """
 
 
 def test_a_replayed_step_does_no_arithmetic_on_weights_or_logits():
-    assert "HEAVY set()" in dry_run(COUNTING, effort=ONCE).log
+    assert "HEAVY set()" in dry_run(COUNTING, budgets=ONCE).log
 
 
 def test_a_sleep_is_skipped():
-    report = dry_run(NET, "import time\nfor x, y in loader:\n    model(x)\n    time.sleep(3600)\n", effort=ONCE)
+    report = dry_run(NET, "import time\nfor x, y in loader:\n    model(x)\n    time.sleep(3600)\n", budgets=ONCE)
     assert report.ok and report.steps == 20
 
 
@@ -253,7 +253,7 @@ def test_later_checkpoints_take_no_space_and_load_with_their_weights(form):
         assert sum(files.values()) < 4 * model[0].weight.nbytes, files
         loaded = {SAVING[form][1]}
         assert torch.equal(loaded["0.weight"], model[0].weight) and loaded["0.weight"].is_contiguous()
-    """, effort=ONCE)  # fmt: skip
+    """, budgets=ONCE)  # fmt: skip
     assert report.ok, (report.undecided, report.findings)
 
 
@@ -272,7 +272,7 @@ def test_the_scope_says_what_was_read_and_what_never_ran():
         images = DataLoader(Images(), 10, num_workers=1)
         for x in images:
             model(x).sum().backward()
-    """, effort=replace(ONCE, read_bytes=2**20, read_whole_bytes=2**20))  # fmt: skip
+    """, budgets=replace(ONCE, read_bytes=2**20, read_whole_bytes=2**20))  # fmt: skip
     (feed,) = report.feeds
     assert report.ok and (feed.name, feed.steps, feed.samples) == ("images", 100, 1000) and feed.samples_read < 200
     assert f"Read {feed.samples_read} of the 1,000 samples of images" in report.scope and "a part of" in report.verdict
@@ -285,7 +285,7 @@ def test_batches_of_ever_new_shapes_are_run_only_at_their_extremes():
         model, places = nn.Linear(4, 4), torch.zeros(100, 4)
         for x in DataLoader([torch.ones(length, 4) for length in lengths]):
             (model(x) + places[: x.shape[1]]).sum().backward()
-    """, effort=replace(LONG, shapes_work=0))  # fmt: skip
+    """, budgets=replace(LONG, shapes_work=0))  # fmt: skip
     assert [error.step for error in report.errors] == [90] and report.steps_computed < 30
     assert "had shapes of their own, and were not run" in report.scope
 

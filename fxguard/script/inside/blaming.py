@@ -18,7 +18,7 @@ from ..account import Cause, Stop
 from ..replay.loaders import LoaderReplay
 from ..replay.signature import Signature, spell_shapes
 from . import call_checks, plain_findings, stack
-from .finite import Origin, Spoilt
+from .finite import BadValue, SpoiltBackward
 from .loop_calls import LoopCall, LoopCalls
 from .model_checks import NOT_FINITE, OTHER_RANK, RAISES, ModelChecks
 from .timeline import Timeline
@@ -76,7 +76,7 @@ class Blame:
         pattern = _ABOUT_AN_AXIS if step == self.timeline.step.number else _ABOUT_NO_AXIS
         return bool(pattern.search(plain.error))
 
-    def for_value(self, spoilt: Spoilt, origin: Origin | None) -> Stop:
+    def for_value(self, spoilt: SpoiltBackward, origin: BadValue | None) -> Stop:
         """The `origin` is known if the step was traced."""
         line, number = spoilt.line or Location(sys.argv[0], 1), spoilt.step
         place = origin.call.location if origin else line
@@ -101,7 +101,7 @@ def _explained(stop: Stop, cause: Finding, is_in_the_loop: bool) -> Stop:
     return replace(stop, explained=explained, cause_step=cause.step or 0, is_in_the_loop=is_in_the_loop)
 
 
-def _spell(origin: Origin) -> str:
+def _spell(origin: BadValue) -> str:
     if origin.is_given:
         return f"{origin.name} is given a NaN that no call of this step has made, so it is in the data"
     where = "the backward of " if origin.is_in_backward else ""

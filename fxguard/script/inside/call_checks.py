@@ -54,7 +54,7 @@ def _finding(call: LoopCall, checks: ModelChecks, axes: list[list[int]], usual: 
     def example(rows: int) -> tuple[torch.Tensor, ...]:
         return tuple(_resized(tensor, own, rows) for tensor, own in varying)
 
-    with checks.engine(call.location, sorted({usual, size}), training=False) as engine:
+    with checks.engine(call.location, sorted({usual, usual + 1, size}), training=False) as engine:
         report = engine.check(Loop(_as_module(call, axes), example))
         checks.account.explanations.update(report.explanations)
         for finding in report.findings:

@@ -12,7 +12,7 @@ import torch
 
 from ...core import private, tree
 from ...core.location import Location
-from ..account import Skipped
+from ..account import SkippedWork
 from . import stack
 from .loop_calls import LoopCall
 from .timeline import ScriptStep, Timeline
@@ -24,7 +24,7 @@ _NOT_MAKING = re.compile(r"full|fill|empty|where|pad|triu|tril|^(new_)?tensor|^g
 _OVERFLOWING = re.compile(r"exp|pow|mul|square|sum|prod|linear|conv|mm$")
 
 
-class Origin(NamedTuple):
+class BadValue(NamedTuple):
     """The call that has made a value which is not finite."""
 
     call: LoopCall
@@ -40,29 +40,29 @@ class Origin(NamedTuple):
         return bool(_OVERFLOWING.search(self.name)) or any(not tensor.numel() for tensor in self.call.tensors)
 
 
-class Spoilt(NamedTuple):
+class SpoiltBackward(NamedTuple):
     """A backward that has left something which is not finite. The update that uses it may come steps later."""
 
     message: str
     line: Location | None
     step: int
     when: str
-    skipped: Skipped
+    skipped: SkippedWork
 
 
 class FiniteWatch:
-    def __init__(self, timeline: Timeline, halt: Callable[[Spoilt], NoReturn]) -> None:
+    def __init__(self, timeline: Timeline, halt: Callable[[SpoiltBackward], NoReturn]) -> None:
         self.timeline, self.halt = timeline, halt
-        self.spoilt: Spoilt | None = None  # the first since the gradients were last cleared
+        self.spoilt: SpoiltBackward | None = None  # the first since the gradients were last cleared
         self._line: Location | None = None  # of the last computed backward
         self._bad_losses_in_a_row = 0
-        self._first_of_them: Spoilt | None = None
-        self._first_nan: Origin | None = None
-        self._first_infinity: Origin | None = None
+        self._first_of_them: SpoiltBackward | None = None
+        self._first_nan: BadValue | None = None
+        self._first_infinity: BadValue | None = None
         timeline.at_end_of_computed_step.append(self.look_at_weights)
 
     @property
-    def origin(self) -> Origin | None:
+    def origin(self) -> BadValue | None:
         """An infinity comes first if it is all there is, or if the first NaN was made from one."""
         nan, infinity = self._first_nan, self._first_infinity
         if nan and infinity and any(bool(tensor.isinf().any()) for tensor in _floats(nan.call.tensors)):
@@ -84,8 +84,10 @@ class FiniteWatch:
             self.halt(self._first_of_them)
         return False
 
-    def _now(self, message: str) -> Spoilt:
-        return Spoilt(message, self._line, self.timeline.step.number, self.timeline.when(), self.timeline.skipped())
+    def _now(self, message: str) -> SpoiltBackward:
+        return SpoiltBackward(
+            message, self._line, self.timeline.step.number, self.timeline.when(), self.timeline.skipped()
+        )
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """A script may have mended its gradients by now. A fused optimizer that a scaler drives skips by itself."""
@@ -111,14 +113,14 @@ class FiniteWatch:
             return
         others = [tensor for tensor in _floats(inputs) if not any(tensor is output for output in outputs)]
         if any(bool(tensor.isnan().any()) for tensor in outputs):
-            self._first_nan = Origin(call(), name, is_given=any(bool(tensor.isnan().any()) for tensor in others))
+            self._first_nan = BadValue(call(), name, is_given=any(bool(tensor.isnan().any()) for tensor in others))
         elif not self._first_infinity and all(bool(tensor.isfinite().all()) for tensor in others):
-            self._first_infinity = Origin(call(), name)
+            self._first_infinity = BadValue(call(), name)
 
     def _watch_backward(self, call: LoopCall, name: str, outputs: list[torch.Tensor]) -> None:
         def look(made: tuple[torch.Tensor | None, ...], given: tuple[torch.Tensor | None, ...]) -> None:
             if self.origin is None and _are_finite(given) and not _are_finite(made):
-                self._first_nan = Origin(call, name, is_in_backward=True)
+                self._first_nan = BadValue(call, name, is_in_backward=True)
 
         if outputs[0].grad_fn is not None:
             outputs[0].grad_fn.register_hook(look)

@@ -7,12 +7,15 @@ raises or gives NaN is only a *suspect*, since the script may deal with it. It m
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -51,17 +54,34 @@ class ModelCall:
     step: int
 
 
+class _Example(NamedTuple):
+    inputs: tree.Inputs
+    rows: int
+
+
 class ModelChecks:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.account, self.orders = timeline, timeline.account, timeline.orders
         self.suspects: list[Finding] = []
         self.calls: list[ModelCall] = []  # the outermost ones of the last computed step, one for each module
-        self._examples: dict[Any, tree.Inputs] = {}  # a few rows that worked, by a module's id and mode
+        self._examples: dict[Any, _Example] = {}  # one that worked, by a module's id and mode
         # Each of these holds such keys, with a batch size.
         self._checked: set[Any] = set()
         self._decided: set[Any] = set()
         self._repaired: set[Any] = set()
+        self._built_at: weakref.WeakKeyDictionary[nn.Module, Location | None] = weakref.WeakKeyDictionary()
         self._sizes: Counter[Any] = Counter()
+
+    def building(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Return a stand-in for `Sequential.__init__`. No line calls its layers, so findings show where it is built."""
+
+        @functools.wraps(original)
+        def build(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            original(module, *args, **kwargs)
+            if type(module) is nn.Sequential:
+                self._built_at[module] = stack.users_direct_line(sys._getframe())
+
+        return build
 
     def before_computing(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool) -> None:
         step = self.timeline.step
@@ -82,21 +102,22 @@ class ModelChecks:
         is_the_batch = batch is not None and batch.rows == len(first)
         is_ambiguous = first.dim() > 1 and first.shape[1] == len(first) and not first.is_contiguous()
         inputs = tree.substitute((args, kwargs), torch.Tensor, torch.Tensor.detach)
-        line, number = stack.users_line(sys._getframe()), self.timeline.step.number
+        built_at = self._built_at.get(module) if type(module) is nn.Sequential else None
+        line, number = built_at or stack.users_line(sys._getframe()), self.timeline.step.number
         return ModelCall(
             private.uncompiled(module), inputs, len(first), is_the_batch and not is_ambiguous, line, number
         )
 
     def _is_due(self, call: ModelCall) -> bool:
         """One of torch's own layers, called alone, has no silent fault but a kernel's limit."""
-        key, effort = _key(call), self.orders.effort
+        key, budgets = _key(call), self.orders.budgets
         is_a_layer = type(call.module).__module__.startswith("torch.") and not any(call.module.children())
         if is_a_layer and self.orders.options.get("target") != "cuda" and not torch.cuda.is_available():
             self._keep_example(call)
             return False
         if (key, call.rows) in self._checked or (self._sizes[key] and not call.knows_its_axis):
             return False
-        if len(self._checked) >= effort.checks or self._sizes[key] >= effort.sizes_checked:
+        if len(self._checked) >= budgets.checks or self._sizes[key] >= budgets.sizes_checked:
             self.account.note("The rules saw only the first models and batch sizes. The others were run.")
             return False
         return True
@@ -146,12 +167,11 @@ class ModelChecks:
         )
 
     def _report(self, call: ModelCall, is_brief: bool) -> Report | None:
-        """Check the model at this call's size. It may fail on the call's own inputs, so others are tried too."""
         from ...engine.loop import Loop
 
         for example in self._examples_for(call):
-            with self.engine(call.line, _sizes_for(call), call.module.training, example[1], is_brief) as engine:
-                report = engine.check(Loop(call.module, example[0]))
+            with self._engine_for(call, example, is_brief) as engine:
+                report = engine.check(Loop(call.module, example.inputs[0]))
                 self.account.explanations.update(report.explanations)
                 self._examples[_key(call)] = example
                 return report
@@ -165,20 +185,33 @@ class ModelChecks:
             return
         self._repaired.add((_key(call), call.rows))
         for example in self._examples_for(call):
-            with self.engine(call.line, _sizes_for(call), call.module.training, example[1]) as engine:
-                _, _, plan = engine.transform(Loop(call.module, example[0]), inplace=True)
+            with self._engine_for(call, example, is_brief=False) as engine:
+                _, _, plan = engine.transform(Loop(call.module, example.inputs[0]), inplace=True)
                 if plan:
                     with torch.inference_mode(False):
                         emit_in_place(call.module, plan)
                 return
 
-    def _examples_for(self, call: ModelCall) -> Iterator[tree.Inputs]:
-        yield _few_rows(call)
+    def _examples_for(self, call: ModelCall) -> Iterator[_Example]:
+        """The model may fail on this call's own rows, or on any but one number of them, so there are several."""
+        few = _with_few_rows(call)
+        yield few
         if _key(call) in self._examples:
             yield self._examples[_key(call)]
+        elif few.rows < call.rows:
+            yield _Example(call.inputs, call.rows)
 
     def _keep_example(self, call: ModelCall) -> None:
-        self._examples.setdefault(_key(call), _few_rows(call))
+        self._examples.setdefault(_key(call), _with_few_rows(call))
+
+    def _engine_for(self, call: ModelCall, example: _Example, is_brief: bool) -> AbstractContextManager[Engine]:
+        """A proof from the example's cheap run can speak for the call's size. A rule needs the next size too."""
+        sizes = {
+            call.rows,
+            example.rows,
+            *([example.rows + 1] if example.rows <= _EXAMPLE_ROWS or not is_brief else []),
+        }
+        return self.engine(call.line, sorted(sizes), call.module.training, example.inputs[1], is_brief)
 
     @contextlib.contextmanager
     def engine(
@@ -205,18 +238,9 @@ def _key(call: ModelCall) -> Any:
     return id(call.module), call.module.training
 
 
-def _sizes_for(call: ModelCall) -> list[int]:
-    """With the example's size among them, a proof from its cheap run can speak for the call's."""
-    return sorted({call.rows, _rows_of_example(call)})
-
-
-def _rows_of_example(call: ModelCall) -> int:
-    return min(max(call.rows, 2), _EXAMPLE_ROWS) if call.knows_its_axis or call.rows == 1 else call.rows
-
-
-def _few_rows(call: ModelCall) -> tree.Inputs:
+def _with_few_rows(call: ModelCall) -> _Example:
     """Return a copy of the call's inputs, with a few rows if their batch axis is known. One row is doubled."""
-    count = _rows_of_example(call)
+    count = min(max(call.rows, 2), _EXAMPLE_ROWS) if call.knows_its_axis or call.rows == 1 else call.rows
 
     def resized(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout is not torch.strided or tensor.is_nested or not tensor.dim() or len(tensor) != call.rows:
@@ -224,4 +248,4 @@ def _few_rows(call: ModelCall) -> tree.Inputs:
         return tensor[torch.arange(count, device=tensor.device) % call.rows]
 
     with torch.inference_mode(False):
-        return tree.substitute(call.inputs, torch.Tensor, resized)
+        return _Example(tree.substitute(call.inputs, torch.Tensor, resized), count)

@@ -23,6 +23,7 @@ from ..replay.loaders import LoaderReplay
 from ..replay.modules import ModuleReplay
 from ..replay.updates import UpdateReplay
 from . import stack
+from .model_checks import ModelChecks
 from .switch import Switch
 from .timeline import Timeline
 
@@ -40,11 +41,13 @@ def apply(
     loaders: LoaderReplay,
     updates: UpdateReplay,
     checkpoints: CheckpointReplay,
+    checks: ModelChecks,
 ) -> None:
     unwatched = functools.partial(_unwatched, switch)
     patches: dict[str, Patch] = {
         "torch.nn:Module.__call__": functools.partial(_calling, switch, modules),
         "torch.nn:Module.__setattr__": functools.partial(_assigning, modules),
+        "torch.nn:Sequential.__init__": checks.building,
         "torch.utils.data:DataLoader.__init__": loaders.making,
         "torch.utils.data:DataLoader.__iter__": loaders.iterating,
         "torch.utils.checkpoint:checkpoint": functools.partial(_checkpointing, timeline, switch, modules),
@@ -140,7 +143,7 @@ def _sleeping(timeline: Timeline, switch: Switch, original: Function) -> Functio
         is_skippable = switch.applies() and (stack.is_users(sys._getframe(1)) or bool(timeline.process.withheld))
         if not is_skippable or not seconds > 0:
             return original(seconds)
-        is_affordable = timeline.work_done + seconds * SECOND < timeline.orders.effort.free_work
+        is_affordable = timeline.work_done + seconds * SECOND < timeline.orders.budgets.free_work
         if not timeline.process.withheld and (is_affordable or timeline.orders.computes(timeline.step.number)):
             timeline.spend(seconds * SECOND)
             return original(seconds)

@@ -16,7 +16,7 @@ from ..replay.modules import ModuleReplay
 from ..replay.updates import UpdateReplay
 from . import call_checks, patches
 from .blaming import Blame
-from .finite import FiniteWatch, Spoilt
+from .finite import FiniteWatch, SpoiltBackward
 from .loop_calls import LoopCalls
 from .model_checks import ModelChecks
 from .process import ScriptProcess
@@ -47,7 +47,7 @@ class Session:
         timeline, switch = session.timeline, session.switch
         updates = UpdateReplay(timeline, switch, session.finite, session.modules.gradients)
         checkpoints = CheckpointReplay(timeline, switch, session.modules.bodies)
-        patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints)
+        patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints, session.checks)
         switch.__enter__()
         os.register_at_fork(after_in_child=switch.leave)
         return session
@@ -74,6 +74,6 @@ class Session:
             if finding := call_checks.explain_broadcast(self.loop.broadcasting.pop(), self.checks):
                 self.checks.report(finding)
 
-    def _halt_at_value(self, spoilt: Spoilt) -> NoReturn:
+    def _halt_at_value(self, spoilt: SpoiltBackward) -> NoReturn:
         with self.switch.off():
             self.process.halt(self.blame.for_value(spoilt, self.finite.origin))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.location import Location
 from ...report.words import counted
-from ..account import Lane, Skipped
+from ..account import Lane, SkippedWork
 from . import stack
 from .process import ScriptProcess
 
@@ -79,7 +79,7 @@ class Timeline:
     @property
     def is_free(self) -> bool:
         """Whether so little has been done that nothing is skipped yet."""
-        return self.work_done < self.orders.effort.free_work
+        return self.work_done < self.orders.budgets.free_work
 
     def begin_pass(self, lane: Lane, length: int | None, usual_rows: int | None) -> Pass:
         lane.passes += 1
@@ -185,11 +185,11 @@ class Timeline:
             self.account.computed.add(step.number)
             self._dearest_step[id(lane)] = max(step.work, self._dearest_step.get(id(lane), 0.0))
 
-    def skipped(self) -> Skipped:
+    def skipped(self) -> SkippedWork:
         step = self.step
         first = step.batch.of.first_step if step.batch else 0
         lane = self._lane_of(step) if step.sites or step.batch else None
-        return Skipped(
+        return SkippedWork(
             work=self.work_skipped,
             is_in_this_step=step.has_replayed or bool(step.batch and not step.batch.is_real),
             work_of_a_step=max(step.work, self._dearest_step.get(id(lane), 0.0)),

@@ -53,7 +53,8 @@ class ExtremeValues:
         new = [index for index in wider if self._is_new(index, seen[index], measures[index], is_exact)]
         for index in wider:
             seen[index] = measures[index]
-        return _spell(new[0], measures[new[0]]) if new else ""
+        told = next((index for index in (_NOT_FINITE, _HIGHEST, _LOWEST, *new) if index in new), None)
+        return "" if told is None else _spell(told, measures[told])
 
     def _is_new(self, index: int, old: float, new: float, is_exact: bool) -> bool:
         if index > _HIGHEST:

@@ -72,7 +72,7 @@ class LoaderReplay:
             origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
             lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}"))
             self.timeline.account.lanes.append(lane)
-            self._sources[key] = DataSource(lane, self.timeline.orders.effort, self.modules.lender)
+            self._sources[key] = DataSource(lane, self.timeline.orders.budgets, self.modules.lender)
         return self._sources[key]
 
     def _unused(self, name: str) -> str:
@@ -129,7 +129,7 @@ class LoaderPass:
             source.bytes_revisited += cost
         timeline.work_done += cost / _BYTES_IN_A_UNIT
         has_new_rows = rows not in source.by_rows and bool(source.by_rows) and source.can_be_replayed
-        is_thrifty = self.replay.modules.work_on_shapes > timeline.orders.effort.shapes_work and not self.is_ordered()
+        is_thrifty = self.replay.modules.work_on_shapes > timeline.orders.budgets.shapes_work and not self.is_ordered()
         if not source.is_worth_running(batch, rows, not self.position, is_thrifty):
             source.lane.batches_not_run += 1
             return self.replayed(source.by_rows[rows], rows)
@@ -226,7 +226,7 @@ class IndexedPass(LoaderPass):
     def _wants_first(self) -> bool:
         """The first batch of a later pass shows whether the script has changed its data."""
         source, number = self.source, self.source.lane.passes
-        is_affordable = source.bytes_revisited < source.effort.revisit_bytes
+        is_affordable = source.bytes_revisited < source.budgets.revisit_bytes
         return is_affordable or source.has_changed or not number & (number - 1) or self.timeline.is_free
 
     def _wants(self, indices: Sequence[Any], rows: int | None, ahead: int) -> bool:

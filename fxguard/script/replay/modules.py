@@ -99,7 +99,7 @@ class ModuleReplay:
             self.timeline.compute_rest_of_step(self._news_in_kind(body, signature, kind))
         elif values:
             self._work_on_extremes += 0 if step.is_computed else body.works[kind]
-            self.extremes.is_thrifty = self._work_on_extremes > self.timeline.orders.effort.extremes_work
+            self.extremes.is_thrifty = self._work_on_extremes > self.timeline.orders.budgets.extremes_work
             self.timeline.compute_rest_of_step(values)
         if len(body.training_steps) < _FIRST_TRAINING_STEPS and kind.has_gradients and any(kind.state[1]):
             body.training_steps.add(step.number)
@@ -124,7 +124,7 @@ class ModuleReplay:
         if not any(self.extremes.news((id(body), "ids", position), each) for position, each in enumerate(ids)):
             return False
         self._work_on_extremes += _WORK_OF_A_LOOKUP
-        self.extremes.is_thrifty = self._work_on_extremes > self.timeline.orders.effort.extremes_work
+        self.extremes.is_thrifty = self._work_on_extremes > self.timeline.orders.budgets.extremes_work
         return True
 
     def _news_in_kind(self, body: Body, signature: Signature, kind: CallKind) -> str:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ...core.policy import KIB, MIB
 from ..account import Lane
-from ..orders import Effort
+from ..orders import Budgets
 from .extremes import ExtremeValues
 from .kept import SMALL, KeptTensor, KeptTree, Lender, bytes_of
 from .signature import Signature
@@ -31,8 +31,8 @@ _REAL_VALUES = 2**12  # a field of a kept pass that has no more elements keeps i
 class DataSource:
     """It outlasts a loader, since many scripts make theirs anew in each epoch."""
 
-    def __init__(self, lane: Lane, effort: Effort, lender: Lender) -> None:
-        self.lane, self.effort, self.lender = lane, effort, lender
+    def __init__(self, lane: Lane, budgets: Budgets, lender: Lender) -> None:
+        self.lane, self.budgets, self.lender = lane, budgets, lender
         self.by_rows: dict[int | None, KeptTree] = {}
         self.by_indices: dict[tuple[Any, ...], KeptTree] = {}  # for a pass that feeds a metric
         self.rows_of_stream: list[tuple[int | None, int]] | None = None  # each size with its count, once it has ended
@@ -74,14 +74,14 @@ class DataSource:
 
     def may_read(self, indices: Sequence[Any]) -> bool:
         """Whether the budget covers a batch that replay could do without."""
-        if self.bytes_read < self.effort.read_bytes:
+        if self.bytes_read < self.budgets.read_bytes:
             return not self.lane.trains or self.has_unread(indices)
         lane = self.lane
         is_the_first_data = lane.samples == len(self._flags)
         in_all = self._bytes_of_a_sample * (lane.samples or 0)
         return (
             is_the_first_data
-            and max(in_all, self.bytes_read) <= self.effort.read_whole_bytes
+            and max(in_all, self.bytes_read) <= self.budgets.read_whole_bytes
             and self.has_unread(indices)
         )
 
@@ -136,7 +136,7 @@ class DataSource:
     def keep_for_later_passes(self, batch: Any, indices: Sequence[Any]) -> None:
         """Keep the batch's small fields, such as ids and labels. Its large ones share an earlier batch's values."""
         key = key_of(indices)
-        if key is None or key in self.by_indices or self._kept_pass_bytes > self.effort.kept_pass_bytes:
+        if key is None or key in self.by_indices or self._kept_pass_bytes > self.budgets.kept_pass_bytes:
             return
         if kept := self._kept(batch, self._small_or_shared):
             self.by_indices[key] = kept
