@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ...core import tree
+from ...sizes import SizeSet
 from . import plain_findings
 from .loop_calls import LoopCall
 from .model_checks import ModelChecks
@@ -59,7 +60,7 @@ def _finding(call: LoopCall, checks: ModelChecks, axes: list[list[int]], usual: 
         checks.account.explanations.update(report.explanations)
         for finding in report.findings:
             if finding.code != plain_findings.CODE and size in finding.sizes:
-                return _in_the_loop(finding, call)
+                return _in_the_loop(replace(finding, sizes=SizeSet([size])), call)
     return None
 
 
