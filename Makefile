@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 # What a change in torch is likeliest to break. These need no package but pytest.
 CORE := -m "not libraries" tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools)) \
-	tests/script/test_generated.py
+	$(foreach seed,1 2 3,"tests/script/test_generated.py::test_a_dry_run_meets_the_real_runs_first_failure[$(seed)]")
 
 .PHONY: demo test test-slow lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
 .PHONY: test-cuda fuzz fuzz-scripts reports benchmark benchmark-libraries docs
@@ -55,9 +55,9 @@ test-mmcv: $(MMCV)/.ready
 	$(MMCV)/bin/python -c "import mmcv.ops"
 	micromamba run -p $(abspath $(MMCV)) $(MMCV)/bin/python -m pytest -q tests/integration/test_libraries.py -k mmcv
 
-# The code that reads and edits bytecode, on each supported Python from conda-forge. Needs micromamba, but no torch.
+# The code that edits bytecode or monitors calls, on each supported Python from conda-forge. Needs micromamba, but no torch.
 test-pythons: $(PYTHONS:%=.venv-%/.bare)
-	set -e; for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest -q --noconftest tests/engine/test_calls.py; done
+	set -e; for version in $(PYTHONS); do .venv-$$version/bin/python -m pytest -q --noconftest tests/engine/test_calls.py tests/script/test_functions.py; done
 
 test-package: $(VENV)/.ready
 	$(BIN)/pytest -m packaging

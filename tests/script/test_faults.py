@@ -203,6 +203,31 @@ def test_a_layer_that_is_unfrozen_late_is_computed_then():
 
 
 @pytest.mark.parametrize(
+    "change", ["model.append(nn.Linear(5, 5))", "model.insert(1, nn.Linear(5, 5))", "model[1] = nn.Linear(5, 5)"]
+)
+def test_a_layer_that_is_added_late_is_computed_then(change):
+    report = dry_run(f"""
+        model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        for step in range(100):
+            if step == 70:
+                {change}
+            model(torch.ones(8, 4)).sum().backward()  # shows
+    """, budgets=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 70)
+
+
+def test_a_backward_that_begins_late_is_computed():
+    report = dry_run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True))
+        for step in range(100):
+            loss = model(torch.ones(8, 4)).sum()
+            if step >= 70:
+                loss.backward()  # shows
+    """, budgets=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 70)
+
+
+@pytest.mark.parametrize(
     ("each_step", "is_late"),
     [
         ("model.count = step", "self.count >= 70"),

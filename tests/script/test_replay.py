@@ -140,6 +140,15 @@ HEALTHY = {
                 torch.autograd.grad(torch.func.functional_call(model, own, x).sum(), list(own.values()))
                 assert torch.vmap(model[0])(x).shape == (8, 200)
     """,
+    "pruning on the way": """
+        from torch.nn.utils import prune
+        for step, (x, y) in enumerate(loader):
+            if step == 1:
+                prune.l1_unstructured(model[0], "weight", 0.5)
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            assert all(weight.grad is not None for weight in model.parameters())
+    """,
     "a trace at the end": """
         for x, y in loader:
             model.eval()(x)
@@ -228,7 +237,7 @@ def test_a_replayed_step_does_no_arithmetic_on_weights_or_logits():
 
 
 def test_a_sleep_is_skipped():
-    report = dry_run(NET, "import time\nfor x, y in loader:\n    model(x)\n    time.sleep(3600)\n", budgets=ONCE)
+    report = dry_run(NET, "from time import sleep\nfor x, y in loader:\n    model(x)\n    sleep(3600)\n", budgets=ONCE)
     assert report.ok and report.steps == 20
 
 

@@ -1,4 +1,4 @@
-"""Every function of torch's and Python's that a dry run replaces, besides those of the confinement.
+"""Every function of torch's that a dry run replaces, besides those of the confinement.
 
 Each replacement is made as soon as its module is imported, so a script that imports the name gets it too.
 """
@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -63,7 +64,6 @@ def apply(
         "torch:save": checkpoints.save,
         "torch:load": checkpoints.load,
         "safetensors.torch:save_file": checkpoints.save_file,
-        "time:sleep": functools.partial(_sleeping, timeline, switch),
         # Tools that run a model in their own way.
         "torch:compile": functools.partial(_compiling, timeline),
         "torch.jit:trace": unwatched,
@@ -77,6 +77,7 @@ def apply(
         "torch.distributed:init_process_group": functools.partial(_joining_a_group, timeline),
         "torch.distributed.launcher.api:launch_agent": lambda _: functools.partial(_refuse_ranks, timeline),
     }
+    timeline.process.shortened_sleep = functools.partial(_shortened_sleep, timeline, switch)
     by_module: dict[str, dict[str, Patch]] = {}
     for place, patch in patches.items():
         module, _, path = place.partition(":")
@@ -135,22 +136,19 @@ def _checkpointing(timeline: Timeline, switch: Switch, modules: ModuleReplay, or
     return checkpoint
 
 
-def _sleeping(timeline: Timeline, switch: Switch, original: Function) -> Function:
-    """Only the user's own sleeps are skipped, and a library's wait to try a refused connection again."""
-
-    @functools.wraps(original)
-    def sleep(seconds: float, /) -> None:
-        is_skippable = switch.applies() and (stack.is_users(sys._getframe(1)) or bool(timeline.process.withheld))
-        if not is_skippable or not seconds > 0:
-            return original(seconds)
-        is_affordable = timeline.work_done + seconds * SECOND < timeline.orders.budgets.free_work
-        if not timeline.process.withheld and (is_affordable or timeline.orders.computes(timeline.step.number)):
-            timeline.spend(seconds * SECOND)
-            return original(seconds)
-        timeline.skip(seconds * SECOND)
-        return original(0)  # other threads get their turn
-
-    return sleep
+def _shortened_sleep(timeline: Timeline, switch: Switch, seconds: float, caller: FrameType) -> float:
+    """Return how long to sleep. The user's own sleeps are skipped, and a library's wait to try a connection again."""
+    is_waiting_in_vain = bool(timeline.process.withheld)
+    if not switch.applies() or not (stack.is_users(caller) or is_waiting_in_vain) or not seconds > 0:
+        return seconds
+    if is_waiting_in_vain:
+        return 0
+    is_affordable = timeline.work_done + seconds * SECOND < timeline.orders.budgets.free_work
+    if is_affordable or timeline.orders.computes(timeline.step.number):
+        timeline.spend(seconds * SECOND)
+        return seconds
+    timeline.skip(seconds * SECOND)
+    return 0
 
 
 def _compiling(timeline: Timeline, original: Function) -> Function:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 from ... import confine
@@ -35,6 +36,7 @@ class ScriptProcess:
         self.account = Account(os.getpid(), time.time())
         self.functions = FunctionLog(orders.folder)
         self.refresh: Callable[[], None] = lambda: None  # brings the account up to date
+        self.shortened_sleep: Callable[[float, FrameType], float] = lambda seconds, caller: seconds
         # What has happened since a model was last called. Each completes "The script ...".
         self.withheld = ""  # it asked for something in vain
         self.program = ""  # it started another program, which may have failed without a word

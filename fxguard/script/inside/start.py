@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import random
 import re
 import shlex
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,7 @@ def begin() -> None:
     _keep_both_temporary_folders(process)
     confine_process(orders.folder, orders.kept_caches, orders.is_guarded)
     _note_what_is_withheld(process)
+    _take_over_sleep(process)
     ending = Ending(process)
     ending.listen()
     process.functions.start()
@@ -54,6 +57,17 @@ def _attach(ending: Ending) -> None:
 
     sys.modules["torch"].manual_seed(SEED)
     ending.witness = Session.start(ending.process)
+
+
+def _take_over_sleep(process: ScriptProcess) -> None:
+    """Already now, since a script may import the name before it imports torch."""
+    original = time.sleep
+
+    @functools.wraps(original)
+    def sleep(seconds: float, /) -> None:
+        original(process.shortened_sleep(seconds, sys._getframe(1)))
+
+    time.sleep = sleep  # type: ignore[assignment]
 
 
 def _keep_both_temporary_folders(process: ScriptProcess) -> None:

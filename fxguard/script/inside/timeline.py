@@ -73,6 +73,7 @@ class Timeline:
         self._dearest_step: dict[int, float] = {}  # by the id of a lane
         self._bare_lane: Lane | None = None
         self._counted = 0, 0  # the steps that are over, computed and replayed
+        self._news_for_next_step = ""
         self._sites_made_up: set[Any] = set()
         process.refresh = self._refresh
 
@@ -125,6 +126,10 @@ class Timeline:
         self.step.is_computed = True
         self.step.novelty = self.step.novelty or novelty
 
+    def compute_next_step(self, novelty: str) -> None:
+        """For what turns out to be new when part of its step has been replayed already."""
+        self._news_for_next_step = novelty
+
     def spend(self, work: float) -> None:
         self.work_done += work
         self.step.work += work
@@ -164,7 +169,9 @@ class Timeline:
     def _next_step(self) -> ScriptStep:
         self.end_step()
         number = self.step.number + 1
-        self.step = ScriptStep(number, is_computed=self.is_free or self.orders.computes(number))
+        is_computed = self.is_free or self.orders.computes(number) or bool(self._news_for_next_step)
+        self.step = ScriptStep(number, is_computed, novelty=self._news_for_next_step)
+        self._news_for_next_step = ""
         return self.step
 
     def end_step(self) -> None:

@@ -28,6 +28,7 @@ class TorchCalls:
     ) -> None:
         self.timeline, self.switch, self.modules, self.loop, self.finite = timeline, switch, modules, loop, finite
         self.arithmetic = ArithmeticReplay(timeline, modules)
+        self._backwards: set[Any] = set()  # the lines that have run one
         self._special: dict[Any, Any] = {
             torch.Tensor.backward: self._backward,
             torch.autograd.backward: self._backward,
@@ -87,6 +88,7 @@ class TorchCalls:
                 self.modules.watch.trace()
             step = timeline.step
             step.trains = True
+            self._note_line_of_backward()
             if not step.is_skipping:
                 gradients.write_owed_zeros()
             gradients.are_wanted = True
@@ -98,6 +100,14 @@ class TorchCalls:
             if self.finite.after_backward(args[0], weights):
                 gradients.remember(weights)
 
+    def _note_line_of_backward(self) -> None:
+        """A backward from a new line may meet an error that no replayed one can."""
+        frame = stack.direct_caller(sys._getframe())
+        site = frame and (frame.f_globals.get("__name__"), frame.f_lineno)
+        if site not in self._backwards and self.timeline.step.has_replayed:
+            self.timeline.compute_next_step("The step before was the first to run this backward")
+        self._backwards.add(site)
+
     def _gradients_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In place of `torch.autograd.grad`, for which a replayed call does not lead back to its weights."""
         if self.modules.watch is not None:
@@ -105,6 +115,7 @@ class TorchCalls:
         with self.switch.off():
             if not self.timeline.step.has_replayed:
                 return function(*args, **kwargs)
+            self._note_line_of_backward()
             found = function(*args, **{**kwargs, "allow_unused": True, "materialize_grads": False})
             pairs = zip(tree.tensors(args[1]), found, strict=False)
             return tuple(self.modules.gradients.of(each).detach() if made is None else made for each, made in pairs)

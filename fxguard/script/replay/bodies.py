@@ -61,6 +61,12 @@ class Body:
         return [table[name] for table in self._tables for name in private.CALL_HOOKS if name in table]
 
     @cached_property
+    def _member_tables(self) -> tuple[list[dict[str, Any]], int]:
+        """The tables of children that are not empty, with their count of entries."""
+        tables = [table[private.CHILDREN] for table in self._tables if table.get(private.CHILDREN)]
+        return tables, sum(map(len, tables))
+
+    @cached_property
     def _first_slot(self) -> tuple[Any, str]:
         tables = (table.get(private.PARAMETERS, {}) for table in self._tables)
         return next((table, name) for table in tables for name, weight in table.items() if weight is not None)
@@ -74,10 +80,21 @@ class Body:
         modes = tuple([table.get("training", False) for table in self._tables])
         return modes, tuple([weight.requires_grad for weight in self.weights]), self.weights[0].dtype
 
+    def has_other_members(self) -> bool:
+        """Whether layers or weights have come or gone without an assignment, as by `append` or by pruning."""
+        tables, count = self._member_tables
+        if sum(map(len, tables)) != count:
+            return True
+        return bool(self.weights) and self.has_other_weights() and not self._is_swapped()
+
     def has_other_weights(self) -> bool:
-        """Whether its weights are swapped for now, as `torch.func.functional_call` swaps them."""
         table, name = self._first_slot
-        return name not in table or table[name] is not self.weights[0]
+        return table.get(name) is not self.weights[0]
+
+    def _is_swapped(self) -> bool:
+        """Whether plain tensors stand in for its weights for now, as under `torch.func.functional_call`."""
+        table, name = self._first_slot
+        return type(table.get(name)) is torch.Tensor
 
     def has_hooks(self) -> bool:
         return any(self._hooks)
@@ -109,7 +126,7 @@ class Body:
                 parent.open()
 
     def forget_members(self) -> None:
-        for name in ("members", "weights", "_tables", "_hooks", "_first_slot", "_norms"):
+        for name in ("members", "weights", "_tables", "_hooks", "_member_tables", "_first_slot", "_norms"):
             vars(self).pop(name, None)
         for parent in list(self.parents):
             parent.forget_members()
@@ -160,8 +177,17 @@ class Bodies:
             return False
         body.open()
         if any(isinstance(value, (nn.Module, nn.Parameter)) for value in (old, new)):
-            body.children = [self.of(child) for child in module.children()]
-            for child in body.children:
-                child.parents.add(body)
-            body.forget_members()
+            self.refresh(body)
         return True
+
+    def refresh(self, body: Body) -> None:
+        """Take in the present children and weights of each module in it. One whose children have changed is opened."""
+        for member in body.members:
+            module = member.module()
+            children = [] if module is None else [self.of(child) for child in module.children()]
+            if children != member.children:
+                member.children = children
+                member.open()
+            for child in children:
+                child.parents.add(member)
+            member.forget_members()

@@ -237,7 +237,8 @@ class IndexedPass(LoaderPass):
             return False
         if rows not in source.by_rows and all(self._indices_in(drawn)[1] != rows for drawn in self.in_flight):
             return True
-        return source.may_read(indices) and time.time() < timeline.orders.end_of_reading
+        is_a_first_scoring = not source.lane.trains and source.lane.passes == 1  # its ids and labels matter most
+        return source.may_read(indices) and (is_a_first_scoring or time.time() < timeline.orders.end_of_reading)
 
 
 class _Gate:

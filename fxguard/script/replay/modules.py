@@ -66,6 +66,8 @@ class ModuleReplay:
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         with self.switch.off() as off:
             body = self.bodies.of(module)
+            if body.has_other_members():
+                self.bodies.refresh(body)
             if self.watch is None and not body.weights:
                 return off.call_with_it_on(self.original, module, *args, **kwargs)
             if private.is_transformed() or (body.weights and body.has_other_weights()):
@@ -84,6 +86,8 @@ class ModuleReplay:
                 return self._replay(body, result, signature, kind, caller)
             if body.is_open or is_hooked or kind in body.works or body.has_too_many_kinds():
                 return self._run_open(off, module, args, kwargs)
+            if not body.works and not body.results:
+                self.timeline.compute_next_step(f"The step before was the first to call this {body.name}")
             return self._compute_watched(off, body, module, args, kwargs, signature, kind)
 
     def assigned(self, module: nn.Module, name: str, old: Any, new: Any) -> None:
