@@ -94,6 +94,13 @@ def test_a_loop_that_ends_on_a_made_up_figure_is_noted():
     assert not dry_run(TRAINS).notes
 
 
+@pytest.mark.parametrize("place", ["bodies.Body.state", "kept.KeptTensor.fresh", "sources.DataSource.note_read"])
+def test_an_error_of_fxguards_own_is_undecided(place):
+    breaks = f"from fxguard.script.replay import bodies, kept, sources\n{place} = None\n"
+    report = dry_run(breaks, TRAINS, "list(DataLoader(x))")
+    assert not report.findings and "fxguard has an error of its own" in report.undecided
+
+
 def test_running_out_of_memory_beside_what_replay_holds_is_undecided():
     report = dry_run(TRAINS, "raise torch.OutOfMemoryError('CUDA out of memory')")
     assert not report.findings and "memory ran out" in report.undecided

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from dry_runs import LONG, dry_run, real_run
 
@@ -149,13 +150,6 @@ HEALTHY = {
             model(x).sum().backward()
             assert all(weight.grad is not None for weight in model.parameters())
     """,
-    "a trace at the end": """
-        for x, y in loader:
-            model.eval()(x)
-        torch.jit.trace(model, x).save("model.pt")
-        other = torch.randn(8, 4)
-        assert torch.allclose(torch.jit.load("model.pt")(other), model.forward(other), atol=1e-5)
-    """,
     "a compiled model keeps its keys": """
         compiled = torch.compile(model, backend="eager")
         for x, y in loader:
@@ -207,6 +201,20 @@ def test_a_healthy_script_is_replayed_to_its_end(name):
     report = dry_run(NET, HEALTHY[name], budgets=ONCE)
     assert report.ok, (report.undecided, report.findings, report.log)
     assert report.steps_replayed > 3 and real_run() is None
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_trace_is_real_and_a_traced_module_is_replayed():
+    report = dry_run(NET, """
+        for x, y in loader:
+            model.eval()(x)
+        torch.jit.trace(model, x).save("model.pt")
+        teacher, other = torch.jit.load("model.pt"), torch.randn(8, 4)
+        assert torch.allclose(teacher(other), model.forward(other), atol=1e-5)
+        for x, y in loader:
+            teacher(x).sum().backward()
+    """, budgets=ONCE)  # fmt: skip
+    assert report.ok and report.steps_replayed > 30
 
 
 COUNTING = """

@@ -6,6 +6,7 @@ import atexit
 import bdb
 import builtins
 import functools
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ from .process import ScriptProcess
 
 _ABOUT_A_FILE = re.compile(r"no such file|does not exist|not found|cannot be opened|permission denied", re.I)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|unable to allocate|MemoryError", re.I)
+_DRY_RUNS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: How the stand-ins hand a call to what they stand in for. Keep to these names in a new one.
+_PASSING_ON = re.compile(r"\b(original|function|func|execute|self\.(reader|sampler|loader))\b|self\.sampler_name")
 
 
 class Witness(Protocol):
@@ -108,6 +112,8 @@ class Ending:
                 confine.refuse_if_caused_here(each)
         except confine.Refused as refusal:
             return str(refusal)
+        if own := _own_line(error):
+            return f"fxguard has an error of its own at {own}, which is no fault of the script's ({text})"
         if process.withheld:
             return f"the script {process.withheld} ({text}, at {line})"
         if any(network.REFUSAL in str(each) for each in _chain(error)):
@@ -130,6 +136,17 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _own_line(error: BaseException) -> Location | None:
+    """Return the line of the dry run's own that has raised, unless that line only passes the script's call on."""
+    entries = stack.traceback_entries(error.__traceback__)
+    last = [each for each in entries if stack.owner_of(each.tb_frame.f_code) not in (Owner.TORCH, Owner.PYTHON)][-1:]
+    for entry in last:
+        line = Location(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
+        if line.file.startswith(_DRY_RUNS_FOLDER) and not _PASSING_ON.search(line.text()):
+            return line
+    return None
 
 
 def _waits_for_input(error: BaseException, line: Location) -> bool:

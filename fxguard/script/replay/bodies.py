@@ -28,7 +28,9 @@ class Body:
     def __init__(self, module: nn.Module, children: list[Body]) -> None:
         self.module, self.name = weakref.ref(module), type(module).__name__
         self.is_torchs = owner_of_module(type(module).__module__) is Owner.TORCH and "forward" not in vars(module)
-        self.attributes, self.children = vars(module), children
+        self.is_scripted, self.children = private.is_scripted(module), children
+        # TorchScript keeps its tables in compiled code, so such a module counts as one layer with all its weights.
+        self.attributes = {private.PARAMETERS: dict(module.named_parameters())} if self.is_scripted else vars(module)
         self.parents: weakref.WeakSet[Body] = weakref.WeakSet()
         for child in children:
             child.parents.add(self)
@@ -57,6 +59,10 @@ class Body:
         return [member.attributes for member in self.members]
 
     @cached_property
+    def _scripts(self) -> list[Body]:
+        return [member for member in self.members if member.is_scripted]
+
+    @cached_property
     def _hooks(self) -> list[dict[int, Any]]:
         return [table[name] for table in self._tables for name in private.CALL_HOOKS if name in table]
 
@@ -78,6 +84,8 @@ class Body:
     def state(self) -> tuple[tuple[bool, ...], tuple[bool, ...], torch.dtype]:
         """Return the mode of each module, whether each weight trains, and the type of the first."""
         modes = tuple([table.get("training", False) for table in self._tables])
+        if self._scripts:
+            modes = (*[bool(getattr(script.module(), "training", False)) for script in self._scripts], *modes)
         return modes, tuple([weight.requires_grad for weight in self.weights]), self.weights[0].dtype
 
     def has_other_members(self) -> bool:
@@ -126,7 +134,7 @@ class Body:
                 parent.open()
 
     def forget_members(self) -> None:
-        for name in ("members", "weights", "_tables", "_hooks", "_member_tables", "_first_slot", "_norms"):
+        for name in ("members", "weights", "_tables", "_scripts", "_hooks", "_member_tables", "_first_slot", "_norms"):
             vars(self).pop(name, None)
         for parent in list(self.parents):
             parent.forget_members()
@@ -138,7 +146,7 @@ class Body:
             return
         camera = Camera()
         for member in self.members:
-            if not member.is_torchs and (module := member.module()) is not None:
+            if not member.is_torchs and not member.is_scripted and (module := member.module()) is not None:
                 picture = camera.of_module(module)
                 if self._pictures.setdefault(member, picture) != picture:
                     member.open()
@@ -162,9 +170,12 @@ class Bodies:
     def of(self, module: nn.Module) -> Body:
         body = self.by_id.get(id(module))
         if body is None:
-            body = self.by_id[id(module)] = Body(module, [self.of(child) for child in module.children()])
+            body = self.by_id[id(module)] = Body(module, self._children_of(module))
             weakref.finalize(module, self.by_id.pop, id(module), None).atexit = False
         return body
+
+    def _children_of(self, module: nn.Module | None) -> list[Body]:
+        return [] if module is None or private.is_scripted(module) else list(map(self.of, module.children()))
 
     def note_weights(self, body: Body) -> None:
         self.weight_shapes.update(weight.shape for weight in body.weights if not nn.parameter.is_lazy(weight))
@@ -184,7 +195,7 @@ class Bodies:
         """Take in the present children and weights of each module in it. One whose children have changed is opened."""
         for member in body.members:
             module = member.module()
-            children = [] if module is None else [self.of(child) for child in module.children()]
+            children = self._children_of(module)
             if children != member.children:
                 member.children = children
                 member.open()

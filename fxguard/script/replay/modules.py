@@ -191,7 +191,7 @@ class ModuleReplay:
         assert watch is not None
         with watch.module_call(body, module, signature, (args, kwargs)) as call:
             result = off.call_with_it_on(self.original, module, *args, **kwargs)
-            if private.is_scripted(module) or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):
+            if body.is_scripted or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):
                 call.work += _UNSEEN_WORK
                 watch.work += _UNSEEN_WORK
         watch.settle(call, kind, result)

@@ -24,7 +24,8 @@ class Gradients:
 
     def write_owed_zeros(self) -> None:
         while self.owed_zeros:
-            self.owed_zeros.popitem()[1]()
+            _, original = self.owed_zeros.popitem()
+            original()
 
     def remember(self, weights: Sequence[torch.Tensor]) -> None:
         for weight in weights:

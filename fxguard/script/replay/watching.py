@@ -103,7 +103,7 @@ class CallWatch:
     def _writes_outside(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         is_in_place = name in ("setitem", "set") or (name.endswith("_") and name != "requires_grad_")
         written = tree.tensors(args[0] if is_in_place and args else kwargs.get("out"))
-        counter = self.calls[-1].body.attributes[private.BUFFERS].get("num_batches_tracked")
+        counter = self.calls[-1].body.attributes.get(private.BUFFERS, {}).get("num_batches_tracked")
         given = {private.storage_id(tensor) for tensor in self.calls[-1].signature.tensors if tensor.grad_fn is None}
         storages = {private.storage_id(tensor) for tensor in written if tensor is not counter}
         return bool(storages & self._state or storages & given)
@@ -143,7 +143,7 @@ def _ends_of_slices(index: Any) -> list[Any]:
 
 
 def _picture(body: Body, module: nn.Module, arguments: Any) -> Any:
-    if body.is_torchs or body.is_open:
+    if body.is_torchs or body.is_scripted or body.is_open:
         return None
     camera = snapshots.Camera()
     return camera.of_module(module), camera.of(arguments, depth=4), snapshots.of_generators()
