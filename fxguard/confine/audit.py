@@ -10,8 +10,7 @@ import functools
 import os
 from typing import Any
 
-from ..core import audit_events
-from . import callers, open_files
+from . import audit_events, callers, open_files
 from .files import WRITING, is_path
 from .room import Room, current, suspended
 

@@ -15,8 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core import audit_events
-from . import scratch
+from . import audit_events, scratch
 
 REFUSAL = "fxguard dry-run allows no connection without --allow-network"
 _USUAL_RANGE = 49152, 65535  # where the system does not say

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..core.imports import AfterImport
+from .after_import import AfterImport
 from .room import current, suspended
 
 #: It is called with the room, the original function and the call's arguments. Confinement is suspended meanwhile.

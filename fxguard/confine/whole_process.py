@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from ..core import audit_events
-from . import OUTWARD, audit, kernel, scratch, stand_ins
+from . import OUTWARD, audit, audit_events, kernel, scratch, stand_ins
 from .room import Room, make_usual, suspended
 from .shared_overlay import SharedOverlay
 

@@ -14,8 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from ... import confine
-from ...confine import network
-from ...core import audit_events
+from ...confine import audit_events, network
 from ...core.code import Owner
 from ...core.location import Location
 from ...errors import describe

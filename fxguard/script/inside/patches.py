@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from ...confine.after_import import AfterImport
 from ...core import private
-from ...core.imports import AfterImport
 from ..account import Cause, Stop
 from ..orders import SECOND
 from ..replay.checkpoints import CheckpointReplay

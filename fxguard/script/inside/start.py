@@ -16,10 +16,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ...confine import network
+from ...confine import audit_events, network
+from ...confine.after_import import AfterImport
 from ...confine.whole_process import TEMPORARY, confine_process
-from ...core import audit_events
-from ...core.imports import AfterImport
 from ..orders import VARIABLE
 from . import stack
 from .ending import Ending
