@@ -216,6 +216,62 @@ def test_a_layer_that_is_added_late_is_computed_then(change):
     assert (only_error(report).location.line, only_error(report).step) == (line_of("shows"), 70)
 
 
+@pytest.mark.parametrize("is_due", ["step >= 70", "step >= 70 and step % 7 == 0"])
+@pytest.mark.parametrize(
+    ("late", "mark"),
+    [
+        ("loss = loss + (z[:, None] - z).square().sum(-1).sqrt().mean()", "late"),
+        ("z.sum().backward()", "backward"),
+        ("loss = loss + stale.sum()", "backward"),
+    ],
+)
+def test_a_term_of_the_loss_that_begins_late_is_computed(late, mark, is_due):
+    report = dry_run(NET, f"""
+        critic, x = nn.Linear(1, 1), torch.randn(8, 4)
+        judge = torch.optim.SGD(critic.parameters(), 0.1)
+        for step in range(100):
+            z = model(x)
+            stale, loss = critic(z), z.mean()
+            critic(z.detach()).sum().backward(), judge.step()
+            if {is_due}:
+                {late}  # late
+            update(loss)
+    """, budgets=LONG)  # fmt: skip
+    assert only_error(report).location.line == line_of(mark) and 70 <= only_error(report).step <= 84
+
+
+def test_a_data_set_that_changes_its_mode_is_read_again():
+    report = dry_run(NET, """
+        class Lessons(Dataset):
+            def __init__(self):
+                self.is_hard = False
+
+            def __len__(self):
+                return 80
+
+            def __getitem__(self, index):
+                return torch.ones(4) * (1 // (index - 55) if self.is_hard else 1)  # cause
+
+        loader = DataLoader(Lessons(), 8)
+        for epoch in range(10):
+            loader.dataset.is_hard = epoch >= 7
+            for x in loader:
+                update(model(x).sum())
+    """, budgets=LONG)  # fmt: skip
+    assert (only_error(report).location.line, only_error(report).sample) == (line_of("cause"), 55)
+
+
+def test_a_checkpoint_that_will_not_load_names_its_cause_and_no_batch():
+    report = dry_run(NET, """
+        import argparse
+        for x in DataLoader(torch.randn(83, 4), 8):
+            update(model(x).sum())
+        torch.save({"settings": argparse.Namespace()}, "last.pt")
+        torch.load("last.pt")
+    """, budgets=LONG)  # fmt: skip
+    assert "argparse.Namespace" in only_error(report).error and "last batch" not in only_error(report).when
+
+
 def test_a_backward_that_begins_late_is_computed():
     report = dry_run("""
         model = nn.Sequential(nn.Linear(4, 4), nn.Sigmoid(), nn.ReLU(inplace=True))

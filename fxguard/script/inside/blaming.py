@@ -38,7 +38,9 @@ class Blame:
 
     def for_error(self, error: BaseException, line: Location) -> Stop:
         timeline = self.timeline
-        plain = plain_findings.of_error(error, line, timeline.when(), timeline.step.number)
+        is_about_shapes = bool(_ABOUT_AN_AXIS.search(str(error))) and "state_dict" not in str(error)
+        when = timeline.when(says_what_is_new=is_about_shapes or not timeline.is_between_passes)
+        plain = plain_findings.of_error(error, line, when, timeline.step.number)
         stop = Stop(Cause.RAISES, step=timeline.step.number, skipped=timeline.skipped(), plain=plain)
         if self.loaders.failure and self.loaders.failure[0] is error:
             return replace(stop, plain=_with_its_sample(plain, *self.loaders.failure[1:]))

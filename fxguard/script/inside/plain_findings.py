@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from typing import TYPE_CHECKING
 
 from ...core.code import is_users_file
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 CODE, RULE = "FXG001", "failure"
 _LINES_AROUND = 2
+_LONGEST_ERROR = 400
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FROM_A_WORKER = re.compile(r"^Caught \w+ in (DataLoader worker process|replica|pin memory)")
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
 
@@ -62,6 +65,11 @@ def _unwrapped(error: BaseException) -> tuple[str, Location | None]:
 
 
 def _with_its_detail(error: BaseException) -> str:
-    """A first line that ends in a colon, as that of `load_state_dict` does, says little without the second."""
-    text, lines = describe(error), str(error).strip().splitlines()
-    return f"{text} {lines[1].strip()[:300]}" if text.endswith(":") and len(lines) > 1 else text
+    """A first line may say little: that of `load_state_dict` ends in a colon, and `torch.load` gives its cause later."""
+    first, *rest = [line.strip() for line in _COLOUR.sub("", str(error)).strip().splitlines()] or [""]
+    heading = f"{type(error).__name__}: {first}" if first else type(error).__name__
+    if cause := next((line for line in rest if re.match(r"\w+ error: ", line)), ""):
+        heading = f"{heading.partition('. ')[0]}. {cause}"
+    elif first.endswith(":") and rest:
+        heading = f"{heading} {rest[0]}"
+    return textwrap.shorten(heading, _LONGEST_ERROR, placeholder="...") if len(heading) > _LONGEST_ERROR else heading

@@ -73,7 +73,7 @@ class Timeline:
         self._dearest_step: dict[int, float] = {}  # by the id of a lane
         self._bare_lane: Lane | None = None
         self._counted = 0, 0  # the steps that are over, computed and replayed
-        self._news_for_next_step = ""
+        self._due: dict[int, str] = {}  # the steps to come that are to be computed, with what is new
         self._sites_made_up: set[Any] = set()
         process.refresh = self._refresh
 
@@ -126,9 +126,9 @@ class Timeline:
         self.step.is_computed = True
         self.step.novelty = self.step.novelty or novelty
 
-    def compute_next_step(self, novelty: str) -> None:
+    def compute_later(self, steps: int, novelty: str) -> None:
         """For what turns out to be new when part of its step has been replayed already."""
-        self._news_for_next_step = novelty
+        self._due.setdefault(self.step.number + steps, novelty)
 
     def spend(self, work: float) -> None:
         self.work_done += work
@@ -169,9 +169,8 @@ class Timeline:
     def _next_step(self) -> ScriptStep:
         self.end_step()
         number = self.step.number + 1
-        is_computed = self.is_free or self.orders.computes(number) or bool(self._news_for_next_step)
-        self.step = ScriptStep(number, is_computed, novelty=self._news_for_next_step)
-        self._news_for_next_step = ""
+        novelty = self._due.pop(number, "")
+        self.step = ScriptStep(number, self.is_free or self.orders.computes(number) or bool(novelty), novelty=novelty)
         return self.step
 
     def end_step(self) -> None:
@@ -206,10 +205,14 @@ class Timeline:
             saved_at=frozenset(self.saved_at),
         )
 
+    @property
+    def is_between_passes(self) -> bool:
+        return bool(self.step.batch and self.step.batch.of.has_ended)
+
     def when(self, says_what_is_new: bool = True) -> str:
         """Say when the real run gets to where the script is now."""
         step, batch = self.step, self.step.batch
-        is_over = bool(batch and batch.of.has_ended)
+        is_over = self.is_between_passes
         trained = self.training_steps + (is_over and step.trains and step.number >= sum(self._counted))
         if not step.sites and not step.number and not batch:
             return "before its first step"

@@ -15,6 +15,7 @@ from ..replay.watching import note_table
 from . import stack
 from .finite import FiniteWatch
 from .loop_calls import LoopCalls
+from .new_lines import NewLines
 from .switch import Switch
 from .timeline import Timeline
 
@@ -28,7 +29,7 @@ class TorchCalls:
     ) -> None:
         self.timeline, self.switch, self.modules, self.loop, self.finite = timeline, switch, modules, loop, finite
         self.arithmetic = ArithmeticReplay(timeline, modules)
-        self._backwards: set[Any] = set()  # the lines that have run one
+        self.new_lines = NewLines(timeline)
         self._special: dict[Any, Any] = {
             torch.Tensor.backward: self._backward,
             torch.autograd.backward: self._backward,
@@ -42,7 +43,10 @@ class TorchCalls:
             return self._special[function](function, args, kwargs)
         step = self.timeline.step
         if self.modules.watch is None and not step.is_computed:
-            return self.arithmetic.call(function, args, kwargs)
+            result = self.arithmetic.call(function, args, kwargs)
+            if type(result) is torch.Tensor and result.grad_fn is not None and not self.modules.depth:
+                self.new_lines.note(stack.direct_caller(sys._getframe(2)))
+            return result
         if not step.sites and step.batch is None:  # the script is still setting up
             return function(*args, **kwargs)
         return self._watched(function, args, kwargs)
@@ -70,6 +74,7 @@ class TorchCalls:
             note_table(self.modules.extremes, name, inputs)
             if frame := stack.direct_caller(sys._getframe()):
                 self.loop.note(function, args, kwargs, inputs, result, frame)
+                self.new_lines.note(frame)
         if self.timeline.step.number in self.timeline.orders.traced and (users := stack.users_frames(sys._getframe())):
             self.finite.trace(lambda: self.loop.call(function, args, kwargs, users[0]), name, inputs, result)
         return result
@@ -88,7 +93,7 @@ class TorchCalls:
                 self.modules.watch.trace()
             step = timeline.step
             step.trains = True
-            self._note_line_of_backward()
+            self.new_lines.note(stack.direct_caller(sys._getframe()))
             if not step.is_skipping:
                 gradients.write_owed_zeros()
             gradients.are_wanted = True
@@ -100,22 +105,14 @@ class TorchCalls:
             if self.finite.after_backward(args[0], weights):
                 gradients.remember(weights)
 
-    def _note_line_of_backward(self) -> None:
-        """A backward from a new line may meet an error that no replayed one can."""
-        frame = stack.direct_caller(sys._getframe())
-        site = frame and (frame.f_globals.get("__name__"), frame.f_lineno)
-        if site not in self._backwards and self.timeline.step.has_replayed:
-            self.timeline.compute_next_step("The step before was the first to run this backward")
-        self._backwards.add(site)
-
     def _gradients_of(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In place of `torch.autograd.grad`, for which a replayed call does not lead back to its weights."""
         if self.modules.watch is not None:
             self.modules.watch.trace()
         with self.switch.off():
+            self.new_lines.note(stack.direct_caller(sys._getframe()))
             if not self.timeline.step.has_replayed:
                 return function(*args, **kwargs)
-            self._note_line_of_backward()
             found = function(*args, **{**kwargs, "allow_unused": True, "materialize_grads": False})
             pairs = zip(tree.tensors(args[1]), found, strict=False)
             return tuple(self.modules.gradients.of(each).detach() if made is None else made for each, made in pairs)

@@ -59,7 +59,11 @@ class LoaderReplay:
                 is_a_stream = isinstance(loader.dataset, IterableDataset)
                 samples = None if is_a_stream else _length(loader.dataset)
                 source = self._source_of(loader, samples, sys._getframe(1))
-                source.begin_pass(loader, samples)
+                if not source.begin_pass(loader, samples) and not self.timeline.is_free:
+                    name = source.lane.name
+                    self.timeline.account.note(
+                        f"The data set of {name} keeps changing, and was not read again each time."
+                    )
                 return (StreamPass if is_a_stream else IndexedPass)(self, loader, source)
 
         return iterate
@@ -70,14 +74,16 @@ class LoaderReplay:
         if key not in self._sources:
             line = self._made_at.get(loader)
             origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
-            lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}"))
+            lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}", stack.users_lines(caller)))
             self.timeline.account.lanes.append(lane)
             self._sources[key] = DataSource(lane, self.timeline.orders.budgets, self.modules.lender)
         return self._sources[key]
 
-    def _unused(self, name: str) -> str:
+    def _unused(self, name: str, lines: list[Location]) -> str:
+        """A loader that is gone through from a second place, as for a last evaluation, is named with that line."""
         taken = {lane.name for lane in self.timeline.account.lanes}
-        candidates = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+        at_its_line = [f"{name} at {line}" for line in lines[-1:]]
+        candidates = itertools.chain([name, *at_its_line], (f"{name} ({number})" for number in itertools.count(2)))
         return next(candidate for candidate in candidates if candidate not in taken)
 
 

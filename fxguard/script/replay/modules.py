@@ -87,7 +87,7 @@ class ModuleReplay:
             if body.is_open or is_hooked or kind in body.works or body.has_too_many_kinds():
                 return self._run_open(off, module, args, kwargs)
             if not body.works and not body.results:
-                self.timeline.compute_next_step(f"The step before was the first to call this {body.name}")
+                self.timeline.compute_later(1, f"The step before was the first to call this {body.name}")
             return self._compute_watched(off, body, module, args, kwargs, signature, kind)
 
     def assigned(self, module: nn.Module, name: str, old: Any, new: Any) -> None:

@@ -22,6 +22,7 @@ from .snapshots import Camera
 _SAMPLE_BYTES, _SAMPLE_IN_MEMORY_BYTES = 8 * KIB, 2 * KIB
 WORKERS_BYTES = 16 * MIB  # and so does starting the workers
 _MOST_FLAGS = 2**27  # in a longer data set, several samples share the flag that says they were read
+_MOST_FRESH_STARTS = 4
 _MOST_FORMS = 4096
 _KEPT_BYTES = 128 * MIB  # of whole batches, besides the first few
 _ALWAYS_KEPT = 3
@@ -40,6 +41,7 @@ class DataSource:
         self.has_changed = False  # since its last pass
         self.can_be_replayed = True
         self._flags = bytearray()
+        self._fresh_starts, self._may_be_read_whole = 0, True
         self._holders: list[Any] = []
         self._picture: Any = None
         self._sample_bytes = _SAMPLE_BYTES  # the least that one counts for
@@ -50,18 +52,26 @@ class DataSource:
         self._large_fields: dict[Any, KeptTensor] = {}
         self._kept_bytes = self._kept_pass_bytes = 0
 
-    def begin_pass(self, loader: DataLoader[Any], samples: int | None) -> None:
+    def begin_pass(self, loader: DataLoader[Any], samples: int | None) -> bool:
+        """Returns False if the script has changed its data set, and that is not going to be read again."""
         holders = _holders_of(loader.dataset)
         known = [holder() if isinstance(holder, weakref.ref) else holder for holder in self._holders]
-        if len(known) != len(holders) or not all(map(operator.is_, known, holders)):
-            self._holders = list(map(_weakly, holders))
-            self._flags = bytearray(min(samples or 0, _MOST_FLAGS))
-            self.by_indices, self.rows_of_stream, self._kept_pass_bytes = {}, None, 0
-            self.lane.samples = None if samples is None else (self.lane.samples or 0) + samples
+        is_other_data = len(known) != len(holders) or not all(map(operator.is_, known, holders))
         is_in_memory = all(isinstance(holder, (torch.Tensor, list, tuple)) for holder in holders)
         self._sample_bytes = _SAMPLE_IN_MEMORY_BYTES if is_in_memory else _SAMPLE_BYTES
         picture = None if is_in_memory else Camera().of((loader.dataset, loader.collate_fn), depth=5)
-        self.has_changed, self._picture = picture != self._picture, picture
+        had_changed, self.has_changed = self.has_changed, bool(known) and picture != self._picture
+        self._picture, self._holders = picture, list(map(_weakly, holders))
+        # A rare change, as to harder samples in epoch 8, gets a budget of its own. One in every pass cannot.
+        starts_afresh = not known or (self.has_changed and not had_changed and self._fresh_starts < _MOST_FRESH_STARTS)
+        self._may_be_read_whole = starts_afresh or (self._may_be_read_whole and not is_other_data)
+        if starts_afresh:
+            self.bytes_read, self._fresh_starts = 0.0, self._fresh_starts + 1
+        if starts_afresh or is_other_data:
+            self._flags = bytearray(min(samples or 0, _MOST_FLAGS))
+            self.by_indices, self.rows_of_stream, self._kept_pass_bytes = {}, None, 0
+            self.lane.samples = None if samples is None else (self.lane.samples or 0) + samples
+        return starts_afresh or is_other_data or not self.has_changed
 
     def has_unread(self, indices: Sequence[Any]) -> bool:
         if self.lane.samples_read == self.lane.samples:
@@ -76,14 +86,8 @@ class DataSource:
         """Whether the budget covers a batch that replay could do without."""
         if self.bytes_read < self.budgets.read_bytes:
             return not self.lane.trains or self.has_unread(indices)
-        lane = self.lane
-        is_the_first_data = lane.samples == len(self._flags)
-        in_all = self._bytes_of_a_sample * (lane.samples or 0)
-        return (
-            is_the_first_data
-            and max(in_all, self.bytes_read) <= self.budgets.read_whole_bytes
-            and self.has_unread(indices)
-        )
+        in_all = max(self._bytes_of_a_sample * len(self._flags), self.bytes_read)
+        return self._may_be_read_whole and in_all <= self.budgets.read_whole_bytes and self.has_unread(indices)
 
     def note_read(self, batch: Any, indices: Sequence[Any]) -> float:
         """Count a real batch, and return what it has cost in bytes."""
