@@ -70,6 +70,8 @@ class SkippedWork:
     start_of_pass: int = 0
     trains: bool = False  # that pass
     made_up_at: frozenset[Location] = frozenset()  # the user's lines that were given replayed results
+    stale_batches_at: frozenset[Location] = frozenset()  # those that were given replayed batches
+    is_on_a_real_batch: bool = False  # in the midst of a pass
     saved_at: frozenset[Location] = frozenset()  # and those that have saved a checkpoint
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import re
 
-from .account import Cause, Stop
+from .account import Cause, SkippedWork, Stop
 from .figures import Figures
 
 #: Errors that no value of a float can cause.
@@ -31,8 +31,9 @@ def about(stop: Stop) -> str:
     assert plain is not None
     if stop.cause is Cause.NOT_FINITE:
         return "untrained weights may be its cause" if stop.needs_training else ""
-    lines = [plain.location, *filter(None, [plain.surfaces])]
-    figures = Figures(stop.skipped.made_up_at, [line.file for line in lines])
+    if plain.sample is not None:  # it fails when it is read alone
+        return ""
+    figures = _figures(stop.skipped, [line.file for line in (plain.location, plain.surfaces) if line])
     if is_about_a_file(stop) and (write := figures.unmade_write(stop.skipped.saved_at)):
         return f"made-up figures decide whether {write} writes its file"
     statement = figures.statement_at(plain.location)
@@ -48,6 +49,14 @@ def about(stop: Stop) -> str:
     if _misses_a_written_key(plain.error, statement) and not figures.uses(statement, figures.chosen):
         return ""
     return "that line works on made-up figures"
+
+
+def _figures(skipped: SkippedWork, files: list[str]) -> Figures:
+    """On a real batch, earlier replayed ones live on only in what has gathered their values."""
+    figures = Figures(skipped.made_up_at | skipped.stale_batches_at, files)
+    if skipped.is_on_a_real_batch:
+        figures.names = Figures(skipped.made_up_at, files).names | figures.gathered
+    return figures
 
 
 def is_about_a_file(stop: Stop) -> bool:

@@ -29,6 +29,7 @@ class Figures:
         self.files = [file for file in map(syntax.read, paths) if file]
         self.names: set[str] = set()
         self.chosen: set[str] = set()  # those of them that are only assigned if a figure says so
+        self.gathered: set[str] = set()  # and those that gather values from step to step
         self.steered: list[tuple[str, ast.stmt]] = []  # the statements that only run if one does, with their files
         self._functions = {
             node.name: node for file in self.files for node in ast.walk(file.tree) if isinstance(node, _Function)
@@ -83,6 +84,7 @@ class Figures:
                 self.chosen.update(filter(None, _assigned(statement, function)))
             if is_a_figure or is_steered:
                 self.names.update(filter(None, _assigned(statement, function)))
+                self.gathered.update(_assigned(statement, function) if _gathers(statement) else ())
             self._pass_arguments(parts)
             if isinstance(statement, _Function):
                 self._follow(path, statement.body, statement, is_steered=False)
@@ -131,6 +133,13 @@ def _assigned(statement: ast.stmt, function: _Function | None) -> Iterator[str]:
             yield _name(node.func.value)
         elif isinstance(node, (ast.Yield, ast.YieldFrom)) and function:
             yield function.name
+
+
+def _gathers(statement: ast.stmt) -> bool:
+    """As in `total += x`, `scores[key] = x` and `ids.append(x)`."""
+    if isinstance(statement, ast.Assign):
+        return any(not isinstance(target, (ast.Name, ast.Tuple)) for target in statement.targets)
+    return isinstance(statement, (ast.AugAssign, ast.Expr))
 
 
 def _counters(statement: ast.stmt) -> list[ast.expr]:

@@ -68,6 +68,28 @@ def test_a_failure_that_no_figure_can_cause_is_the_scripts(ending):
     assert [error.location.line for error in report.errors] == [line_of("shows")] and report.steps_replayed
 
 
+LOOKS_UP = """
+    model, names, seen = nn.Linear(2, 2), {0: "cat", 1: "dog"}, {}
+    loader = DataLoader(TensorDataset(torch.randn(400, 2), torch.arange(400) % 2, torch.arange(400)), 4)
+    for epoch in range(6):
+        for x, labels, ids in loader:
+            model(x).sum().backward()
+            if epoch == 3:
+                seen.update(dict.fromkeys(ids.tolist()))
+"""
+
+
+def test_a_lookup_of_a_real_batchs_label_is_the_scripts():
+    looks_up = "            if epoch == 4:\n                print(names[labels.tolist()[0] + 2])  # shows"
+    assert [error.location.line for error in dry_run(LOOKS_UP + looks_up, budgets=LONG).errors] == [line_of("shows")]
+
+
+def test_a_lookup_in_what_replayed_batches_have_filled_is_undecided():
+    looks_up = "    for x, labels, ids in loader:\n        print(model(x), seen[ids.tolist()[0]])"
+    report = dry_run(LOOKS_UP + looks_up, budgets=LONG)
+    assert not report.findings and "made-up figures" in report.undecided and real_run() is None
+
+
 def test_a_figure_that_is_wrong_with_nothing_skipped_is_an_error():
     report = dry_run(TRAINS, "assert accuracy > 1  # shows")
     assert [error.location.line for error in report.errors] == [line_of("shows")]

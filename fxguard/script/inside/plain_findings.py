@@ -65,7 +65,7 @@ def _unwrapped(error: BaseException) -> tuple[str, Location | None]:
 
 
 def _with_its_detail(error: BaseException) -> str:
-    """A first line may say little: that of `load_state_dict` ends in a colon, and `torch.load` gives its cause later."""
+    """A first line may say little: that of `load_state_dict` ends in a colon, and `torch.load` explains later."""
     first, *rest = [line.strip() for line in _COLOUR.sub("", str(error)).strip().splitlines()] or [""]
     heading = f"{type(error).__name__}: {first}" if first else type(error).__name__
     if cause := next((line for line in rest if re.match(r"\w+ error: ", line)), ""):

@@ -74,6 +74,7 @@ class Timeline:
         self._bare_lane: Lane | None = None
         self._counted = 0, 0  # the steps that are over, computed and replayed
         self._due: dict[int, str] = {}  # the steps to come that are to be computed, with what is new
+        self._stale_batches_at: set[Location] = set()
         self._sites_made_up: set[Any] = set()
         process.refresh = self._refresh
 
@@ -138,11 +139,11 @@ class Timeline:
         self.work_skipped += work
         self.step.work += work
 
-    def make_up_at(self, site: Any, frame: FrameType) -> None:
-        """Take note of the user's lines that get a replayed result. The stack is read once for each site and pass."""
+    def make_up_at(self, site: Any, frame: FrameType, is_a_batch: bool = False) -> None:
+        """Take note of the user's lines that get something replayed. The stack is read once for each site and pass."""
         if site not in self._sites_made_up:
             self._sites_made_up.add(site)
-            self.account.made_up_at.update(stack.users_lines(frame))
+            (self._stale_batches_at if is_a_batch else self.account.made_up_at).update(stack.users_lines(frame))
 
     def _enter(self, step: ScriptStep) -> None:
         if not self.account.has_called_a_model:
@@ -202,6 +203,8 @@ class Timeline:
             start_of_pass=step.number if first is None else first,
             trains=bool(lane and lane.trains),
             made_up_at=frozenset(self.account.made_up_at),
+            stale_batches_at=frozenset(self._stale_batches_at),
+            is_on_a_real_batch=bool(step.batch and step.batch.is_real and not self.is_between_passes),
             saved_at=frozenset(self.saved_at),
         )
 

@@ -148,7 +148,7 @@ class LoaderPass:
         self.announce(rows, is_real=False)
         self.timeline.skip(self.source.bytes_of_a_batch / _BYTES_IN_A_UNIT)
         if self.is_scripts_thread:
-            self.timeline.make_up_at(id(self.source), sys._getframe())
+            self.timeline.make_up_at(id(self.source), sys._getframe(), is_a_batch=True)
         return kept.fresh()
 
     def is_ordered(self, ahead: int = 0) -> bool:
