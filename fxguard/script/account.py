@@ -85,6 +85,7 @@ class Stop:
     explained: Finding | None = None  # the same, by the rule that knows its cause
     cause_step: int = 0  # in which that cause lies
     is_in_the_loop: bool = False  # that cause, and not in a model
+    is_an_exit: bool = False  # by `sys.exit`, which the script may have caught
     needs_training: bool = False  # a NaN of a kind that untrained weights give
 
     @property

@@ -104,7 +104,11 @@ def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]
             processes.end_all(process.pid, spared)
         text = (folder / "log").read_text("utf-8", "replace")
         seconds = time.monotonic() - started
-        return Attempt(_accounts(folder), status, text, seconds, _never_ran(folder), _crash_line(folder))
+        accounts = _accounts(folder)
+        for account in accounts:
+            if account.pid == process.pid and status == 0 and account.stop and account.stop.is_an_exit:
+                account.stop = None
+        return Attempt(accounts, status, text, seconds, _never_ran(folder), _crash_line(folder))
 
 
 def _environment(folder: Path) -> dict[str, str]:

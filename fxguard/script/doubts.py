@@ -31,8 +31,6 @@ def about(stop: Stop) -> str:
     assert plain is not None
     if stop.cause is Cause.NOT_FINITE:
         return "untrained weights may be its cause" if stop.needs_training else ""
-    if plain.sample is not None:  # it fails when it is read alone
-        return ""
     figures = _figures(stop.skipped, [line.file for line in (plain.location, plain.surfaces) if line])
     if is_about_a_file(stop) and (write := figures.unmade_write(stop.skipped.saved_at)):
         return f"made-up figures decide whether {write} writes its file"

@@ -28,6 +28,7 @@ from .inside import plain_findings
 from .orders import Budgets, Orders
 
 DEFAULT_TIME_LIMIT = 300
+_GONE = "A failure at {} did not come again when the steps before it were computed, with other random numbers."
 _UNGUARDED = (
     "this system has no guard that keeps a script from writing (that takes Linux 5.13 or later, with Landlock). "
     "Python's own writes and torch's would still go to scratch space, but compiled libraries and child processes could "
@@ -57,7 +58,8 @@ def dry_run(request: DryRunRequest, show: Callable[[Account, int], None] = lambd
         attempts.append(attempt.make(argv, inquiry.orders, lambda account: show(account, len(attempts) + 1)))
         inquiry.take(attempts[-1], is_last=len(attempts) >= request.budgets.attempts)
     name = shlex.join(request.words)
-    return reporting.build(name, attempts, inquiry.findings, inquiry.undecided, inquiry.has_finished, orders)
+    report = reporting.build(name, attempts, inquiry.findings, inquiry.undecided, inquiry.has_finished, orders)
+    return replace(report, notes=(*report.notes, *inquiry.notes))
 
 
 def _first_orders(request: DryRunRequest) -> Orders:
@@ -89,6 +91,7 @@ class Inquiry:
     def __init__(self, orders: Orders) -> None:
         self.orders = orders
         self.findings: list[Finding] = []
+        self.notes: list[str] = []
         self.undecided = ""  # why the rest of the script is, if it is
         self.is_over = self.has_finished = False
         self._unconfirmed: Stop | None = None  # which the next attempt is to meet again
@@ -104,6 +107,7 @@ class Inquiry:
             self._run_out_of_time(made, unconfirmed)
         elif stop is None:
             self.has_finished = True
+            self.notes += [_GONE.format(unconfirmed.finding.location)] if unconfirmed else []
             self.undecided = "" if made.working else _why_no_model(made)
         elif stop.cause is Cause.USAGE:
             raise UsageError(_with_last_words(stop.reason, made.log))
@@ -125,23 +129,25 @@ class Inquiry:
             self._judge(stop, may_go_on=False)
 
     def _needs_no_confirming(self, stop: Stop) -> bool:
-        """Nothing was skipped, or the engine has met the same fault in a run of its own."""
+        """Nothing was skipped, or the same fault has shown apart from the script: in the engine, or in one sample."""
         if stop.cause is Cause.NOT_FINITE:
             return not stop.skipped.work and stop.step in self.orders.traced
         is_by_size = stop.explained is not None and not stop.explained.rows and not stop.skipped.is_in_this_step
-        return not stop.skipped.work or is_by_size
+        return not stop.skipped.work or is_by_size or stop.finding.sample is not None
 
     def _try_again(self, stop: Stop) -> None:
-        computed = (*self.orders.computed, _stretch(stop.step, stop.skipped, self.orders.budgets))
-        traced = self.orders.traced | {stop.step} if stop.cause is Cause.NOT_FINITE else self.orders.traced
-        self.orders = replace(
-            self.orders, computed=computed if stop.skipped.work else self.orders.computed, traced=traced
-        )
+        orders = self.orders
+        if stop.skipped.work:
+            orders = replace(orders, computed=(*orders.computed, _stretch(stop.step, stop.skipped, orders.budgets)))
+        if stop.cause is Cause.NOT_FINITE:
+            orders = replace(orders, traced=orders.traced | {stop.step})
+        self.orders = orders
         self._unconfirmed, self.is_over = stop, False
 
     def _judge(self, stop: Stop, may_go_on: bool) -> None:
         """For a failure that only follows skipped work."""
-        if doubt := doubts.about(stop) if stop.skipped.work else "":
+        doubt = doubts.about(stop) if stop.skipped.work else ""
+        if doubt:
             plain = stop.plain
             assert plain is not None
             what = plain.error if stop.cause is Cause.RAISES else plain.message.lower()

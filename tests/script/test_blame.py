@@ -59,7 +59,7 @@ def test_a_failure_that_training_may_have_prevented_is_undecided(ending):
 @pytest.mark.parametrize("ending", NEED_TRAINING[:2])
 def test_it_is_tried_again_with_nothing_skipped_where_that_is_affordable(ending):
     report = dry_run(TRAINS, ending)
-    assert report.ok and not report.steps_replayed
+    assert report.ok and not report.steps_replayed and "did not come again" in report.notes[-1]
 
 
 @pytest.mark.parametrize("ending", DO_NOT)
@@ -121,6 +121,10 @@ def test_an_error_of_fxguards_own_is_undecided(place):
     breaks = f"from fxguard.script.replay import bodies, kept, sources\n{place} = None\n"
     report = dry_run(breaks, TRAINS, "list(DataLoader(x))")
     assert not report.findings and "fxguard has an error of its own" in report.undecided
+
+
+def test_an_exit_that_the_script_catches_is_no_failure():
+    assert dry_run(TRAINS, "try:\n    sys.exit(2)\nexcept SystemExit:\n    pass").ok
 
 
 def test_running_out_of_memory_beside_what_replay_holds_is_undecided():

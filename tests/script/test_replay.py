@@ -274,6 +274,18 @@ def test_later_checkpoints_take_no_space_and_load_with_their_weights(form):
     assert report.ok, (report.undecided, report.findings)
 
 
+def test_the_light_checkpoints_of_two_lines_keep_their_own_values():
+    report = dry_run("""
+        model, squares = nn.Linear(600, 600), torch.rand(600, 600)
+        for step in range(12):
+            model(torch.randn(8, 600)).sum().backward()
+            torch.save(squares, "squares.pt")
+            torch.save(model.weight.data, "weight.pt")
+        assert os.path.getsize("squares.pt") < 100_000 and torch.equal(torch.load("squares.pt"), squares)
+    """, budgets=ONCE)  # fmt: skip
+    assert report.ok
+
+
 def test_the_scope_says_what_was_read_and_what_never_ran():
     report = dry_run(NET, """
         class Images(Dataset):

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -83,7 +84,7 @@ class Ending:
         account.lost_sight_of_functions = not self.process.functions.stop()
         room = confine.current()
         if account.stop is None and self._exit:
-            account.stop = self._stop_for(*self._exit)
+            account.stop = replace(self._stop_for(*self._exit), is_an_exit=True)
         if account.stop is None and room and room.refusal:  # a thread of the script's has died of it
             account.stop = Stop(Cause.UNDECIDED, room.refusal)
         if account.stop is None and self.witness:
@@ -139,12 +140,10 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _own_line(error: BaseException) -> Location | None:
     """Return the line of the dry run's own that has raised, unless that line only passes the script's call on."""
-    entries = stack.traceback_entries(error.__traceback__)
-    last = [each for each in entries if stack.owner_of(each.tb_frame.f_code) not in (Owner.TORCH, Owner.PYTHON)][-1:]
-    for entry in last:
-        line = Location(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
-        if line.file.startswith(_DRY_RUNS_FOLDER) and not _PASSING_ON.search(line.text()):
-            return line
+    for entry in reversed(stack.traceback_entries(error.__traceback__)):
+        if stack.owner_of(entry.tb_frame.f_code) not in (Owner.TORCH, Owner.PYTHON):
+            line = Location(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
+            return line if line.file.startswith(_DRY_RUNS_FOLDER) and not _PASSING_ON.search(line.text()) else None
     return None
 
 

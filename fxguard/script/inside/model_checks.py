@@ -104,9 +104,8 @@ class ModelChecks:
         inputs = tree.substitute((args, kwargs), torch.Tensor, torch.Tensor.detach)
         built_at = self._built_at.get(module) if type(module) is nn.Sequential else None
         line, number = built_at or stack.users_line(sys._getframe()), self.timeline.step.number
-        return ModelCall(
-            private.uncompiled(module), inputs, len(first), is_the_batch and not is_ambiguous, line, number
-        )
+        knows_its_axis = is_the_batch and not is_ambiguous
+        return ModelCall(private.uncompiled(module), inputs, len(first), knows_its_axis, line, number)
 
     def _is_due(self, call: ModelCall) -> bool:
         """One of torch's own layers, called alone, has no silent fault but a kernel's limit."""
@@ -206,11 +205,9 @@ class ModelChecks:
 
     def _engine_for(self, call: ModelCall, example: _Example, is_brief: bool) -> AbstractContextManager[Engine]:
         """A proof from the example's cheap run can speak for the call's size. A rule needs the next size too."""
-        sizes = {
-            call.rows,
-            example.rows,
-            *([example.rows + 1] if example.rows <= _EXAMPLE_ROWS or not is_brief else []),
-        }
+        sizes = {call.rows, example.rows}
+        if example.rows <= _EXAMPLE_ROWS or not is_brief:
+            sizes.add(example.rows + 1)
         return self.engine(call.line, sorted(sizes), call.module.training, example.inputs[1], is_brief)
 
     @contextlib.contextmanager

@@ -123,15 +123,14 @@ def _assigning(modules: ModuleReplay, original: Function) -> Function:
 def _checkpointing(timeline: Timeline, switch: Switch, modules: ModuleReplay, original: Function) -> Function:
     """A replayed call keeps no activations, and its recomputation would not match it."""
     own = {name for name, each in inspect.signature(original).parameters.items() if each.kind is each.KEYWORD_ONLY}
+    own.add("preserve_rng_state")  # which some versions take from the other keywords
 
     @functools.wraps(original)
     def checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
         is_whole = modules.watch is not None or (timeline.step.is_computed and bool(timeline.step.sites))
         if not switch.applies() or is_whole or timeline.is_free:
             return original(function, *args, **kwargs)
-        return function(
-            *args, **{name: value for name, value in kwargs.items() if name not in {*own, "preserve_rng_state"}}
-        )
+        return function(*args, **{name: value for name, value in kwargs.items() if name not in own})
 
     return checkpoint
 

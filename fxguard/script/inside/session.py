@@ -9,6 +9,7 @@ import torch
 
 from ...core import private
 from ...core.location import Location
+from ...errors import describe
 from ..account import Cause, Stop
 from ..replay.checkpoints import CheckpointReplay
 from ..replay.loaders import LoaderReplay
@@ -55,7 +56,11 @@ class Session:
     def stop_at(self, error: BaseException, line: Location) -> Stop:
         with self.switch.off():
             self.modules.watch = None
-            return self.blame.for_error(error, line)
+            try:
+                return self.blame.for_error(error, line)
+            except Exception as own:
+                reason = f"the script fails at {line} ({describe(error)}), and so does fxguard ({describe(own)})"
+                return Stop(Cause.UNDECIDED, reason)
 
     def holds_memory(self) -> bool:
         return bool(self.modules.lender.ready or self.modules.gradients.kept)

@@ -12,14 +12,14 @@ import pickle
 import sys
 from collections import Counter
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import confine
-from ...core import tree
+from ...core import private, tree
 from ...core.policy import MIB
 from ..inside import stack
 from ..inside.switch import Switch
@@ -40,28 +40,31 @@ class CheckpointReplay:
     def __init__(self, timeline: Timeline, switch: Switch, bodies: Bodies) -> None:
         self.timeline, self.switch, self.bodies = timeline, switch, bodies
         self._saves: Counter[Any] = Counter()
-        self._marked: dict[Any, torch.Tensor] = {}  # by a marker's number, shape and type
+        self._marked: dict[Any, torch.Tensor] = {}  # by a marker's storage, number, shape and type
         self._files: dict[Any, str] = {}  # a whole safetensors file, by its line and contents
 
     def save(self, original: Function) -> Function:
         @functools.wraps(original)
         def save(*args: Any, **kwargs: Any) -> Any:
             with self.switch.off():
-                is_usual = len(args) <= 2 and "pickle_module" not in kwargs
-                if self._may_be_light(sys._getframe(1)) and is_usual:
-                    kwargs["pickle_module"] = SimpleNamespace(
-                        __name__="pickle", Pickler=self._pickler(), dump=pickle.dump
-                    )
+                site = self._count_save(sys._getframe(1))
+                if self._may_be_light(site) and len(args) <= 2 and "pickle_module" not in kwargs:
+                    pickler = self._pickler(list(self._saves).index(site))
+                    kwargs["pickle_module"] = SimpleNamespace(__name__="pickle", Pickler=pickler, dump=pickle.dump)
                 return original(*args, **kwargs)
 
         return save
 
-    def _may_be_light(self, caller: Any) -> bool:
-        """Count a save from this caller. Until something is skipped the weights are real, and saves are whole."""
+    def _count_save(self, caller: FrameType) -> Any:
+        """Return what tells the saves of this line from others."""
         lines = stack.users_lines(caller)
         self.timeline.saved_at.update(lines)
         site = id(caller.f_code), caller.f_lasti, tuple(lines)
         self._saves[site] += 1
+        return site
+
+    def _may_be_light(self, site: Any) -> bool:
+        """Until something is skipped the weights are real, and every save is whole."""
         size = 4 * sum(shape.numel() for shape in self.bodies.weight_shapes)
         is_ordered = self.timeline.orders.computes(self.timeline.step.number)
         if self._saves[site] <= _WHOLE_SAVES or size < _LEAST_BYTES or not self.timeline.work_skipped or is_ordered:
@@ -73,7 +76,9 @@ class CheckpointReplay:
         is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.requires_grad
         return is_plain and value.is_floating_point() and value.numel() > 1 and value.shape in self.bodies.weight_shapes
 
-    def _pickler(self) -> type[pickle.Pickler]:
+    def _pickler(self, site_number: int) -> type[pickle.Pickler]:
+        """A marker's place in its storage is its number, and the storage's length tells the line that has saved it."""
+        length = _MOST_MARKERS + site_number
         marks: dict[torch.dtype, torch.Tensor] = {}
         numbers = iter(range(_MOST_MARKERS))
 
@@ -81,8 +86,8 @@ class CheckpointReplay:
             if not self._is_like_a_weight(value) or (number := next(numbers, None)) is None:
                 return NotImplemented
             if value.dtype not in marks:
-                marks[value.dtype] = torch.full((_MOST_MARKERS,), _MARK, dtype=value.dtype, device=value.device)
-            self._marked[number, value.shape, value.dtype] = value
+                marks[value.dtype] = torch.full((length,), _MARK, dtype=value.dtype, device=value.device)
+            self._marked[length, number, value.shape, value.dtype] = value
             return marks[value.dtype][number].expand(value.shape).__reduce_ex__(2)
 
         return type("Pickler", (pickle.Pickler,), {"reducer_override": reduce})
@@ -93,7 +98,8 @@ class CheckpointReplay:
             with self.switch.off():
                 loaded = original(*args, **kwargs)
                 for tensor in filter(_is_a_marker, _tensors_in(loaded, set())):
-                    saved = self._marked.get((tensor.storage_offset(), tensor.shape, tensor.dtype), tensor)
+                    length = private.storage_of(tensor).nbytes() // tensor.element_size()
+                    saved = self._marked.get((length, tensor.storage_offset(), tensor.shape, tensor.dtype), tensor)
                     tensor.data = torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(saved.detach())
                 return loaded
 
@@ -109,7 +115,7 @@ class CheckpointReplay:
                 are_weights = all(
                     each.numel() <= 1 or each.shape in self.bodies.weight_shapes for each in tensors.values()
                 )
-                if self._may_be_light(sys._getframe(1)) and are_weights and contents in self._files:
+                if self._may_be_light(self._count_save(sys._getframe(1))) and are_weights and contents in self._files:
                     _link(self._files[contents], filename)
                     return None
                 original(tensors, filename, *args, **kwargs)
@@ -146,9 +152,7 @@ def _tensors_in(value: Any, met: set[int]) -> list[torch.Tensor]:
     if id(value) in met or isinstance(value, (type, str, int, float)):
         return []
     met.add(id(value))
-    items = tree.children(value) or []
-    if not items or isinstance(value, nn.Module):
-        items = (
-            [] if callable(value) and not isinstance(value, nn.Module) else list(getattr(value, "__dict__", {}).items())
-        )
-    return [tensor for _, item in items for tensor in _tensors_in(item, met)]
+    items = tree.children(value)
+    if items is None and (isinstance(value, nn.Module) or not callable(value)):
+        items = list(getattr(value, "__dict__", {}).items())
+    return [tensor for _, item in items or () for tensor in _tensors_in(item, met)]
