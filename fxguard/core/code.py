@@ -20,7 +20,6 @@ from .location import Location
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
 _FXGUARD = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
-_RULES_IN_A_CHECKOUT = os.path.join(os.path.dirname(os.path.dirname(_FXGUARD)), "passes", "")
 _ZOO = "models_zoo"  # its models stand for a user's
 
 
@@ -45,8 +44,6 @@ def owner_of_file(file: str) -> Owner:
     if path.startswith(_torchs_folder()):
         return Owner.TORCH
     if path.startswith(_FXGUARD) and not path.startswith(_FXGUARD + _ZOO):
-        return Owner.FXGUARD
-    if path.startswith(_RULES_IN_A_CHECKOUT) and os.path.isfile(_RULES_IN_A_CHECKOUT + "top_k.py"):
         return Owner.FXGUARD
     if _LIBRARY_FOLDERS.intersection(path.split(os.sep)):
         return Owner.LIBRARY

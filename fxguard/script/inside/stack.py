@@ -12,6 +12,9 @@ from types import CodeType, FrameType, TracebackType
 from ...core.code import Owner, owner_of_file
 from ...core.location import Location, Span
 
+#: In a checkout the rules lie beside the package, where they would be taken for the user's.
+_FOLDERS_OF_RULES = tuple(os.path.join(folder, "passes", "") for folder in sys.modules["fxguard"].__path__)
+
 
 @functools.cache
 def owner_of_path(file: str) -> Owner:
@@ -20,6 +23,8 @@ def owner_of_path(file: str) -> Owner:
         return Owner.USER
     if file.startswith("<"):
         return Owner.PYTHON
+    if file.startswith(_FOLDERS_OF_RULES):
+        return Owner.FXGUARD
     is_a_launcher = os.path.dirname(file) == os.path.dirname(sys.executable)  # such as `accelerate`
     return Owner.LIBRARY if is_a_launcher else owner_of_file(file)
 
