@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ from fxguard import models_zoo
 from fxguard.backend import backend
 from fxguard.core import private
 from fxguard.core.private import dynamo, fakes, features, process, tools
+from fxguard.script.account import Cause
+from fxguard.script.inside.session import Session
 from support import Net, codes, norm_net, rows, same, step
 
 X = torch.randn(4, 4)
@@ -27,7 +30,7 @@ NAMES = {
     if isinstance(feature, private.Feature)
 }
 OF_THE_ENGINE = [feature for feature in private.FEATURES if feature not in private.BACKEND_FEATURES]
-WITH_A_TEST_OF_THEIR_OWN = [private.ANSWERING_COLLECTIVES, private.PENDING_CUDA_SEED]
+WITH_A_TEST_OF_THEIR_OWN = [private.ANSWERING_COLLECTIVES, private.PENDING_CUDA_SEED, private.REPLAYING]
 ESSENTIAL = [private.COPYING_MODULES, private.LOOKING_AT_TENSORS]
 
 
@@ -59,6 +62,13 @@ def test_a_feature_says_what_is_wrong(monkeypatch):
     assert private.Feature("", name="torch.gone:name").fault == "it has no torch.gone.name"
     assert private.Feature("", lambda: False).fault == "its internals have changed"
     assert "have changed: TypeError" in private.Feature("", lambda: torch.add()).fault
+
+
+def test_without_replay_a_dry_run_is_undecided_and_says_why(lose):
+    lose(private.REPLAYING)
+    with pytest.raises(SystemExit, match="so it makes no dry run") as ended:
+        Session.start(SimpleNamespace(halt=sys.exit))
+    assert ended.value.code.cause is Cause.UNDECIDED
 
 
 class Limited(torch.autograd.Function):
