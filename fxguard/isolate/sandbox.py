@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ def isolated() -> Iterator[None]:
     with (
         _turn,
         _refusals_raised_as(lambda text: UsageError(f"nothing can be checked, since {text}")),
-        confine.confined(),
+        _confined_with_its_garbage(),
         settings.generators_restored(),
         settings.restored(),
         torch.inference_mode(False),
@@ -40,6 +41,21 @@ def isolated() -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         yield
+
+
+@contextlib.contextmanager
+def _confined_with_its_garbage() -> Iterator[None]:
+    """Confine a call, so that the finalisers of the caller's garbage run outside its room, and those of its own inside.
+
+    The collector may start at any moment. In a run, a git repository of the caller's could not end its process, and
+    what a logger wrote as it closed would be lost.
+    """
+    gc.collect()
+    with confine.confined():
+        try:
+            yield
+        finally:
+            gc.collect()
 
 
 @contextlib.contextmanager

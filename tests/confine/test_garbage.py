@@ -1,0 +1,66 @@
+"""Garbage is finalised where it belongs: the caller's for real, and a run's own in scratch space."""
+
+import gc
+import os
+import signal
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+
+import fxguard
+from support import contents_of, stepping
+
+X = torch.randn(4, 4)
+
+
+class Garbage:
+    """Only the collector frees it, since it refers to itself."""
+
+    def __init__(self, deed):
+        self.deed, self.itself = deed, self
+
+    def __del__(self):
+        self.deed()
+
+
+@pytest.fixture(autouse=True)
+def no_collection_by_chance():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def check(deed):
+    return fxguard.check(nn.Linear(4, 2), X, step=stepping(deed), batch=3)
+
+
+def test_the_callers_garbage_may_do_what_a_run_may_not():
+    Garbage(lambda: os.kill(os.getpid(), signal.SIGCONT))
+    assert check(gc.collect).ok
+
+
+def test_what_the_callers_garbage_writes_is_not_lost(tmp_path):
+    Garbage(lambda: (tmp_path / "results").write_text("real"))
+    check(gc.collect)
+    assert contents_of(tmp_path) == {"results": b"real"}
+
+
+def test_the_callers_temporary_folder_is_really_removed(tmp_path):
+    Garbage(tempfile.TemporaryDirectory(dir=tmp_path).cleanup)
+    check(gc.collect)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("call", [fxguard.check, fxguard.transform])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_the_garbage_of_a_run_writes_nothing(tmp_path, call, is_kept):
+    def step(model, x):
+        garbage = Garbage(lambda: (tmp_path / "results").write_text("made up"))
+        model.logger = garbage if is_kept else None
+        return model(x).sum()
+
+    call(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), X, step=step, batch=3)
+    gc.collect()
+    assert not contents_of(tmp_path)
