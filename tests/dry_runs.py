@@ -29,6 +29,16 @@ HEADER = (
 REPLAYING = Budgets(free_work=0)
 #: And a failure cannot be tried again with everything computed.
 LONG = replace(REPLAYING, whole_work=0, training_stretch_work=2000)
+#: The start of a script with a model, and a function that trains it.
+NET = """
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def update(loss):
+        optimizer.zero_grad()
+        loss.backward()  # backward
+        optimizer.step()
+"""
 
 
 def write(*parts, name="train.py"):
@@ -40,6 +50,12 @@ def line_of(mark, name="train.py"):
     return number
 
 
+def only_error(report):
+    (error,) = report.errors
+    assert report.steps_replayed, "nothing was replayed, so this shows nothing about replay"
+    return error
+
+
 def dry_run(*parts, words=("train.py",), budgets=REPLAYING, **fields):
     """Write the script, if there are parts, and return its report. Raises UsageError as the real one does."""
     if parts:
@@ -48,7 +64,7 @@ def dry_run(*parts, words=("train.py",), budgets=REPLAYING, **fields):
 
 
 def real_run(name="train.py"):
-    """Run a script for real. Returns None, the line at which it raises, or "NaN" once it has trained on one."""
+    """Run a script for real. Returns None, the line at which it raises, or "NaN" after an update from one."""
     return _in_a_fork(_real_run, name)
 
 
@@ -95,10 +111,18 @@ def _real_run(name):
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    backward, bad_losses = torch.Tensor.backward, []
+
+    def watched_backward(loss, *args, **kwargs):
+        if not loss.isfinite().all():
+            bad_losses.append(loss)
+        return backward(loss, *args, **kwargs)
+
     def look(optimizer, *_):
-        if any(weight.isnan().any() for group in optimizer.param_groups for weight in group["params"]):
+        if bad_losses or any(weight.isnan().any() for group in optimizer.param_groups for weight in group["params"]):
             raise _TrainedOnNan
 
+    torch.Tensor.backward = watched_backward
     register_optimizer_step_post_hook(look)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)

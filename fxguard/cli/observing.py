@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..core.code import is_users_frame
+from ..core.location import Span
 from ..record.locate import profiled
 from ..source.callers import CallEnd, Observed
 from .sources import Loaded
@@ -46,8 +47,5 @@ def _users_callers(frame: FrameType) -> Iterator[tuple[CodeType, int, int]]:
 
 
 def _end_of(code: CodeType, offset: int, line: int) -> CallEnd:
-    file = os.path.realpath(code.co_filename)
-    if not hasattr(code, "co_positions"):  # Python 3.10
-        return CallEnd(file, line, None)
-    _, end_line, _, end_column = list(code.co_positions())[offset // 2]  # an instruction has two bytes
-    return CallEnd(file, end_line or line, end_column)
+    file, span = os.path.realpath(code.co_filename), Span.of_instruction(code, offset)
+    return CallEnd(file, span.end_line, span.end_column) if span else CallEnd(file, line, None)

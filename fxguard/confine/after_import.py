@@ -4,8 +4,17 @@ from __future__ import annotations
 
 import importlib.abc
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
+
+
+def when_imported(actions: Mapping[str, Callable[[], None]]) -> None:
+    """Take each module's action once: now if the module is imported, or else as soon as it is."""
+    waiting = dict(actions)
+    sys.meta_path.insert(0, AfterImport(waiting, lambda name: waiting.pop(name)()))
+    for name in actions:
+        if name in waiting and name in sys.modules:
+            waiting.pop(name)()
 
 
 class AfterImport(importlib.abc.MetaPathFinder):

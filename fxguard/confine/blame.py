@@ -11,18 +11,8 @@ from typing import NoReturn
 from ..core.code import is_users_frame
 from ..core.location import Location
 from ..errors import describe
-from . import kernel
+from . import kernel, messages
 from .room import Refused, current
-
-# Compiled libraries say it in words.
-_NOT_FOUND = re.compile(
-    r"no such file|does not exist|not found|(unable to|cannot|can't|failed to|could not) open", re.I
-)
-_DENIED = re.compile(
-    r"permission denied|read-only file system|bad file descriptor"
-    r"|readonly database|unable to open database|no write intent",
-    re.I,
-)
 
 
 def refuse_if_caused_here(error: BaseException) -> None:
@@ -35,11 +25,13 @@ def refuse_if_caused_here(error: BaseException) -> None:
     text = str(error)
     if isinstance(error, ValueError) and "read-only" in text and room.lends_arrays():
         _refuse(error, "writes to an array of a data set that is too large to copy")
-    if kernel.is_guarding() and (_DENIED.search(text) or isinstance(error, subprocess.CalledProcessError)):
+    is_reopened = "bad file descriptor" in text.lower()  # a forked child has its parent's files for reading alone
+    is_denied = is_reopened or messages.tells_of_a_denial(text) or isinstance(error, subprocess.CalledProcessError)
+    if kernel.is_guarding() and is_denied:
         _refuse(error, "fails where fxguard lets no compiled code or child process write to a file")
     if isinstance(error, TypeError) and re.search(r"\b(Sink|MutedLogger)\b", text):
         _refuse(error, "needs an answer from a logger or a tracker, which fxguard keeps out of its runs")
-    if _NOT_FOUND.search(text) and not _is_from_a_stand_in(error):
+    if messages.tells_of_a_missing_file(text) and not _is_from_a_stand_in(error):
         for name in map(os.path.basename, room.files.made()):
             if re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", text):
                 _refuse(error, f"hands {name} to compiled code, which cannot see scratch space")

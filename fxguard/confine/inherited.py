@@ -6,18 +6,16 @@ import contextlib
 import ctypes
 import mmap
 import os
-import signal
 from pathlib import Path
 
-from . import open_files, scratch
+from . import lineage, open_files, scratch
 
 _FIXED, _NO_RESERVE = 0x10, 0x4000  # flags that Python's mmap does not name
-_SIGNAL_AT_PARENTS_DEATH = 1
 _ANONYMOUS = "/dev/zero"  # how the kernel lists shared memory that has no file
 
 
 def part_from_parent() -> None:
-    ctypes.CDLL(None).prctl(_SIGNAL_AT_PARENTS_DEATH, ctypes.c_ulong(signal.SIGKILL))
+    lineage.die_with_parent()
     descriptors = open_files.descriptors()
     _make_mappings_private({os.fstat(descriptor).st_ino: descriptor for descriptor in descriptors})
     for descriptor in descriptors:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
+
+_LINES_AROUND = 2
+_positions: dict[int, tuple[CodeType, list[Any]]] = {}  # by id; each entry keeps its code alive
 
 
 class Span(NamedTuple):
@@ -15,6 +20,16 @@ class Span(NamedTuple):
     end_line: int
     column: int
     end_column: int
+
+    @staticmethod
+    def of_instruction(code: CodeType, offset: int) -> Span | None:
+        """Return where the expression lies that runs at this offset, if the code object knows that."""
+        if sys.version_info < (3, 11):
+            return None
+        if id(code) not in _positions:
+            _positions[id(code)] = code, list(code.co_positions())
+        position = _positions[id(code)][1][offset // 2]  # an instruction has two bytes
+        return None if None in position else Span(*position)
 
 
 @dataclass(frozen=True, order=True)
@@ -37,3 +52,9 @@ class Location:
 
     def text(self, offset: int = 0) -> str:
         return linecache.getline(self.file, self.line + offset).rstrip()
+
+    def lines_around(self) -> tuple[tuple[int, str], ...]:
+        """Return this line and its neighbours, each with its number, or nothing if the file cannot be read."""
+        offsets = range(max(-_LINES_AROUND, 1 - self.line), _LINES_AROUND + 1)
+        lines = tuple((self.line + offset, self.text(offset)) for offset in offsets)
+        return lines if any(text for _, text in lines) else ()

@@ -30,7 +30,6 @@ from .rounds import Diagnosis, can_be_delivered
 from .space import Space
 
 _EVIDENCE = (Evidence.REPRODUCED, Evidence.INFERRED, Evidence.PREDICTED)  # a finding has the first that its faults have
-_LINES_AROUND = 2
 _NOT_IN_THE_MODEL = "this code is outside the model, so it has to be edited"
 
 
@@ -262,7 +261,7 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
         repair=repair.summary if repair else "",
         not_repaired=obstacle if repair else "",
         suggestion=edited.suggestion,
-        source=_lines_around(place.location) if place.is_telling else (),
+        source=place.location.lines_around() if place.is_telling else (),
         rows=_rows(job, failures),
         sequence=(*case.before, case.size) if case and case.before else (),
         sample=case.suspect if case and isinstance(case.suspect, int) else None,
@@ -286,12 +285,6 @@ def _speaks_first(claim: Claim) -> tuple[Any, ...]:
 
 def _module_type(program: Program, site: Site) -> str:
     return "" if site.module == OUTSIDE else type(program.module(site.module)).__name__
-
-
-def _lines_around(location: Location) -> tuple[tuple[int, str], ...]:
-    offsets = range(max(-_LINES_AROUND, 1 - location.line), _LINES_AROUND + 1)
-    lines = tuple((location.line + offset, location.text(offset)) for offset in offsets)
-    return lines if any(text for _, text in lines) else ()
 
 
 def _special_case(same: list[Claim], failures: list[Failure]) -> Case | None:

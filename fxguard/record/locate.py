@@ -24,7 +24,6 @@ from .step import take_step
 
 OUR_LAYERS = "fxguard.passes.batch_norm.layers"  # those of `fxguard.nn`, which count as torch's own do
 _blamed: list[Location | None] = []
-_positions: dict[int, tuple[CodeType, list[Any]]] = {}  # by id; each entry keeps its code alive
 # Their compiled code is known to work on fake tensors, and to write to no weight unseen.
 _TRUSTED = frozenset({"torch", "numpy", "optree", "gmpy2", *sys.stdlib_module_names})
 # Code that only passes a call along. A repair in the function that it calls is reached through its caller.
@@ -35,13 +34,7 @@ _CONDUITS = (
 
 
 def _location(frame: FrameType, offset: int, line: int) -> Location:
-    code = frame.f_code
-    if sys.version_info < (3, 11):
-        return Location(code.co_filename, line)
-    if id(code) not in _positions:
-        _positions[id(code)] = code, list(code.co_positions())
-    position = _positions[id(code)][1][offset // 2]  # an instruction has two bytes
-    return Location(code.co_filename, line, None if None in position else Span(*position))
+    return Location(frame.f_code.co_filename, line, Span.of_instruction(frame.f_code, offset))
 
 
 @contextlib.contextmanager

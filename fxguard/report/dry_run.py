@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 
 from ..core.location import Location
-from ..errors import UsageError, describe
 from ..sizes import SizeSet
 from ..version import __version__
 from . import storage, words
@@ -102,14 +100,4 @@ class DryRunReport:
 
     @classmethod
     def from_json(cls, document: str | bytes) -> DryRunReport:
-        try:
-            data = json.loads(document.removeprefix("\ufeff") if isinstance(document, str) else document)
-            if data.get("kind") != KIND:
-                raise UsageError("this is not the report of a dry run: fxguard.Report reads that of a model")
-            if data["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
-            return storage.decode_value(cls, data)
-        except UsageError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"this is not an fxguard JSON report: {describe(error)}") from error
+        return storage.loads(cls, document, KIND, FORMAT_VERSION)

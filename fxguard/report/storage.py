@@ -17,7 +17,7 @@ from .region import Region
 
 #: Version 2 adds the other axes, without which `ok` cannot be told from a report's sets of batch sizes.
 FORMAT_VERSION = 2
-R = TypeVar("R", bound=Results)
+R = TypeVar("R")
 
 
 def dumps(report: Results) -> str:
@@ -36,12 +36,15 @@ def spell(data: dict[str, Any]) -> str:
     return json.dumps(data, indent=2, allow_nan=False) + "\n"
 
 
-def loads(cls: type[R], text: str | bytes) -> R:
+def loads(cls: type[R], text: str | bytes, kind: str | None = None, newest: int = FORMAT_VERSION) -> R:
+    """Read a report of this `kind`, of which a model's has none, in a format version up to `newest`."""
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        if "kind" in data:
+        if kind is None and "kind" in data:
             raise UsageError("this is the report of a dry run: fxguard.DryRunReport reads it")
-        if data["format_version"] > FORMAT_VERSION:
+        if data.get("kind") != kind:
+            raise UsageError("this is not the report of a dry run: fxguard.Report reads that of a model")
+        if data["format_version"] > newest:
             raise UsageError(f"this report has format version {data['format_version']}: upgrade fxguard to read it")
         if "models" in data:
             raise UsageError('this file has several models: read the "report" of each entry under "models"')

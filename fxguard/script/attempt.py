@@ -83,6 +83,7 @@ class Attempt:
 def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]) -> Attempt:
     """`show` is given the account of the process that is at work, a few times each second."""
     started, spared = time.monotonic(), processes.descendants()
+    interrupts = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, []))
         name = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="fxguard-", ignore_cleanup_errors=True))
@@ -96,9 +97,7 @@ def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]
         try:
             status = _follow(process, folder, orders, show)
         finally:
-            signal.pthread_sigmask(
-                signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-            )  # until all is gone
+            signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)  # until all is gone
             process.kill()
             process.wait()
             processes.end_all(process.pid, spared)

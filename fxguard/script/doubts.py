@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import re
 
+from ..confine import messages
 from .account import Cause, SkippedWork, Stop
 from .figures import Figures
 
@@ -21,7 +22,6 @@ _OF_THE_STRUCTURE = re.compile(
 )
 #: Unless they are about something that was never set or is empty, which a figure can decide.
 _OF_SOMETHING_MISSING = re.compile(r"\bNone(Type)?\b|empty|size 0|zero-size|0 elements|numel\(\) == 0|\[0[],]|\(0,")
-_OF_A_FILE = re.compile(r"FileNotFoundError|no such file|does not exist|not found", re.IGNORECASE)
 _UNBOUND = re.compile(r"^(NameError|UnboundLocalError).*?'(\w+)'")
 
 
@@ -58,7 +58,7 @@ def _figures(skipped: SkippedWork, files: list[str]) -> Figures:
 
 
 def is_about_a_file(stop: Stop) -> bool:
-    return bool(_OF_A_FILE.search(stop.finding.error))
+    return messages.tells_of_a_missing_file(stop.finding.error)
 
 
 def _is_of_the_structure(error: str) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..confine import landlock, scratch
+from ..confine import landlock, messages, scratch
 from ..confine.network import OwnPorts
 from ..errors import UsageError
 from ..report.dry_run import DryRunReport
@@ -113,7 +113,7 @@ class Inquiry:
             raise UsageError(_with_last_words(stop.reason, made.log))
         elif stop.cause is Cause.UNDECIDED:
             self.undecided = stop.reason
-        elif doubts.is_about_a_file(stop) and reporting.was_denied_a_write(made.log):
+        elif doubts.is_about_a_file(stop) and messages.tells_of_a_denial(made.log):
             self.undecided = (
                 f"it fails at {stop.finding.location} for want of a file, after a program was denied a write"
             )
@@ -205,7 +205,7 @@ def _stop_without_account(made: Attempt) -> Stop | None:
         return Stop(
             Cause.RAISES, plain=plain_findings.at(made.crashed_at, message, str(ending), account.moment, account.steps)
         )
-    if reporting.was_denied_a_write(made.log):
+    if messages.tells_of_a_denial(made.log):
         return Stop(Cause.UNDECIDED, "a program other than Python needs to write, which a dry run does not allow")
     if account is None or not made.working:
         return Stop(Cause.USAGE, f"the command ends with status {made.status} before it calls a model")

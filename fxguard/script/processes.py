@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import glob
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
 import psutil
 
-from ..confine import landlock
+from ..confine import landlock, lineage
 from ..confine.scratch import SHARED_MEMORY
 from .orders import Orders
 
-_SIGNAL_AT_PARENTS_DEATH, _ADOPT_ORPHANS = 1, 36  # for `prctl`
 _CLEANERS = ("resource_tracker", "torch_shm_manager")  # they remove shared memory once the others have gone
 _GRACE = 3  # seconds
 
@@ -29,7 +26,7 @@ def start(
     """It gets a session of its own, and so no terminal to read from. Ctrl-C reaches only fxguard."""
     with contextlib.ExitStack() as stack:
         rules = stack.enter_context(ruleset(orders)) if orders.is_guarded else None
-        _prctl(_ADOPT_ORPHANS, 1)  # so that a process which detaches itself stays among our descendants
+        lineage.adopt_orphans()
         return subprocess.Popen(
             command,
             env=environment,
@@ -48,7 +45,7 @@ def ruleset(orders: Orders) -> contextlib.AbstractContextManager[int]:
 
 def bind(rules: int | None) -> None:
     """Run in the new process, before the command."""
-    _prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
+    lineage.die_with_parent()
     if rules is not None and not landlock.restrict(rules):
         raise OSError("the kernel has refused its guard")
 
@@ -82,8 +79,3 @@ def _is_a_cleaner(process: psutil.Process) -> bool:
         return any(name in word for word in process.cmdline() for name in _CLEANERS)
     except psutil.Error:
         return False
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))

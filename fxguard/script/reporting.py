@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..confine import landlock
+from ..confine import landlock, messages
 from ..contract import syntax
 from ..core.location import Location
 from ..report.dry_run import DryRunReport, Feed, Unreached
@@ -19,14 +19,9 @@ from .figures import Figures
 from .inside import plain_findings
 from .orders import Orders
 
-_DENIED = re.compile(r"permission denied|read-only file system|operation not permitted", re.IGNORECASE)
 _LINES_OF_LOG, _LONGEST_LINE = 8, 400
 _MOST_NAMED = 8
 _TRACEBACK = "Traceback (most recent call last):"
-
-
-def was_denied_a_write(log: str) -> bool:
-    return bool(_DENIED.search(log))
 
 
 def build(
@@ -36,9 +31,8 @@ def build(
     shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
     accounts = shown.working
     failures = [_accepted(finding, orders) for finding in failures]
-    if (
-        any(account.has_own_repairs for account in accounts) and finished
-    ):  # a guard in the script makes the same repairs
+    has_a_repairing_guard = any(account.has_own_repairs for account in accounts)
+    if has_a_repairing_guard and finished:
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
     if failures and not finished and not undecided and failures[-1].accepted:
         undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
@@ -111,7 +105,7 @@ def _guard(orders: Orders) -> str:
 
 def _notes(shown: Attempt, finished: bool) -> list[str]:
     notes = [note for account in shown.accounts for note in account.notes]
-    if was_denied_a_write(shown.log):
+    if messages.tells_of_a_denial(shown.log):
         notes.append("The script's output tells of something that was denied. A dry run lets no other program write.")
     sources = {line for account in shown.working for line in account.made_up_at}
     if finished and sources and (line := Figures(sources).early_end() or _early_stopping(sources)):

@@ -123,6 +123,27 @@ def test_an_error_of_fxguards_own_is_undecided(place):
     assert not report.findings and "fxguard has an error of its own" in report.undecided
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.ones(2) + torch.ones(3)",
+        "model(torch.ones(2, 7, 7))",
+        "torch.ones(1).backward()",
+        "torch.autograd.grad(torch.ones(1), model.parameters())",
+        "torch.optim.SparseAdam([w := torch.ones(2, requires_grad=True)], 1).step(lambda: w.sum().backward())",
+        "nn.utils.clip_grad_norm_([1], 1)",
+        "torch.save(lambda: 0, 'last.pt')",
+        "torch.load(__file__)",
+        "list(DataLoader(TensorDataset(torch.ones(2)), sampler=[5]))",
+        "list(DataLoader(range(2), sampler=map(int, ['a'])))",
+        "nn.Sequential(1)",
+    ],
+)
+def test_an_error_that_only_passes_through_a_stand_in_is_the_scripts(call):
+    report = dry_run(f"model = nn.Linear(4, 1)\nmodel(torch.ones(2, 4))\n{call}  # fails\n")
+    assert [error.location.line for error in report.errors] == [line_of("fails")]
+
+
 def test_an_exit_that_the_script_catches_is_no_failure():
     assert dry_run(TRAINS, "try:\n    sys.exit(2)\nexcept SystemExit:\n    pass").ok
 

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from ... import confine
-from ...confine import audit_events, network
+from ...confine import audit_events, messages, network
 from ...core.code import Owner
 from ...core.location import Location
 from ...errors import describe
@@ -23,7 +23,6 @@ from ..account import Cause, Stop
 from . import plain_findings, stack
 from .process import ScriptProcess
 
-_ABOUT_A_FILE = re.compile(r"no such file|does not exist|not found|cannot be opened|permission denied", re.I)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|unable to allocate|MemoryError", re.I)
 _DRY_RUNS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: How the stand-ins hand a call to what they stand in for. Keep to these names in a new one.
@@ -118,7 +117,8 @@ class Ending:
             return f"the script {process.withheld} ({text}, at {line})"
         if any(network.REFUSAL in str(each) for each in _chain(error)):
             return f"the script needs a connection at {line}: pass --allow-network to allow that"
-        if process.program and (process.account.has_called_a_model or _ABOUT_A_FILE.search(text)):
+        is_about_a_file = messages.tells_of_a_missing_file(text) or messages.tells_of_a_denial(text)
+        if process.program and (process.account.has_called_a_model or is_about_a_file):
             return f"the script {process.program}, and then fails ({text}, at {line})"
         if _waits_for_input(error, line):
             return f"the script waits for input at {line}, and a dry run gives it none"

@@ -14,7 +14,6 @@ from . import stack
 from .timeline import Timeline
 
 _BROADCASTING_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-_SQUEEZES = ("squeeze", "squeeze_")
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,6 @@ class LoopCalls:
 
     def with_axes_kept(self, function: Any, args: Any, kwargs: Any, frame: FrameType) -> torch.Tensor | None:
         """Stand in for a squeeze that an earlier attempt has blamed. It drops only the axes that it usually drops."""
-        if private.function_named(function) not in _SQUEEZES:
-            return None
         usual, _ = self._usual.get(_site(function, frame), (None, None))
         if not usual or stack.users_lines(frame)[0] not in self.timeline.orders.kept_axes:
             return None

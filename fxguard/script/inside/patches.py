@@ -1,6 +1,7 @@
 """Every function of torch's that a dry run replaces, besides those of the confinement.
 
-Each replacement is made as soon as its module is imported, so a script that imports the name gets it too.
+Each replacement is made as soon as its module is imported, so a script that imports the name gets it too. Unlike the
+stand-ins of `confine/`, these stay for good and do not suspend the confinement, since they call the user's code.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ...confine.after_import import AfterImport
+from ...confine.after_import import when_imported
 from ...core import private
 from ..account import Cause, Stop
 from ..orders import SECOND
@@ -82,9 +83,7 @@ def apply(
     for place, patch in patches.items():
         module, _, path = place.partition(":")
         by_module.setdefault(module, {})[path] = patch
-    for module in [module for module in by_module if module in sys.modules]:
-        _patch(module, by_module.pop(module))
-    sys.meta_path.insert(0, AfterImport(by_module, lambda module: _patch(module, by_module.pop(module))))
+    when_imported({module: functools.partial(_patch, module, own) for module, own in by_module.items()})
 
 
 def _patch(module: str, patches: dict[str, Patch]) -> None:

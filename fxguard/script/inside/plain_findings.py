@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from ...report.model import Finding
 
 CODE, RULE = "FXG001", "failure"
-_LINES_AROUND = 2
 _LONGEST_ERROR = 400
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FROM_A_WORKER = re.compile(r"^Caught \w+ in (DataLoader worker process|replica|pin memory)")
@@ -35,7 +34,6 @@ def at(line: Location, message: str, error: str, when: str, step: int, surfaces:
 
     file = syntax.read(line.file)
     expression = file.running_at(line) if file else None
-    offsets = range(max(-_LINES_AROUND, 1 - line.line), _LINES_AROUND + 1)
     scope = file.scope_around(line.line) if file else None
     return Finding(
         code=CODE,
@@ -47,7 +45,7 @@ def at(line: Location, message: str, error: str, when: str, step: int, surfaces:
         detail=getattr(scope, "name", ""),
         error=error,
         surfaces=surfaces and Location(surfaces.file, surfaces.line),
-        source=tuple((line.line + offset, line.text(offset)) for offset in offsets) if file else (),
+        source=line.lines_around(),
         columns=expression.underlined if expression and expression.line == line.line else None,
         when=when,
         step=step,

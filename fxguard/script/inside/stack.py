@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 import traceback
@@ -68,10 +67,7 @@ def users_direct_line(frame: FrameType | None) -> Location | None:
 
 
 def location(code: CodeType, offset: int, line: int) -> Location:
-    if sys.version_info < (3, 11):
-        return Location(_path(code.co_filename), line)
-    position = next(itertools.islice(code.co_positions(), offset // 2, None))  # an instruction has two bytes
-    return Location(_path(code.co_filename), line, None if None in position else Span(*position))  # type: ignore[arg-type]
+    return Location(_path(code.co_filename), line, Span.of_instruction(code, offset))
 
 
 def traceback_entries(entry: TracebackType | None) -> list[TracebackType]:

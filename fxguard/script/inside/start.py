@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...confine import audit_events, network
-from ...confine.after_import import AfterImport
+from ...confine.after_import import when_imported
 from ...confine.whole_process import TEMPORARY, confine_process
 from ..orders import VARIABLE
 from . import stack
@@ -44,10 +44,7 @@ def begin() -> None:
 
     # A script that sets no seed gets the same shuffles in each attempt, so that a failure can be met again.
     random.seed(SEED)
-    after_import = {"numpy.random": lambda: sys.modules["numpy.random"].seed(SEED), "torch": lambda: _attach(ending)}
-    sys.meta_path.insert(0, AfterImport(after_import, lambda name: after_import[name]()))
-    for name in after_import.keys() & sys.modules.keys():
-        after_import[name]()
+    when_imported({"numpy.random": lambda: sys.modules["numpy.random"].seed(SEED), "torch": lambda: _attach(ending)})
 
 
 def _attach(ending: Ending) -> None:
