@@ -6,8 +6,10 @@ NEWEST ?= .venv-newest
 WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
 BIN := $(VENV)/bin
-# What a change in torch is likeliest to break. These need no package but pytest.
-CORE := -m "not libraries" tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
+# What a change in torch is likeliest to break. These need no package but pytest. The test that is left out takes
+# features away by itself, so one torch is enough for it.
+CORE := -m "not libraries" --deselect tests/torch_api/test_lost_features.py::test_no_verdict_is_wrong \
+	tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools)) \
 	$(foreach seed,1 2 3,"tests/script/test_generated.py::test_a_dry_run_meets_the_real_runs_first_failure[$(seed)]")
 

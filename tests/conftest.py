@@ -12,6 +12,7 @@ from fxguard.core.policy import Policy
 from fxguard.engine.engine import Engine
 
 QUICK_CASE_EVERY = 5
+WORTH_FREEZING = 15_000  # objects
 QUICK = Policy(
     spot_sizes=(2, 3),
     largest_size_cost=100,
@@ -98,3 +99,11 @@ def pytest_collection_finish():
 
     gc.freeze()
     gc.set_threshold(20_000)  # a check makes many small objects, and few cycles
+
+
+def pytest_runtest_logfinish():
+    """Do the same for what the tests import and cache as they run, since each check collects the garbage twice."""
+    if len(gc.get_objects()) > WORTH_FREEZING:
+        gc.collect()
+        if len(gc.get_objects()) > WORTH_FREEZING:
+            gc.freeze()

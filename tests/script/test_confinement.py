@@ -145,7 +145,11 @@ def test_an_interrupt_leaves_no_process_and_no_scratch_folder(used, number):
     starts = "subprocess.Popen(['setsid', '-f', 'sleep', '600'])"
     Path("train.py").write_text(f"import subprocess, time\n{starts}\nopen('log', 'w')\ntime.sleep(600)\n")
     before = contents_of(used)
-    command = subprocess.Popen([sys.executable, "-m", "fxguard", "dry-run", "train.py"], stderr=subprocess.PIPE)
+    command = subprocess.Popen(
+        [sys.executable, "-m", "fxguard", "dry-run", "train.py"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a shell's background job ignores Ctrl-C
+    )
     while not any(each.name() == "sleep" for each in psutil.Process(command.pid).children()):
         assert command.poll() is None
         time.sleep(0.05)
