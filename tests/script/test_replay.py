@@ -322,3 +322,24 @@ def test_batches_of_ever_new_shapes_are_run_only_at_their_extremes():
 def test_the_same_script_gives_the_same_report():
     script = NET, "for epoch in range(3):\n    for x, y in loader:\n        model(x[y > 0]).sum().backward()\n"
     assert dry_run(*script).to_json() == dry_run(*script).to_json()
+
+
+@pytest.mark.parametrize(("anew", "samples"), [("data", 40), ("Caching()", 160)])
+def test_a_data_set_that_is_read_again_counts_once(anew, samples):
+    report = dry_run(f"""
+        class Caching(Dataset):
+            def __init__(self):
+                self.cache = {{}}
+
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                return self.cache.setdefault(index, torch.randn(4))
+
+        data, model = Caching(), nn.Linear(4, 1)
+        for epoch in range(4):
+            for x in DataLoader({anew}, 8):
+                model(x).sum().backward()
+    """)  # fmt: skip
+    assert [(feed.samples, feed.samples_read) for feed in report.feeds] == [(samples, samples)]

@@ -41,6 +41,7 @@ class DataSource:
         self.has_changed = False  # since its last pass
         self.can_be_replayed = True
         self._flags = bytearray()
+        self._counts_of_other_data = 0, 0  # the samples of the data sets before this one, and those that were read
         self._fresh_starts, self._may_be_read_whole = 0, True
         self._holders: list[Any] = []
         self._picture: Any = None
@@ -67,10 +68,13 @@ class DataSource:
         self._may_be_read_whole = starts_afresh or (self._may_be_read_whole and not is_other_data)
         if starts_afresh:
             self.bytes_read, self._fresh_starts = 0.0, self._fresh_starts + 1
+        if is_other_data:
+            self._counts_of_other_data = self.lane.samples or 0, self.lane.samples_read
         if starts_afresh or is_other_data:
             self._flags = bytearray(min(samples or 0, _MOST_FLAGS))
             self.by_indices, self.rows_of_stream, self._kept_pass_bytes = {}, None, 0
-            self.lane.samples = None if samples is None else (self.lane.samples or 0) + samples
+            earlier, self.lane.samples_read = self._counts_of_other_data
+            self.lane.samples = None if samples is None else earlier + samples
         return starts_afresh or is_other_data or not self.has_changed
 
     def has_unread(self, indices: Sequence[Any]) -> bool:
