@@ -1,6 +1,7 @@
 """A dry run finds what the real run would meet, however late, and says where, when and why."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -254,6 +255,45 @@ def test_a_checkpoint_that_will_not_load_names_its_cause_and_no_batch():
         torch.load("last.pt")
     """, budgets=LONG)  # fmt: skip
     assert "argparse.Namespace" in only_error(report).error and "last batch" not in only_error(report).when
+
+
+@pytest.mark.parametrize(
+    ("batches", "ending", "when"),
+    [(5, "fail()", "at the end of the first"), (3, "fail()", "at the end of the first"), (5, "", "at batch 5 of")],
+)
+def test_a_pass_that_a_trainer_has_left_is_over(batches, ending, when):
+    Path("site-packages").mkdir()
+    Path("site-packages/trainer.py").write_text(
+        "def fit(step, loader, count):\n    batches = iter(loader)\n    [step(next(batches)) for _ in range(count)]\n"
+    )
+    report = dry_run(NET, f"""
+        sys.path.append("site-packages")
+        import trainer
+
+        def fail():
+            raise KeyError("best")
+
+        def step(x):
+            update(model(x).mean())
+            if len(x) == 2 and {not ending}:
+                fail()
+
+        trainer.fit(step, DataLoader(torch.randn(34, 4), 8), {batches})
+        {ending}
+    """)  # fmt: skip
+    (error,) = report.errors
+    assert when in error.when and ("last batch has 2 rows" in error.when) == (not ending)
+
+
+@needs_columns
+def test_a_line_that_fetches_a_batch_for_its_model_is_no_trainer():
+    report = dry_run(NET, """
+        batches = iter(DataLoader(torch.randn(34, 4), 8))
+        for step in range(5):
+            scores = model(next(batches))
+            update(scores[5].mean())
+    """)  # fmt: skip
+    assert "at batch 5" in report.errors[0].when
 
 
 def test_a_backward_that_begins_late_is_computed():

@@ -38,6 +38,7 @@ class Blame:
 
     def for_error(self, error: BaseException, line: Location) -> Stop:
         timeline = self.timeline
+        timeline.fail_at(stack.lines_of(error, Owner.USER))
         is_about_shapes = bool(_ABOUT_AN_AXIS.search(str(error))) and "state_dict" not in str(error)
         when = timeline.when(says_what_is_new=is_about_shapes or not timeline.is_between_passes)
         plain = plain_findings.of_error(error, line, when, timeline.step.number)

@@ -52,6 +52,12 @@ def users_line(frame: FrameType | None) -> Location | None:
     return location(frame.f_code, frame.f_lasti, frame.f_lineno) if frame else None
 
 
+def is_within(frame: FrameType, call: Location | None) -> bool:
+    """Whether the frame runs inside this call of the user's, and not merely inside another on its line."""
+    running = (location(each.f_code, each.f_lasti, each.f_lineno) for each in users_frames(frame))
+    return any(each == call and each.span == call.span for each in running)
+
+
 def direct_caller(frame: FrameType | None) -> FrameType | None:
     """Return the user's frame, if nothing but Python's, torch's and our code lies between it and this one."""
     while frame is not None:

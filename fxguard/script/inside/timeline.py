@@ -5,6 +5,7 @@ A step begins when a loader gives a batch. Where none does, it begins when a lin
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -32,6 +33,8 @@ class Pass:
     latest: Batch | None = None
     runs_ahead: bool = False  # its user fetches each batch a step early, as accelerate does
     has_ended: bool = False
+    fetched_at: Location | None = None  # the user's innermost line, at its first batch
+    is_a_trainers: bool = False  # one call there has run the model too, as `trainer.fit(model)` does
 
 
 @dataclass(slots=True)
@@ -97,6 +100,8 @@ class Timeline:
         if self.step.sites:
             self._next_step()
         current, earlier = batch.of, batch.of.latest
+        if earlier is None:
+            current.fetched_at = stack.users_line(sys._getframe())
         if batch.position == 1 and batch is not earlier and self.step.batch is earlier:  # no model has seen the first
             current.runs_ahead = True
         self.step.batch = earlier if current.runs_ahead else batch
@@ -108,6 +113,12 @@ class Timeline:
             ended.runs_ahead = False
         else:
             ended.has_ended = True
+
+    def fail_at(self, lines: list[Location]) -> None:
+        """Take note of the user's lines in a traceback. A trainer may have left its pass without reading to the end."""
+        current = self.step.batch.of if self.step.batch else None
+        if current and current.is_a_trainers and current.fetched_at not in lines:
+            current.has_ended = True
 
     def call_model(self, site: Any) -> ScriptStep:
         """Take note of an outermost call of a model, and return the step that it belongs to."""
@@ -154,6 +165,7 @@ class Timeline:
         is_first = current is not None and current.first_step is None
         if current and is_first:
             current.first_step = step.number
+            current.is_a_trainers = stack.is_within(sys._getframe(), current.fetched_at)
             self._sites_made_up.clear()
         lane = self._lane_of(step)
         lane.steps += 1
