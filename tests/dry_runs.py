@@ -64,7 +64,10 @@ def dry_run(*parts, words=("train.py",), budgets=REPLAYING, **fields):
 
 
 def real_run(name="train.py"):
-    """Run a script for real. Returns None, the line at which it raises, or "NaN" after an update from one."""
+    """Run a script for real. Returns None, the line at which it raises, or "NaN" after an update from one.
+
+    If it raises between a NaN loss and its update, both are returned, since either may be called the first failure.
+    """
     return _in_a_fork(_real_run, name)
 
 
@@ -132,7 +135,8 @@ def _real_run(name):
     except _TrainedOnNan:
         return "NaN"
     except Exception as error:
-        return [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename.endswith(name)][-1]
+        line = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename.endswith(name)][-1]
+        return ("NaN", line) if bad_losses else line
     return None
 
 

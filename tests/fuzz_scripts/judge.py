@@ -8,13 +8,14 @@ from .generate import script
 
 
 class Verdict(NamedTuple):
-    real: object  # None, the line that raises, or "NaN"
+    real: object  # None, the line that raises, "NaN", or both
     dry: object  # the same, or why it is undecided
     steps_replayed: int
 
     @property
     def agrees(self):
-        return self.dry == self.real or (isinstance(self.dry, tuple) and self.real in self.dry)
+        dry, real = (each if isinstance(each, tuple) else (each,) for each in (self.dry, self.real))
+        return not set(dry).isdisjoint(real)
 
 
 def judge(seed):
