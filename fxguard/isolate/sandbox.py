@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import confine
-from ..confine import logs
+from ..confine import garbage, logs
 from ..core import private
 from ..errors import UsageError
 from . import collectives, guesses, machine, settings
@@ -31,7 +30,7 @@ def isolated() -> Iterator[None]:
     with (
         _turn,
         _refusals_raised_as(lambda text: UsageError(f"nothing can be checked, since {text}")),
-        _confined_with_its_garbage(),
+        garbage.kept_apart(confine.confined()),
         settings.generators_restored(),
         settings.restored(),
         torch.inference_mode(False),
@@ -41,21 +40,6 @@ def isolated() -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         yield
-
-
-@contextlib.contextmanager
-def _confined_with_its_garbage() -> Iterator[None]:
-    """Confine a call, so that the finalisers of the caller's garbage run outside its room, and those of its own inside.
-
-    The collector may start at any moment. In a run, a git repository of the caller's could not end its process, and
-    what a logger wrote as it closed would be lost.
-    """
-    gc.collect()
-    with confine.confined():
-        try:
-            yield
-        finally:
-            gc.collect()
 
 
 @contextlib.contextmanager

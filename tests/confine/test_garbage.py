@@ -25,11 +25,15 @@ class Garbage:
         self.deed()
 
 
-@pytest.fixture(autouse=True)
-def no_collection_by_chance():
+@pytest.fixture(autouse=True, params=[True, False], ids=["frozen", "not frozen"])
+def is_frozen(request):
+    """The caller may have frozen its objects, as these tests have. Nothing is collected by chance."""
+    if not request.param:
+        gc.unfreeze()
     gc.disable()
-    yield
+    yield request.param
     gc.enable()
+    gc.freeze()
 
 
 def check(deed):
@@ -44,12 +48,14 @@ def test_the_callers_garbage_may_do_what_a_run_may_not():
 def test_what_the_callers_garbage_writes_is_not_lost(tmp_path):
     Garbage(lambda: (tmp_path / "results").write_text("real"))
     check(gc.collect)
+    gc.collect()
     assert contents_of(tmp_path) == {"results": b"real"}
 
 
 def test_the_callers_temporary_folder_is_really_removed(tmp_path):
     Garbage(tempfile.TemporaryDirectory(dir=tmp_path).cleanup)
     check(gc.collect)
+    gc.collect()
     assert not list(tmp_path.iterdir())
 
 
@@ -64,3 +70,11 @@ def test_the_garbage_of_a_run_writes_nothing(tmp_path, call, is_kept):
     call(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), X, step=step, batch=3)
     gc.collect()
     assert not contents_of(tmp_path)
+
+
+def test_a_program_that_only_checks_has_its_garbage_collected_and_its_freeze_kept(is_frozen):
+    finalised = []
+    Garbage(lambda: finalised.append(True))
+    for _ in range(4):
+        check(bool)
+    assert finalised and (gc.get_freeze_count() > 1000) == is_frozen
