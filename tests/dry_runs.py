@@ -99,10 +99,10 @@ def _answer(pipe, folder, environment, function, args):
 
 
 def _dry_run(words, fields):
-    from fxguard.script import attempt, dry_run, processes
+    from fxguard.script import dry_run, following, processes
 
-    processes.start, attempt._POLLING = ForkedScript, 0.02
-    return dry_run.dry_run(dry_run.DryRunRequest(words, **fields))
+    processes.start, following._POLLING = ForkedScript, 0.02
+    return dry_run.investigate(dry_run.DryRunRequest(words, **fields)).report
 
 
 class _TrainedOnNan(BaseException):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import click
 
 from ..core.files import atomic
 from ..errors import UsageError
-from ..report import gate, html, markdown, sarif, text
+from ..report import gate, gate_formats, text
 from ..report.gate import Entry, Gate
 from ..report.report import Report
 from . import console
@@ -25,12 +25,6 @@ _STATUSES = {
     gate.NOT_CHECKED: console.USAGE, gate.FAILS: console.FAILS, gate.UNDECIDED: console.UNDECIDED,
     gate.PASSES: console.SAFE,
 }  # fmt: skip
-_GATE_RENDERERS: dict[str, Callable[[Gate, bool], str]] = {
-    "markdown": markdown.render_gate,
-    "json": lambda result, _: result.to_json(),
-    "sarif": lambda result, _: sarif.render_gate(result),
-    "html": html.render_gate,
-}
 
 
 def run(names: Sequence[str], values: dict[str, Any], repair: bool) -> None:
@@ -43,7 +37,10 @@ def run(names: Sequence[str], values: dict[str, Any], repair: bool) -> None:
         if len(names) == len(targets) == 1:
             status = _run_one(targets[0], command.values, excused)
         else:
-            status = _run_several(targets, command.values, excused)
+            entries = _check_several(targets, command.values, excused)
+            entries += () if names else _dry_runs(command)
+            _give(Gate.of(entries), command.values)
+            status = status_of(*entries)
     sys.exit(status)
 
 
@@ -69,7 +66,7 @@ def _run_one(target: ModelTarget, values: dict[str, Any], excused: set[str]) -> 
     return status
 
 
-def _run_several(targets: Sequence[ModelTarget], values: dict[str, Any], excused: set[str]) -> int:
+def _check_several(targets: Sequence[ModelTarget], values: dict[str, Any], excused: set[str]) -> list[Entry]:
     if values.get("save"):
         raise UsageError("--save writes one model: name just that one")
     entries = []
@@ -83,8 +80,15 @@ def _run_several(targets: Sequence[ModelTarget], values: dict[str, Any], excused
             except WorkerError as error:
                 entry = replace(entry, error=_about_an_internal(error))
             entries.append(entry)
-    _give(Gate.of(entries), values)
-    return status_of(*entries)
+    return entries
+
+
+def _dry_runs(command: Command) -> list[Entry]:
+    if not command.config.scripts:
+        return []
+    from . import dry_running
+
+    return dry_running.of_listed_scripts(command)
 
 
 @contextlib.contextmanager
@@ -118,12 +122,7 @@ def _give(result: Report | Gate, values: dict[str, Any]) -> None:
 
     def render(format: str, colour: bool) -> str:
         if isinstance(result, Gate):
-            is_text = format == "text"
-            return (
-                text.render_gate(result, colour, verbose) + "\n"
-                if is_text
-                else _GATE_RENDERERS[format](result, verbose)
-            )
+            return gate_formats.render(result, format, verbose, colour)
         return (
             text.render(result, colour, verbose) + "\n" if format == "text" else result.render(format, verbose=verbose)
         )

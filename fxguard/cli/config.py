@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,17 +21,19 @@ from . import flags
 _OF_A_MODEL = flags.by_key(*flags.OF_A_MODEL, flags.META)
 _OF_THE_OUTPUT = flags.by_key(*flags.OF_THE_OUTPUT)
 _OF_A_SCRIPT = flags.by_key(*flags.OF_A_SCRIPT)
+_OF_A_LISTED_SCRIPT = flags.by_key(*flags.SHARED_WITH_A_SCRIPT, *flags.OF_A_SCRIPT)
 _TAKE_A_TABLE = ("arg", "set", "axis")
 
 
 @dataclass(frozen=True, eq=False)
 class Section:
-    """The defaults, or one listed model."""
+    """The defaults, or one listed model or script."""
 
     values: dict[str, Any] = field(default_factory=dict)  # by the names that click gives the flags
     accept: tuple[Acceptance, ...] = ()
-    model: str = ""
+    model: str = ""  # as it is written in the file
     location: Location | None = None
+    words: tuple[str, ...] = ()  # a script's command
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Config:
     defaults: Section = field(default_factory=Section)
     models: tuple[Section, ...] = ()
     file: Path | None = None
+    scripts: tuple[Section, ...] = ()
 
 
 def read(path: str | None) -> Config:
@@ -50,14 +54,35 @@ def read(path: str | None) -> Config:
         return Config(Path.cwd())
     file, table = settings
     name = Location(str(file), 1).short_file
-    listed = table.get("models", [])
+    everything = {**_OF_A_MODEL, **_OF_THE_OUTPUT, **_OF_A_SCRIPT}
+    listed_models, listed_scripts = _entries(table, "models", name), _entries(table, "scripts", name)
+    defaults = _section(table, everything, ("models", "scripts"), f"{name}, [tool.fxguard]")
+    models = tuple(_model(entry, f"{name}, model {number}") for number, entry in listed_models)
+    scripts = tuple(_script(entry, f"{name}, script {number}") for number, entry in listed_scripts)
+    return Config(
+        file.parent, defaults, tuple(_with_locations(models, file)), file, tuple(_with_locations(scripts, file))
+    )
+
+
+def _entries(table: Mapping[str, Any], key: str, name: str) -> list[tuple[int, Any]]:
+    listed = table.get(key, [])
     if not isinstance(listed, list):
         raise UsageError(
-            f"{name}: models must be a list: give each the heading [[tool.fxguard.models]], with two brackets"
+            f"{name}: {key} must be a list: give each the heading [[tool.fxguard.{key}]], with two brackets"
         )
-    defaults = _section(table, {**_OF_A_MODEL, **_OF_THE_OUTPUT, **_OF_A_SCRIPT}, "models", f"{name}, [tool.fxguard]")
-    models = tuple(_model(entry, f"{name}, model {number}") for number, entry in enumerate(listed, 1))
-    return Config(file.parent, defaults, tuple(_with_locations(models, file)), file)
+    return list(enumerate(listed, 1))
+
+
+def _script(entry: Any, where: str) -> Section:
+    table = entry if isinstance(entry, dict) else {"command": entry}
+    section, given = _section(table, _OF_A_LISTED_SCRIPT, ("command",), where), table.get("command")
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise UsageError(f"{where}: cannot read the command {given!r}: {error}") from None
+    if not isinstance(words, list) or not words or any(type(word) not in (str, int, float) for word in words):
+        raise UsageError(f'{where}: it needs a key such as command = "train.py --epochs 90"')
+    return replace(section, words=tuple(map(str, words)), model=given if isinstance(given, str) else str(words[0]))
 
 
 def _model(entry: Any, where: str) -> Section:
@@ -66,13 +91,15 @@ def _model(entry: Any, where: str) -> Section:
         raise UsageError(f'{where}: write a table with a key such as model = "nets.py:build", not {entry!r}')
     if misplaced := [key for key in table if key in _OF_THE_OUTPUT]:
         raise UsageError(f"{where}: {misplaced[0]!r} is for all models together, so move it up under [tool.fxguard]")
-    section = _section(table, _OF_A_MODEL, "model", where)
+    section = _section(table, _OF_A_MODEL, ("model",), where)
     if not isinstance(table.get("model"), str) or not table["model"].strip():
         raise UsageError(f'{where}: it needs a key such as model = "nets.py:build"')
     return replace(section, model=_with_slashes(table["model"].strip()))
 
 
-def _section(table: Mapping[str, Any], parameters: Mapping[str, click.Parameter], own_key: str, where: str) -> Section:
+def _section(
+    table: Mapping[str, Any], parameters: Mapping[str, click.Parameter], own_keys: tuple[str, ...], where: str
+) -> Section:
     values = {}
     try:
         for key, value in table.items():
@@ -81,8 +108,8 @@ def _section(table: Mapping[str, Any], parameters: Mapping[str, click.Parameter]
                 if parameters[flag].name in values:
                     raise UsageError(f"{flag!r} is given twice")
                 values[str(parameters[flag].name)] = _value(flag, value, parameters[flag])
-            elif key not in ("accept", own_key):
-                raise UsageError(unknown_key(key, [*parameters, "accept", own_key]))
+            elif key not in ("accept", *own_keys):
+                raise UsageError(unknown_key(key, [*parameters, "accept", *own_keys]))
         return Section(values, tuple(acceptances.parse(table.get("accept"))))
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
@@ -136,7 +163,7 @@ def _with_slashes(path: str) -> str:
 
 
 def _with_locations(models: tuple[Section, ...], file: Path) -> Iterator[Section]:
-    """TOML's parser keeps no lines, so this takes the next one that holds each model's name in quotes."""
+    """TOML's parser keeps no lines, so this takes the next one that holds each entry's name in quotes."""
     lines, start = file.read_text("utf-8-sig").split("\n"), 0
     for section in models:
         quoted = re.compile(f"[\"']{re.escape(section.model)}[\"']")

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import click
 
@@ -22,8 +22,9 @@ class Abandon(Exception):
     """Raise it inside `atomic`, to leave the file unwritten."""
 
 
-def has_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def has_colour(stream: TextIO | None = None) -> bool:
+    """Whether to use colour on a stream, which by default is standard output."""
+    return (stream or sys.stdout).isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def require_writable(path: str) -> None:
@@ -64,11 +65,19 @@ def give(render: Callable[[str, bool], str], outputs: Sequence[str], format: str
 
     `render` is given a format, and whether to use colour.
     """
-    files = [path for path in outputs if path != "-"]
-    for path in files:
-        write_text(path, render(format or SUFFIXES.get(Path(path).suffix.lower(), "text"), False))
-    printed = (format if not files or "-" in outputs else None) or "text"
+    write(render, outputs, format)
+    printed = printed_format(outputs, format)
     show(render(printed, printed == "text" and has_colour()).rstrip("\n"), printed)
+
+
+def write(render: Callable[[str, bool], str], outputs: Sequence[str], format: str | None) -> None:
+    """As `give`, for the files alone."""
+    for path in (path for path in outputs if path != "-"):
+        write_text(path, render(format or SUFFIXES.get(Path(path).suffix.lower(), "text"), False))
+
+
+def printed_format(outputs: Sequence[str], format: str | None) -> str:
+    return (format if not outputs or "-" in outputs else None) or "text"
 
 
 def table(rows: list[tuple[str, str, str]], headers: tuple[str, ...]) -> None:

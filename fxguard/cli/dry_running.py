@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
+import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import click
 
 from ..errors import UsageError
 from ..report import dry_run_formats
 from ..report.dry_run import DryRunReport
+from ..report.gate import Entry
 from ..script.account import Account
-from ..script.dry_run import DEFAULT_TIME_LIMIT, DryRunRequest, dry_run
+from ..script.dry_run import DEFAULT_TIME_LIMIT, DryRunRequest, Show, investigate
 from ..script.orders import Budgets
-from . import arguments, console
+from . import arguments, console, revising
+from .config import Section
+from .request import Edits
 from .targets import Command
 
 _SAMPLES_OF_SPEED = 12  # the speed is over so many looks at the script, which is a few seconds
@@ -26,20 +33,74 @@ _FOR_EVER = 1e9  # seconds
 
 def run(words: Sequence[str], values: dict[str, Any]) -> None:
     with console.errors(values["debug"]):
-        command = Command(values)
-        request = _request(words, command)  # the configured outputs are the gate's, and are not written over
-        _require_usable_outputs(values["outputs"], words)
-        for number in (signal.SIGTERM, *([signal.SIGHUP] if sys.platform != "win32" else [])):
-            if signal.getsignal(number) is signal.SIG_DFL:
-                signal.signal(number, signal.default_int_handler)  # so that they clean up, as Ctrl-C does
-        with console.live_line("starting the script") as show:
-            report = dry_run(request, _progress(show))
-
-        def render(format: str, colour: bool) -> str:
-            return dry_run_formats.render(report, format, values["verbose"], colour)
-
-        console.give(render, values["outputs"], values["format"])
+        request = request_for(words, values)
+        if values["fix"] or values["diff"]:
+            sys.exit(_fix(request, values))
+        with followed() as show:
+            report = investigate(request, show).report
+        console.give(renderer(report, values), values["outputs"], values["format"])
     sys.exit(status_of(report))
+
+
+def _fix(request: DryRunRequest, values: dict[str, Any]) -> int:
+    from ..script import fix
+
+    with followed() as show:
+        edits = fix.fix(request, show)
+    report = edits.report
+    made = [f"{each.location}: {each.code}: {each.suggestion}" for each in edits.made]
+    declined = [
+        f"{each.location}: {each.code} is not fixed: {each.not_edited}" for each in report.findings if each.not_edited
+    ]
+    outcome = Edits(edits.revisions, tuple(dict.fromkeys(made)), tuple(dict.fromkeys(declined)))
+    if values["diff"]:
+        console.write(renderer(report, values), values["outputs"], values["format"])
+        return revising.show_patch(outcome, report.verdict) or status_of(report)
+    revising.write(edits.revisions)
+    is_text_printed = console.printed_format(values["outputs"], values["format"]) == "text"
+    click.echo(revising.summary(outcome) + "\n", err=not is_text_printed)
+    console.give(renderer(report, values), values["outputs"], values["format"])
+    return status_of(report)
+
+
+def of_listed_scripts(command: Command) -> list[Entry]:
+    """Each runs in the folder of the configuration."""
+    entries, start = [], os.getcwd()
+    for section in command.config.scripts:
+        entry = Entry(shlex.join(section.words), is_a_script=True)
+        try:
+            request = _request(section.words, command, section)
+            os.chdir(command.config.folder)
+            with followed() as show:
+                entry = dry_run_formats.entry_of(investigate(request, show).report)
+        except UsageError as error:
+            entry = replace(entry, error=str(error), is_bad_usage=True)
+        finally:
+            os.chdir(start)
+        entries.append(replace(entry, listed_at=section.location))
+    return entries
+
+
+def request_for(words: Sequence[str], values: dict[str, Any]) -> DryRunRequest:
+    """The configured outputs are the gate's, and are not written over."""
+    command = Command(values)
+    request = _request(words, command, command.listing_of(words))
+    _require_usable_outputs(values["outputs"], words)
+    return request
+
+
+@contextlib.contextmanager
+def followed() -> Iterator[Show]:
+    """Show a dry run's progress, and have the signals that would end it clean up as Ctrl-C does."""
+    for number in (signal.SIGTERM, *([signal.SIGHUP] if sys.platform != "win32" else [])):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    with console.live_line("starting the script") as show:
+        yield _progress(show)
+
+
+def renderer(report: DryRunReport, values: dict[str, Any]) -> Callable[[str, bool], str]:
+    return lambda format, colour: dry_run_formats.render(report, format, values["verbose"], colour)
 
 
 def status_of(report: DryRunReport) -> int:
@@ -48,9 +109,9 @@ def status_of(report: DryRunReport) -> int:
     return console.SAFE if report.ok else console.UNDECIDED
 
 
-def _request(words: Sequence[str], command: Command) -> DryRunRequest:
-    values = command.values
-    options = {**arguments.about_rules(values), "accept": list(command.config.defaults.accept)}
+def _request(words: Sequence[str], command: Command, section: Section) -> DryRunRequest:
+    values = command.values_for(section)
+    options = {**arguments.about_rules(values), "accept": [*section.accept, *command.config.defaults.accept]}
     if values["target"]:
         options["target"] = values["target"]
     budgets = Budgets()
@@ -60,7 +121,8 @@ def _request(words: Sequence[str], command: Command) -> DryRunRequest:
         if amount := validate({**options, "read": values["read"]}).read_bytes:
             budgets = replace(budgets, read_bytes=amount, read_whole_bytes=amount, share_for_reading=1)
     seconds = DEFAULT_TIME_LIMIT if values["time_limit"] is None else min(values["time_limit"], _FOR_EVER)
-    return DryRunRequest(words, options, seconds, values["allow_network"], values["unconfined"], budgets)
+    allows_network, may_be_unconfined = bool(values.get("allow_network")), bool(values.get("unconfined"))
+    return DryRunRequest(words, options, seconds, allows_network, may_be_unconfined, budgets, values.get("gpus"))
 
 
 def _require_usable_outputs(outputs: Sequence[str], words: Sequence[str]) -> None:
@@ -70,7 +132,7 @@ def _require_usable_outputs(outputs: Sequence[str], words: Sequence[str]) -> Non
             raise UsageError(f"--output would write over {path}, which the script's command names")
 
 
-def _progress(show: Callable[[str], None]) -> Callable[[Account, int], None]:
+def _progress(show: Callable[[str], None]) -> Show:
     looks: collections.deque[tuple[float, int]] = collections.deque(maxlen=_SAMPLES_OF_SPEED)
 
     def update(account: Account, attempt: int) -> None:

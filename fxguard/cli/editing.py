@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class _Progress:
 def fix(request: Request, send: Send) -> tuple[Report, Edits]:
     """The report is of the source with the edits."""
     observed = Observed()
-    with serving.built(request, send) as loaded, isolated():
+    with serving.built(request, send) as loaded, _isolating(loaded):
         diagnosis, report = _check(loaded)
         original = _original(request, loaded, diagnosis, report, observed if _fixable(report) else None)
         project = Project(repository_root(), importing.project_modules().values())
@@ -126,7 +127,7 @@ def _verified(original: _Original, revisions: Mapping[str, Revision], send: Send
     """Build the model from the edited source, check it, and compare it with the original."""
     edited = {file: revision.new for file, revision in revisions.items()}
     try:
-        with serving.built(original.request, send, edited) as loaded, isolated():
+        with serving.built(original.request, send, edited) as loaded, _isolating(loaded):
             if original.state:  # a seed does not reach every generator
                 loaded.model.load_state_dict(original.state)
             diagnosis, report = _check(loaded)
@@ -136,6 +137,13 @@ def _verified(original: _Original, revisions: Mapping[str, Revision], send: Send
     if objection:
         raise _Objection(f"after the edit {objection}")
     return report
+
+
+@contextlib.contextmanager
+def _isolating(loaded: Loaded) -> Iterator[None]:
+    options: Any = loaded.options
+    with isolated(), Engine(options).among_its_ranks(Loop(loaded.model, loaded.example)):
+        yield
 
 
 def _check(loaded: Loaded) -> tuple[Diagnosis, Report]:
@@ -168,7 +176,7 @@ def _models_that_import(
     found, unheard = [], []
     for request in requests:
         try:
-            with serving.built(request, send) as loaded, isolated():
+            with serving.built(request, send) as loaded, _isolating(loaded):
                 if files.isdisjoint(importing.project_modules().values()):
                     continue
                 if request.meta:  # it has no values to compare

@@ -23,6 +23,10 @@ its own, so fxguard's options come first.
 
 Exit status: 0 it ran to its end, 1 the real run would fail, 2 it cannot
 start, 3 undecided."""
+EPILOG_OF_A_RUN = """\b
+SCRIPT is as for dry-run. fxguard prints to standard error only.
+
+Exit status: the job's own, or 1 if it would fail and 2 if it cannot start."""
 OF_A_MODEL = [
     click.option(
         "-i",
@@ -113,6 +117,7 @@ OF_THE_OUTPUT = [
     click.option("-v", "--verbose", is_flag=True, help="Show each finding of a group, and the whole parity table."),
 ]
 OF_A_SCRIPT = [
+    click.option("--gpus", type=_POSITIVE, metavar="N", help="Tell the script of N GPUs, and run it on the CPU."),
     click.option("--allow-network", is_flag=True, help="Let the script connect, as for a first download."),
     click.option("--unconfined", is_flag=True, help="Start even where the kernel has no guard against writes."),
 ]
@@ -136,12 +141,13 @@ def applied(*flags: Decorator) -> Decorator:
     return decorate
 
 
-def of_a_model(*keys: str) -> list[Decorator]:
-    """Return these of a model's flags, for a command that takes only some."""
-    return [flag for flag in OF_A_MODEL if by_key(flag).keys() & keys]
-
-
 def by_key(*flags: Decorator) -> dict[str, click.Parameter]:
     """By the long name without its dashes."""
     parameters = click.command()(applied(*flags)(lambda: None)).params
     return {max(parameter.opts, key=len).removeprefix("--"): parameter for parameter in parameters}
+
+
+#: Those of a model's flags that a dry run takes too.
+SHARED_WITH_A_SCRIPT = [
+    flag for flag in OF_A_MODEL if by_key(flag).keys() & {"read", "target", "select", "ignore", "set", "time-limit"}
+]

@@ -24,7 +24,7 @@ def main() -> None:
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @flags.applied(*flags.OF_A_MODEL, flags.META, *flags.OF_THE_OUTPUT, *flags.OF_THE_COMMAND)
 def check(models: tuple[str, ...], **values: Any) -> None:
-    """Find the batch sizes at which each MODEL fails. With none, check those that [tool.fxguard] lists."""
+    """Find the batch sizes at which each MODEL fails. With none, check all that [tool.fxguard] lists."""
     from . import checking
 
     checking.run(models, values, repair=False)
@@ -53,16 +53,34 @@ def fix(model: str, **values: Any) -> None:
     fixing.run(model, values)
 
 
+_OF_A_COMMAND_LINE = [
+    click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGUMENT]..."),
+    click.option("-m", "is_a_module", is_flag=True, help="SCRIPT is a module, as for python -m."),
+    *flags.SHARED_WITH_A_SCRIPT,
+    *flags.OF_A_SCRIPT,
+    *flags.OF_THE_OUTPUT,
+    *flags.OF_THE_COMMAND,
+]
+
+
 @main.command("dry-run", epilog=flags.EPILOG_OF_A_SCRIPT, context_settings={"allow_interspersed_args": False})
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGUMENT]...")
-@click.option("-m", "is_a_module", is_flag=True, help="SCRIPT is a module, as for python -m.")
-@flags.applied(*flags.of_a_model("read", "target", "select", "ignore", "set", "time-limit"))
-@flags.applied(*flags.OF_A_SCRIPT, *flags.OF_THE_OUTPUT, *flags.OF_THE_COMMAND)
+@flags.applied(*_OF_A_COMMAND_LINE)
+@click.option("--fix", is_flag=True, help="Write the edits that a second dry run shows to work.")
+@click.option("--diff", is_flag=True, help="Print those edits as a patch, and write nothing.")
 def dry_run(words: tuple[str, ...], is_a_module: bool, **values: Any) -> None:
     """Go through a whole training script, and compute only what is new. Nothing that it writes is kept."""
     from . import dry_running
 
     dry_running.run(("-m", *words) if is_a_module else words, values)
+
+
+@main.command(epilog=flags.EPILOG_OF_A_RUN, context_settings={"allow_interspersed_args": False})
+@flags.applied(*_OF_A_COMMAND_LINE)
+def run(words: tuple[str, ...], is_a_module: bool, **values: Any) -> None:
+    """Make a dry run, and then start the real job with the repairs. No file is edited."""
+    from . import running
+
+    running.run(("-m", *words) if is_a_module else words, values)
 
 
 @main.command()

@@ -10,7 +10,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..core.code import is_users_frame
-from ..core.location import Span
 from ..record.locate import profiled
 from ..source.callers import CallEnd, Observed
 from .sources import Loaded
@@ -35,7 +34,7 @@ def observing(loaded: Loaded, observed: Observed) -> Iterator[None]:
         yield
     for code, callers in stacks:
         ends = observed.calls.setdefault((os.path.realpath(code.co_filename), code.co_firstlineno), set())
-        ends.update(_end_of(*caller) for caller in callers)
+        ends.update(CallEnd.of(*caller) for caller in callers)
 
 
 def _users_callers(frame: FrameType) -> Iterator[tuple[CodeType, int, int]]:
@@ -44,8 +43,3 @@ def _users_callers(frame: FrameType) -> Iterator[tuple[CodeType, int, int]]:
         if is_users_frame(outer):
             yield outer.f_code, outer.f_lasti, outer.f_lineno
         outer = outer.f_back
-
-
-def _end_of(code: CodeType, offset: int, line: int) -> CallEnd:
-    file, span = os.path.realpath(code.co_filename), Span.of_instruction(code, offset)
-    return CallEnd(file, span.end_line, span.end_column) if span else CallEnd(file, line, None)

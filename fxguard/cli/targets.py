@@ -45,12 +45,21 @@ class Command:
 
     def targets(self, names: Sequence[str], repair: bool) -> list[ModelTarget]:
         """With no names, every listed model. A name that is listed takes its flags from there."""
-        if not names and not self.config.models:
+        if not names and not self.config.models and not self.config.scripts:
             raise UsageError(_NO_MODELS)
         sections = [
             section for name in dict.fromkeys(names) for section in self._entries(name) or [Section(model=name)]
         ]
         return [self._target(section, repair, self.typed) for section in sections or self.config.models]
+
+    def values_for(self, script: Section) -> dict[str, Any]:
+        """Return the flags of a script. One that is not listed has an empty section."""
+        return self._layered(script, Path.cwd(), self.typed)
+
+    def listing_of(self, words: Sequence[str]) -> Section:
+        """Return the entry with this very command, where that means the same files, or else an empty one."""
+        listed = self.config.scripts if self.config.folder == Path.cwd() else ()
+        return next((section for section in listed if section.words == tuple(words)), Section())
 
     def beside(self, target: ModelTarget) -> list[ModelTarget]:
         """The other listed models, each with its own flags."""

@@ -13,9 +13,9 @@ def die_with_parent() -> None:
     _prctl(_SIGNAL_AT_PARENTS_DEATH, signal.SIGKILL)
 
 
-def adopt_orphans() -> None:
-    """Keep a process that detaches itself among this one's descendants."""
-    _prctl(_ADOPT_ORPHANS, 1)
+def adopt_orphans(adopts: bool = True) -> None:
+    """Keep a process that detaches itself among this one's descendants. The setting outlasts an `exec`."""
+    _prctl(_ADOPT_ORPHANS, adopts)
 
 
 def _prctl(option: int, value: int) -> None:

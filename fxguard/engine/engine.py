@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.data import DistributedSampler
 
 from ..core import models, private
 from ..core.clock import Clock
@@ -17,6 +19,8 @@ from ..diagnose.nodes import Nodes
 from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs, emit
 from ..errors import UsageError, UsageTypeError
+from ..inputs.loader.order import is_loader
+from ..isolate import world
 from ..isolate.sandbox import isolated
 from ..repair import Plan
 from ..report.model import Undecided
@@ -52,9 +56,10 @@ class Engine:
 
     def check(self, loop: Loop) -> Report:
         """Find where a loop fails. Its models and its data are left as they were."""
-        with isolated():
+        with isolated(), contextlib.ExitStack() as ranks:
             model = models.as_one_module(loop.models)
             try:
+                ranks.enter_context(self.among_its_ranks(loop))
                 job = self._prepare(model, loop)
             except private.Unavailable as error:
                 return self._unchecked(model, error, transformed=False)
@@ -65,10 +70,11 @@ class Engine:
 
     def transform(self, loop: Loop, inplace: bool) -> Transformed:
         """Find, repair and verify. With `inplace` the models are returned as they are, and the plan is for them."""
-        with isolated():
+        with isolated(), contextlib.ExitStack() as ranks:
             model = models.as_one_module(loop.models)
             _refuse_compiled(model)
             try:
+                ranks.enter_context(self.among_its_ranks(loop))
                 job = self._prepare(model, loop)
             except private.Unavailable as error:
                 return Transformed(loop.models, self._unchecked(model, error, transformed=True), None)
@@ -83,6 +89,16 @@ class Engine:
     def diagnose(self, loop: Loop) -> Diagnosis:
         """Return a diagnosis that has every repair, for a caller that makes further runs. Call it inside `isolated`."""
         return diagnose(self._prepare(models.as_one_module(loop.models), loop), prove_again=True)
+
+    def among_its_ranks(self, loop: Loop) -> contextlib.AbstractContextManager[None]:
+        """Return a context, for use inside `isolated`, in which the model sees as many ranks as its epoch has."""
+        loaders = filter(is_loader, (loop.batches, self.options.get("batch")))
+        counts = [
+            each.sampler.num_replicas
+            for each in loaders
+            if isinstance(getattr(each, "sampler", None), DistributedSampler)
+        ]
+        return world.of_size(max([*counts, self.checked.epoch.ranks if self.checked.epoch else 1]))
 
     def _prepare(self, model: nn.Module, loop: Loop) -> Job:
         return Preparation(model, loop, self.options, self.checked, self.policy, self.clock).job()

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .. import confine
 from ..confine import stand_ins
 from ..core import private, tree
-from . import guesses, machine
+from . import guesses, machine, world
 
 
 def is_distributed() -> bool:
@@ -58,6 +58,7 @@ def _stand_in(name: str, method: Any, thread: int) -> Callable[..., Any]:
             return method.__get__(group)(*args, **kwargs)
         if private.faking():
             raise private.fake_limitation(f"it makes a collective call ({name})")
+        world.require_current_size(name, args)
         with machine.own_code():
             private.ANSWERING_COLLECTIVES.require()
             answer = getattr(private.lone_group(group.rank(), group.size()), name)

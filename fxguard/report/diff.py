@@ -79,6 +79,13 @@ def differences(old: str, new: str) -> Iterator[Splice]:
             yield Splice(low, high, new[new_low:new_high])
 
 
+def changed_lines(old: bytes, new: bytes) -> Iterator[int]:
+    """Yield the number of each line of the new file that the old one lacks."""
+    for kind, _, _, low, high in difflib.SequenceMatcher(None, old.splitlines(), new.splitlines()).get_opcodes():
+        if kind != "equal":
+            yield from range(low + 1, high + 1)
+
+
 def unified(revisions: Mapping[str, Revision]) -> str:
     """As `git apply` and `patch -p1` take it, in the working directory."""
     lines = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..core.location import Location
 from ..sizes import SizeSet
@@ -37,6 +38,15 @@ class Unreached:
 
 
 @dataclass(frozen=True)
+class RankSteps:
+    """What one rank of a job has done."""
+
+    rank: int
+    steps_computed: int
+    steps_replayed: int
+
+
+@dataclass(frozen=True)
 class DryRunReport:
     """docs/dry-run.md describes each field."""
 
@@ -51,6 +61,7 @@ class DryRunReport:
     feeds: tuple[Feed, ...] = ()
     never_ran: tuple[Unreached, ...] = ()
     devices: tuple[str, ...] = ()
+    ranks: tuple[RankSteps, ...] = ()
     guard: str = ""
     notes: tuple[str, ...] = ()
     log_end: str = ""
@@ -94,9 +105,12 @@ class DryRunReport:
         nothing = SizeSet()
         return Results("", nothing, nothing, nothing, findings=self.findings, explanations=self.explanations)
 
-    def to_json(self) -> str:
+    def encoded(self) -> dict[str, Any]:
         heading = {"kind": KIND, "format_version": FORMAT_VERSION, "fxguard_version": __version__, "ok": self.ok}
-        return storage.spell({**heading, **storage.encode_value(self)})
+        return {**heading, **storage.encode_value(self)}
+
+    def to_json(self) -> str:
+        return storage.spell(self.encoded())
 
     @classmethod
     def from_json(cls, document: str | bytes) -> DryRunReport:

@@ -17,9 +17,11 @@ def render(report: DryRunReport, format: str, verbose: bool = False, colour: boo
     if format == "text":
         return _text(report, text.Style(colour, verbose)) + "\n"
     if format == "markdown":
-        return _markdown(report, verbose)
+        return markdown.joined(
+            [f"## fxguard: dry run of {markdown.escape(report.command)}", *markdown_body(report, verbose)]
+        )
     if format == "html":
-        return _html(report, verbose)
+        return html.page(f"dry run of {report.command}", None, [html_section(report, verbose)])
     return _sarif(report) if format == "sarif" else report.to_json()
 
 
@@ -41,25 +43,24 @@ def _text(report: DryRunReport, style: text.Style) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _markdown(report: DryRunReport, verbose: bool) -> str:
+def markdown_body(report: DryRunReport, verbose: bool) -> list[str]:
     results, escape, (heading, lines) = report.as_results(), markdown.escape, _output(report, verbose)
-    blocks = [
-        f"## fxguard: dry run of {escape(report.command)}",
-        f"**{escape(report.verdict)}** {escape(report.scope)}",
-    ]
+    blocks = [f"**{escape(report.verdict)}** {escape(report.scope)}"]
     blocks += map(escape, report.notes)
     for group in groups.of(results, verbose):
         blocks += markdown.finding_group(group, results)
     if lines:
         blocks += [heading, markdown.fenced("\n".join(map(words.printable, lines)), "text")]
-    return markdown.joined(blocks)
+    return blocks
 
 
 def _sarif(report: DryRunReport) -> str:
-    notices = [sarif.notice("warning", f"Undecided: {report.undecided}.")] if report.undecided else []
-    notices += [sarif.notice("note", note) for note in report.notes]
-    gate = Gate.of([Entry(report.command, report.as_results())])
-    return sarif.log(gate, {"verdict": report.verdict, "scope": report.scope}, notices)
+    gate = Gate.of([entry_of(report)])
+    return sarif.log(gate, {"verdict": report.verdict, "scope": report.scope})
+
+
+def entry_of(report: DryRunReport) -> Entry:
+    return Entry(report.command, report.as_results(), is_a_script=True, dry_run=report)
 
 
 class _Bar(NamedTuple):
@@ -69,9 +70,9 @@ class _Bar(NamedTuple):
     title: str
 
 
-def _html(report: DryRunReport, verbose: bool) -> str:
+def html_section(report: DryRunReport, verbose: bool) -> dict[str, Any]:
     results, (heading, lines) = report.as_results(), _output(report, verbose)
-    section: dict[str, Any] = {
+    return {
         "template": "dry_run.html.jinja",
         "run": report,
         "report": results,
@@ -81,7 +82,6 @@ def _html(report: DryRunReport, verbose: bool) -> str:
         "width": _WIDTH,
         "output": (heading, [words.printable(line.expandtabs()) for line in lines]),
     }
-    return html.page(f"dry run of {report.command}", None, [section])
 
 
 def _timeline(report: DryRunReport) -> list[tuple[str, list[_Bar]]]:

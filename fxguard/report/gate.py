@@ -1,4 +1,4 @@
-"""The results of several models, as one."""
+"""The results of several models and scripts, as one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ..core.location import Location
 from . import storage, words
+from .dry_run import DryRunReport
 from .model import Results, fails_anywhere
 
 PASSES, FAILS, UNDECIDED, NOT_CHECKED = "passes", "fails", "undecided", "not checked"
@@ -20,9 +21,13 @@ class Entry:
     error: str = ""  # why there is no report
     is_bad_usage: bool = False  # that error is the user's to mend, and not fxguard's own
     listed_at: Location | None = None  # in the configuration
+    is_a_script: bool = False
+    dry_run: DryRunReport | None = None  # a script's, whose findings `report` has too
 
     @property
     def outcome(self) -> str:
+        if self.dry_run:
+            return FAILS if self.dry_run.errors else PASSES if self.dry_run.ok else UNDECIDED
         if self.report is None:
             return NOT_CHECKED if self.is_bad_usage else UNDECIDED
         if fails_anywhere(self.report) or not self.report.parity_holds:
@@ -31,7 +36,15 @@ class Entry:
 
     @property
     def verdict(self) -> str:
+        if self.dry_run:
+            return self.dry_run.verdict
         return words.verdict(self.report) if self.report else self.error
+
+    @property
+    def scope(self) -> str:
+        if self.dry_run:
+            return self.dry_run.scope
+        return words.scope(self.report) if self.report else ""
 
 
 @dataclass(frozen=True)
@@ -61,12 +74,26 @@ class Gate:
             for outcome in (PASSES, FAILS, UNDECIDED, NOT_CHECKED)
             if counts[outcome]
         ]
-        return f"{words.counted(len(self.entries), 'model')}: {', '.join(parts)}."
+        return f"{self.title}: {', '.join(parts)}."
 
-    def worth_showing(self, verbose: bool) -> list[tuple[str, Results]]:
-        """The reports that say more than their line in the summary, by name."""
-        reports = [(entry.name, entry.report) for entry in self.entries if entry.report]
-        return [(name, report) for name, report in reports if verbose or report.findings or not report.ok]
+    @property
+    def title(self) -> str:
+        """As in "3 models and 1 script"."""
+        return " and ".join(words.counted(count, kind) for kind, count in self._counts.items())
+
+    @property
+    def kinds(self) -> str:
+        """The heading of the entries' names."""
+        return " or ".join(self._counts)
+
+    @property
+    def _counts(self) -> Counter[str]:
+        return Counter("script" if entry.is_a_script else "model" for entry in self.entries)
+
+    def worth_showing(self, verbose: bool) -> list[tuple[Entry, Results]]:
+        """The entries whose reports say more than their line in the summary, each with that report."""
+        reports = [(entry, entry.report) for entry in self.entries if entry.report]
+        return [(entry, report) for entry, report in reports if verbose or report.findings or entry.outcome != PASSES]
 
     def to_json(self) -> str:
         models = [
@@ -77,5 +104,17 @@ class Gate:
                 "report": entry.report and storage.encode(entry.report),
             }
             for entry in self.entries
+            if not entry.is_a_script
         ]
-        return storage.spell({**storage.heading(self.ok), "models": models, "unmatched": list(self.unmatched)})
+        scripts = [
+            {
+                "command": entry.name,
+                "outcome": entry.outcome,
+                "error": entry.error,
+                "report": entry.dry_run and entry.dry_run.encoded(),
+            }
+            for entry in self.entries
+            if entry.is_a_script
+        ]
+        entries = {"models": models, "scripts": scripts, "unmatched": list(self.unmatched)}
+        return storage.spell({**storage.heading(self.ok), **entries})

@@ -34,12 +34,7 @@ class _Span:
 
 
 def render(report: Results, verbose: bool = False) -> str:
-    return page(report.model, None, [_section(report.model, report, verbose)])
-
-
-def render_gate(gate: Gate, verbose: bool = False) -> str:
-    sections = [_section(name, report, verbose) for name, report in gate.worth_showing(verbose)]
-    return page(words.counted(len(gate.entries), "model"), gate, sections)
+    return page(report.model, None, [section_of(report.model, report, verbose)])
 
 
 def page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
@@ -53,7 +48,7 @@ def page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
     return template.render(title=title, gate=gate, sections=sections, words=words, share=_share)
 
 
-def _section(name: str, report: Results, verbose: bool) -> dict[str, Any]:
+def section_of(name: str, report: Results, verbose: bool) -> dict[str, Any]:
     """What report.html.jinja is given."""
     strip = Side.of(BATCH_AXIS, report.checked, _MOST_COLUMNS, _SINGLE_COLUMNS, _WIDE_COLUMNS)
     drawn = list(maps(report))

@@ -7,24 +7,14 @@ import re
 from tabulate import tabulate
 
 from . import groups, words
-from .gate import Gate
 from .model import Results
 
 
 def render(report: Results, verbose: bool = False) -> str:
-    return joined([f"## fxguard: {escape(report.model)}", *_body(report, verbose)])
+    return joined([f"## fxguard: {escape(report.model)}", *body(report, verbose)])
 
 
-def render_gate(gate: Gate, verbose: bool = False) -> str:
-    rows = [[escape(entry.name), entry.outcome, escape(entry.verdict)] for entry in gate.entries]
-    table = tabulate(rows, ("model", "outcome", "verdict"), "github", disable_numparse=True)
-    blocks = ["# fxguard", f"**{gate.verdict}**", table, *map(escape, words.unmatched(gate.unmatched))]
-    for name, report in gate.worth_showing(verbose):
-        blocks += [f"## {escape(name)}", *_body(report, verbose)]
-    return joined(blocks)
-
-
-def _body(report: Results, verbose: bool) -> list[str]:
+def body(report: Results, verbose: bool) -> list[str]:
     blocks = [f"**{escape(words.verdict(report))}** {escape(words.scope(report))}", _listed(words.summary(report))]
     blocks += map(escape, words.notes(report))
     for group in groups.of(report, verbose):

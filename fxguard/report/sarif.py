@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -30,15 +30,12 @@ def render(report: Results) -> str:
 
 
 def render_gate(gate: Gate) -> str:
-    models = [
-        {"model": entry.name, "verdict": entry.verdict, "scope": words.scope(entry.report) if entry.report else ""}
-        for entry in gate.entries
-    ]
+    models = [{"model": entry.name, "verdict": entry.verdict, "scope": entry.scope} for entry in gate.entries]
     return log(gate, {"verdict": gate.verdict, "models": models})
 
 
-def log(gate: Gate, properties: dict[str, Any], notices: Iterable[dict[str, Any]] = ()) -> str:
-    notices = [*notices, *_notices(gate)]
+def log(gate: Gate, properties: dict[str, Any]) -> str:
+    notices = list(_notices(gate))
     reports = [entry.report for entry in gate.entries if entry.report]
     rules = {finding.code: _rule(finding, report) for report in reports for finding in report.findings}
     run = {
@@ -75,6 +72,9 @@ def _notices(gate: Gate) -> Iterator[dict[str, Any]]:
         if report is None:
             yield notice("error", f"{name}{entry.error}")
             continue
+        if entry.dry_run and entry.dry_run.undecided:
+            yield notice("warning", f"{name}Undecided: {entry.dry_run.undecided}.")
+        yield from (notice("note", f"{name}{note}") for note in (entry.dry_run.notes if entry.dry_run else ()))
         if undecided_anywhere(report):
             yield notice("warning", f"{name}Undecided {words.undecided(report)}")
         if not report.parity_holds:

@@ -9,7 +9,6 @@ from rich.cells import cell_len
 from tabulate import tabulate
 
 from . import groups, words
-from .gate import PASSES, Gate
 from .model import Finding, Results
 
 WIDTH = 80
@@ -38,20 +37,6 @@ def render(report: Results, colour: bool = False, verbose: bool = False, name: s
     blocks.append("\n".join(wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
     blocks += ["\n".join(map(wrap, words.notes(report))), wrap(report.scope)]
     blocks.append(style.paint(wrap(words.verdict(report)), GREEN if report.ok else RED))
-    return "\n\n".join(filter(None, blocks))
-
-
-def render_gate(gate: Gate, colour: bool = False, verbose: bool = False) -> str:
-    style, rule = Style(colour, verbose), "-" * (WIDTH - 2)
-    blocks = [f"{render(report, colour, verbose, name)}\n\n{rule}" for name, report in gate.worth_showing(verbose)]
-    pad = max(len(entry.outcome) for entry in gate.entries) + 2
-    rows = []
-    for entry in gate.entries:
-        outcome = style.paint(entry.outcome, GREEN if entry.outcome == PASSES else RED)
-        row = wrap(f"{entry.name}: {entry.verdict}", " " * pad, " " * (pad + 2))
-        rows.append(outcome + row[len(entry.outcome) :])
-    blocks += ["\n".join(rows), "\n".join(map(wrap, words.unmatched(gate.unmatched)))]
-    blocks.append(style.paint(gate.verdict, GREEN if gate.ok else RED))
     return "\n\n".join(filter(None, blocks))
 
 

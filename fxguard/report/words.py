@@ -129,7 +129,8 @@ def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     if finding.is_excused:
         lines.append(("accepted", finding.accepted))
     elif finding.changes and not finding.accepted:
-        lines.append(("suggestion", f"{finding.suggestion}; fxguard fix makes that edit"))
+        command = "fxguard dry-run --fix" if finding.when else "fxguard fix"
+        lines.append(("suggestion", f"{finding.suggestion}; {command} makes that edit"))
     elif not finding.fixed:
         lines += [("suggestion", finding.suggestion), ("not edited", finding.not_edited)]
     return [(name, text) for name, text in lines if text]

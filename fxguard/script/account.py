@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.location import Location
+from .real.parcel import ModelRepairs
 
 if TYPE_CHECKING:  # that would import numpy before the script has set its variables
     from ..report.model import Finding
+    from ..source.callers import Observed
 
 _MOST_SPANS = 400
 
@@ -49,6 +51,9 @@ class Lane:
     samples: int | None = None  # None for a stream that has not ended, and where there is no loader
     samples_read: int = 0
     batches_not_run: int = 0  # that were read, had shapes of their own, and were too many to compute
+    batches: int | None = None  # of its last pass, if the loader knows that
+    built: Location | None = None  # the user's line that makes the loader
+    is_shared: bool = False  # its sampler shares one data set out among the ranks
 
 
 class Cause(enum.Enum):
@@ -56,6 +61,8 @@ class Cause(enum.Enum):
 
     RAISES = enum.auto()
     NOT_FINITE = enum.auto()
+    HANGS = enum.auto()
+    AGAIN = enum.auto()  # it needs other orders from its start
     USAGE = enum.auto()  # the script could not start
     UNDECIDED = enum.auto()
 
@@ -83,10 +90,14 @@ class Stop:
     skipped: SkippedWork = SkippedWork()
     plain: Finding | None = None  # the failure as it was met
     explained: Finding | None = None  # the same, by the rule that knows its cause
-    cause_step: int = 0  # in which that cause lies
+    repairs: ModelRepairs | None = None  # verified, for that cause
     is_in_the_loop: bool = False  # that cause, and not in a model
     is_an_exit: bool = False  # by `sys.exit`, which the script may have caught
     needs_training: bool = False  # a NaN of a kind that untrained weights give
+    rank: int = 0
+    waits_at: tuple[Location, ...] = ()  # for HANGS: the user's lines on the stacks of all waiting ranks
+    is_by_lengths: bool = False  # and whether the ranks' loaders differ in length, which no skipping has changed
+    wishes: dict[str, Any] = field(default_factory=dict)  # for AGAIN: fields of the orders
 
     @property
     def finding(self) -> Finding:
@@ -100,8 +111,30 @@ class Stop:
             return False
         if self.cause is Cause.NOT_FINITE:
             return self.step == other.step
+        if self.cause is Cause.HANGS:
+            return set(self.waits_at) == set(other.waits_at)
         errors = {stop.error.partition(":")[0] for stop in (self.plain, other.plain)}
         return self.plain.location == other.plain.location and len(errors) == 1
+
+
+class Wait(NamedTuple):
+    """Where a rank waits for others that will never come."""
+
+    name: str  # of the collective
+    lines: tuple[Location, ...]  # the user's, the innermost first
+    is_of_a_wrapper: bool  # DistributedDataParallel makes the call
+    is_unequal: bool  # another rank makes the same call with other tensors
+    tensors: str  # in words
+    when: str
+    training_steps: int
+
+
+class UnusedWeights(NamedTuple):
+    """Those to which the last backward under DistributedDataParallel has given no gradient."""
+
+    names: list[str]
+    backward: Location | None
+    built: Location | None  # the wrapper
 
 
 @dataclass
@@ -120,8 +153,25 @@ class Account:
     made_up_at: set[Location] = field(default_factory=set)
     lost_sight_of_functions: bool = False
     has_own_repairs: bool = False  # a guard in the script would repair the real run
+    names_cuda: bool = False  # and has got the CPU in its place
+    has_counted_gpus: bool = False
+    repairs: list[ModelRepairs] = field(default_factory=list)  # verified, for the errors among `findings`
+
+    # If edits are on trial: how their lines were reached, and which axes had length 1 at each squeeze on them.
+    observed: Observed | None = None
+    squeezed: dict[tuple[Location, int], set[tuple[bool, ...]]] = field(default_factory=dict)
+
+    # If it is a rank.
+    world: int = 0  # from 1, for each set of ranks that the command has started
+    rank: int = 0
+    ranks: int = 0
+    wait: Wait | None = None
+    unused: UnusedWeights | None = None
 
     # Where it is now.
+    step: int = 0
+    training_steps: int = 0
+    skipped: SkippedWork = SkippedWork()
     progress: str = ""  # for the live line
     moment: str = ""  # as a finding says when
     line: Location | None = None

@@ -8,7 +8,6 @@ import os
 import pickle
 import re
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -19,18 +18,17 @@ from ..confine import scratch
 from ..confine.whole_process import TEMPORARY
 from ..core.code import is_users_file
 from ..core.location import Location
-from ..core.policy import MIB
 from . import processes
-from .account import Account, Stop
+from .account import Account, Cause, Stop
+from .following import Following, read_accounts
 from .inside import reached
 from .inside.process import ACCOUNTS
 from .inside.start import CRASH_FILE
 from .orders import VARIABLE, Orders
+from .ranks import hangs, nodes
+from .ranks.referee import Referee
+from .real.start import with_startup
 
-_STARTUP = Path(__file__).parent / "startup"
-_POLLING = 0.25  # seconds
-_TO_SHUT_DOWN = 3  # seconds, for a process that has failed
-_LONGEST_LOG = 16 * MIB  # past this, the log starts again
 _UNLESS_SET = {
     "PYTHONHASHSEED": "0",  # so that each attempt goes the same way
     "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin between the small calls of a replayed step stall a busy machine
@@ -58,6 +56,13 @@ class Attempt:
     seconds: float
     never_ran: list[tuple[Location, str]]  # the user's functions, each with its name
     crashed_at: Location | None  # the user's line at which a signal has killed the interpreter
+    obstacle: Stop | None = None  # for which the command itself has ended the attempt
+    remote_program: str = ""  # that it has asked for in vain
+
+    @property
+    def ranks(self) -> list[Account]:
+        """The accounts of the last world's ranks, in their order."""
+        return _last_world(self.accounts)
 
     @property
     def working(self) -> list[Account]:
@@ -67,17 +72,33 @@ class Attempt:
     @property
     def latest(self) -> Account | None:
         """The account that best tells where the command has got to."""
-        return next(reversed(self.working or self.accounts), None)
+        return next(iter(self.ranks), None) or next(reversed(self.working or self.accounts), None)
 
     @property
     def failed(self) -> Account | None:
         """The account whose stop counts. The failure of a helper does not, if the command has got over it."""
-        candidates = self.working + (self.accounts[::-1] if self.status or not self.working else [])
+        candidates = (
+            sorted(self.ranks, key=_precedence)
+            + self.working
+            + (self.accounts[::-1] if self.status or not self.working else [])
+        )
         return next((account for account in candidates if account.stop), None)
 
     @property
     def stop(self) -> Stop | None:
-        return self.failed.stop if self.failed else None
+        account = self.failed
+        own = replace(account.stop, rank=account.rank) if account and account.stop else None
+        return self.obstacle or hangs.stop_for(self.ranks) or own
+
+
+def _last_world(accounts: list[Account]) -> list[Account]:
+    last = max((account.world for account in accounts), default=0)
+    return sorted((account for account in accounts if last and account.world == last), key=lambda each: each.rank)
+
+
+def _precedence(account: Account) -> tuple[bool, int]:
+    """Of several ranks that have stopped, one with an error of its own counts, and of those the earliest."""
+    return account.stop is None or account.stop.cause is Cause.UNDECIDED, account.step
 
 
 def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]) -> Attempt:
@@ -93,52 +114,36 @@ def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]
             (folder / part).mkdir()
         (folder / "orders").write_bytes(pickle.dumps(orders))
         log = cleanup.enter_context((folder / "log").open("a+b"))
-        process = processes.start(command, _environment(folder), log, orders)
+        referee, started_copies = Referee(), []
+        cleanup.enter_context(referee.listening(str(folder)))
+        environment = _environment(folder)
         try:
-            status = _follow(process, folder, orders, show)
+            for variables in orders.copies:
+                started_copies.append(processes.start(command, {**environment, **variables}, log, orders))
+            status, obstacle = Following(started_copies, folder, orders, referee, spared).to_the_end(show)
         finally:
             signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)  # until all is gone
-            process.kill()
-            process.wait()
-            processes.end_all(process.pid, spared)
+            for process in started_copies:
+                process.kill()
+                process.wait()
+            processes.end_all([process.pid for process in started_copies], spared)
         text = (folder / "log").read_text("utf-8", "replace")
         seconds = time.monotonic() - started
-        accounts = _accounts(folder)
+        accounts, own = read_accounts(folder), {process.pid for process in started_copies}
         for account in accounts:
-            if account.pid == process.pid and status == 0 and account.stop and account.stop.is_an_exit:
+            if account.pid in own and status == 0 and account.stop and account.stop.is_an_exit:
                 account.stop = None
-        return Attempt(accounts, status, text, seconds, _never_ran(folder), _crash_line(folder))
+        remote = nodes.remote_program_asked_for(folder)
+        return Attempt(accounts, status, text, seconds, _never_ran(folder), _crash_line(folder), obstacle, remote)
 
 
 def _environment(folder: Path) -> dict[str, str]:
     """The caches of compilers move to scratch space. Those of downloads are read where they are."""
     compilers = {name: str(folder / name.lower()) for name in scratch.caches() if name not in scratch.DOWNLOADS}
-    path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
+    programs = os.pathsep.join([str(nodes.shadow_remote_programs(folder)), os.environ.get("PATH", os.defpath)])
+    paths = {"PYTHONPATH": with_startup(os.environ.get("PYTHONPATH")), "PATH": programs}
     unless_set = {**_UNLESS_SET, "TMPDIR": str(folder / TEMPORARY)}
-    return {**unless_set, **os.environ, **_SETTINGS, **compilers, "PYTHONPATH": path, VARIABLE: str(folder / "orders")}
-
-
-def _follow(
-    process: subprocess.Popen[bytes], folder: Path, orders: Orders, show: Callable[[Account], None]
-) -> int | None:
-    """Return the command's exit status, or None if time has run out."""
-    end = orders.deadline
-    has_failed = False
-    while time.time() < end:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return process.wait(min(_POLLING, max(end - time.time(), 0)))
-        working = [account for account in _accounts(folder) if account.has_called_a_model]
-        if working:
-            show(working[-1])
-        if not has_failed and any(account.stop for account in working):  # a thread or a shell may outlive that
-            has_failed, end = True, time.time() + _TO_SHUT_DOWN
-        if (folder / "log").stat().st_size > _LONGEST_LOG:
-            os.truncate(folder / "log", 0)
-    return 1 if has_failed else None
-
-
-def _accounts(folder: Path) -> list[Account]:
-    return [pickle.loads(file.read_bytes()) for file in sorted((folder / ACCOUNTS).glob("*.account"))]
+    return {**unless_set, **os.environ, **_SETTINGS, **compilers, **paths, VARIABLE: str(folder / "orders")}
 
 
 def _never_ran(folder: Path) -> list[tuple[Location, str]]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
+from .ranks import nodes
 
 _SHELLS = {".sh": "bash", ".bash": "bash", ".sbatch": "bash", ".slurm": "bash"}
 
@@ -22,6 +23,8 @@ def resolve(words: Sequence[str]) -> list[str]:
         if len(words) < 2:
             raise UsageError("-m needs a module, as in: fxguard dry-run -m project.train")
         return [sys.executable, *words]
+    if first in nodes.REMOTE or (path.name in nodes.REMOTE and path.is_absolute()):
+        raise UsageError(f"{path.name} would start work on other machines. {nodes.ADVICE}")
     if path.suffix == ".ipynb":
         raise UsageError(f"{first} is a notebook: make a script of it with `jupyter nbconvert --to script`")
     if path.suffix == ".py" and not path.is_file():

@@ -17,7 +17,8 @@ from .figures import Figures
 _OF_THE_STRUCTURE = re.compile(
     r"^(AttributeError|TypeError|NameError|ImportError|ModuleNotFoundError|\w*PicklingError|NotImplementedError)"
     r"|state_dict|size|shape|dimension|\b0-d|dtype|scalar type|device|graph|require[s_ ]+grad|inplace operation"
-    r"|Target .* out of bounds|index out of range in self|Class values must|Tried to step|Unknown format code",
+    r"|Target .* out of bounds|index out of range in self|Class values must|Tried to step|Unknown format code"
+    r"|finished reduction|ready only once",
     re.IGNORECASE,
 )
 #: Unless they are about something that was never set or is empty, which a figure can decide.
@@ -31,6 +32,8 @@ def about(stop: Stop) -> str:
     assert plain is not None
     if stop.cause is Cause.NOT_FINITE:
         return "untrained weights may be its cause" if stop.needs_training else ""
+    if stop.cause is Cause.HANGS:
+        return _about_a_hang(stop)
     figures = _figures(stop.skipped, [line.file for line in (plain.location, plain.surfaces) if line])
     if is_about_a_file(stop) and (write := figures.unmade_write(stop.skipped.saved_at)):
         return f"made-up figures decide whether {write} writes its file"
@@ -47,6 +50,18 @@ def about(stop: Stop) -> str:
     if _misses_a_written_key(plain.error, statement) and not figures.uses(statement, figures.chosen):
         return ""
     return "that line works on made-up figures"
+
+
+def _about_a_hang(stop: Stop) -> str:
+    """The ranks' made-up figures differ where their real ones might agree, so none may decide where a rank goes."""
+    if stop.skipped.is_in_this_step:
+        return "that step was replayed, and could not be tried again"
+    figures = _figures(stop.skipped, [line.file for line in stop.waits_at])
+    for line in stop.waits_at:
+        if (statement := figures.statement_at(line)) and figures.is_steered(statement):
+            return f"made-up figures decide whether {line} runs"
+    line_left = figures.early_end((ast.Break, ast.Continue))
+    return f"made-up figures decide whether a rank leaves its loop at {line_left}" if line_left else ""
 
 
 def _figures(skipped: SkippedWork, files: list[str]) -> Figures:

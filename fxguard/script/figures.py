@@ -69,9 +69,9 @@ class Figures:
                 return Location(path, statement.lineno)
         return None
 
-    def early_end(self) -> Location | None:
+    def early_end(self, kinds: tuple[type[ast.stmt], ...] = (ast.Break,)) -> Location | None:
         """Return a line that leaves a loop if a figure says so."""
-        ends = ((path, statement) for path, statement in self.steered if isinstance(statement, ast.Break))
+        ends = ((path, statement) for path, statement in self.steered if isinstance(statement, kinds))
         return next((Location(path, statement.lineno) for path, statement in ends), None)
 
     def _follow(self, path: str, body: list[ast.stmt], function: _Function | None, is_steered: bool) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..confine.network import OwnPorts
 from ..core.location import Location
 from ..core.policy import GIB, MIB
+from .real.parcel import ModelRepairs
 
 #: The variable that names the file of the orders.
 VARIABLE = "FXGUARD_DRY_RUN"
@@ -34,6 +35,13 @@ class Budgets:
     attempts: int = 8
     share_for_reading: float = 0.4  # of the time limit, so that slow data leaves time for the later epochs
 
+    def for_one_of(self, ranks: int) -> Budgets:
+        """Return a rank's share. All ranks together get twice the work of one process, and as many bytes."""
+        work = {name: getattr(self, name) * min(2 / ranks, 1) for name in ("free_work", "extremes_work", "shapes_work")}
+        data = {name: getattr(self, name) / ranks for name in ("read_bytes", "read_whole_bytes", "revisit_bytes")}
+        shares: dict[str, Any] = {**work, **data}
+        return replace(self, **shares)
+
 
 @dataclass(frozen=True)
 class Orders:
@@ -42,10 +50,18 @@ class Orders:
     options: dict[str, Any] = field(default_factory=dict)  # for the engine
     budgets: Budgets = Budgets()
 
+    gpus: int | None = None  # that the script is told of, and gets the CPU in place of
+    guesses_gpus: bool = False  # that number is a guess, and the user has given none
+    repairs_silent_faults: bool = False  # as the real job will need, though a dry run can go on without
+    edited: dict[str, bytes] = field(default_factory=dict)  # stands in for these files, by their real paths
+    edited_lines: frozenset[Location] = frozenset()  # those of the edits that are on trial
+
     # What earlier attempts have asked for.
-    computed: tuple[range, ...] = ()  # steps that are computed, on real batches
+    copies: tuple[dict[str, str], ...] = ({},)  # the command is started once with each of these sets of variables
+    computed: tuple[tuple[int, range], ...] = ()  # steps that are computed, on real batches, each with their rank
+    rank: int = 0  # of the process that holds these orders
     traced: frozenset[int] = frozenset()  # steps in which each call is searched for the first NaN
-    repaired: frozenset[int] = frozenset()  # steps whose models get the engine's repairs
+    repairs: tuple[ModelRepairs, ...] = ()  # that models get when they are first called
     kept_axes: frozenset[Location] = frozenset()  # the loop's own squeezes that must keep their axes
 
     # Confinement.
@@ -60,4 +76,7 @@ class Orders:
     end_of_reading: float = 0.0  # after this, only the batches that replay cannot do without are read
 
     def computes(self, step: int) -> bool:
-        return any(step in stretch for stretch in self.computed)
+        return any(rank == self.rank and step in stretch for rank, stretch in self.computed)
+
+    def for_rank(self, rank: int, ranks: int) -> Orders:
+        return replace(self, rank=rank, budgets=self.budgets.for_one_of(ranks))

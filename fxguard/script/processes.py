@@ -54,7 +54,7 @@ def descendants() -> set[psutil.Process]:
     return set(psutil.Process().children(recursive=True))
 
 
-def end_all(session: int, spared: set[psutil.Process]) -> None:
+def end_all(sessions: Sequence[int], spared: set[psutil.Process]) -> None:
     """End each process that has appeared below this one, apart from the `spared`, and wait until they have gone."""
     ended: set[int] = set()
     while left := descendants() - spared:
@@ -67,9 +67,10 @@ def end_all(session: int, spared: set[psutil.Process]) -> None:
         if len(psutil.wait_procs(workers, _GRACE)[0]) == 0 and ended >= {process.pid for process in workers}:
             break  # one that waits in the kernel, as for a lost network disk, cannot be ended
         ended.update(process.pid for process in workers)
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # where no orphan is adopted, its group is left
-        os.killpg(session, signal.SIGKILL)
-    for file in (file for pid in {session, *ended} for file in glob.glob(f"{SHARED_MEMORY}/torch_{pid}_*")):
+    for session in sessions:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # where no orphan is adopted, its group is left
+            os.killpg(session, signal.SIGKILL)
+    for file in (file for pid in {*sessions, *ended} for file in glob.glob(f"{SHARED_MEMORY}/torch_{pid}_*")):
         with contextlib.suppress(OSError):
             os.unlink(file)
 

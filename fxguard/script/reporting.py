@@ -9,42 +9,42 @@ from dataclasses import replace
 from ..confine import landlock, messages
 from ..contract import syntax
 from ..core.location import Location
-from ..report.dry_run import DryRunReport, Feed, Unreached
+from ..report.dry_run import DryRunReport, Feed, RankSteps, Unreached
 from ..report.model import Finding
 from ..report.words import counted, listed
 from ..source import acceptances
 from .account import Account, Lane
 from .attempt import Attempt
 from .figures import Figures
+from .inquiry import Inquiry
 from .inside import plain_findings
 from .orders import Orders
+from .ranks import worlds
 
 _LINES_OF_LOG, _LONGEST_LINE = 8, 400
 _MOST_NAMED = 8
 _TRACEBACK = "Traceback (most recent call last):"
 
 
-def build(
-    command: str, attempts: Sequence[Attempt], failures: list[Finding], undecided: str, finished: bool, orders: Orders
-) -> DryRunReport:
-    """`failures` are the confirmed ones, in the order in which the real run would meet them."""
+def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRunReport:
+    failures, undecided, finished, orders = inquiry.findings, inquiry.undecided, inquiry.has_finished, inquiry.orders
     shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
-    accounts = shown.working
+    accounts = worlds.as_single_processes(shown.working)
     failures = [_accepted(finding, orders) for finding in failures]
     has_a_repairing_guard = any(account.has_own_repairs for account in accounts)
     if has_a_repairing_guard and finished:
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
     if failures and not finished and not undecided and failures[-1].accepted:
         undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
-    places = {(finding.code, finding.location) for finding in failures}
-    silent = [each for account in accounts for each in account.findings if (each.code, each.location) not in places]
-    findings = sorted(
-        [*silent, *failures], key=lambda each: (each.is_excused, each.severity != "error", each.step or 0)
-    )
+    findings = [*_silent(attempts, failures), *failures]
+    if inquiry.unusable:
+        findings = [replace(each, not_repaired=inquiry.unusable) if each.repair else each for each in findings]
+    findings.sort(key=lambda each: (each.is_excused, each.severity != "error", each.step or 0))
     pages = {
         code: page for each in attempts for account in each.accounts for code, page in account.explanations.items()
     }
     knows_functions = not any(account.lost_sight_of_functions for account in shown.accounts)
+    ranks = [each for each in shown.ranks if each.ranks > 1]
     report = DryRunReport(
         command=command,
         finished=finished,
@@ -56,13 +56,32 @@ def build(
         feeds=tuple(_feed(lane, start) for start, account in _with_starts(accounts) for lane in account.lanes),
         never_ran=tuple(Unreached(name, place) for place, name in shown.never_ran) if knows_functions else (),
         devices=tuple(sorted({device for account in accounts for device in account.devices})),
+        ranks=tuple(RankSteps(each.rank, each.steps_computed, each.steps_replayed) for each in ranks),
         guard=_guard(orders),
-        notes=tuple(dict.fromkeys(_notes(shown, finished))),
+        notes=tuple(dict.fromkeys([*_notes(shown, finished), *inquiry.notes])),
         log=attempts[-1].log,
         log_end=_end_of(_log_of_the_end(attempts, bool(failures) and not undecided)),
         explanations=tuple((code, pages[code]) for code in dict.fromkeys(f.code for f in findings) if code in pages),
     )
-    return replace(report, scope=_scope(report, knows_functions), log_end="" if report.ok else report.log_end)
+    scope = _scope(report, knows_functions, _about_gpus(shown, orders))
+    return replace(report, scope=scope, log_end="" if report.ok else report.log_end)
+
+
+def _silent(attempts: Sequence[Attempt], failures: list[Finding]) -> list[Finding]:
+    """Return the findings that ended no attempt. A later attempt may have had their repairs, and so lack them."""
+    places = {(finding.code, finding.location) for finding in failures}
+    found: dict[object, Finding] = {}
+    for finding in (each for attempt in attempts for account in attempt.accounts for each in account.findings):
+        if (finding.code, finding.location) not in places:
+            key = finding.code, finding.location, finding.module
+            known = found.setdefault(key, finding)
+            found[key] = replace(known, sizes=known.sizes | finding.sizes, when=_on_any_rank(known.when))
+    return list(found.values())
+
+
+def _on_any_rank(when: str) -> str:
+    """Which rank has checked a model for all is a matter of chance."""
+    return re.sub(r", on rank \d+", "", when)
 
 
 def _accepted(finding: Finding, orders: Orders) -> Finding:
@@ -107,6 +126,8 @@ def _notes(shown: Attempt, finished: bool) -> list[str]:
     notes = [note for account in shown.accounts for note in account.notes]
     if messages.tells_of_a_denial(shown.log):
         notes.append("The script's output tells of something that was denied. A dry run lets no other program write.")
+    if shown.remote_program and shown.working:
+        notes.append(f"The script calls {shown.remote_program}, which fails in a dry run.")
     sources = {line for account in shown.working for line in account.made_up_at}
     if finished and sources and (line := Figures(sources).early_end() or _early_stopping(sources)):
         notes.append(
@@ -124,8 +145,10 @@ def _early_stopping(sources: set[Location]) -> Location | None:
     return None
 
 
-def _scope(report: DryRunReport, knows_functions: bool) -> str:
+def _scope(report: DryRunReport, knows_functions: bool, about_gpus: list[str]) -> str:
     sentences = []
+    if report.ranks:
+        sentences.append(f"Ran {len(report.ranks)} ranks on gloo, and gives the steps of the one that made most.")
     if report.steps_computed or report.steps_replayed:
         devices = f" on {' and '.join(report.devices)}" if report.devices else ""
         computed = counted(report.steps_computed, "step")
@@ -139,7 +162,18 @@ def _scope(report: DryRunReport, knows_functions: bool) -> str:
         sentences.append(f"Never ran: {listed(names, _MOST_NAMED)}.")
     if not knows_functions:
         sentences.append("The script traces itself, so it is not known which of its functions ran.")
-    return " ".join([*sentences, f"Guarded by {report.guard}."])
+    return " ".join([*sentences, *about_gpus, f"Guarded by {report.guard}."])
+
+
+def _about_gpus(shown: Attempt, orders: Orders) -> list[str]:
+    sentences = []
+    if any(account.names_cuda for account in shown.accounts):
+        limits = "" if orders.options.get("target") == "cpu" else ", with CUDA's limits predicted from shapes"
+        sentences.append(f"What the script asks of CUDA ran on the CPU{limits}.")
+    if orders.guesses_gpus or (orders.gpus is None and any(account.has_counted_gpus for account in shown.accounts)):
+        told = counted(orders.gpus, "GPU") if orders.gpus else "no GPU"
+        sentences.append(f"The script was told of {told}, and --gpus gives the real number.")
+    return sentences
 
 
 def _share_read(feed: Feed) -> str:

@@ -7,14 +7,16 @@ Where the source does not say what a name stands for, as in `thing.flat(x)`, tha
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import NamedTuple
 
 import torch
 
 from ..contract.syntax import Function, first_line, last_line
-from ..core.location import Location
+from ..core.location import Location, Span
 from .project_files import Project, SourceFile, last_name, modules_for
 
 _SCOPES = (Function, ast.ClassDef, ast.Module)
@@ -28,6 +30,11 @@ class CallEnd(NamedTuple):
     line: int
     column: int | None
 
+    @staticmethod
+    def of(code: CodeType, offset: int, line: int) -> CallEnd:
+        file, span = os.path.realpath(code.co_filename), Span.of_instruction(code, offset)
+        return CallEnd(file, span.end_line, span.end_column) if span else CallEnd(file, line, None)
+
 
 @dataclass
 class Observed:
@@ -38,6 +45,12 @@ class Observed:
     #: The names of what is checked as a whole: the classes of the models with their bases, and any loss or step.
     roots: set[str] = field(default_factory=set)
     classes: set[str] = field(default_factory=set)  # those of all the models' modules
+
+    def add(self, other: Observed) -> None:
+        for function, ends in other.calls.items():
+            self.calls.setdefault(function, set()).update(ends)
+        self.roots |= other.roots
+        self.classes |= other.classes
 
 
 class _Use(NamedTuple):

@@ -46,6 +46,9 @@ from .graphs import (
 )
 from .kernels import WATCHING_FUNCTIONS, backward_context, watching_functions
 from .live import (
+    DEVICE_CONTEXT,
+    LOADER_WORKER,
+    PARSING_A_MOVE,
     REPLAYING,
     UNSCALING,
     add_one,
@@ -97,13 +100,16 @@ from .operators import (
 )
 from .parallel import (
     ANSWERING_COLLECTIVES,
+    ENLARGING_THE_WORLD,
     IMITATING_DATA_PARALLEL,
     LEFT_UNFILLED,
     REPAIRING_REPLICAS,
     REPLICATE,
     collectives,
+    enlarged_world,
     gather_with,
     is_functional_collective,
+    is_replica,
     is_sharded,
     lone_group,
     scatter_with,
@@ -120,6 +126,20 @@ from .process import (
     print_options,
     state_without_workers,
 )
+from .ranks import (
+    BROADCASTING_STATE,
+    COMPARING_WEIGHTS,
+    FOLLOWING_RANKS,
+    HOOKING_BUILTIN,
+    JOINED_BACKWARD,
+    JOINED_UNUSED_WEIGHTS,
+    MAKING_ITS_REDUCER,
+    REFUSING_SYNC_NORMS,
+    LocalReducer,
+    divides_by_all_ranks,
+    group_of_one,
+    is_redirected,
+)
 from .scripts import SCRIPT_OBJECTS, SCRIPT_QUESTIONS, WATCHING_SCRIPTS, is_scripted, tracing, watching_script_functions
 from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unseen, unwatched, version
-from .tools import exporting, follows_data, in_backward, outside_transforms, uncompiled
+from .tools import exporting, follows_data, in_backward, outside_transforms, run_while_tracing, uncompiled

@@ -14,6 +14,11 @@ from .features import Feature
 
 #: The method by which a GradScaler unscales and checks each gradient.
 UNSCALING = "_unscale_grads_"
+#: The function that reads the arguments of `Module.to`, and the class behind `with torch.device(...)`.
+PARSING_A_MOVE = getattr(torch._C._nn, "_parse_to", None)
+DEVICE_CONTEXT = "torch.utils._device:DeviceContext"
+#: What a loader's worker runs.
+LOADER_WORKER = "torch.utils.data._utils.worker:_worker_loop"
 
 REPLAYING = Feature(
     "fxguard cannot watch a script's calls, so it makes no dry run",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -44,6 +45,11 @@ IMITATING_DATA_PARALLEL = Feature(
     Scatter="torch.nn.parallel.scatter_gather:Scatter",
     Gather="torch.nn.parallel.scatter_gather:Gather",
 )
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel has made it, for one step."""
+    return bool(vars(module).get("_is_replica"))
 
 
 def scatter_with(cut: Callable[[torch.Tensor], Any], args: Any, kwargs: Any, replicas: int) -> Any:
@@ -85,6 +91,43 @@ ANSWERING_COLLECTIVES = Feature(
 def lone_group(rank: int, size: int) -> Any:
     """A process group that talks to no other process. What it gathers is copies of its own part."""
     return ANSWERING_COLLECTIVES.names.Group(rank, size)
+
+
+ENLARGING_THE_WORLD = Feature(
+    "fxguard cannot show a model more ranks than its process has",
+    lambda: isinstance(type(ENLARGING_THE_WORLD.names.world).default_pg, property),
+    world="torch.distributed.distributed_c10d:_world",
+    backends="torch.distributed.distributed_c10d:_world.pg_map",
+    ranks="torch.distributed.distributed_c10d:_world.pg_group_ranks",
+)
+
+
+@contextlib.contextmanager
+def enlarged_world(ranks: int, applies: Callable[[], bool]) -> Iterator[None]:
+    """Wherever `applies` says so, there is a default group and it has this size. It makes no collective by itself."""
+    world = ENLARGING_THE_WORLD.names.world
+    real_default, real_size = type(world).default_pg, vars(dist.ProcessGroup)["size"]
+    with contextlib.ExitStack() as undo:
+        group = world.default_pg
+        if group is None:
+            store = dist.HashStore()
+            group = dist.ProcessGroup(store, 0, ranks)
+            world.pg_map[group], world.pg_group_ranks[group] = ("gloo", store), {rank: rank for rank in range(ranks)}
+            undo.callback(lambda: (world.pg_map.pop(group, None), world.pg_group_ranks.pop(group, None)))
+
+        def default(own: Any) -> Any:
+            return group if applies() else real_default.fget(own)
+
+        def size(own: Any) -> int:
+            return ranks if own is group and applies() else real_size.__get__(own)()
+
+        for owner, name, stand_in, real in (
+            (type(world), "default_pg", real_default.getter(default), real_default),
+            (dist.ProcessGroup, "size", size, real_size),
+        ):
+            setattr(owner, name, stand_in)
+            undo.callback(setattr, owner, name, real)
+        yield
 
 
 def is_functional_collective(function: Any) -> bool:

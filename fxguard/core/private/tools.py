@@ -61,6 +61,12 @@ def outside_transforms() -> Any:
     return LEAVING_TRANSFORMS.names.outside()
 
 
+def run_while_tracing(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler into a job that may not use it."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside the result of `torch.compile`, or `model` itself."""
     return next(model.children(), model) if type(model).__name__ == "OptimizedModule" else model

@@ -52,12 +52,16 @@ class Blame:
             stop = replace(stop, plain=_with_its_shapes(plain, failed))
         in_a_model = self._raising_suspect(error, plain) or self._earlier_suspect(plain)
         if in_a_model:
-            return _explained(stop, in_a_model, is_in_the_loop=False)
+            return self._explained_by_the_engine(stop, in_a_model)
         odd = self.loop.odd if self.loop.odd and self._may_follow(plain, self.loop.odd.step) else None
         for call in filter(None, (odd, failed)):
             if found := call_checks.explain_change(call, self.checks):
                 return _explained(stop, found, is_in_the_loop=True)
         return replace(stop, plain=_after(stop.finding, odd)) if odd else stop
+
+    def _explained_by_the_engine(self, stop: Stop, suspect: Finding) -> Stop:
+        cause, repairs = self.checks.repair(suspect)
+        return replace(_explained(stop, cause, is_in_the_loop=False), repairs=repairs)
 
     def _raising_suspect(self, error: BaseException, plain: Finding) -> Finding | None:
         """Return what the engine has found at a line of this error's traceback."""
@@ -91,7 +95,7 @@ class Blame:
             return stop
         for suspect in self.checks.suspects_of_last_step():
             if suspect.symptom == NOT_FINITE and suspect.step == number and suspect.code != plain_findings.CODE:
-                return _explained(stop, suspect, is_in_the_loop=False)
+                return self._explained_by_the_engine(stop, suspect)
         found = call_checks.explain_change(origin.call, self.checks)
         return _explained(stop, found, is_in_the_loop=True) if found else stop
 
@@ -101,7 +105,7 @@ def _explained(stop: Stop, cause: Finding, is_in_the_loop: bool) -> Stop:
     plain = stop.finding
     surfaces = plain.location if plain.location != cause.location else plain.surfaces
     explained = replace(cause, error=plain.error, surfaces=surfaces, severity="error", evidence="reproduced")
-    return replace(stop, explained=explained, cause_step=cause.step or 0, is_in_the_loop=is_in_the_loop)
+    return replace(stop, explained=explained, is_in_the_loop=is_in_the_loop)
 
 
 def _spell(origin: BadValue) -> str:

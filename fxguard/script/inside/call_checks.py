@@ -77,6 +77,8 @@ def _in_the_loop(finding: Finding, call: LoopCall) -> Finding:
         repair=finding.repair,
         not_repaired="this code is outside the model, so it has to be edited" if finding.repair else "",
         suggestion=finding.suggestion,
+        changes=finding.changes,
+        not_edited=finding.not_edited,
         accepted=finding.accepted,
         accepted_in_source=finding.accepted_in_source,
     )

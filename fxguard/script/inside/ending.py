@@ -6,6 +6,7 @@ import atexit
 import bdb
 import builtins
 import functools
+import multiprocessing.process
 import os
 import re
 import sys
@@ -27,10 +28,23 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|unable to allo
 _DRY_RUNS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: How the stand-ins hand a call to what they stand in for. Keep to these names in a new one.
 _PASSING_ON = re.compile(r"\b(original|function|func|execute|self\.(reader|sampler|loader))\b|self\.sampler_name")
+_IMITATED = "is_imitated_by_fxguard"
+
+
+def imitated(error: Exception) -> Exception:
+    """Mark an error that a stand-in raises because the real thing would."""
+    setattr(error, _IMITATED, True)
+    return error
+
+
+def is_imitated(error: BaseException) -> bool:
+    return hasattr(error, _IMITATED)
 
 
 class Witness(Protocol):
     """What has watched the script since it imported torch."""
+
+    def stop_for_want_of_a_gpu(self, error: BaseException, line: Location) -> Stop | None: ...
 
     def stop_at(self, error: BaseException, line: Location) -> Stop: ...
 
@@ -44,6 +58,7 @@ class Ending:
         self.process = process
         self.witness: Witness | None = None
         self._exit: tuple[BaseException, list[Location]] | None = None  # of the last `sys.exit` that meant failure
+        self._finished_in = 0  # the id of a process
 
     def listen(self) -> None:
         """Python announces an uncaught error by an audit event, whatever hook the script has set for it."""
@@ -58,6 +73,25 @@ class Ending:
 
         sys.exit = exit
         vars(builtins).update(exit=exit, quit=exit)
+        self._listen_to_children()
+
+    def _listen_to_children(self) -> None:
+        """`multiprocessing` catches the error of a child, and a forked child runs nothing at its exit."""
+        original = multiprocessing.process.BaseProcess.run
+
+        @functools.wraps(original)
+        def run(child: multiprocessing.process.BaseProcess) -> None:
+            try:
+                original(child)
+            except BaseException as error:
+                if not isinstance(error, SystemExit):
+                    self.raised(error)
+                self.finish()
+                raise
+            if self.process.account.ranks:
+                self.finish()
+
+        multiprocessing.process.BaseProcess.run = run  # type: ignore[method-assign, assignment]
 
     def _note_exit(self, code: Any, caller: FrameType) -> None:
         """A script may catch an error only to print it and exit. Then that error is the failure."""
@@ -65,7 +99,8 @@ class Ending:
         if code in (None, 0):
             self._exit = None
         elif not isinstance(handled, SystemExit) or self._exit is None:  # or it passes an earlier exit on
-            is_parsing = not stack.is_users(caller) and not self.process.account.has_called_a_model
+            is_a_librarys = stack.owner_of(caller.f_code) not in (Owner.USER, Owner.TORCH)
+            is_parsing = is_a_librarys and not self.process.account.has_called_a_model
             error = handled if isinstance(handled, Exception) and not is_parsing else SystemExit(code)
             self._exit = error, stack.users_lines(caller)
 
@@ -78,8 +113,9 @@ class Ending:
 
     def finish(self) -> None:
         account = self.process.account
-        if self.process.is_forked:
+        if self.process.is_forked or self._finished_in == os.getpid():
             return
+        self._finished_in = os.getpid()
         account.lost_sight_of_functions = not self.process.functions.stop()
         room = confine.current()
         if account.stop is None and self._exit:
@@ -89,12 +125,15 @@ class Ending:
         if account.stop is None and self.witness:
             self.witness.finish()
         self.process.report()
+        self.process.leave_ranks(account.stop is not None)
 
     def _stop_for(self, error: BaseException, exit_lines: list[Location]) -> Stop:
         lines = stack.lines_of(error, Owner.USER) or exit_lines[:1] or stack.lines_of(error, *Owner)
         line = lines[-1] if lines else Location(sys.argv[0], 1)
         if reason := self._why_undecided(error, line):
             return Stop(Cause.UNDECIDED, reason)
+        if self.witness and (stop := self.witness.stop_for_want_of_a_gpu(error, line)):
+            return stop
         if not self.process.account.has_called_a_model and (reason := _why_it_cannot_start(error, lines)):
             return Stop(Cause.USAGE, reason)
         if self.witness:
@@ -111,7 +150,7 @@ class Ending:
                 confine.refuse_if_caused_here(each)
         except confine.Refused as refusal:
             return str(refusal)
-        if own := _own_line(error):
+        if not is_imitated(error) and (own := _own_line(error)):
             return f"fxguard has an error of its own at {own}, which is no fault of the script's ({text})"
         if process.withheld:
             return f"the script {process.withheld} ({text}, at {line})"

@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,7 +25,9 @@ from ...core.location import Location
 from ...core.policy import MIB
 from ...errors import UsageError, describe
 from ...sizes import SizeSet
+from ..real.parcel import ModelRepairs
 from . import stack
+from .model_repairs import RepairLog
 from .timeline import Timeline
 
 if TYPE_CHECKING:
@@ -60,16 +62,17 @@ class _Example(NamedTuple):
 
 
 class ModelChecks:
-    def __init__(self, timeline: Timeline) -> None:
-        self.timeline, self.account, self.orders = timeline, timeline.account, timeline.orders
+    def __init__(self, timeline: Timeline, repairs: RepairLog) -> None:
+        self.timeline, self.account, self.orders, self.repairs = timeline, timeline.account, timeline.orders, repairs
         self.suspects: list[Finding] = []
         self.calls: list[ModelCall] = []  # the outermost ones of the last computed step, one for each module
         self._examples: dict[Any, _Example] = {}  # one that worked, by a module's id and mode
         # Each of these holds such keys, with a batch size.
         self._checked: set[Any] = set()
         self._decided: set[Any] = set()
-        self._repaired: set[Any] = set()
+        self._origins: dict[Any, ModelCall] = {}  # the call in which each suspect was found, by `_place`
         self._built_at: weakref.WeakKeyDictionary[nn.Module, Location | None] = weakref.WeakKeyDictionary()
+        self._left_alone: set[str] = set()  # the codes of silent findings that may be no faults
         self._sizes: Counter[Any] = Counter()
 
     def building(self, original: Callable[..., None]) -> Callable[..., None]:
@@ -89,9 +92,7 @@ class ModelChecks:
         if call is None:
             return
         self.calls = [*(each for each in self.calls if each.step == step.number and each.module is not module), call]
-        if step.number in self.orders.repaired:
-            self._repair(call)
-        elif is_new and self._is_due(call):
+        if is_new and self._is_due(call):
             self._check(call, is_brief=True)
 
     def _call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
@@ -111,7 +112,7 @@ class ModelChecks:
         """One of torch's own layers, called alone, has no silent fault but a kernel's limit."""
         key, budgets = _key(call), self.orders.budgets
         is_a_layer = type(call.module).__module__.startswith("torch.") and not any(call.module.children())
-        if is_a_layer and self.orders.options.get("target") != "cuda" and not torch.cuda.is_available():
+        if is_a_layer and self._options.get("target") != "cuda" and not torch.cuda.is_available():
             self._keep_example(call)
             return False
         if (key, call.rows) in self._checked or (self._sizes[key] and not call.knows_its_axis):
@@ -119,7 +120,24 @@ class ModelChecks:
         if len(self._checked) >= budgets.checks or self._sizes[key] >= budgets.sizes_checked:
             self.account.note("The rules saw only the first models and batch sizes. The others were run.")
             return False
+        if not self._sizes[key] and self._is_checked_by_another_rank(call):
+            self._sizes[key] += 1
+            self._checked.add((key, call.rows))
+            self._keep_example(call)
+            return False
         return True
+
+    def _is_checked_by_another_rank(self, call: ModelCall) -> bool:
+        """The first rank to call a model in a mode checks it for all that make the same call."""
+        if self.account.ranks < 2:
+            return False
+        shapes = [tensor.shape for tensor in tree.tensors(call.inputs)]
+        key = self.account.world, self.repairs.identity(call.module), call.module.training, shapes
+        return not self.timeline.process.claim(key)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"target": "cuda", **self.orders.options} if self.account.names_cuda else self.orders.options
 
     def _check(self, call: ModelCall, is_brief: bool) -> None:
         self._checked.add((_key(call), call.rows))
@@ -134,14 +152,20 @@ class ModelChecks:
     def _take(self, finding: Finding, call: ModelCall) -> None:
         if finding.symptom in (RAISES, NOT_FINITE, OTHER_RANK):
             self.suspects.append(finding)
+            self._origins[_place(finding)] = call
         elif call.knows_its_axis or finding.rule not in _ABOUT_THE_BATCH_AXIS:
+            if self.orders.repairs_silent_faults and finding.severity == "error" and not finding.accepted:
+                finding, repairs = self._repaired(finding, call)
+                self.account.repairs += filter(None, [repairs])
             self.report(finding)
+        else:
+            self._left_alone.add(finding.code)
 
     def report(self, finding: Finding) -> None:
         """Add a finding that does not end the run. One that is there already gains the sizes of this one."""
         found = self.account.findings
         for index, known in enumerate(found):
-            if (known.code, known.location, known.module) == (finding.code, finding.location, finding.module):
+            if _place(known) == _place(finding):
                 found[index] = replace(known, sizes=known.sizes | finding.sizes)
                 return
         found.append(finding)
@@ -160,7 +184,6 @@ class ModelChecks:
             module_type=finding.module_type if finding.module else "",
             sizes=SizeSet([call.rows]),
             node=None,
-            changes=(),
             when=self.timeline.when(),
             step=call.step,
         )
@@ -176,20 +199,28 @@ class ModelChecks:
                 return report
         return None
 
-    def _repair(self, call: ModelCall) -> None:
-        from ...emit.emit import emit_in_place
+    def repair(self, suspect: Finding) -> tuple[Finding, ModelRepairs | None]:
+        """Return a suspect's repairs once they are verified. If there are none, the finding says why."""
+        return self._repaired(suspect, self._origins[_place(suspect)])
+
+    def _repaired(self, finding: Finding, call: ModelCall) -> tuple[Finding, ModelRepairs | None]:
+        """A repair of something that is no error would change the run, so those rules are left out."""
         from ...engine.loop import Loop
 
-        if (_key(call), call.rows) in self._repaired:
-            return
-        self._repaired.add((_key(call), call.rows))
+        if not finding.repair or finding.not_repaired:
+            return finding, None
+        excused = {each.code for each in self.account.findings if each.severity != "error" or each.accepted}
+        ignored = sorted((excused | self._left_alone) - {finding.code})
+        reason = "its repair could not be verified"
         for example in self._examples_for(call):
-            with self._engine_for(call, example, is_brief=False) as engine:
-                _, _, plan = engine.transform(Loop(call.module, example.inputs[0]), inplace=True)
-                if plan:
-                    with torch.inference_mode(False):
-                        emit_in_place(call.module, plan)
-                return
+            with self._engine_for(call, example, is_brief=False, ignored=ignored) as engine:
+                _, report, plan = engine.transform(Loop(call.module, example.inputs[0]), inplace=True)
+                same = [each for each in report.findings if each.code == finding.code]
+                if plan and report.parity_holds and any(each.fixed for each in same):
+                    return finding, self.repairs.parcel(call.module, plan, report)
+                reason = next((each.not_repaired for each in same if each.not_repaired), reason)
+                break
+        return replace(finding, not_repaired=reason), None
 
     def _examples_for(self, call: ModelCall) -> Iterator[_Example]:
         """The model may fail on this call's own rows, or on any but one number of them, so there are several."""
@@ -203,24 +234,34 @@ class ModelChecks:
     def _keep_example(self, call: ModelCall) -> None:
         self._examples.setdefault(_key(call), _with_few_rows(call))
 
-    def _engine_for(self, call: ModelCall, example: _Example, is_brief: bool) -> AbstractContextManager[Engine]:
+    def _engine_for(
+        self, call: ModelCall, example: _Example, is_brief: bool, ignored: Sequence[str] = ()
+    ) -> AbstractContextManager[Engine]:
         """A proof from the example's cheap run can speak for the call's size. A rule needs the next size too."""
         sizes = {call.rows, example.rows}
         if example.rows <= _EXAMPLE_ROWS or not is_brief:
             sizes.add(example.rows + 1)
-        return self.engine(call.line, sorted(sizes), call.module.training, example.inputs[1], is_brief)
+        return self.engine(call.line, sorted(sizes), call.module.training, example.inputs[1], is_brief, ignored)
 
     @contextlib.contextmanager
     def engine(
-        self, line: Location | None, sizes: list[int], training: bool, keywords: Any = None, is_brief: bool = False
+        self,
+        line: Location | None,
+        sizes: list[int],
+        training: bool,
+        keywords: Any = None,
+        is_brief: bool = False,
+        ignored: Sequence[str] = (),
     ) -> Iterator[Engine]:
         """Yield an engine for one check. If that cannot be made, the block is left, and the script goes on."""
         from ...engine.engine import Engine
         from ...record import locate
 
         seconds = max(self.orders.deadline - time.time(), 0) * _SHARE_OF_TIME
-        options: Any = {**self.orders.options, "mode": "train" if training else "eval", "time_limit": seconds}
+        options: Any = {**self._options, "mode": "train" if training else "eval", "time_limit": seconds}
         options.update(batch=sizes, example_kwargs=keywords or None)
+        if ignored:
+            options["ignore"] = [*(options.get("ignore") or ()), *ignored]
         policy = replace(Engine.policy, **_BRIEF) if is_brief else Engine.policy
         with self.timeline.process.functions.resting(), locate.blaming(line):
             try:
@@ -229,6 +270,10 @@ class ModelChecks:
                 pass
             except Exception as error:
                 self.account.note(f"The rules could not be applied at {line}: {describe(error)}.")
+
+
+def _place(finding: Finding) -> Any:
+    return finding.code, finding.location, finding.module
 
 
 def _key(call: ModelCall) -> Any:

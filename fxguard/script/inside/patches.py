@@ -1,4 +1,4 @@
-"""Every function of torch's that a dry run replaces, besides those of the confinement.
+"""The functions of torch's that a dry run replaces, besides those of `confine/`, `ranks/` and `no_gpu/`.
 
 Each replacement is made as soon as its module is imported, so a script that imports the name gets it too. Unlike the
 stand-ins of `confine/`, these stay for good and do not suspend the confinement, since they call the user's code.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -18,7 +17,6 @@ import torch
 
 from ...confine.after_import import when_imported
 from ...core import private
-from ..account import Cause, Stop
 from ..orders import SECOND
 from ..replay.checkpoints import CheckpointReplay
 from ..replay.loaders import LoaderReplay
@@ -33,7 +31,6 @@ Function = Callable[..., Any]
 #: It is given the original function, and returns its stand-in.
 Patch = Callable[[Function], Any]
 _ABSENT = object()
-_RANKS = "the script starts several ranks, and a dry run follows one process"
 
 
 def apply(
@@ -53,6 +50,7 @@ def apply(
         "torch.utils.data:DataLoader.__init__": loaders.making,
         "torch.utils.data:DataLoader.__iter__": loaders.iterating,
         "torch.utils.checkpoint:checkpoint": functools.partial(_checkpointing, timeline, switch, modules),
+        private.LOADER_WORKER: functools.partial(_working, switch),
         # What follows a backward.
         "torch.optim:Optimizer.profile_hook_step": lambda hook: staticmethod(lambda step: hook(updates.step(step))),
         "torch.optim:Optimizer.zero_grad": updates.zero_grad,
@@ -74,11 +72,13 @@ def apply(
         "torch.fx:Tracer.trace": unwatched,
         "fxguard.engine.engine:Engine.check": unwatched,
         "fxguard.engine.engine:Engine.transform": unwatched,
-        # Process groups.
-        "torch.distributed:init_process_group": functools.partial(_joining_a_group, timeline),
-        "torch.distributed.launcher.api:launch_agent": lambda _: functools.partial(_refuse_ranks, timeline),
     }
     timeline.process.shortened_sleep = functools.partial(_shortened_sleep, timeline, switch)
+    put_in_place(patches)
+
+
+def put_in_place(patches: dict[str, Patch]) -> None:
+    """A patch's place is written "module:attribute"."""
     by_module: dict[str, dict[str, Patch]] = {}
     for place, patch in patches.items():
         module, _, path = place.partition(":")
@@ -89,7 +89,9 @@ def apply(
 def _patch(module: str, patches: dict[str, Patch]) -> None:
     for path, patch in patches.items():
         *owners, name = path.split(".")
-        owner = functools.reduce(getattr, owners, sys.modules[module])
+        owner: Any = sys.modules[module]
+        for inner in owners:
+            owner = getattr(owner, inner, None)
         if hasattr(owner, name):  # a build of torch may lack one, as it may `torch.distributed`
             setattr(owner, name, patch(getattr(owner, name)))
 
@@ -102,6 +104,15 @@ def _calling(switch: Switch, modules: ModuleReplay, original: Function) -> Funct
         return original(module, *args, **kwargs)
 
     return call
+
+
+def _working(switch: Switch, original: Function) -> Function:
+    @functools.wraps(original)
+    def work(*args: Any, **kwargs: Any) -> Any:
+        switch.lift()
+        return original(*args, **kwargs)
+
+    return work
 
 
 def _assigning(modules: ModuleReplay, original: Function) -> Function:
@@ -169,23 +180,3 @@ def _unwatched(switch: Switch, original: Function) -> Function:
             return original(*args, **kwargs)
 
     return unwatched
-
-
-def _joining_a_group(timeline: Timeline, original: Function) -> Function:
-    """A group of one needs no connection, so its store is kept in memory."""
-
-    @functools.wraps(original)
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        size = given.get("world_size", -1)
-        if (size if size > 0 else int(os.environ.get("WORLD_SIZE", 0))) > 1:
-            _refuse_ranks(timeline)
-        if given.get("store") is None and (size > 0 or "WORLD_SIZE" in os.environ):
-            given.update(init_method=None, store=torch.distributed.HashStore(), rank=0, world_size=1)
-        return original(**given)
-
-    return init_process_group
-
-
-def _refuse_ranks(timeline: Timeline, *_: Any, **__: Any) -> None:
-    timeline.process.halt(Stop(Cause.UNDECIDED, _RANKS))

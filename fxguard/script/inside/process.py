@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import hashlib
 import os
 import pickle
 import sys
@@ -37,6 +38,7 @@ class ScriptProcess:
         self.functions = FunctionLog(orders.folder)
         self.refresh: Callable[[], None] = lambda: None  # brings the account up to date
         self.shortened_sleep: Callable[[float, FrameType], float] = lambda seconds, caller: seconds
+        self.leave_ranks: Callable[[bool], None] = lambda has_failed: None
         # What has happened since a model was last called. Each completes "The script ...".
         self.withheld = ""  # it asked for something in vain
         self.program = ""  # it started another program, which may have failed without a word
@@ -46,6 +48,12 @@ class ScriptProcess:
     def is_forked(self) -> bool:
         """Whether this is a copy of the process, such as a loader's worker, which keeps no account."""
         return os.getpid() != self.account.pid
+
+    def adopt(self) -> None:
+        """Have a forked copy keep an account of its own from now on, since it turns out to be a rank."""
+        self.account.pid, self.account.started = os.getpid(), time.time()
+        self._writing = threading.Lock()
+        self.start_reporting()
 
     def start_reporting(self) -> None:
         """By a bare thread, which the script does not see among its own, and which no exit waits for."""
@@ -68,6 +76,15 @@ class ScriptProcess:
             partial.write_bytes(pickle.dumps(self.account))
             partial.replace(file)
 
+    def claim(self, key: object) -> bool:
+        """Return whether this is the first of the attempt's processes to claim the key."""
+        name = hashlib.sha256(repr(key).encode()).hexdigest()
+        try:
+            os.mkdir(Path(self.orders.folder, f"claim-{name}"))
+        except FileExistsError:
+            return False
+        return True
+
     def halt(self, stop: Stop) -> NoReturn:
         """End the process at once, where no handler of the script's can go on with it."""
         self.account.stop = stop
@@ -75,4 +92,5 @@ class ScriptProcess:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # it may be closed, or the script's own
                 stream.flush()
+        self.leave_ranks(True)
         os._exit(1)

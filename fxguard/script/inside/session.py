@@ -11,6 +11,9 @@ from ...core import private
 from ...core.location import Location
 from ...errors import describe
 from ..account import Cause, Stop
+from ..no_gpu import failures
+from ..no_gpu.machine import AbsentGpus
+from ..ranks import patches as ranks
 from ..replay.checkpoints import CheckpointReplay
 from ..replay.loaders import LoaderReplay
 from ..replay.modules import ModuleReplay
@@ -20,6 +23,7 @@ from .blaming import Blame
 from .finite import FiniteWatch, SpoiltBackward
 from .loop_calls import LoopCalls
 from .model_checks import ModelChecks
+from .model_repairs import RepairLog
 from .process import ScriptProcess
 from .switch import Switch
 from .timeline import ScriptStep, Timeline
@@ -31,14 +35,18 @@ class Session:
         self.process = process
         switch = self.switch = Switch()
         timeline = self.timeline = Timeline(process)
+        self.gpus = AbsentGpus(process, switch)
         self.modules = ModuleReplay(timeline, switch, torch.nn.Module.__call__)
         self.loaders = LoaderReplay(timeline, switch, self.modules)
-        self.loop, self.checks = LoopCalls(timeline), ModelChecks(timeline)
+        self.repairs = RepairLog(timeline)
+        self.loop, self.checks = LoopCalls(timeline), ModelChecks(timeline, self.repairs)
         self.finite = FiniteWatch(timeline, self._halt_at_value)
         self.blame = Blame(timeline, self.loop, self.checks, self.loaders)
         self.modules.before_computing = self.checks.before_computing
         timeline.at_end_of_computed_step.append(self._look_at_losses)
-        switch.handler = TorchCalls(timeline, switch, self.modules, self.loop, self.finite).handle
+        self.modules.at_first_call = self._at_first_call
+        self.calls = TorchCalls(timeline, switch, self.modules, self.loop, self.finite)
+        switch.handler = self.calls.handle
 
     @staticmethod
     def start(process: ScriptProcess) -> Session:
@@ -49,9 +57,14 @@ class Session:
         updates = UpdateReplay(timeline, switch, session.finite, session.modules.gradients)
         checkpoints = CheckpointReplay(timeline, switch, session.modules.bodies)
         patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints, session.checks)
+        patches.put_in_place(session.gpus.patches())
+        patches.put_in_place(ranks.of(session.modules, session.gpus))
         switch.__enter__()
         os.register_at_fork(after_in_child=switch.leave)
         return session
+
+    def stop_for_want_of_a_gpu(self, error: BaseException, line: Location) -> Stop | None:
+        return failures.stop_for(self.gpus, error, line)
 
     def stop_at(self, error: BaseException, line: Location) -> Stop:
         with self.switch.off():
@@ -73,6 +86,11 @@ class Session:
             error, line = self.modules.last_error
             reason = f"the script catches an error of its model at {line}, and calls no model after that ({error})"
             self.process.account.stop = Stop(Cause.UNDECIDED, reason)
+
+    def _at_first_call(self, model: torch.nn.Module) -> None:
+        self.repairs.at_first_call(model)
+        if self.calls.edited_lines:
+            self.calls.edited_lines.note_model(model)
 
     def _look_at_losses(self, step: ScriptStep) -> None:
         while self.loop.broadcasting:

@@ -12,7 +12,6 @@ import re
 import shlex
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from ...confine import audit_events, network
 from ...confine.after_import import when_imported
 from ...confine.whole_process import TEMPORARY, confine_process
 from ..orders import VARIABLE
-from . import stack
+from . import edited, stack
 from .ending import Ending
 from .process import ScriptProcess
 
@@ -35,6 +34,8 @@ def begin() -> None:
     faulthandler.enable(os.open(Path(orders.folder, CRASH_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND), False)
     _keep_both_temporary_folders(process)
     confine_process(orders.folder, orders.kept_caches, orders.is_guarded)
+    if orders.edited:
+        edited.stand_in(process)
     _note_what_is_withheld(process)
     _take_over_sleep(process)
     ending = Ending(process)
@@ -76,7 +77,7 @@ def _keep_both_temporary_folders(process: ScriptProcess) -> None:
 def _note_what_is_withheld(process: ScriptProcess) -> None:
     def refused(address: str) -> None:
         process.account.note(f"A connection to {address} was refused, and --allow-network would allow it.")
-        if not _is_a_librarys_import():  # some look for a newer version of themselves, and do well without
+        if not stack.is_in_a_librarys_import():  # some look for a newer version of themselves, and do well without
             process.withheld = f"needs a connection to {address}: pass --allow-network to allow that"
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
@@ -97,9 +98,3 @@ def _make_its_folders(command: Any) -> None:
         with contextlib.suppress(OSError, ValueError):
             for folder in (word for word in shlex.split(line)[1:] if not word.startswith("-")):
                 os.makedirs(folder, exist_ok=True)
-
-
-def _is_a_librarys_import() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    nearest = next((frame for frame in frames if stack.is_users(frame) or frame.f_code.co_name == "<module>"), None)
-    return nearest is None or not stack.is_users(nearest)

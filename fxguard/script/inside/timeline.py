@@ -57,11 +57,12 @@ class ScriptStep:
     has_replayed: bool = False
     trains: bool = False
     has_updated: bool = False
+    lacks_other_ranks: bool = False  # one of them has replayed it
 
     @property
     def is_skipping(self) -> bool:
         """Whether its gradients are made up, so that nothing need be done with them."""
-        return self.has_replayed and not self.is_computed
+        return self.lacks_other_ranks or (self.has_replayed and not self.is_computed)
 
 
 class Timeline:
@@ -88,6 +89,7 @@ class Timeline:
 
     def begin_pass(self, lane: Lane, length: int | None, usual_rows: int | None) -> Pass:
         lane.passes += 1
+        lane.batches = length
         self.passes_begun += 1
         return Pass(lane, lane.passes, length, usual_rows)
 
@@ -150,6 +152,20 @@ class Timeline:
         self.work_skipped += work
         self.step.work += work
 
+    def skip_exchange(self) -> None:
+        """Take note that the ranks have not sent each other what they would, since one has made it up."""
+        self.step.lacks_other_ranks = True
+        self.skip(1)
+
+    @property
+    def steps_computed(self) -> int:
+        return self._counted[0]
+
+    @property
+    def training_steps_made(self) -> int:
+        """With the present step, once it has begun a backward."""
+        return self.training_steps + (self.step.trains and self.step.number >= sum(self._counted))
+
     def make_up_at(self, site: Any, frame: FrameType, is_a_batch: bool = False) -> None:
         """Take note of the user's lines that get something replayed. The stack is read once for each site and pass."""
         if site not in self._sites_made_up:
@@ -207,10 +223,10 @@ class Timeline:
     def skipped(self) -> SkippedWork:
         step = self.step
         first = step.batch.of.first_step if step.batch else 0
-        lane = self._lane_of(step) if step.sites or step.batch else None
+        lane = step.batch.of.lane if step.batch else self._bare_lane
         return SkippedWork(
             work=self.work_skipped,
-            is_in_this_step=step.has_replayed or bool(step.batch and not step.batch.is_real),
+            is_in_this_step=step.has_replayed or step.lacks_other_ranks or bool(step.batch and not step.batch.is_real),
             work_of_a_step=max(step.work, self._dearest_step.get(id(lane), 0.0)),
             start_of_pass=step.number if first is None else first,
             trains=bool(lane and lane.trains),
@@ -228,10 +244,12 @@ class Timeline:
         """Say when the real run gets to where the script is now."""
         step, batch = self.step, self.step.batch
         is_over = self.is_between_passes
-        trained = self.training_steps + (is_over and step.trains and step.number >= sum(self._counted))
+        trained = self.training_steps_made if is_over else self.training_steps
+        rank = [f"on rank {self.account.rank}"] if self.account.ranks > 1 else []
         if not step.sites and not step.number and not batch:
-            return "before its first step"
+            return ", ".join(["before its first step", *rank])
         parts = [f"after {counted(trained, 'training step')}" if trained else "before any training step has ended"]
+        parts += rank
         if batch:
             which = f"the {_ordinal(batch.of.number)} pass over {batch.of.lane.name}"
             parts.append(f"at the end of {which}" if is_over else f"at batch {batch.position + 1:,} of {which}")
@@ -246,6 +264,7 @@ class Timeline:
         is_under_way = bool(step.sites) and step.number >= computed + replayed
         account.steps_computed = computed + (is_under_way and not step.has_replayed)
         account.steps_replayed = replayed + (is_under_way and step.has_replayed)
+        account.step, account.training_steps, account.skipped = step.number, self.training_steps_made, self.skipped()
         account.moment = self.when(says_what_is_new=False)
         if batch := step.batch:
             total = f" of {batch.of.length:,}" if batch.of.length else ""

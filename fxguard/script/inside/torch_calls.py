@@ -13,6 +13,7 @@ from ..replay.arithmetic import ArithmeticReplay
 from ..replay.modules import ModuleReplay
 from ..replay.watching import note_table
 from . import stack
+from .edited_lines import EditedLines
 from .finite import FiniteWatch
 from .loop_calls import LoopCalls
 from .new_lines import NewLines
@@ -30,6 +31,7 @@ class TorchCalls:
         self.timeline, self.switch, self.modules, self.loop, self.finite = timeline, switch, modules, loop, finite
         self.arithmetic = ArithmeticReplay(timeline, modules)
         self.new_lines = NewLines(timeline)
+        self.edited_lines = EditedLines(timeline) if timeline.orders.edited_lines else None
         self._special: dict[Any, Any] = {
             torch.Tensor.backward: self._backward,
             torch.autograd.backward: self._backward,
@@ -39,6 +41,8 @@ class TorchCalls:
             self._special.update(dict.fromkeys(_SQUEEZES, self._squeeze))
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.edited_lines:
+            self.edited_lines.note_call(function, args)
         if function in self._special:
             return self._special[function](function, args, kwargs)
         step = self.timeline.step
@@ -101,6 +105,8 @@ class TorchCalls:
                 function(*args, **kwargs)
             finally:
                 gradients.are_wanted = False
+            only = kwargs.get("inputs")
+            self.modules.after_backward(tree.tensors(args[0]), only if only is None else tree.tensors(only))
             weights = [weight for body in step.models for weight in body.weights]
             if self.finite.after_backward(args[0], weights):
                 gradients.remember(weights)

@@ -28,6 +28,8 @@ class Body:
     def __init__(self, module: nn.Module, children: list[Body]) -> None:
         self.module, self.name = weakref.ref(module), type(module).__name__
         self.is_torchs = owner_of_module(type(module).__module__) is Owner.TORCH and "forward" not in vars(module)
+        self.is_a_wrapper = isinstance(private.uncompiled(module), nn.parallel.DistributedDataParallel)
+        self.is_a_sync_norm = isinstance(module, nn.SyncBatchNorm)
         self.is_scripted, self.children = private.is_scripted(module), children
         # TorchScript keeps its tables in compiled code, so such a module counts as one layer with all its weights.
         self.attributes = {private.PARAMETERS: dict(module.named_parameters())} if self.is_scripted else vars(module)
@@ -35,6 +37,7 @@ class Body:
         for child in children:
             child.parents.add(self)
         self.is_open: bool = any(child.is_open for child in children)
+        self.was_outermost = False
         self.results: dict[Any, KeptResult] = {}
         self.works: dict[Any, float] = {}  # of each kind of call that a watch has begun with
         self.training_steps: set[int] = set()  # the first in which it was computed for a backward
@@ -80,6 +83,11 @@ class Body:
     @cached_property
     def _norms(self) -> list[dict[str, Any]]:
         return [table for table in self._tables if "num_batches_tracked" in table.get(private.BUFFERS, ())]
+
+    @cached_property
+    def sync_norms(self) -> list[dict[str, Any]]:
+        """The attributes of each SyncBatchNorm in it."""
+        return [member.attributes for member in self.members if member.is_a_sync_norm]
 
     def state(self) -> tuple[tuple[bool, ...], tuple[bool, ...], torch.dtype]:
         """Return the mode of each module, whether each weight trains, and the type of the first."""
@@ -134,8 +142,9 @@ class Body:
                 parent.open()
 
     def forget_members(self) -> None:
-        for name in ("members", "weights", "_tables", "_scripts", "_hooks", "_member_tables", "_first_slot", "_norms"):
-            vars(self).pop(name, None)
+        for name, member in vars(Body).items():
+            if isinstance(member, cached_property):
+                vars(self).pop(name, None)
         for parent in list(self.parents):
             parent.forget_members()
 

@@ -10,6 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..account import Lane
 from ..inside import stack
 from ..inside.switch import Switch
 from ..inside.timeline import Batch, Timeline
+from .flags import Flags, own_flags, shared_flags
 from .modules import ModuleReplay
 from .sources import WORKERS_BYTES, DataSource, key_of
 
@@ -75,8 +77,15 @@ class LoaderReplay:
             line = self._made_at.get(loader)
             origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
             lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}", stack.users_lines(caller)))
-            self.timeline.account.lanes.append(lane)
-            self._sources[key] = DataSource(lane, self.timeline.orders.budgets, self.modules.lender)
+            account, orders = self.timeline.account, self.timeline.orders
+            lane.built, lane.is_shared = line, account.ranks > 1 and _is_shared_out(loader)
+            account.lanes.append(lane)
+            budgets = orders.budgets
+            flags: Callable[[int], Flags] = own_flags
+            if lane.is_shared:  # a sample that one rank has read counts as read on all
+                budgets = replace(budgets, read_whole_bytes=budgets.read_whole_bytes * account.ranks)
+                flags = functools.partial(shared_flags, orders.folder, (account.world, lane.name), lane)
+            self._sources[key] = DataSource(lane, budgets, self.modules.lender, flags)
         return self._sources[key]
 
     def _unused(self, name: str, lines: list[Location]) -> str:
@@ -302,6 +311,13 @@ class StreamPass(LoaderPass):
             return False
         is_any_ordered = any(map(self.is_ordered, range(sum(count for _, count in runs))))
         return not is_any_ordered and all(rows in source.by_rows for rows, _ in runs)
+
+
+def _is_shared_out(loader: DataLoader[Any]) -> bool:
+    """Whether the sampler is torch's DistributedSampler, or one that a library has made for the same job."""
+    samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    counts = (getattr(sampler, name, None) for sampler in samplers for name in ("num_replicas", "num_processes"))
+    return any(isinstance(count, int) and count > 1 for count in counts)
 
 
 def _length(sized: Any) -> int | None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...core import private
+from ...core import private, tree
+from ...core.code import Owner
 from ...core.location import Location
 from ...errors import describe
 from ...report.words import counted
+from ..account import Cause, Stop
 from ..inside import stack
 from ..inside.switch import Switch
 from ..inside.timeline import ScriptStep, Timeline
@@ -20,9 +22,10 @@ from ..orders import SECOND
 from .bodies import Bodies, Body
 from .extremes import ExtremeValues
 from .kept import SMALL, Lender
+from .reach import weights_behind
 from .results import Gradients, KeptResult
 from .signature import Signature, spell_shapes
-from .watching import CallWatch
+from .watching import CallWatch, ModuleCall
 
 _FIRST_TRAINING_STEPS = 2  # the second shows what the first has left behind, such as a graph that was not detached
 _INNER_VALUES = 2**10  # that are kept of a result which only goes to the next layer
@@ -50,6 +53,13 @@ class ModuleReplay:
         self.timeline, self.switch, self.original = timeline, switch, original
         self.bodies, self.extremes, self.lender, self.gradients = Bodies(), ExtremeValues(), Lender(), Gradients()
         self.before_computing: Listener = lambda *_: None
+        self.at_first_call: Callable[[nn.Module], None] = lambda model: None  # as an outermost one
+        self.before_replaying: Callable[[Body], None] = lambda body: None
+        #: It is given the tensors that a backward has started from, and those that it was limited to, if any.
+        self.after_backward: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor] | None], None] = lambda *_: None
+        self.notes_reach = False  # whether a kept result must know which weights it comes from
+        self.outermost_calls = 0
+        self._wrappers_caller: FrameType | None = None  # while DistributedDataParallel runs
         self.watch: CallWatch | None = None
         self.last_error: tuple[str, Location | None] | None = None  # unless a model has been called since
         self.depth = 0  # of the open modules that are running
@@ -68,8 +78,14 @@ class ModuleReplay:
             body = self.bodies.of(module)
             if body.has_other_members():
                 self.bodies.refresh(body)
-            if self.watch is None and not body.weights:
+            if body.is_a_wrapper:
+                return self._run_wrapper(off, module, args, kwargs, caller)
+            if self._wrappers_caller and stack.owner_of(caller.f_code) is Owner.TORCH and not self._is_in_a_model():
+                caller = self._wrappers_caller
+            if self.watch is None and (not body.weights or private.is_redirected(body.attributes.get("forward"))):
                 return off.call_with_it_on(self.original, module, *args, **kwargs)
+            if not body.was_outermost and not self._is_in_a_model():
+                self._meet(body, module)
             if private.is_transformed() or (body.weights and body.has_other_weights()):
                 return self._compute_unseen(module, args, kwargs, caller)
             signature = Signature(args, kwargs)
@@ -90,6 +106,29 @@ class ModuleReplay:
                 self.timeline.compute_later(1, f"The step before was the first to call this {body.name}")
             return self._compute_watched(off, body, module, args, kwargs, signature, kind)
 
+    @property
+    def is_in_a_wrapper(self) -> bool:
+        return self._wrappers_caller is not None
+
+    def _meet(self, body: Body, model: nn.Module) -> None:
+        body.was_outermost = True
+        self.at_first_call(model)
+        if self.timeline.orders.repairs:  # a repaired module has new tables
+            self.bodies.refresh(body)
+
+    def _is_in_a_model(self) -> bool:
+        return bool(self.depth) or self.watch is not None
+
+    def _run_wrapper(self, off: Any, module: nn.Module, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """DistributedDataParallel always runs. The module inside it counts as the model, and as called by `caller`."""
+        if self.watch is not None:
+            self.watch.trace()
+        outer, self._wrappers_caller = self._wrappers_caller, self._wrappers_caller or caller
+        try:
+            return off.call_with_it_on(self.original, module, *args, **kwargs)
+        finally:
+            self._wrappers_caller = outer
+
     def assigned(self, module: nn.Module, name: str, old: Any, new: Any) -> None:
         if self.bodies.note_assignment(module, name, old, new) and self.watch is not None:
             self.watch.trace()
@@ -97,6 +136,7 @@ class ModuleReplay:
     def _begin_outermost(self, body: Body, signature: Signature, kind: CallKind) -> ScriptStep:
         """Return the step of this call. If the call is new in any way, the rest of that step is computed."""
         step = self.timeline.call_model((id(body), kind.site))
+        self.outermost_calls += 1
         self.lender.now, self.last_error = step.number, None
         values = self._news_in_values(body, signature, step)
         if kind not in body.works:
@@ -155,6 +195,10 @@ class ModuleReplay:
     ) -> Any:
         timeline, step = self.timeline, self.timeline.step
         is_new = kind not in body.works
+        if not body.works and timeline.account.ranks > 1 and private.is_sharded(module):
+            timeline.process.halt(
+                Stop(Cause.UNDECIDED, f"the weights of {body.name} are sharded, and cannot be replayed")
+            )
         self.lender.release()  # the real activations need that memory
         self.before_computing(module, args, kwargs, is_new)
         if body not in step.models:
@@ -197,11 +241,16 @@ class ModuleReplay:
         watch.settle(call, kind, result)
         return result
 
-    def _keep(self, result: Any, work: float, is_outermost: bool) -> KeptResult:
-        return KeptResult(result, work, SMALL if is_outermost else _INNER_VALUES, self.lender, self.gradients)
+    def _keep(self, result: Any, call: ModuleCall, is_outermost: bool) -> KeptResult:
+        kept = KeptResult(result, call.work, SMALL if is_outermost else _INNER_VALUES, self.lender, self.gradients)
+        if self.notes_reach:
+            outputs = tree.tensors(result)
+            kept.reach = [weights_behind([outputs[index]], call.signature.tensors) for index in kept.live]
+        return kept
 
     def _replay(self, body: Body, result: KeptResult, signature: Signature, kind: CallKind, caller: FrameType) -> Any:
         self.timeline.step.has_replayed = True
+        self.before_replaying(body)
         self.timeline.skip(result.work)
         self.timeline.make_up_at(kind.site, caller)
         body.count_batch()
@@ -212,9 +261,6 @@ class ModuleReplay:
     def _run_open(self, off: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.depth += 1
         try:
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                with module.no_sync():  # it would wait for gradients that a replayed backward never computes
-                    return off.call_with_it_on(self.original, module, *args, **kwargs)
             return off.call_with_it_on(self.original, module, *args, **kwargs)
         finally:
             self.depth -= 1

@@ -73,6 +73,7 @@ class KeptResult:
         self.tree = KeptTree(result, lambda tensor: KeptTensor(tensor, most, lender))
         self.live = [index for index, tensor in enumerate(tree.tensors(result)) if tensor.requires_grad]
         self.work, self.gradients = work, gradients
+        self.reach: list[set[int]] = []  # for each live tensor, the ids of the weights that it comes from, if known
 
     def replay(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> Any:
         """`weights` are those that a backward gives gradients."""
@@ -80,6 +81,7 @@ class KeptResult:
         if self.live:
             needing = [tensor for tensor in inputs if tensor.requires_grad]
             joined = _Replayed.apply([tensors[i] for i in self.live], weights, self.gradients, _ANCHOR, *needing)
+            joined[0].grad_fn.reach = self.reach
             for index, tensor in zip(self.live, joined, strict=True):
                 tensors[index] = tensor
         return self.tree.build(iter(tensors))

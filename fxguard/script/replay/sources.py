@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ...core.policy import KIB, MIB
 from ..account import Lane
 from ..orders import Budgets
 from .extremes import ExtremeValues
+from .flags import Flags
 from .kept import SMALL, KeptTensor, KeptTree, Lender, bytes_of
 from .signature import Signature
 from .snapshots import Camera
@@ -32,15 +33,15 @@ _REAL_VALUES = 2**12  # a field of a kept pass that has no more elements keeps i
 class DataSource:
     """It outlasts a loader, since many scripts make theirs anew in each epoch."""
 
-    def __init__(self, lane: Lane, budgets: Budgets, lender: Lender) -> None:
-        self.lane, self.budgets, self.lender = lane, budgets, lender
+    def __init__(self, lane: Lane, budgets: Budgets, lender: Lender, make_flags: Callable[[int], Flags]) -> None:
+        self.lane, self.budgets, self.lender, self.make_flags = lane, budgets, lender, make_flags
         self.by_rows: dict[int | None, KeptTree] = {}
         self.by_indices: dict[tuple[Any, ...], KeptTree] = {}  # for a pass that feeds a metric
         self.rows_of_stream: list[tuple[int | None, int]] | None = None  # each size with its count, once it has ended
         self.bytes_read = self.bytes_revisited = self.bytes_of_a_batch = 0.0
         self.has_changed = False  # since its last pass
         self.can_be_replayed = True
-        self._flags = bytearray()
+        self._flags: Flags = bytearray()
         self._counts_of_other_data = 0, 0  # the samples of the data sets before this one, and those that were read
         self._fresh_starts, self._may_be_read_whole = 0, True
         self._holders: list[Any] = []
@@ -71,7 +72,7 @@ class DataSource:
         if is_other_data:
             self._counts_of_other_data = self.lane.samples or 0, self.lane.samples_read
         if starts_afresh or is_other_data:
-            self._flags = bytearray(min(samples or 0, _MOST_FLAGS))
+            self._flags = self.make_flags(min(samples or 0, _MOST_FLAGS))
             self.by_indices, self.rows_of_stream, self._kept_pass_bytes = {}, None, 0
             earlier, self.lane.samples_read = self._counts_of_other_data
             self.lane.samples = None if samples is None else earlier + samples

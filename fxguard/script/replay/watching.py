@@ -47,8 +47,10 @@ class ModuleCall:
 class CallWatch:
     """For one outermost computed call. It is shown each module call and each torch call inside that."""
 
-    def __init__(self, extremes: ExtremeValues, keep: Callable[[Any, float, bool], KeptResult], root: Body) -> None:
-        """`keep` is given a result, its work and whether it is the outermost."""
+    def __init__(
+        self, extremes: ExtremeValues, keep: Callable[[Any, ModuleCall, bool], KeptResult], root: Body
+    ) -> None:
+        """`keep` is given a result, its call and whether that is the outermost."""
         self.extremes, self.keep = extremes, keep
         self.calls: list[ModuleCall] = []
         self.work = 0.0
@@ -76,7 +78,7 @@ class CallWatch:
         given = {id(tensor) for tensor in call.signature.tensors}
         is_made_up = is_all_floats_and_atoms(result) and given.isdisjoint(map(id, tree.tensors(result)))
         if body.weights and not body.is_open and call.signature.is_whole and is_made_up and not body.has_hooks():
-            kept = [(body, key, self.keep(result, call.work, not self.calls))]
+            kept = [(body, key, self.keep(result, call, not self.calls))]
         if self.calls:
             self.calls[-1].inner += kept
             return

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in each process of a dry run. So it is Python itself that runs the script."""
+"""Python imports this as it starts, in each process of a dry run or of a repaired job. So Python itself runs those."""
 
 import importlib.util
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 _HERE = os.path.dirname(__file__)
 
 
-def _join_the_dry_run() -> None:
+def _begin(module: str) -> None:
     """The fxguard that started the run is loaded by its path, since this Python may have another, or none."""
     if importlib.util.find_spec("torch") is None:  # some other program, which the kernel's guard binds all the same
         return
@@ -17,7 +17,7 @@ def _join_the_dry_run() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["fxguard"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["fxguard"])
-    importlib.import_module("fxguard.script.inside.start").begin()
+    importlib.import_module(module).begin()
 
 
 def _import_the_users_own() -> None:
@@ -30,8 +30,12 @@ def _import_the_users_own() -> None:
 if __name__ == "sitecustomize":
     sys.path.remove(_HERE)
     try:
-        _join_the_dry_run()
-    except Exception as error:  # Python would print it and run the script, with no confinement of ours
+        if "FXGUARD_DRY_RUN" in os.environ:
+            _begin("fxguard.script.inside.start")
+        elif "FXGUARD_REPAIRS" in os.environ:
+            _begin("fxguard.script.real.start")
+
+    except Exception as error:  # Python would print it and run the script, with no confinement or no repairs
         print(f"fxguard cannot start in {sys.executable}: {error!r}", file=sys.stderr, flush=True)
         os._exit(2)
     _import_the_users_own()

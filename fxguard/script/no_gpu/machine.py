@@ -1,0 +1,248 @@
+"""Answer a script's questions about GPUs, and do its housekeeping for them, on a machine where it gets none."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...core.code import Owner
+from ...core.policy import GIB
+from ..account import Cause, Stop
+from ..inside import stack
+from ..inside.ending import imitated
+from ..inside.process import ScriptProcess
+from ..inside.switch import Switch
+from . import calls
+
+Function = Callable[..., Any]
+#: These count the GPUs for the script, to start a rank on each.
+_LAUNCHERS = ("torch.distributed.run", "accelerate.commands.launch")
+_MEMORY = 80 * GIB
+_PROPERTIES = SimpleNamespace(
+    name="CPU in place of a GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
+)
+_SAYING_NOTHING = (
+    "init", "synchronize", "set_rng_state", "set_rng_state_all", "reset_peak_memory_stats", "ipc_collect",
+    "reset_max_memory_allocated", "reset_max_memory_cached", "reset_accumulated_memory_stats", "set_sync_debug_mode",
+    "set_per_process_memory_fraction", "set_stream", "nvtx.range_push", "nvtx.range_pop", "nvtx.mark",
+    "profiler.start", "profiler.stop",
+)  # fmt: skip
+_ANSWERS: dict[str, Callable[[], Any]] = {
+    **dict.fromkeys(_SAYING_NOTHING, lambda: None),
+    **dict.fromkeys(("device", "stream", "nvtx.range"), contextlib.nullcontext),
+    **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), lambda: IdleStream()),
+    "get_rng_state": lambda: torch.zeros(16, dtype=torch.uint8, device="cpu"),
+    "get_rng_state_all": list,
+    "get_device_name": lambda: _PROPERTIES.name,
+    "get_device_capability": lambda: (_PROPERTIES.major, _PROPERTIES.minor),
+    "get_device_properties": lambda: _PROPERTIES,
+    "mem_get_info": lambda: (_MEMORY, _MEMORY),
+    "memory_summary": str,
+    "utilization": int,
+    "initial_seed": int,
+    "is_current_stream_capturing": bool,
+}
+_TENSOR_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Bool", "Half", "BFloat16", "Float", "Double")
+
+
+class IdleStream:
+    """Stands in for a stream or an event, on which nothing is ever waiting."""
+
+    def _do_nothing(self, *_: Any, **__: Any) -> None:
+        return None
+
+    synchronize = wait_stream = wait_event = wait = record = __enter__ = __exit__ = _do_nothing
+
+    def record_event(self, event: Any = None) -> IdleStream:
+        return event or IdleStream()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: IdleStream) -> float:
+        return 1.0  # scripts divide by it
+
+
+class AbsentGpus:
+    """torch's own code is always told that there is no GPU, and so takes its ways for the CPU."""
+
+    def __init__(self, process: ScriptProcess, switch: Switch) -> None:
+        self.process, self.switch, self.account = process, switch, process.account
+        self.count = process.orders.gpus  # what the script is told; None leaves it to pick its own device
+        self.are_absent = self.count is not None or not _real_count()
+        self.was_asked = False  # whether there is one, or how many
+        self._current = 0
+        self._user = 0  # the process that has first used one
+        if self.are_absent:
+            switch.moves, switch.to_the_cpu = calls.MOVES, functools.partial(calls.on_the_cpu, self.note_use)
+
+    @property
+    def are_used(self) -> bool:
+        return self.account.names_cuda
+
+    def note_use(self) -> None:
+        """Take note that the script has named CUDA."""
+        self._user = self._user or os.getpid()
+        if self._user != os.getpid() and torch.utils.data.get_worker_info() is not None:
+            raise imitated(RuntimeError("CUDA cannot be used in a loader's worker that is forked after it has started"))
+        self.account.names_cuda = self.switch.stays = True
+
+    def leave_real_ones(self) -> None:
+        """Several ranks always run on the CPU. On a machine with GPUs, that takes another attempt."""
+        if not self.are_absent:
+            self.process.halt(Stop(Cause.AGAIN, wishes={"gpus": _real_count()}))
+
+    def patches(self) -> dict[str, Function]:
+        """Return each patch by its place."""
+        if not self.are_absent:
+            return {}
+        patches: dict[str, Function] = {
+            "torch.cuda:set_device": functools.partial(self._answering, self._set_device),
+            "torch.cuda:current_device": functools.partial(self._answering, lambda: self._current),
+            "torch.cuda:is_bf16_supported": functools.partial(self._asked, lambda: self.are_used or bool(self.count)),
+            "torch.accelerator:set_device_index": functools.partial(self._answering, self._set_device),
+            "torch.accelerator:current_device_index": functools.partial(self._answering, lambda: self._current),
+            "torch.accelerator:synchronize": functools.partial(self._answering, lambda *_, **__: None),
+            "torch.nn.parallel:DistributedDataParallel.__init__": self._wrapping_for_ranks,
+            "torch.nn:DataParallel.__init__": self._wrapping_for_replicas,
+            "torch.distributed:barrier": self._without_devices,
+            "threading:Thread.start": self._starting_a_thread,
+            **calls.patches(self.note_use),
+        }
+        for home in ("torch.cuda", "torch.accelerator"):
+            patches[f"{home}:is_available"] = functools.partial(self._asked, lambda: bool(self.count))
+            patches[f"{home}:device_count"] = functools.partial(self._asked, self._counted)
+        for name, answer in _ANSWERS.items():
+            patches[f"torch.cuda:{name}"] = functools.partial(self._answering, functools.partial(_ignoring, answer))
+        for name in _TENSOR_TYPES:
+            patches[f"torch.cuda:{name}Tensor"] = lambda _, name=name: getattr(torch, f"{name}Tensor")
+        return patches
+
+    def _asked(self, answer: Callable[[], Any], original: Function) -> Function:
+        """For a question that a script may ask to pick its device."""
+
+        @functools.wraps(original)
+        def ask(*_: Any, **__: Any) -> Any:
+            if not _is_the_scripts(sys._getframe(1)):
+                return False
+            self.was_asked = True
+            return answer()
+
+        return ask
+
+    def _counted(self) -> int:
+        caller = sys._getframe(2)
+        if stack.is_users(caller) or _module_of(caller) in _LAUNCHERS:
+            self.account.has_counted_gpus = True
+        if self.count is None and self.are_used:
+            return self.local_ranks
+        return self.count or 0
+
+    @property
+    def local_ranks(self) -> int:
+        known = os.environ.get("LOCAL_WORLD_SIZE", "")
+        return int(known) if known.isdigit() else max(self.account.ranks, 1)
+
+    def _answering(self, answer: Function, original: Any) -> Any:
+        """For a function or a class that needs a GPU."""
+
+        depth = 1 + inspect.isclass(original)  # of the caller's frame
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_a_look_around = not self.count and not self.are_used and stack.is_in_a_librarys_import()
+            if is_a_look_around or not _is_the_scripts(sys._getframe(depth)):
+                return original(*args, **kwargs)
+            self.note_use()
+            return answer(*args, **kwargs)
+
+        if not inspect.isclass(original):
+            return functools.wraps(original)(call)
+        return calls.class_made_by(call, original)
+
+    def _set_device(self, device: Any) -> None:
+        self._current = device if isinstance(device, int) else torch.device(device).index or 0
+
+    def _wrapping_for_ranks(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def wrap(*args: Any, **kwargs: Any) -> None:
+            bound = inspect.signature(original).bind(*args, **kwargs)
+            devices = bound.arguments.get("device_ids")
+            if devices and len(devices) == 1 and not str(devices[0]).startswith("cpu"):
+                self.note_use()
+                bound.arguments.update(device_ids=None, output_device=None)
+            original(*bound.args, **bound.kwargs)
+
+        return wrap
+
+    def _wrapping_for_replicas(self, original: Function) -> Function:
+        """The replicas of DataParallel run in turn, each on its own chunk of the batch."""
+
+        @functools.wraps(original)
+        def wrap(wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+            original(wrapper, module, device_ids, output_device, dim)
+            replicas = len(device_ids) if device_ids else self.count or 0
+            self.account.has_counted_gpus |= not device_ids
+            if replicas > 1:
+                from ...steps.replicas import is_stock, run_in_turn
+
+                self.note_use()
+                if is_stock(wrapper):
+                    vars(wrapper).update(device_ids=list(range(replicas)), output_device=0, dim=dim)
+                    run_in_turn(wrapper)
+                else:
+                    self.account.note(f"{type(wrapper).__name__} ran as on one GPU.")
+
+        return wrap
+
+    def _without_devices(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def barrier(*args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
+            return original(*args[:2], **kwargs)
+
+        return barrier
+
+    def _starting_a_thread(self, original: Function) -> Function:
+        """A thread that fetches ahead often moves its batches too, and torch's modes do not pass to a new thread."""
+
+        @functools.wraps(original)
+        def start(thread: Any) -> None:
+            if self.are_used or self.count:
+                thread.run = functools.partial(_run_under, self.switch, thread.run)
+            original(thread)
+
+        return start
+
+
+def _run_under(switch: Switch, function: Function) -> None:
+    with switch:
+        function()
+
+
+def _ignoring(answer: Callable[[], Any], *_: Any, **__: Any) -> Any:
+    return answer()
+
+
+def _module_of(frame: FrameType) -> str:
+    spec = frame.f_globals.get("__spec__")  # under `python -m`, its name is `__main__`
+    return spec.name if spec else ""
+
+
+def _is_the_scripts(caller: FrameType) -> bool:
+    """Whether the caller is the user's or a library's code."""
+    return stack.owner_of(caller.f_code) in (Owner.USER, Owner.LIBRARY) or _module_of(caller) in _LAUNCHERS
+
+
+def _real_count() -> int:
+    """Unlike `is_available`, this does not start CUDA's driver, after which a script could not fork."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.cuda.device_count()
