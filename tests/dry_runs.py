@@ -11,6 +11,7 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import traceback
@@ -45,6 +46,18 @@ def write(*parts, name="train.py"):
     Path(name).write_text(HEADER + "".join(textwrap.dedent(part).lstrip("\n") for part in parts), "utf-8")
 
 
+def on_ranks(*parts, ranks=2, backend="gloo"):
+    """Return a script that runs these parts on forked ranks, which start in no time. They have `rank` and `size`."""
+    body = textwrap.indent("".join(textwrap.dedent(part).lstrip("\n") for part in parts), "    ")
+    return (
+        "import torch.distributed as dist\nfrom torch.nn.parallel import DistributedDataParallel as DDP\n\n"
+        "def main(rank, size):\n"
+        f"    dist.init_process_group({backend!r}, 'tcp://node7:29500', rank=rank, world_size=size)\n"
+        f"    torch.manual_seed(rank)\n{body}\n"
+        f"torch.multiprocessing.start_processes(main, ({ranks},), {ranks}, start_method='fork')\n"
+    )
+
+
 def line_of(mark, name="train.py"):
     (number,) = [n for n, line in enumerate(Path(name).read_text("utf-8").splitlines(), 1) if f"# {mark}" in line]
     return number
@@ -60,7 +73,24 @@ def dry_run(*parts, words=("train.py",), budgets=REPLAYING, **fields):
     """Write the script, if there are parts, and return its report. Raises UsageError as the real one does."""
     if parts:
         write(*parts)
-    return _in_a_fork(_dry_run, list(words), {"budgets": budgets, "time_limit": 60, **fields})
+    return _in_a_fork(_investigate, list(words), {"budgets": budgets, "time_limit": 60, **fields})[0]
+
+
+def fixed(words=("train.py",)):
+    """Return the edits that `--fix` would write."""
+    return _in_a_fork(_fix, list(words))
+
+
+def repaired_run(then=None):
+    """Make the dry run of `fxguard run`, and then the real run with its repairs. `then` is new text for the script.
+
+    Returns the report, what `real_run` would, and what fxguard has said meanwhile.
+    """
+    fields = {"budgets": REPLAYING, "time_limit": 60, "is_for_a_real_run": True}
+    report, repairs = _in_a_fork(_investigate, ["train.py"], fields)
+    if then is not None:
+        Path("train.py").write_text(then)
+    return report, *_in_a_fork(_repaired_run, repairs)
 
 
 def real_run(name="train.py"):
@@ -98,11 +128,45 @@ def _answer(pipe, folder, environment, function, args):
         pipe.send(error)
 
 
-def _dry_run(words, fields):
+def _request(words, fields):
     from fxguard.script import dry_run, following, processes
 
-    processes.start, following._POLLING = ForkedScript, 0.02
-    return dry_run.investigate(dry_run.DryRunRequest(words, **fields)).report
+    processes.start, following._POLLING, following._TO_JOIN = ForkedScript, 0.02, 1
+    return dry_run.DryRunRequest(words, **fields)
+
+
+def _investigate(words, fields):
+    from fxguard.script.dry_run import investigate
+
+    return investigate(_request(words, fields))[:2]
+
+
+def _fix(words):
+    from fxguard.script.fix import fix
+
+    return fix(_request(words, {"budgets": REPLAYING, "time_limit": 60}), lambda *_: None)
+
+
+def _repaired_run(repairs):
+    from fxguard.script.real import parcel, start
+
+    with tempfile.TemporaryFile("w+") as said:
+        os.dup2(said.fileno(), 2)
+        os.environ[parcel.VARIABLE] = parcel.pack(repairs)
+        atexit._clear()
+        _hide_this_file()
+        start.begin()
+        outcome = _real_run("train.py")
+        atexit._run_exitfuncs()
+        said.seek(0)
+        return outcome, "".join(line for line in said if line.startswith("fxguard:"))
+
+
+def _hide_this_file():
+    from fxguard.script.inside import stack
+
+    owner = stack.owner_of_path
+    stack.owner_of_path = lambda file: stack.Owner.PYTHON if file == __file__ else owner(file)
 
 
 class _TrainedOnNan(BaseException):
@@ -145,6 +209,7 @@ def _run_as_main(words):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__, sys.argv = path, words
     sys.path.insert(0, os.path.dirname(path))
+    sys.audit("cpython.run_file", path)
     exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 
@@ -183,12 +248,11 @@ class ForkedScript:
 
 
 def _as_python_would(words):
-    from fxguard.script.inside import stack, start
+    from fxguard.script.inside import start
 
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    owner = stack.owner_of_path
-    stack.owner_of_path = lambda file: stack.Owner.PYTHON if file == __file__ else owner(file)
+    _hide_this_file()
     atexit._clear()
     multiprocessing.current_process()._config.pop("tempdir", None)  # the server's, which the guard forbids
     status = 0

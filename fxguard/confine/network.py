@@ -67,7 +67,7 @@ def _is_own_address(connection: socket.socket, address: Any, ports: OwnPorts) ->
         return True
     if connection.family == socket.AF_UNIX:
         path = os.fsdecode(address)
-        return path.startswith("\0") or scratch.is_within(os.path.realpath(path), [str(scratch.process_folder)])
+        return path.startswith("\0") or scratch.is_within(os.path.realpath(path), scratch.kept_by_a_script or ())
     if connection.family not in (socket.AF_INET, socket.AF_INET6):  # such as a question to the kernel
         return True
     return connection.type == socket.SOCK_STREAM and _is_this_machine(address[0]) and ports.has(address[1])

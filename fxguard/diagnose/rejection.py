@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ..contract.records import Symptom
-from ..isolate import machine
+from ..isolate import machine, world
 from ..steps.stepper import TrainersStep
 from .job import Job
+
+_FEW_RANKS = 2  # some models need more than one
 
 
 def rejection_message(job: Job, training: bool, error: Symptom) -> str:
@@ -17,9 +19,18 @@ def rejection_message(job: Job, training: bool, error: Symptom) -> str:
     ) + "".join(f" {note}" for note in job.notes)
 
 
+def runs_on_fewer_ranks(job: Job, training: bool) -> bool:
+    """Whether the example is sound, and fails only for the number of ranks that the job has."""
+    for ranks in range(1, min(world.shown_size(), _FEW_RANKS + 1)):
+        with world.smaller(ranks):
+            if _runs(job, training):
+                return True
+    return False
+
+
 def _advice(job: Job, training: bool) -> str:
     is_trainers = job.stepper is not None and isinstance(job.stepper.step, TrainersStep)
-    if not is_trainers and _runs_in_the_other_mode(job, training):
+    if not is_trainers and _runs(job, not training):
         other, option = ("eval", "eval") if training else ("training", "train")
         return f'It runs in {other} mode: pass mode="{option}" if it is meant for that alone'
     if left := " and ".join(sorted(job.placement.vacated)):
@@ -41,8 +52,8 @@ def _advice(job: Job, training: bool) -> str:
     return advice
 
 
-def _runs_in_the_other_mode(job: Job, training: bool) -> bool:
-    program = job.program(not training)
+def _runs(job: Job, training: bool) -> bool:
+    program = job.program(training)
     try:
         return not program.is_meta and not program.try_forward()[1]
     except machine.OwnError:

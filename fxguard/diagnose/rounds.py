@@ -32,7 +32,7 @@ from .across import apply_rules_to_grid
 from .claims import Claim, Key, apply_rules
 from .job import Job
 from .modes import doubt_about_mode, fails_for_any_input, is_for_training_alone
-from .rejection import rejection_message
+from .rejection import rejection_message, runs_on_fewer_ranks
 
 _NO_TIME = "time ran out before it could be tried; raise time_limit"
 
@@ -143,6 +143,9 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
     try:
         first = sweep_batch(runners[0], job.batches, job.data)
     except Rejected as rejection:
+        if runs_on_fewer_ranks(job, job.modes[0]):
+            failing = failing_everywhere(runners[0], job.batches, rejection.cover)
+            return [failing, *(_sweep_again(job, runner) for runner in runners[1:])], []
         raise ExampleRejected(rejection_message(job, job.modes[0], rejection.error)) from None
     if len(runners) == 1:
         return [first], []
@@ -151,7 +154,7 @@ def _sweep_modes(job: Job, runners: list[Runner], is_first: bool) -> tuple[list[
     except Rejected as rejection:
         if is_for_training_alone(job, first, [rejection.cover]):
             return [first], []
-        if fails_for_any_input(job, rejection.error):
+        if fails_for_any_input(job, rejection.error) or runs_on_fewer_ranks(job, job.modes[1]):
             return [first, failing_everywhere(runners[1], job.batches, rejection.cover)], []
         return [first], [doubt_about_mode(job, job.modes[1], rejection.error)]
     if is_for_training_alone(job, first, second.covers):  # a step that skips a batch of one runs there in any mode

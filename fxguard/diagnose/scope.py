@@ -15,6 +15,7 @@ from ..core.formula import symbol
 from ..inputs.axis_layout import AxisSpan
 from ..inputs.example import Example
 from ..inputs.loader.data import Data
+from ..isolate import world
 from ..report.model import Regions
 from ..sizes import SizeSet, union
 from ..steps import lightning
@@ -61,6 +62,8 @@ def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> s
     setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
     if job.replicas > 1:
         setting += f", over {job.replicas} replicas"
+    if world.shown_size():
+        setting += f", as one of {world.shown_size()} ranks that all do alike"
     if job.stepper is not None:
         setting += f", through {' and '.join(dict.fromkeys(map(job.stepper.step.describe, modes)))}"
     sizes = f"batch {job.batches.requested}"

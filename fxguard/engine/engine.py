@@ -19,7 +19,6 @@ from ..diagnose.nodes import Nodes
 from ..diagnose.rounds import Diagnosis, diagnose
 from ..emit.emit import Graphs, emit
 from ..errors import UsageError, UsageTypeError
-from ..inputs.loader.order import is_loader
 from ..isolate import world
 from ..isolate.sandbox import isolated
 from ..repair import Plan
@@ -92,12 +91,8 @@ class Engine:
 
     def among_its_ranks(self, loop: Loop) -> contextlib.AbstractContextManager[None]:
         """Return a context, for use inside `isolated`, in which the model sees as many ranks as its epoch has."""
-        loaders = filter(is_loader, (loop.batches, self.options.get("batch")))
-        counts = [
-            each.sampler.num_replicas
-            for each in loaders
-            if isinstance(getattr(each, "sampler", None), DistributedSampler)
-        ]
+        samplers = [getattr(source, "sampler", None) for source in (loop.batches, self.options.get("batch"))]
+        counts = [sampler.num_replicas for sampler in samplers if isinstance(sampler, DistributedSampler)]
         return world.of_size(max([*counts, self.checked.epoch.ranks if self.checked.epoch else 1]))
 
     def _prepare(self, model: nn.Module, loop: Loop) -> Job:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,14 @@ from .. import confine
 from ..core import private, tree
 from .machine import Unanswerable
 
-_real_sizes: list[int] = []  # of the default group, while it is shown as larger
+
+@dataclass
+class _Sizes:
+    real: int
+    shown: int
+
+
+_enlarged: list[_Sizes] = []  # for each check that is under way
 
 
 @contextlib.contextmanager
@@ -24,25 +32,37 @@ def of_size(ranks: int) -> Iterator[None]:
         yield
         return
     private.ENLARGING_THE_WORLD.require()
-    _real_sizes.append(real)
+    _enlarged.append(_Sizes(real, ranks))
     try:
-        with private.enlarged_world(ranks, _is_in_a_check):
+        with private.enlarged_world(ranks, shown_size):
             yield
     finally:
-        _real_sizes.pop()
+        _enlarged.pop()
 
 
-def _is_in_a_check() -> bool:
+def shown_size() -> int:
+    """Return the number of ranks that this thread is shown in place of the real one, or 0."""
     room = confine.current()
-    return room is not None and not room.holds_a_script
+    return _enlarged[-1].shown if _enlarged and room is not None and not room.holds_a_script else 0
+
+
+@contextlib.contextmanager
+def smaller(ranks: int) -> Iterator[None]:
+    """Show fewer ranks for a while, inside `of_size`."""
+    sizes = _enlarged[-1]
+    before, sizes.shown = sizes.shown, ranks
+    try:
+        yield
+    finally:
+        sizes.shown = before
 
 
 def require_current_size(name: str, args: tuple[Any, ...]) -> None:
     """Raise Unanswerable if this gathering is for the real number of ranks, which the model must have stored."""
-    if not _real_sizes or "gather" not in name:
+    if not _enlarged or _enlarged[-1].shown == _enlarged[-1].real or "gather" not in name:
         return
     gathered, own = (sum(map(torch.Tensor.numel, tree.tensors(args[place : place + 1]))) for place in (0, 1))
-    if own and gathered == _real_sizes[-1] * own:
+    if own and gathered == _enlarged[-1].real * own:
         raise Unanswerable(
             "the step gathers from fewer ranks than the job has, since the model has kept the world size from when it "
             "was built: ask for it in the step, or use fxguard dry-run"

@@ -91,7 +91,7 @@ class Stop:
     plain: Finding | None = None  # the failure as it was met
     explained: Finding | None = None  # the same, by the rule that knows its cause
     repairs: ModelRepairs | None = None  # verified, for that cause
-    is_in_the_loop: bool = False  # that cause, and not in a model
+    loop_lines: tuple[Location, ...] = ()  # that lead to that cause, if it is in the loop and not in a model
     is_an_exit: bool = False  # by `sys.exit`, which the script may have caught
     needs_training: bool = False  # a NaN of a kind that untrained weights give
     rank: int = 0

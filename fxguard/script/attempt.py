@@ -58,6 +58,7 @@ class Attempt:
     crashed_at: Location | None  # the user's line at which a signal has killed the interpreter
     obstacle: Stop | None = None  # for which the command itself has ended the attempt
     remote_program: str = ""  # that it has asked for in vain
+    lost_rank: int | None = None  # the first that has ended without a word
 
     @property
     def ranks(self) -> list[Account]:
@@ -72,7 +73,8 @@ class Attempt:
     @property
     def latest(self) -> Account | None:
         """The account that best tells where the command has got to."""
-        return next(iter(self.ranks), None) or next(reversed(self.working or self.accounts), None)
+        lost = [account for account in self.ranks if account.rank == self.lost_rank]
+        return next(iter(lost or self.ranks), None) or next(reversed(self.working or self.accounts), None)
 
     @property
     def failed(self) -> Account | None:
@@ -86,6 +88,8 @@ class Attempt:
 
     @property
     def stop(self) -> Stop | None:
+        if self.lost_rank is not None and not self.obstacle and not any(each.stop for each in self.ranks):
+            return None  # the other ranks only wait for that one, and its launcher knows no more than that it has gone
         account = self.failed
         own = replace(account.stop, rank=account.rank) if account and account.stop else None
         return self.obstacle or hangs.stop_for(self.ranks) or own
@@ -121,20 +125,22 @@ def make(command: Sequence[str], orders: Orders, show: Callable[[Account], None]
             for variables in orders.copies:
                 started_copies.append(processes.start(command, {**environment, **variables}, log, orders))
             status, obstacle = Following(started_copies, folder, orders, referee, spared).to_the_end(show)
+            lost = next(iter(referee.lost), None) if status else None
+            # Now, since a process that is being ended may take that for a failure.
+            accounts, text = read_accounts(folder), (folder / "log").read_text("utf-8", "replace")
         finally:
             signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)  # until all is gone
             for process in started_copies:
                 process.kill()
                 process.wait()
             processes.end_all([process.pid for process in started_copies], spared)
-        text = (folder / "log").read_text("utf-8", "replace")
         seconds = time.monotonic() - started
-        accounts, own = read_accounts(folder), {process.pid for process in started_copies}
+        own = {process.pid for process in started_copies}
         for account in accounts:
             if account.pid in own and status == 0 and account.stop and account.stop.is_an_exit:
                 account.stop = None
         remote = nodes.remote_program_asked_for(folder)
-        return Attempt(accounts, status, text, seconds, _never_ran(folder), _crash_line(folder), obstacle, remote)
+        return Attempt(accounts, status, text, seconds, _never_ran(folder), _crash_line(folder), obstacle, remote, lost)
 
 
 def _environment(folder: Path) -> dict[str, str]:

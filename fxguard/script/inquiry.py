@@ -136,11 +136,15 @@ class Inquiry:
 
     def _confirm(self, stop: Stop, may_go_on: bool) -> None:
         finding, orders = stop.finding, self.orders
-        self.findings.append(finding)
+        if all(
+            (known.code, known.location, known.module) != (finding.code, finding.location, finding.module)
+            for known in self.findings
+        ):
+            self.findings.append(finding)
         if stop.repairs:
             self._take_repairs([stop.repairs])
-        elif stop.is_in_the_loop and finding.repair and finding.rule in ("squeeze", "single-index"):
-            self.orders = replace(orders, kept_axes=orders.kept_axes | {finding.location})
+        elif stop.loop_lines and finding.repair and finding.rule in ("squeeze", "single-index"):
+            self.orders = replace(orders, kept_axes=orders.kept_axes | {stop.loop_lines})
         self._repaired, self.is_over = stop, self.orders == orders or not may_go_on
 
     def _withdraw_repair(self, stop: Stop) -> None:
@@ -198,6 +202,9 @@ def _stop_without_account(made: Attempt) -> Stop | None:
     if not made.status:
         return None
     account = made.latest
+    if made.lost_rank is not None and not made.crashed_at:
+        near = f" near {account.line}" if account and account.line else ""
+        return Stop(Cause.UNDECIDED, f"rank {made.lost_rank} was killed{near}, or has ended without a word")
     if made.status < 0 or made.crashed_at:
         ending = signal.strsignal(-made.status) if made.status < 0 else f"exit status {made.status}"
         line = made.crashed_at or (account and account.line)

@@ -62,7 +62,7 @@ class Orders:
     rank: int = 0  # of the process that holds these orders
     traced: frozenset[int] = frozenset()  # steps in which each call is searched for the first NaN
     repairs: tuple[ModelRepairs, ...] = ()  # that models get when they are first called
-    kept_axes: frozenset[Location] = frozenset()  # the loop's own squeezes that must keep their axes
+    kept_axes: frozenset[tuple[Location, ...]] = frozenset()  # the ways to the loop's squeezes that must keep axes
 
     # Confinement.
     folder: str = ""

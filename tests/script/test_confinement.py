@@ -128,16 +128,15 @@ def test_a_process_of_the_users_gets_no_signal():
     assert is_alive and "sends a signal" in report.undecided
 
 
-def test_a_group_of_one_rank_works_and_more_are_refused():
-    joins = "torch.distributed.init_process_group('gloo', 'tcp://localhost:12355', rank=0, world_size={})\n"
+def test_a_group_of_one_rank_works():
+    joins = "torch.distributed.init_process_group('gloo', 'tcp://localhost:12355', rank=0, world_size=1)\n"
     wraps = """
         wrapped = nn.parallel.DistributedDataParallel(model)
         for step in range(20):
             wrapped(torch.ones(2 + step // 10, 4)).sum().backward()
     """
-    report = dry_run(TRAINS, joins.format(1), wraps, budgets=replace(REPLAYING, attempts=1))
+    report = dry_run(TRAINS, joins, wraps, budgets=replace(REPLAYING, attempts=1))
     assert report.ok and report.steps_replayed > 10
-    assert "several ranks" in dry_run(TRAINS, joins.format(2)).undecided
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

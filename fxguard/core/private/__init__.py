@@ -142,4 +142,12 @@ from .ranks import (
 )
 from .scripts import SCRIPT_OBJECTS, SCRIPT_QUESTIONS, WATCHING_SCRIPTS, is_scripted, tracing, watching_script_functions
 from .tensors import LOOKING_AT_TENSORS, has_storage, storage_id, storage_of, unseen, unwatched, version
-from .tools import exporting, follows_data, in_backward, outside_transforms, run_while_tracing, uncompiled
+from .tools import (
+    COMPILERS_CALLBACKS,
+    before_each_compilation,
+    exporting,
+    follows_data,
+    in_backward,
+    outside_transforms,
+    uncompiled,
+)

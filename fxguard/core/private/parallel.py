@@ -95,7 +95,7 @@ def lone_group(rank: int, size: int) -> Any:
 
 ENLARGING_THE_WORLD = Feature(
     "fxguard cannot show a model more ranks than its process has",
-    lambda: isinstance(type(ENLARGING_THE_WORLD.names.world).default_pg, property),
+    lambda: isinstance(type(dist.distributed_c10d._world).default_pg, property),
     world="torch.distributed.distributed_c10d:_world",
     backends="torch.distributed.distributed_c10d:_world.pg_map",
     ranks="torch.distributed.distributed_c10d:_world.pg_group_ranks",
@@ -103,8 +103,8 @@ ENLARGING_THE_WORLD = Feature(
 
 
 @contextlib.contextmanager
-def enlarged_world(ranks: int, applies: Callable[[], bool]) -> Iterator[None]:
-    """Wherever `applies` says so, there is a default group and it has this size. It makes no collective by itself."""
+def enlarged_world(ranks: int, shown: Callable[[], int]) -> Iterator[None]:
+    """Have a default group of the size that `shown` gives, up to `ranks`. Where that is 0, all is as it really is."""
     world = ENLARGING_THE_WORLD.names.world
     real_default, real_size = type(world).default_pg, vars(dist.ProcessGroup)["size"]
     with contextlib.ExitStack() as undo:
@@ -116,10 +116,10 @@ def enlarged_world(ranks: int, applies: Callable[[], bool]) -> Iterator[None]:
             undo.callback(lambda: (world.pg_map.pop(group, None), world.pg_group_ranks.pop(group, None)))
 
         def default(own: Any) -> Any:
-            return group if applies() else real_default.fget(own)
+            return group if shown() else real_default.fget(own)
 
         def size(own: Any) -> int:
-            return ranks if own is group and applies() else real_size.__get__(own)()
+            return (own is group and shown()) or real_size.__get__(own)()
 
         for owner, name, stand_in, real in (
             (type(world), "default_pg", real_default.getter(default), real_default),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,10 +63,13 @@ def outside_transforms() -> Any:
     return LEAVING_TRANSFORMS.names.outside()
 
 
-def run_while_tracing(function: Any) -> Any:
-    """As `torch.compiler.assume_constant_result`, which would import the compiler into a job that may not use it."""
-    function._dynamo_marked_constant = True
-    return function
+#: The module that holds the compiler's callbacks.
+COMPILERS_CALLBACKS = "torch._dynamo.callback"
+
+
+def before_each_compilation(function: Callable[[], None]) -> None:
+    """Call it once `COMPILERS_CALLBACKS` is imported."""
+    sys.modules[COMPILERS_CALLBACKS].callback_handler.register_start_callback(lambda *_: function())
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

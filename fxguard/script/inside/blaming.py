@@ -56,12 +56,12 @@ class Blame:
         odd = self.loop.odd if self.loop.odd and self._may_follow(plain, self.loop.odd.step) else None
         for call in filter(None, (odd, failed)):
             if found := call_checks.explain_change(call, self.checks):
-                return _explained(stop, found, is_in_the_loop=True)
+                return replace(_explained(stop, found), loop_lines=call.lines)
         return replace(stop, plain=_after(stop.finding, odd)) if odd else stop
 
     def _explained_by_the_engine(self, stop: Stop, suspect: Finding) -> Stop:
         cause, repairs = self.checks.repair(suspect)
-        return replace(_explained(stop, cause, is_in_the_loop=False), repairs=repairs)
+        return replace(_explained(stop, cause), repairs=repairs)
 
     def _raising_suspect(self, error: BaseException, plain: Finding) -> Finding | None:
         """Return what the engine has found at a line of this error's traceback."""
@@ -97,15 +97,15 @@ class Blame:
             if suspect.symptom == NOT_FINITE and suspect.step == number and suspect.code != plain_findings.CODE:
                 return self._explained_by_the_engine(stop, suspect)
         found = call_checks.explain_change(origin.call, self.checks)
-        return _explained(stop, found, is_in_the_loop=True) if found else stop
+        return replace(_explained(stop, found), loop_lines=origin.call.lines) if found else stop
 
 
-def _explained(stop: Stop, cause: Finding, is_in_the_loop: bool) -> Stop:
+def _explained(stop: Stop, cause: Finding) -> Stop:
     """The rule's finding gets the error that the run has really met."""
     plain = stop.finding
     surfaces = plain.location if plain.location != cause.location else plain.surfaces
     explained = replace(cause, error=plain.error, surfaces=surfaces, severity="error", evidence="reproduced")
-    return replace(stop, explained=explained, is_in_the_loop=is_in_the_loop)
+    return replace(stop, explained=explained)
 
 
 def _spell(origin: BadValue) -> str:

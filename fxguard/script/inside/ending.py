@@ -37,10 +37,6 @@ def imitated(error: Exception) -> Exception:
     return error
 
 
-def is_imitated(error: BaseException) -> bool:
-    return hasattr(error, _IMITATED)
-
-
 class Witness(Protocol):
     """What has watched the script since it imported torch."""
 
@@ -150,7 +146,7 @@ class Ending:
                 confine.refuse_if_caused_here(each)
         except confine.Refused as refusal:
             return str(refusal)
-        if not is_imitated(error) and (own := _own_line(error)):
+        if not hasattr(error, _IMITATED) and (own := _own_line(error)):
             return f"fxguard has an error of its own at {own}, which is no fault of the script's ({text})"
         if process.withheld:
             return f"the script {process.withheld} ({text}, at {line})"

@@ -27,6 +27,7 @@ class LoopCall:
     usual_shapes: list[torch.Size] | None  # of its tensors, the first time that its line ran
     step: int
     when: str
+    lines: tuple[Location, ...]  # the user's that lead to it, the innermost first
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -59,12 +60,24 @@ class LoopCalls:
         usual, _ = self._usual.get(_site(function, frame), (None, None))
         args, kwargs = tree.substitute((args, kwargs), torch.Tensor, torch.Tensor.detach)
         location = stack.location(frame.f_code, frame.f_lasti, frame.f_lineno)
-        return LoopCall(function, args, kwargs, location, usual, self.timeline.step.number, self.timeline.when())
+        return LoopCall(
+            function,
+            args,
+            kwargs,
+            location,
+            usual,
+            self.timeline.step.number,
+            self.timeline.when(),
+            tuple(stack.users_lines(frame)),
+        )
 
     def with_axes_kept(self, function: Any, args: Any, kwargs: Any, frame: FrameType) -> torch.Tensor | None:
-        """Stand in for a squeeze that an earlier attempt has blamed. It drops only the axes that it usually drops."""
+        """Stand in for a squeeze that an earlier attempt has blamed. It drops only the axes that it usually drops.
+
+        Another caller of its line may rely on what it does, so that one is left alone.
+        """
         usual, _ = self._usual.get(_site(function, frame), (None, None))
-        if not usual or stack.users_lines(frame)[0] not in self.timeline.orders.kept_axes:
+        if not usual or tuple(stack.users_lines(frame)) not in self.timeline.orders.kept_axes:
             return None
         tensor = tree.tensors((args, kwargs))[0]
         if tensor.dim() != len(usual[0]):

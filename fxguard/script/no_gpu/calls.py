@@ -14,7 +14,7 @@ from ...core import private
 Function = Callable[..., Any]
 Call = tuple[Function, tuple[Any, ...], dict[str, Any]]
 CPU = torch.device("cpu")
-_KEEPING = (torch.Tensor.cuda, torch.Tensor.pin_memory, torch.Tensor.record_stream)
+_KEEPING = (torch.Tensor.cuda, torch.Tensor.pin_memory)
 #: The functions that may name a device other than by a keyword.
 MOVES = frozenset({*_KEEPING, torch.Tensor.to, torch.Tensor.type, private.PARSING_A_MOVE})
 _FIRST = 0  # a priority that comes before those of torch's own deserializers

@@ -9,8 +9,7 @@ from ...core.location import Location
 from ...errors import describe
 from ..account import Cause, Stop
 from ..inside import stack
-from ..inside.ending import is_imitated
-from .machine import AbsentGpus
+from .machine import IN_A_FORKED_WORKER, AbsentGpus
 
 _MOST_GUESSED = 8  # GPUs, as on the usual node
 _KERNEL = re.compile(r"Could not run '([^']+)' with arguments from the '\w*CPU' backend")
@@ -27,7 +26,7 @@ _ABOUT_GPUS = re.compile(r"(?<![\w/])(cuda|gpus?|nccl)\b|is_cuda|_gpus?\b|\bngpu
 
 def stop_for(gpus: AbsentGpus, error: BaseException, line: Location) -> Stop | None:
     """Return the stop for an error that a machine with GPUs might not give, or None for any other."""
-    if not gpus.are_absent or is_imitated(error):
+    if not gpus.are_absent or IN_A_FORKED_WORKER in str(error):
         return None
     text, where = str(error), f"({describe(error)}, at {line})"
     if kernel := _kernel_of(error, line):

@@ -26,6 +26,7 @@ from . import calls
 Function = Callable[..., Any]
 #: These count the GPUs for the script, to start a rank on each.
 _LAUNCHERS = ("torch.distributed.run", "accelerate.commands.launch")
+IN_A_FORKED_WORKER = "CUDA cannot be used in a loader's worker that is forked after it has started"
 _MEMORY = 80 * GIB
 _PROPERTIES = SimpleNamespace(
     name="CPU in place of a GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
@@ -91,9 +92,11 @@ class AbsentGpus:
 
     def note_use(self) -> None:
         """Take note that the script has named CUDA."""
-        self._user = self._user or os.getpid()
+        if not self._user:
+            self._user = os.getpid()
+            warnings.filterwarnings("ignore", ".*(CUDA is not available|no accelerator is found)")
         if self._user != os.getpid() and torch.utils.data.get_worker_info() is not None:
-            raise imitated(RuntimeError("CUDA cannot be used in a loader's worker that is forked after it has started"))
+            raise imitated(RuntimeError(IN_A_FORKED_WORKER))
         self.account.names_cuda = self.switch.stays = True
 
     def leave_real_ones(self) -> None:
@@ -115,6 +118,7 @@ class AbsentGpus:
             "torch.nn.parallel:DistributedDataParallel.__init__": self._wrapping_for_ranks,
             "torch.nn:DataParallel.__init__": self._wrapping_for_replicas,
             "torch.distributed:barrier": self._without_devices,
+            "torch:Tensor.record_stream": lambda _: IdleStream.record,
             "threading:Thread.start": self._starting_a_thread,
             **calls.patches(self.note_use),
         }

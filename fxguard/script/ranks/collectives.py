@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +14,20 @@ from ..no_gpu.machine import AbsentGpus
 from ..replay.kept import SMALL
 from ..replay.modules import ModuleReplay
 from . import nccl
-from .link import Link
+from .link import Link, name_of_the_call
 from .messages import RECEIVE, SEND, Await, Collective, Go, Transfer
 
 Function = Callable[..., Any]
 _TRANSFERS = {"send": SEND, "recv": RECEIVE, "recv_anysource": RECEIVE}
 _ALL_TO_ALL = ("alltoall", "alltoall_base", "all_to_all_single")
+
+
+class _Pending(NamedTuple):
+    """A call that has not blocked, and that some rank had yet to make."""
+
+    ticket: int
+    name: str
+    tensors: list[torch.Tensor]
 
 
 class _Done:
@@ -34,7 +42,7 @@ class Collectives:
 
     def __init__(self, link: Link, modules: ModuleReplay, gpus: AbsentGpus) -> None:
         self.link, self.modules, self.gpus, self.timeline = link, modules, gpus, link.timeline
-        self._pending: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()  # by their works
+        self._pending: weakref.WeakKeyDictionary[Any, _Pending] = weakref.WeakKeyDictionary()  # by their works
         self._computed_at_last_broadcast = -1  # a count of steps
         self._originals: dict[str, Function] = {}
 
@@ -90,7 +98,7 @@ class Collectives:
             return nccl.gather_by_padding(original, group, outputs, inputs[0])
         if self.gpus.are_used:
             args = nccl.flattened(name, args)
-        return self._noted(original(group, *args, **kwargs), go, name)
+        return self._noted(original(group, *args, **kwargs), go, inputs[:1] or outputs[:1])
 
     def _is_made_up(self, tensors: list[torch.Tensor]) -> bool:
         """Whether these are large gradients or weights of a replayed step, as where a script averages them itself."""
@@ -106,11 +114,11 @@ class Collectives:
         peer = self.link.members(group)[place[0]] if place else None
         call = Transfer(group.group_name, _TRANSFERS[name], peer, tag, sum(map(_bytes_of, tensors)))
         go = self.link.ask(call, tensors=tensors)
-        return self._noted(original(group, *args), go, name)
+        return self._noted(original(group, *args), go, tensors)
 
-    def _noted(self, work: Any, go: Go, name: str) -> Any:
+    def _noted(self, work: Any, go: Go, tensors: list[torch.Tensor]) -> Any:
         if work is not None and go.ticket:
-            self._pending[work] = go.ticket, name
+            self._pending[work] = _Pending(go.ticket, name_of_the_call(), tensors)
         return work
 
     def waiting(self, original: Function) -> Function:
@@ -119,8 +127,8 @@ class Collectives:
         @functools.wraps(original)
         def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.link.applies() and work in self._pending:
-                ticket, name = self._pending.pop(work)
-                self.link.ask(Await(ticket), fallback=name)
+                ticket, name, tensors = self._pending.pop(work)
+                self.link.ask(Await(ticket), name, tensors)
             return original(work, *args, **kwargs)
 
         return wait

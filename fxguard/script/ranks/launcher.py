@@ -53,7 +53,6 @@ class Launcher:
         self._require_room_for(len(ranks))
         if len(ranks) > 1:
             self.gpus.leave_real_ones()
-        logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True  # the report says as much
         started = start_processes(
             name=config.role,
             entrypoint=entrypoint,
@@ -80,6 +79,12 @@ class Launcher:
     def _require_room_for(self, ranks: int) -> None:
         if reason := limits.obstacle(ranks):
             self.process.halt(Stop(Cause.UNDECIDED, reason))
+
+
+def silenced(logger: logging.Logger) -> logging.Logger:
+    """A launcher's remarks would take the place of the script's last lines in the report."""
+    logger.disabled = True
+    return logger
 
 
 def _variables(config: Any, rank: int, port: int) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -86,22 +87,13 @@ class Link:
         """Wait until every member of the group has come to a call of this name."""
         return self.ask(Collective(group.group_name, self.members(group), name, terms, is_real=is_real), name)
 
-    def ask(
-        self,
-        message: Collective | Transfer | Await,
-        name: str = "",
-        tensors: Sequence[torch.Tensor] = (),
-        fallback: str = "a collective",
-    ) -> Go:
-        """Return once the call may be made.
-
-        The other arguments describe it if it never may. With no `name`, torch's own is used, or else `fallback`.
-        """
+    def ask(self, message: Collective | Transfer | Await, name: str = "", tensors: Sequence[torch.Tensor] = ()) -> Go:
+        """Return once the call may be made. If it never may, `tensors` and `name`, or else torch's own, describe it."""
         assert self._connection is not None
         self._connection.send(message)
         answer = self._connection.recv()
         if isinstance(answer, Halt):
-            self.timeline.account.wait = self._wait(name or _name_of_the_call() or fallback, answer, tensors)
+            self.timeline.account.wait = self._wait(name or name_of_the_call(), answer, tensors)
             self.process.report()
             self._connection.send(answer)
             _stay()
@@ -117,9 +109,9 @@ class Link:
         return Wait(name, lines, WRAPPER in name, halt.is_unequal, spelt, timeline.when(), steps)
 
 
-def _name_of_the_call() -> str:
-    """Return the outermost function of torch's through which the user's code has come here, if any."""
-    name = ""
+def name_of_the_call() -> str:
+    """Return the outermost function of torch's through which the user's code has come here."""
+    name = "a collective"
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         if stack.owner_of(code) in (Owner.USER, Owner.LIBRARY):
@@ -135,6 +127,7 @@ def _name_of_the_call() -> str:
 
 
 def _stay() -> NoReturn:
-    """Wait for the command to end this process."""
+    """Wait for the command to end this process. A launcher's signals do not."""
     while True:
-        threading.Event().wait()
+        with contextlib.suppress(BaseException):
+            threading.Event().wait()

@@ -13,7 +13,7 @@ from ..no_gpu.machine import AbsentGpus
 from ..replay.modules import ModuleReplay
 from .collectives import Collectives
 from .groups import Groups, refusing_shards
-from .launcher import Launcher
+from .launcher import Launcher, silenced
 from .link import Link
 from .sync_norms import SyncNorms
 from .wrappers import Wrappers
@@ -39,6 +39,8 @@ def of(modules: ModuleReplay, gpus: AbsentGpus) -> dict[str, Callable[..., Any]]
     modules.before_replaying, modules.after_backward = norms.before_replaying, wrappers.after_backward
     patches: dict[str, Callable[..., Any]] = {
         "torch.distributed.launcher.api:launch_agent": launcher.launching,
+        "torch.distributed.run:logger": silenced,
+        "torch.distributed.elastic.multiprocessing.api:logger": silenced,
         "torch.multiprocessing.spawn:start_processes": launcher.spawning,
         "torch.multiprocessing:start_processes": launcher.spawning,
         "torch.distributed:TCPStore.__init__": groups.storing,

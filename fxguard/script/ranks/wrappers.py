@@ -23,6 +23,7 @@ from ..inside.ending import imitated
 from ..replay import work
 from ..replay.modules import ModuleReplay
 from ..replay.reach import weights_behind
+from ..replay.updates import REAL_STEPS
 from .hangs import UNFINISHED_REDUCTION
 from .link import BACKWARD, WRAPPER, Link
 
@@ -40,6 +41,7 @@ class GradientExchange(private.LocalReducer):
         self.is_expecting = False  # a forward has been made whose backward must meet the other ranks
         self.is_real = False  # and torch's reducer has been made ready for that
         self.reached: set[int] = set()  # the weights that backwards have come to since
+        self.count = 0  # of its exchanges
         self.graph_shows_all = True  # a reentrant checkpoint hides its weights from the graph
 
     def prepare_for_backward(self, outputs: Any) -> None:
@@ -80,11 +82,15 @@ class GradientExchange(private.LocalReducer):
         return is_complete
 
     def exchange(self, is_real: bool, has_joined: bool = False) -> None:
-        """If any rank has replayed the step, none updates its weights, and so they stay equal on all."""
+        """If any rank has replayed the step, none updates its weights, and so they stay equal on all.
+
+        An optimizer's first steps are never skipped, so the first gradients are averaged even if they are made up.
+        """
         go = self.link.meet(self.group, BACKWARD, len(self.weights), is_real)
+        self.count += 1
         if not go.is_real_everywhere:
             self.timeline.skip_exchange()
-        elif self.group.size() > 1:
+        if self.group.size() > 1 and (go.is_real_everywhere or self.count <= REAL_STEPS):
             self._average(has_joined)
             self.timeline.spend(work.of_update(self.weights))
 

@@ -26,7 +26,8 @@ class ModelRepairs(NamedTuple):
     model: ModelIdentity
     plan: bytes  # pickled
     summaries: tuple[str, ...]  # a line for each repaired finding
-    rank: int  # that has needed them
+    script: str  # the file name of the script that has needed them
+    rank: int | None  # and its rank, if it had one
 
 
 def pack(repairs: Sequence[ModelRepairs]) -> str:

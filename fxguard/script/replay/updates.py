@@ -22,7 +22,7 @@ from . import work
 from .results import Gradients
 
 Function = Callable[..., Any]
-_REAL_STEPS = 2  # for each set of weights with gradients: the first makes the optimizer's state, and the second uses it
+REAL_STEPS = 2  # for each set of weights with gradients: the first makes the optimizer's state, and the second uses it
 
 
 @dataclass
@@ -88,7 +88,7 @@ class UpdateReplay:
         return result
 
     def _may_skip(self, optimizer: Optimizer, record: _OptimizerRecord) -> bool:
-        return self.timeline.step.is_skipping and record.real_steps[_situation(optimizer)] >= _REAL_STEPS
+        return self.timeline.step.is_skipping and record.real_steps[_situation(optimizer)] >= REAL_STEPS
 
     def _skip(self, optimizer: Optimizer, record: _OptimizerRecord, loss: Any) -> Any:
         """Advance the optimizer's counters, as a real step would."""
@@ -160,7 +160,7 @@ class UpdateReplay:
             if not self.switch.applies():
                 return original(average, model)
             with self.switch.off():
-                if self.timeline.step.is_skipping and average.n_averaged >= _REAL_STEPS:
+                if self.timeline.step.is_skipping and average.n_averaged >= REAL_STEPS:
                     average.n_averaged += 1
                     return None
                 return original(average, model)

@@ -1,0 +1,78 @@
+"""The repairs of a dry run reach the same model in the real job, and no other."""
+
+from pathlib import Path
+
+import pytest
+
+from dry_runs import dry_run, repaired_run, write
+
+pytestmark = pytest.mark.slow
+
+NET = """
+    class Net(nn.Module):
+        def __init__(self, width=8):
+            super().__init__()
+            self.body, self.norm, self.head = nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 1)
+
+        def forward(self, x):
+            return self.head(self.norm(self.body(x))).squeeze()
+
+    def train(model):
+        return torch.cat([model(x) for x in DataLoader(torch.randn(17, 4), 8)]).sum().backward()
+"""
+USES = {
+    "a new model for each fold": "for fold in range(3):\n    train(Net())\n",
+    "copies": "import copy\nmodel = Net()\ntrain(copy.deepcopy(model)), train(model), train(copy.deepcopy(model))\n",
+    "a layer that is replaced": "model = Net()\nmodel.head = nn.Sequential(nn.Linear(8, 1))\ntrain(model)\n",
+    "a compiled model": "train(torch.compile(Net(), backend='eager'))\n",
+    "a compiled step": "model = Net()\ntrain(torch.compile(lambda x: model(x), backend='eager', fullgraph=True))\n",
+    "two models": "train(Net()), train(Net(6))\n",
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_repairs_reach(use):
+    write(NET, USES[use])
+    report, outcome, said = repaired_run()
+    assert report.errors and report.finished and (outcome, said) == (None, "")
+
+
+def test_a_silent_error_is_repaired_too():
+    write("""
+        class Normals(nn.Linear):
+            def forward(self, x):
+                return torch.cross(super().forward(x), x)
+
+        model, x = Normals(3, 3), torch.randn(3, 3)
+        for batch in DataLoader(torch.cat([torch.randn(8, 3), x]), 8):
+            result = model(batch)
+        if "FXGUARD_DRY_RUN" not in os.environ:
+            torch.testing.assert_close(result, torch.linalg.cross(F.linear(x, model.weight, model.bias), x))
+    """)
+    report, outcome, _ = repaired_run()
+    assert [error.rule for error in report.errors] == ["cross"] and outcome is None
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("Net(8 if IS_DRY else 6)", "is not the model that the dry run met"),
+        ("Net() if IS_DRY else nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))", "has not called the Net"),
+    ],
+)
+def test_another_model_gets_no_repair_and_that_is_said(model, words):
+    write(NET, f"IS_DRY = 'FXGUARD_DRY_RUN' in os.environ\ntrain({model})\n")
+    _, outcome, said = repaired_run()
+    assert outcome is not None and words in said
+
+
+def test_a_model_whose_source_has_changed_since_gets_no_repair():
+    write(NET, "train(Net())\n")
+    edited = Path("train.py").read_text().replace("self.body(x)", "self.body(-x)")
+    _, outcome, said = repaired_run(then=edited)
+    assert outcome is not None and "their source differ" in said
+
+
+def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
+    report = dry_run(NET, "model = Net()\ntrain(model)\ntorch.jit.script(model)\n")
+    assert report.errors and all("cannot be scripted" in error.not_repaired for error in report.errors)
