@@ -59,7 +59,14 @@ def refuse_connections(ports: OwnPorts, on_refusal: Callable[[str], None]) -> No
             on_refusal(_spell(args[0]))
             raise socket.gaierror(socket.EAI_FAIL, REFUSAL)
 
+    def connect_ex(connection: socket.socket, address: Any) -> int:
+        """A launcher asks this way whether a port of this machine is free."""
+        is_local = connection.family != socket.AF_UNIX and _is_this_machine(address[0])
+        return errno.ECONNREFUSED if is_local and not ports.has(address[1]) else original(connection, address)
+
     audit_events.listen((*_SENDING, *_LOOKING_UP), hear)
+    original = socket.socket.connect_ex
+    socket.socket.connect_ex = connect_ex  # type: ignore[method-assign, assignment]
 
 
 def _is_own_address(connection: socket.socket, address: Any, ports: OwnPorts) -> bool:

@@ -82,7 +82,7 @@ def _first_orders(request: DryRunRequest) -> Orders:
         options=request.options,
         budgets=request.budgets,
         gpus=request.gpus,
-        repairs_silent_faults=request.is_for_a_real_run,
+        is_for_a_real_run=request.is_for_a_real_run,
         edited=request.edited,
         edited_lines=request.edited_lines,
         kept_caches=tuple(kept),

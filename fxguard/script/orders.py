@@ -52,7 +52,7 @@ class Orders:
 
     gpus: int | None = None  # that the script is told of, and gets the CPU in place of
     guesses_gpus: bool = False  # that number is a guess, and the user has given none
-    repairs_silent_faults: bool = False  # as the real job will need, though a dry run can go on without
+    is_for_a_real_run: bool = False  # on this machine, which will need the repairs of silent errors too
     edited: dict[str, bytes] = field(default_factory=dict)  # stands in for these files, by their real paths
     edited_lines: frozenset[Location] = frozenset()  # those of the edits that are on trial
 

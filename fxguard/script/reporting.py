@@ -187,6 +187,8 @@ def _share_read(feed: Feed) -> str:
 def _log_of_the_end(attempts: Sequence[Attempt], has_a_finding: bool) -> str:
     """Return the log of the last attempt that failed. Its traceback is left out where a finding takes its place."""
     log = next((each.log for each in reversed(attempts) if each.status != 0), attempts[-1].log)
+    if has_a_finding and any(each.ranks for each in attempts):  # the ranks' tracebacks run into each other
+        return re.split(rf"(?m)^.*(\[rank\d+\]:|{re.escape(_TRACEBACK)})", log)[0]
     return (log.rpartition(_TRACEBACK)[0] if _TRACEBACK in log else log) if has_a_finding else log
 
 

@@ -26,6 +26,11 @@ USES = {
     "a layer that is replaced": "model = Net()\nmodel.head = nn.Sequential(nn.Linear(8, 1))\ntrain(model)\n",
     "a compiled model": "train(torch.compile(Net(), backend='eager'))\n",
     "a compiled step": "model = Net()\ntrain(torch.compile(lambda x: model(x), backend='eager', fullgraph=True))\n",
+    "a step that is compiled first": """
+        step = torch.compile(lambda model, x: model(x), backend="eager", fullgraph=True)
+        for model in (Net(), Net()):
+            train(lambda x: step(model, x))
+    """,
     "two models": "train(Net()), train(Net(6))\n",
 }
 

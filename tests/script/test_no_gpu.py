@@ -68,7 +68,7 @@ def test_cudas_limits_are_predicted_only_for_a_script_that_names_it():
     script = """
         class Attends(nn.Linear):
             def forward(self, x):
-                return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
+                return F.scaled_dot_product_attention(*[super().forward(x)] * 3, dropout_p=0.1)
 
         Attends(8, 8){}(torch.randn(70_000, 1, 2, 8)).mean().backward()
     """

@@ -109,7 +109,6 @@ from .parallel import (
     enlarged_world,
     gather_with,
     is_functional_collective,
-    is_replica,
     is_sharded,
     lone_group,
     scatter_with,

@@ -47,11 +47,6 @@ IMITATING_DATA_PARALLEL = Feature(
 )
 
 
-def is_replica(module: nn.Module) -> bool:
-    """Whether DataParallel has made it, for one step."""
-    return bool(vars(module).get("_is_replica"))
-
-
 def scatter_with(cut: Callable[[torch.Tensor], Any], args: Any, kwargs: Any, replicas: int) -> Any:
     """DataParallel's `scatter_kwargs`, with `cut` in place of the copy of each tensor's chunks to the GPUs."""
     stand_in = SimpleNamespace(apply=lambda gpus, sizes, dim, tensor: cut(tensor))

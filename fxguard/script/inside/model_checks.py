@@ -154,7 +154,7 @@ class ModelChecks:
             self.suspects.append(finding)
             self._origins[_place(finding)] = call
         elif call.knows_its_axis or finding.rule not in _ABOUT_THE_BATCH_AXIS:
-            if self.orders.repairs_silent_faults and finding.severity == "error" and not finding.accepted:
+            if self.orders.is_for_a_real_run and finding.severity == "error" and not finding.accepted:
                 finding, repairs = self._repaired(finding, call)
                 self.account.repairs += filter(None, [repairs])
             self.report(finding)

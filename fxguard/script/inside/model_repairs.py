@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import sys
 import weakref
 from typing import TYPE_CHECKING
 
@@ -37,6 +39,6 @@ class RepairLog:
     def parcel(self, model: nn.Module, plan: Plan, report: Report) -> ModelRepairs:
         """Return a verified plan in the form in which another process can apply it."""
         summaries = (f"{each.code} at {each.location}: {each.repair}" for each in report.findings if each.fixed)
-        return ModelRepairs(
-            self.identity(model), pickle.dumps(list(plan)), tuple(summaries), self.timeline.account.rank
-        )
+        account, script = self.timeline.account, os.path.basename(sys.argv[0])
+        rank = account.rank if account.ranks else None
+        return ModelRepairs(self.identity(model), pickle.dumps(list(plan)), tuple(summaries), script, rank)

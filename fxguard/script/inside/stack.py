@@ -72,13 +72,6 @@ def users_direct_line(frame: FrameType | None) -> Location | None:
     return users_line(direct_caller(frame))
 
 
-def is_in_a_librarys_import() -> bool:
-    """Whether the running code is that of a library which is being imported, or has no line of the user's behind it."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    nearest = next((frame for frame in frames if is_users(frame) or frame.f_code.co_name == "<module>"), None)
-    return nearest is None or not is_users(nearest)
-
-
 def location(code: CodeType, offset: int, line: int) -> Location:
     return Location(_path(code.co_filename), line, Span.of_instruction(code, offset))
 

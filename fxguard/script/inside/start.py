@@ -12,6 +12,7 @@ import re
 import shlex
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def _keep_both_temporary_folders(process: ScriptProcess) -> None:
 def _note_what_is_withheld(process: ScriptProcess) -> None:
     def refused(address: str) -> None:
         process.account.note(f"A connection to {address} was refused, and --allow-network would allow it.")
-        if not stack.is_in_a_librarys_import():  # some look for a newer version of themselves, and do well without
+        if not _is_a_librarys_import():  # some look for a newer version of themselves, and do well without
             process.withheld = f"needs a connection to {address}: pass --allow-network to allow that"
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
@@ -98,3 +99,9 @@ def _make_its_folders(command: Any) -> None:
         with contextlib.suppress(OSError, ValueError):
             for folder in (word for word in shlex.split(line)[1:] if not word.startswith("-")):
                 os.makedirs(folder, exist_ok=True)
+
+
+def _is_a_librarys_import() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    nearest = next((frame for frame in frames if stack.is_users(frame) or frame.f_code.co_name == "<module>"), None)
+    return nearest is None or not stack.is_users(nearest)

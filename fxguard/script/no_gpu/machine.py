@@ -162,9 +162,11 @@ class AbsentGpus:
         depth = 1 + inspect.isclass(original)  # of the caller's frame
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            is_a_look_around = not self.count and not self.are_used and stack.is_in_a_librarys_import()
-            if is_a_look_around or not _is_the_scripts(sys._getframe(depth)):
+            caller = sys._getframe(depth)
+            if not _is_the_scripts(caller):
                 return original(*args, **kwargs)
+            if not self.count and not self.are_used and not stack.is_users(caller):
+                return original(*args, **kwargs)  # a library asks only where it can do without
             self.note_use()
             return answer(*args, **kwargs)
 

@@ -91,7 +91,7 @@ class LoaderReplay:
     def _unused(self, name: str, lines: list[Location]) -> str:
         """A loader that is gone through from a second place, as for a last evaluation, is named with that line."""
         taken = {lane.name for lane in self.timeline.account.lanes}
-        at_its_line = [f"{name} at {line}" for line in lines[-1:]]
+        at_its_line = [f"{name} at {line}" for line in lines[-1:] if not name.endswith(str(line))]
         candidates = itertools.chain([name, *at_its_line], (f"{name} ({number})" for number in itertools.count(2)))
         return next(candidate for candidate in candidates if candidate not in taken)
 
