@@ -1,10 +1,12 @@
 """Dry runs of scripts that use a library's trainer or tracker."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
-from dry_runs import LONG, dry_run, line_of
+import projects
+from dry_runs import LONG, dry_run, line_of, write
 from support import contents_of, needs_landlock
 
 pytestmark = [pytest.mark.libraries, needs_landlock, pytest.mark.usefixtures("project")]
@@ -61,3 +63,31 @@ def test_a_trainer_of_transformers_is_followed_to_its_first_evaluation(project):
     assert error.location.line == line_of("shows") and error.when.startswith("after 50 training steps")
     assert "Its last batch has 3 rows, and the others 8" in error.when
     assert report.steps_replayed > 30 and list(contents_of(project)) == ["train.py"]
+
+
+def test_lightnings_own_ranks_run_on_the_gpus_that_it_asks_for():
+    start = 'accelerator="gpu", devices=2, strategy="ddp_fork", precision="16-mixed"'
+    script = LIGHTNING.replace('accelerator="cpu", callbacks=[guard]', start).replace("randn(81,", "randn(162,")
+    report = dry_run(script.partition("    Net.load_from")[0], time_limit=200)
+    assert [error.rule for error in report.errors] == ["batch-norm"], report.verdict
+    assert report.finished and len(report.ranks) == 2 and "told of 2 GPUs" in report.scope
+
+
+def test_accelerate_launches_its_ranks():
+    write("""
+        from accelerate import Accelerator
+
+        accelerator = Accelerator()
+        model, loader = accelerator.prepare(nn.Linear(4, 1), DataLoader(torch.randn(80, 4), 8))
+        for x in loader:
+            accelerator.backward(model(x).mean())
+        if accelerator.is_main_process:
+            accelerator.gather(x)  # alone
+    """)
+    status, out, err = projects.run(
+        "dry-run -f json -m accelerate.commands.launch --multi_gpu --num_processes 2 train.py"
+    )
+    (finding,) = json.loads(out)["findings"]
+    assert (status, finding["location"]["line"]) == (1, line_of("alone")) and "rank 1 ends after 5" in finding[
+        "error"
+    ], err

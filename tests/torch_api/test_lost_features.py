@@ -20,6 +20,7 @@ from fxguard.core import private
 from fxguard.core.private import dynamo, fakes, features, process, tools
 from fxguard.script.account import Cause
 from fxguard.script.inside.session import Session
+from fxguard.script.ranks.groups import Groups
 from support import Net, codes, norm_net, rows, same, step
 
 X = torch.randn(4, 4)
@@ -30,7 +31,13 @@ NAMES = {
     if isinstance(feature, private.Feature)
 }
 OF_THE_ENGINE = [feature for feature in private.FEATURES if feature not in private.BACKEND_FEATURES]
-WITH_A_TEST_OF_THEIR_OWN = [private.ANSWERING_COLLECTIVES, private.PENDING_CUDA_SEED, private.REPLAYING]
+WITH_A_TEST_OF_THEIR_OWN = [
+    private.ANSWERING_COLLECTIVES,
+    private.PENDING_CUDA_SEED,
+    private.REPLAYING,
+    private.ENLARGING_THE_WORLD,
+    private.FOLLOWING_RANKS,
+]
 ESSENTIAL = [private.COPYING_MODULES, private.LOOKING_AT_TENSORS]
 
 
@@ -69,6 +76,13 @@ def test_without_replay_a_dry_run_is_undecided_and_says_why(lose):
     with pytest.raises(SystemExit, match="so it makes no dry run") as ended:
         Session.start(SimpleNamespace(halt=sys.exit))
     assert ended.value.code.cause is Cause.UNDECIDED
+
+
+def test_without_the_insides_of_the_wrapper_a_dry_run_of_ranks_is_undecided(lose):
+    lose(private.FOLLOWING_RANKS)
+    groups = Groups(SimpleNamespace(process=SimpleNamespace(halt=sys.exit, is_forked=False)), None, None)
+    with pytest.raises(SystemExit, match="no dry run of a job with ranks"):
+        groups.joining(torch.distributed.init_process_group)("gloo", "tcp://localhost:1", rank=0, world_size=2)
 
 
 class Limited(torch.autograd.Function):

@@ -23,6 +23,7 @@ from ..inside.timeline import Timeline
 from ..replay.signature import spell_shapes
 from .messages import Await, Collective, Go, Halt, Join, Leave, Transfer
 from .referee import SOCKET, short_path
+from .turns import Turns
 
 WRAPPER = "DistributedDataParallel"
 BACKWARD = f"the backward of {WRAPPER}"
@@ -37,6 +38,7 @@ class Link:
         self._connection: Connection | None = None
         self._thread = 0
         self._members: dict[str, tuple[int, ...]] = {}  # by a group's name
+        self.turns = Turns(timeline)
         self.process.leave_ranks = self.leave
         os.register_at_fork(after_in_child=self._close)
 
@@ -67,6 +69,7 @@ class Link:
         if self._connection is None:
             return
         self.process.report()
+        self.turns.give_back()
         self._connection.send(Leave(has_failed))
         if has_failed:
             _stay()
@@ -90,6 +93,7 @@ class Link:
     def ask(self, message: Collective | Transfer | Await, name: str = "", tensors: Sequence[torch.Tensor] = ()) -> Go:
         """Return once the call may be made. If it never may, `tensors` and `name`, or else torch's own, describe it."""
         assert self._connection is not None
+        self.turns.give_back()
         self._connection.send(message)
         answer = self._connection.recv()
         if isinstance(answer, Halt):

@@ -29,7 +29,7 @@ _SHARDING = {
 
 
 def of(modules: ModuleReplay, gpus: AbsentGpus) -> dict[str, Callable[..., Any]]:
-    """Return each patch by its place. The ranks then also hear of `modules`' replayed calls and backwards."""
+    """Return each patch by its place. The ranks then also hear of the calls and backwards in `modules`."""
     if not dist.is_available():
         return {}
     link = Link(modules.timeline)
@@ -37,6 +37,7 @@ def of(modules: ModuleReplay, gpus: AbsentGpus) -> dict[str, Callable[..., Any]]
     wrappers, norms = Wrappers(link, modules), SyncNorms(collectives, modules, gpus)
     launcher = Launcher(link.process, gpus)
     modules.before_replaying, modules.after_backward = norms.before_replaying, wrappers.after_backward
+    modules.wait_for_a_turn = link.turns.take
     patches: dict[str, Callable[..., Any]] = {
         "torch.distributed.launcher.api:launch_agent": launcher.launching,
         "torch.distributed.run:logger": silenced,

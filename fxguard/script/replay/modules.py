@@ -54,6 +54,7 @@ class ModuleReplay:
         self.bodies, self.extremes, self.lender, self.gradients = Bodies(), ExtremeValues(), Lender(), Gradients()
         self.before_computing: Listener = lambda *_: None
         self.at_first_call: Callable[[nn.Module], None] = lambda model: None  # as an outermost one
+        self.wait_for_a_turn: Callable[[float | None], None] = lambda work: None  # to compute so much, if it is known
         self.before_replaying: Callable[[Body], None] = lambda body: None
         #: It is given the tensors that a backward has started from, and those that it was limited to, if any.
         self.after_backward: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor] | None], None] = lambda *_: None
@@ -200,6 +201,7 @@ class ModuleReplay:
                 Stop(Cause.UNDECIDED, f"the weights of {body.name} are sharded, and cannot be replayed")
             )
         self.lender.release()  # the real activations need that memory
+        self.wait_for_a_turn(body.works.get(kind))
         self.before_computing(module, args, kwargs, is_new)
         if body not in step.models:
             step.models.append(body)
