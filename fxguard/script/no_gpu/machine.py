@@ -122,6 +122,8 @@ class AbsentGpus:
             "threading:Thread.start": self._starting_a_thread,
             **calls.patches(self.note_use),
         }
+        if self.count:
+            patches["torch.accelerator:current_accelerator"] = functools.partial(self._answering, _cuda)
         for home in ("torch.cuda", "torch.accelerator"):
             patches[f"{home}:is_available"] = functools.partial(self._asked, lambda: bool(self.count))
             patches[f"{home}:device_count"] = functools.partial(self._asked, self._counted)
@@ -226,6 +228,10 @@ class AbsentGpus:
             original(thread)
 
         return start
+
+
+def _cuda(check_available: bool = False) -> torch.device:
+    return torch.device("cuda")
 
 
 def _run_under(switch: Switch, function: Function) -> None:
