@@ -88,6 +88,7 @@ benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/batch_norm.py
 	$(BIN)/python benchmarks/other_tools.py
 	$(BIN)/python benchmarks/dry_run.py
+	$(BIN)/python benchmarks/ranks.py
 
 # Hours on one core. It goes on where it stopped.
 benchmark-libraries: $(VENV)/.models

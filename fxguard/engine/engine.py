@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ..core import models, private
 from ..core.clock import Clock
@@ -91,7 +91,8 @@ class Engine:
 
     def among_its_ranks(self, loop: Loop) -> contextlib.AbstractContextManager[None]:
         """Return a context, for use inside `isolated`, in which the model sees as many ranks as its epoch has."""
-        samplers = [getattr(source, "sampler", None) for source in (loop.batches, self.options.get("batch"))]
+        loaders = [source for source in (loop.batches, self.options.get("batch")) if isinstance(source, DataLoader)]
+        samplers = [getattr(loader.batch_sampler, "sampler", loader.sampler) for loader in loaders]
         counts = [sampler.num_replicas for sampler in samplers if isinstance(sampler, DistributedSampler)]
         return world.of_size(max([*counts, self.checked.epoch.ranks if self.checked.epoch else 1]))
 

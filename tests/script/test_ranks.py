@@ -288,3 +288,9 @@ def test_a_rank_that_is_killed_is_no_hang():
     """
     report = dry_run(on_ranks(NET, WRAPPED, loop))
     assert "rank 1 was killed" in report.undecided and not report.errors
+
+
+def test_a_rank_that_fails_before_it_joins_has_its_own_error():
+    fails = "def main(rank, size):\n    rank and (__import__('time').sleep(1), open('missing.csv'))  # fails\n"
+    (error,) = dry_run(on_ranks(NET).replace("def main(rank, size):\n", fails)).errors
+    assert error.location.line == line_of("fails") and "missing.csv" in error.error

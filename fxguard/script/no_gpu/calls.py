@@ -91,5 +91,8 @@ def class_made_by(make: Function, original: type) -> type:
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, original) if cls is stand_in else super().__instancecheck__(instance)
 
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, original) if cls is stand_in else super().__subclasscheck__(kind)
+
     stand_in = Making(original.__name__, (original,), {"__module__": original.__module__})
     return stand_in

@@ -17,7 +17,7 @@ from .messages import Halt, Join, Leave
 SOCKET = "referee"  # its name in scratch space
 
 
-@dataclass
+@dataclass(eq=False)
 class World:
     """The ranks that meet at one address."""
 
@@ -87,6 +87,8 @@ class Referee:
 
     def _hear_a_rank(self, link: Connection, message: object) -> None:
         world, rank = self._seats[link]
+        if world in self._forming.values():  # its launcher has ended it, for the failure of one that has not joined
+            return
         if message is None:
             self.lost.append(rank)
         if message is None or isinstance(message, Leave):
