@@ -80,6 +80,8 @@ class Ending:
             try:
                 original(child)
             except BaseException as error:
+                if self.process.is_forked and not child.daemon and not self.process.account.has_called_a_model:
+                    self.process.adopt()  # it may be a rank that has yet to join
                 if not isinstance(error, SystemExit):
                     self.raised(error)
                 self.finish()
