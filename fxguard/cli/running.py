@@ -44,7 +44,8 @@ def run(words: Sequence[str], values: dict[str, Any]) -> None:
 def _refusal(unrepaired: list[Finding]) -> str:
     first = unrepaired[0]
     advice = "; fxguard dry-run --fix edits it" if first.changes else ""
-    return f"the job is not started, since the error at {first.location} has no repair{advice}"
+    lack = f"cannot be repaired: {first.not_repaired}" if first.not_repaired else "has no repair"
+    return f"the job is not started, since the error at {first.location} {lack}{advice}"
 
 
 def _announcement(verdict: Verdict) -> str:

@@ -122,7 +122,7 @@ class Wait(NamedTuple):
 
     name: str  # of the collective
     lines: tuple[Location, ...]  # the user's, the innermost first
-    is_of_a_wrapper: bool  # DistributedDataParallel makes the call
+    is_of_a_wrapper: bool  # DistributedDataParallel makes the call, or a backward
     is_unequal: bool  # another rank makes the same call with other tensors
     tensors: str  # in words
     when: str
@@ -155,6 +155,7 @@ class Account:
     has_own_repairs: bool = False  # a guard in the script would repair the real run
     names_cuda: bool = False  # and has got the CPU in its place
     has_counted_gpus: bool = False
+    repaired: set[str] = field(default_factory=set)  # the digests of the models that have got repairs
     repairs: list[ModelRepairs] = field(default_factory=list)  # verified, for the errors among `findings`
 
     # If edits are on trial: how their lines were reached, and which axes had length 1 at each squeeze on them.

@@ -72,7 +72,7 @@ class Inquiry:
                 f"it fails at {stop.finding.location} for want of a file, after a program was denied a write"
             )
         elif repaired and repaired.is_like(stop) and repaired.step == stop.step:
-            self._withdraw_repair(repaired)
+            self._withdraw_repair(repaired, made)
         elif self._needs_no_confirming(stop):
             self._confirm(stop, may_go_on)
         elif unconfirmed and unconfirmed.is_like(stop) and not stop.skipped.is_in_this_step:
@@ -147,9 +147,14 @@ class Inquiry:
             self.orders = replace(orders, kept_axes=orders.kept_axes | {stop.loop_lines})
         self._repaired, self.is_over = stop, self.orders == orders or not may_go_on
 
-    def _withdraw_repair(self, stop: Stop) -> None:
+    def _withdraw_repair(self, stop: Stop, made: Attempt) -> None:
         """The script has failed in the same way with the repair in place, so the rule may have named a wrong cause."""
         assert stop.plain is not None
+        if stop.repairs and not any(stop.repairs.model.digest in account.repaired for account in made.accounts):
+            self.findings[-1] = replace(
+                stop.finding, not_repaired="the script builds another model each time it starts"
+            )
+            return
         is_at_its_line = stop.finding.location == stop.plain.location
         self.findings[-1] = replace(stop.finding, repair="") if is_at_its_line else stop.plain
 

@@ -169,7 +169,7 @@ def _about_gpus(shown: Attempt, orders: Orders) -> list[str]:
     sentences = []
     if any(account.names_cuda for account in shown.accounts):
         limits = "" if orders.options.get("target") == "cpu" else ", with CUDA's limits predicted from shapes"
-        sentences.append(f"What the script asks of CUDA ran on the CPU{limits}.")
+        sentences.append(f"What the script asks of CUDA ran on the CPU{limits}. No tensor's device was checked.")
     if orders.guesses_gpus or (orders.gpus is None and any(account.has_counted_gpus for account in shown.accounts)):
         told = counted(orders.gpus, "GPU") if orders.gpus else "no GPU"
         sentences.append(f"The script was told of {told}, and --gpus gives the real number.")

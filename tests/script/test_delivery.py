@@ -31,6 +31,11 @@ USES = {
         for model in (Net(), Net()):
             train(lambda x: step(model, x))
     """,
+    "a rate that is drawn anew": """
+        model = Net()
+        model.head = nn.Sequential(nn.Dropout(os.getpid() / 1e9), model.head)
+        train(model)
+    """,
     "two models": "train(Net()), train(Net(6))\n",
 }
 
@@ -81,3 +86,8 @@ def test_a_model_whose_source_has_changed_since_gets_no_repair():
 def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
     report = dry_run(NET, "model = Net()\ntrain(model)\ntorch.jit.script(model)\n")
     assert report.errors and all("cannot be scripted" in error.not_repaired for error in report.errors)
+
+
+def test_a_model_that_differs_in_each_start_cannot_be_repaired():
+    (error,) = dry_run(NET, "train(Net(2 + os.getpid() % 1000))\n").errors
+    assert error.rule == "batch-norm" and "another model each time" in error.not_repaired

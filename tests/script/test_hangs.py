@@ -51,7 +51,13 @@ def test_uneven_shards(ending):
 
 
 @pytest.mark.parametrize(
-    "call", ["dist.all_reduce(torch.ones(1))", "dist.all_gather_object([0, 0], 1)", "dist.recv(torch.ones(1), 1)"]
+    "call",
+    [
+        "dist.all_reduce(torch.ones(1))",
+        "dist.all_gather_object([0, 0], 1)",
+        "dist.recv(torch.ones(1), 1)",
+        "dist.all_reduce(torch.ones(1), async_op=True).get_future().then(print).wait()",
+    ],
 )
 def test_a_collective_that_one_rank_makes(call):
     loop = f"""
@@ -77,6 +83,25 @@ def test_validation_on_one_rank_through_the_wrapper():
     """
     error = only_error(dry_run(on_ranks(script), budgets=LONG))
     assert line_of("alone") in lines(error) and "the forward of DistributedDataParallel" in error.error
+
+
+@pytest.mark.parametrize("budgets", [Budgets(), LONG], ids=["computed", "replayed"])
+def test_a_sync_batch_norm_in_a_branch(budgets):
+    script = """
+        class Net(nn.Sequential):
+            def forward(self, x):
+                y = self[1](self[0](x))
+                return self[2](y) if x[0, 0] else y  # branch
+
+        model = DDP(Net(nn.Linear(4, 4), nn.SyncBatchNorm(4), nn.SyncBatchNorm(4)), find_unused_parameters=True)
+        data = torch.ones(400, 4)
+        data[320] = rank
+        for x in DataLoader(data, 8):
+            model(x).mean().backward()  # backward
+    """
+    (error,) = dry_run(on_ranks(script), budgets=budgets).errors
+    assert lines(error)[:2] == [line_of("branch"), line_of("backward")]
+    assert error.error.count("after 40 training steps") == 2
 
 
 UNUSED = {

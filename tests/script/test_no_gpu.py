@@ -37,7 +37,16 @@ WAYS = {
     "checkpoints": """
         torch.save(model.state_dict(), "a.pt")
         model.load_state_dict(torch.load("a.pt", map_location="cuda:1"))
+        model.load_state_dict(torch.load("a.pt", map_location=lambda storage, place: storage.cuda(0)))
         model.load_state_dict(torch.load("a.pt", map_location=torch.device("cuda")))
+    """,
+    "statistics and states": """
+        model.cuda()
+        share = torch.cuda.max_memory_allocated() / torch.cuda.max_memory_reserved()
+        print(torch.cuda.memory_stats()["allocated_bytes.all.peak"], torch.amp.GradScaler("cuda").state_dict()["scale"])
+        print(torch.cuda.get_rng_state_all()[0], torch.cuda.default_generators[0].initial_seed())
+        with torch.random.fork_rng(devices=[0]):
+            torch.cuda.nvtx.range("part")(torch.ones)(1, device=f"cuda:{model[0].weight.get_device()}")
     """,
     "a thread": """
         from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +119,7 @@ def test_a_script_that_counts_its_gpus_is_told_how_many():
         loss = model(torch.ones(2, 4, device=rank)).mean()
         loss.backward()
         dist.barrier(device_ids=[rank])
+        assert dist.get_backend() == "nccl"
         stacked, uneven = torch.zeros(size, 2), [torch.zeros(each + 1) for each in range(size)]
         dist.all_gather_into_tensor(stacked, torch.ones(2))
         dist.all_gather(uneven, torch.full((rank + 1,), rank + 1.0))

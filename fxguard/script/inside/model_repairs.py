@@ -31,7 +31,8 @@ class RepairLog:
             return
         identity = self._identities[id(model)] = identity_of(model)
         weakref.finalize(model, self._identities.pop, id(model), None).atexit = False
-        deliver(model, identity, self.timeline.orders.repairs)
+        if deliver(model, identity, self.timeline.orders.repairs):
+            self.timeline.account.repaired.add(identity.digest)
 
     def identity(self, model: nn.Module) -> ModelIdentity:
         return self._identities[id(model)]

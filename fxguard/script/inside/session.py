@@ -11,7 +11,7 @@ from ...core import private
 from ...core.location import Location
 from ...errors import describe
 from ..account import Cause, Stop
-from ..no_gpu import failures, for_accelerate
+from ..no_gpu import failures, for_accelerate, parallel
 from ..no_gpu.machine import AbsentGpus
 from ..ranks import patches as ranks
 from ..replay.checkpoints import CheckpointReplay
@@ -57,7 +57,8 @@ class Session:
         updates = UpdateReplay(timeline, switch, session.finite, session.modules.gradients)
         checkpoints = CheckpointReplay(timeline, switch, session.modules.bodies)
         patches.apply(timeline, switch, session.modules, session.loaders, updates, checkpoints, session.checks)
-        patches.put_in_place({**session.gpus.patches(), **for_accelerate.patches(session.gpus)})
+        for own in (session.gpus.patches(), parallel.patches(session.gpus), for_accelerate.patches(session.gpus)):
+            patches.put_in_place(own)
         patches.put_in_place(ranks.of(session.modules, session.gpus))
         switch.__enter__()
         os.register_at_fork(after_in_child=switch.leave)

@@ -21,6 +21,7 @@ _NEEDS_A_KERNEL = re.compile(
 _NEEDS_A_DRIVER = re.compile(r"NVIDIA driver|not compiled with CUDA|No CUDA GPUs|libcud|accelerator device|CUDA error")
 #: Errors that the CPU, gloo or the lack of autocast may give in CUDA's place.
 _OF_THE_STAND_INS = re.compile(r"\bcpu\b|\b(half|b?float16)\b|does not support|with gloo", re.IGNORECASE)
+_HOUSEKEEPING = re.compile(r"\btorch\.cuda\.(?!amp|\w+Tensor|is_available)")
 _ABOUT_GPUS = re.compile(r"(?<![\w/])(cuda|gpus?|nccl)\b|is_cuda|_gpus?\b|\bngpu|device_count", re.IGNORECASE)
 
 
@@ -35,6 +36,7 @@ def stop_for(gpus: AbsentGpus, error: BaseException, line: Location) -> Stop | N
     if is_about_gpus and gpus.was_asked and not gpus.account.has_called_a_model and (count := _next_guess(gpus)):
         return Stop(Cause.AGAIN, wishes={"gpus": count, "guesses_gpus": True})
     is_a_stand_ins = isinstance(error, AttributeError) and owner_of_module(type(error.obj).__module__) is Owner.FXGUARD
+    is_a_stand_ins |= bool(_HOUSEKEEPING.search(line.text()))
     has_stood_in = gpus.are_used or gpus.count is not None
     may_be_ours = (
         is_about_gpus or is_a_stand_ins or (isinstance(error, RuntimeError) and _OF_THE_STAND_INS.search(text))

@@ -2,75 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ...core.code import Owner
-from ...core.policy import GIB
 from ..account import Cause, Stop
 from ..inside import stack
 from ..inside.ending import imitated
 from ..inside.process import ScriptProcess
 from ..inside.switch import Switch
-from . import calls
+from . import answers, calls
 
 Function = Callable[..., Any]
 #: These count the GPUs for the script, to start a rank on each.
 _LAUNCHERS = ("torch.distributed.run", "accelerate.commands.launch")
 IN_A_FORKED_WORKER = "CUDA cannot be used in a loader's worker that is forked after it has started"
-_MEMORY = 80 * GIB
-_PROPERTIES = SimpleNamespace(
-    name="CPU in place of a GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
-)
-_SAYING_NOTHING = (
-    "init", "synchronize", "set_rng_state", "set_rng_state_all", "reset_peak_memory_stats", "ipc_collect",
-    "reset_max_memory_allocated", "reset_max_memory_cached", "reset_accumulated_memory_stats", "set_sync_debug_mode",
-    "set_per_process_memory_fraction", "set_stream", "nvtx.range_push", "nvtx.range_pop", "nvtx.mark",
-    "profiler.start", "profiler.stop",
-)  # fmt: skip
-_ANSWERS: dict[str, Callable[[], Any]] = {
-    **dict.fromkeys(_SAYING_NOTHING, lambda: None),
-    **dict.fromkeys(("device", "stream", "nvtx.range"), contextlib.nullcontext),
-    **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), lambda: IdleStream()),
-    "get_rng_state": lambda: torch.zeros(16, dtype=torch.uint8, device="cpu"),
-    "get_rng_state_all": list,
-    "get_device_name": lambda: _PROPERTIES.name,
-    "get_device_capability": lambda: (_PROPERTIES.major, _PROPERTIES.minor),
-    "get_device_properties": lambda: _PROPERTIES,
-    "mem_get_info": lambda: (_MEMORY, _MEMORY),
-    "memory_summary": str,
-    "utilization": int,
-    "initial_seed": int,
-    "is_current_stream_capturing": bool,
-}
-_TENSOR_TYPES = ("Byte", "Char", "Short", "Int", "Long", "Bool", "Half", "BFloat16", "Float", "Double")
-
-
-class IdleStream:
-    """Stands in for a stream or an event, on which nothing is ever waiting."""
-
-    def _do_nothing(self, *_: Any, **__: Any) -> None:
-        return None
-
-    synchronize = wait_stream = wait_event = wait = record = __enter__ = __exit__ = _do_nothing
-
-    def record_event(self, event: Any = None) -> IdleStream:
-        return event or IdleStream()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: IdleStream) -> float:
-        return 1.0  # scripts divide by it
 
 
 class AbsentGpus:
@@ -94,6 +48,7 @@ class AbsentGpus:
         """Take note that the script has named CUDA."""
         if not self._user:
             self._user = os.getpid()
+            torch.cuda.default_generators = (torch.Generator(),) * answers.MOST_GPUS  # type: ignore[assignment]
             warnings.filterwarnings("ignore", ".*(CUDA is not available|no accelerator is found)")
         if self._user != os.getpid() and torch.utils.data.get_worker_info() is not None:
             raise imitated(RuntimeError(IN_A_FORKED_WORKER))
@@ -115,10 +70,11 @@ class AbsentGpus:
             "torch.accelerator:set_device_index": functools.partial(self._answering, self._set_device),
             "torch.accelerator:current_device_index": functools.partial(self._answering, lambda: self._current),
             "torch.accelerator:synchronize": functools.partial(self._answering, lambda *_, **__: None),
-            "torch.nn.parallel:DistributedDataParallel.__init__": self._wrapping_for_ranks,
-            "torch.nn:DataParallel.__init__": self._wrapping_for_replicas,
-            "torch.distributed:barrier": self._without_devices,
-            "torch:Tensor.record_stream": lambda _: IdleStream.record,
+            "torch:Tensor.record_stream": lambda _: answers.IdleStream.record,
+            "torch:Tensor.get_device": self._telling_the_device,
+            "torch:UntypedStorage.cuda": self._keeping_a_storage,
+            "torch:TypedStorage.cuda": self._keeping_a_storage,
+            "torch.amp:GradScaler.__init__": self._scaling,
             "threading:Thread.start": self._starting_a_thread,
             **calls.patches(self.note_use),
         }
@@ -127,11 +83,26 @@ class AbsentGpus:
         for home in ("torch.cuda", "torch.accelerator"):
             patches[f"{home}:is_available"] = functools.partial(self._asked, lambda: bool(self.count))
             patches[f"{home}:device_count"] = functools.partial(self._asked, self._counted)
-        for name, answer in _ANSWERS.items():
+        for name, answer in answers.NEEDING_A_GPU.items():
             patches[f"torch.cuda:{name}"] = functools.partial(self._answering, functools.partial(_ignoring, answer))
-        for name in _TENSOR_TYPES:
+        for name, answer in answers.ONCE_IN_USE.items():
+            patches[f"torch.cuda:{name}"] = functools.partial(self._once_in_use, answer)
+        for name in answers.TENSOR_TYPES:
             patches[f"torch.cuda:{name}Tensor"] = lambda _, name=name: getattr(torch, f"{name}Tensor")
         return patches
+
+    def _once_in_use(self, answer: Callable[[], Any], original: Function) -> Function:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.are_used or self.count:
+                return answer()
+            try:
+                return original(*args, **kwargs)
+            except (RuntimeError, AssertionError):  # torch has tried to start CUDA
+                self.note_use()
+                return answer()
+
+        return call
 
     def _asked(self, answer: Callable[[], Any], original: Function) -> Function:
         """For a question that a script may ask to pick its device."""
@@ -179,44 +150,27 @@ class AbsentGpus:
     def _set_device(self, device: Any) -> None:
         self._current = device if isinstance(device, int) else torch.device(device).index or 0
 
-    def _wrapping_for_ranks(self, original: Function) -> Function:
+    def _telling_the_device(self, original: Function) -> Function:
+        def get_device(tensor: torch.Tensor) -> int:
+            return self._current if self.are_used and _is_the_scripts(sys._getframe(1)) else -1
+
+        return get_device
+
+    def _keeping_a_storage(self, original: Function) -> Function:
         @functools.wraps(original)
-        def wrap(*args: Any, **kwargs: Any) -> None:
-            bound = inspect.signature(original).bind(*args, **kwargs)
-            devices = bound.arguments.get("device_ids")
-            if devices and len(devices) == 1 and not str(devices[0]).startswith("cpu"):
-                self.note_use()
-                bound.arguments.update(device_ids=None, output_device=None)
-            original(*bound.args, **bound.kwargs)
+        def cuda(storage: Any, *_: Any, **__: Any) -> Any:
+            self.note_use()
+            return storage
 
-        return wrap
+        return cuda
 
-    def _wrapping_for_replicas(self, original: Function) -> Function:
-        """The replicas of DataParallel run in turn, each on its own chunk of the batch."""
-
+    def _scaling(self, original: Function) -> Function:
         @functools.wraps(original)
-        def wrap(wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
-            original(wrapper, module, device_ids, output_device, dim)
-            replicas = len(device_ids) if device_ids else self.count or 0
-            self.account.has_counted_gpus |= not device_ids
-            if replicas > 1:
-                from ...steps.replicas import is_stock, run_in_turn
+        def make(scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+            is_for_a_gpu = device == "cuda" and (self.are_used or self.count)
+            original(scaler, "cpu" if is_for_a_gpu else device, *args, **kwargs)
 
-                self.note_use()
-                if is_stock(wrapper):
-                    vars(wrapper).update(device_ids=list(range(replicas)), output_device=0, dim=dim)
-                    run_in_turn(wrapper)
-                else:
-                    self.account.note(f"{type(wrapper).__name__} ran as on one GPU.")
-
-        return wrap
-
-    def _without_devices(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def barrier(*args: Any, device_ids: Any = None, **kwargs: Any) -> Any:
-            return original(*args[:2], **kwargs)
-
-        return barrier
+        return make
 
     def _starting_a_thread(self, original: Function) -> Function:
         """A thread that fetches ahead often moves its batches too, and torch's modes do not pass to a new thread."""

@@ -122,7 +122,7 @@ class Collectives:
         return work
 
     def waiting(self, original: Function) -> Function:
-        """For `Work.wait`."""
+        """For the `wait` of a work, or of its future."""
 
         @functools.wraps(original)
         def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,6 +132,18 @@ class Collectives:
             return original(work, *args, **kwargs)
 
         return wait
+
+    def passing_on(self, original: Function) -> Function:
+        """For a method that gives a future, which ends only after a work or another future has."""
+
+        @functools.wraps(original)
+        def future_of(source: Any, /, *args: Any) -> Any:
+            future = original(source, *args)
+            if source in self._pending:
+                self._pending[future] = self._pending[source]
+            return future
+
+        return future_of
 
     def comparing_weights(self, original: Function) -> Function:
         """torch itself raises if the ranks' models differ."""

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ...core import private
 from ..account import Cause, Stop
+from ..inside import stack
 from ..inside.switch import Switch
 from ..no_gpu.machine import AbsentGpus
 from . import limits
@@ -34,6 +35,7 @@ class Groups:
 
     def __init__(self, link: Link, switch: Switch, gpus: AbsentGpus) -> None:
         self.link, self.switch, self.gpus, self.process = link, switch, gpus, link.process
+        self._stands_for_nccl = False  # the default group
 
     def joining(self, original: Function) -> Function:
         @functools.wraps(original)
@@ -70,6 +72,7 @@ class Groups:
             return {**given, "timeout": _PATIENCE}
         if "nccl" in str(given.get("backend")).lower() or given.get("device_id") is not None:
             self.gpus.note_use()
+            self._stands_for_nccl |= default is not None
         kept = {name: value for name, value in given.items() if name not in ("device_id", "pg_options")}
         return {**kept, "backend": "gloo" if given.get("backend") else default, "timeout": _PATIENCE}
 
@@ -89,6 +92,16 @@ class Groups:
             return original(**self._on_gloo(given, default=None))
 
         return new_group
+
+    def naming_the_backend(self, original: Function) -> Function:
+        """The user's own code is told of the backend that it has asked for. A library must know the real one."""
+
+        @functools.wraps(original)
+        def get_backend(group: Any = None) -> Any:
+            real, is_the_world = original(group), group in (None, dist.group.WORLD)
+            return "nccl" if self._stands_for_nccl and is_the_world and stack.is_users(sys._getframe(1)) else real
+
+        return get_backend
 
     def leaving(self, original: Function) -> Function:
         @functools.wraps(original)

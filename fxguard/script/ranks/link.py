@@ -38,6 +38,7 @@ class Link:
         self._connection: Connection | None = None
         self._thread = 0
         self._members: dict[str, tuple[int, ...]] = {}  # by a group's name
+        self.norms_since_backward = 0  # the calls of SyncBatchNorm that span all ranks
         self.turns = Turns(timeline)
         self.process.leave_ranks = self.leave
         os.register_at_fork(after_in_child=self._close)
@@ -109,8 +110,9 @@ class Link:
         lines = (innermost, *stack.users_lines(frame)[1:])
         kinds = ", ".join(dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in tensors))
         spelt = f"{spell_shapes([tensor.shape for tensor in tensors])} of {kinds}" if tensors else "other tensors"
-        steps = timeline.training_steps_made - (name == BACKWARD)
-        return Wait(name, lines, WRAPPER in name, halt.is_unequal, spelt, timeline.when(), steps)
+        is_in_backward = name.startswith("the backward")
+        steps = timeline.training_steps_made - is_in_backward
+        return Wait(name, lines, is_in_backward or WRAPPER in name, halt.is_unequal, spelt, timeline.when(), steps)
 
 
 def name_of_the_call() -> str:

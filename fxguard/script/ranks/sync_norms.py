@@ -1,7 +1,7 @@
 """SyncBatchNorm on the CPU, for which torch has no kernel.
 
 The ranks meet at the first such layer of each call of a model, computed or replayed. They share their statistics only
-if all of them compute that call.
+if all of them compute that call. The next backward compares how many layers each has run, in case one took another branch.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import nn
 from ..no_gpu.machine import AbsentGpus
 from ..replay.bodies import Body
 from ..replay.modules import ModuleReplay
+from ..replay.results import KeptResult
 from .collectives import Collectives
 
 Function = Callable[..., Any]
@@ -29,13 +30,14 @@ class SyncNorms:
         self._call = -1  # the number of the model's call in which the ranks last met
         self._are_shared: dict[str, bool] = {}  # in that call, by the name of a group
 
-    def before_replaying(self, body: Body) -> None:
-        for layer in body.sync_norms:
-            if layer["training"] and self.link.applies():
-                self._meet(layer["process_group"] or dist.group.WORLD)
+    def before_replaying(self, body: Body, result: KeptResult) -> None:
+        if result.sync_norms and self.link.applies():
+            self._meet(body.sync_norms[0]["process_group"] or dist.group.WORLD, result.sync_norms)
 
-    def _meet(self, group: Any) -> bool:
-        """Return whether the statistics are shared."""
+    def _meet(self, group: Any, layers: int) -> bool:
+        """Take note that so many layers run, and return whether their statistics are shared."""
+        self.modules.sync_norms_run += layers
+        self.link.norms_since_backward += layers * (group.size() == dist.get_world_size())
         if self._call != self.modules.outermost_calls:
             self._call, self._are_shared = self.modules.outermost_calls, {}
         if group.group_name not in self._are_shared:
@@ -55,14 +57,14 @@ class SyncNorms:
             group = layer.process_group or dist.group.WORLD
             if not self.link.applies() or dist.get_world_size(group) == 1:
                 return nn.BatchNorm1d.forward(layer, input)
-            is_shared = self._meet(group)
+            is_shared = self._meet(group, 1)
             return _normalised(layer, input, functools.partial(self._summed, group) if is_shared else None)
 
         return forward
 
-    def _summed(self, group: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def _summed(self, group: Any, tensor: torch.Tensor, part: str) -> torch.Tensor:
         total = tensor.clone()
-        self.link.meet(group, _NAME, total.numel())
+        self.link.meet(group, f"the {part} of {_NAME}", total.numel())
         self.collectives.add_up(group, total)
         return total
 
@@ -73,11 +75,11 @@ class _OverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, summed: Function) -> torch.Tensor:
         ctx.summed = summed
-        return summed(tensor)
+        return summed(tensor, "forward")
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return ctx.summed(gradient), None
+        return ctx.summed(gradient, "backward"), None
 
 
 def _normalised(layer: nn.SyncBatchNorm, x: torch.Tensor, summed: Function | None) -> torch.Tensor:

@@ -86,7 +86,8 @@ class GradientExchange(private.LocalReducer):
 
         An optimizer's first steps are never skipped, so the first gradients are averaged even if they are made up.
         """
-        go = self.link.meet(self.group, BACKWARD, len(self.weights), is_real)
+        norms, self.link.norms_since_backward = self.link.norms_since_backward, 0
+        go = self.link.meet(self.group, BACKWARD, (len(self.weights), norms), is_real)
         self.count += 1
         if not go.is_real_everywhere:
             self.timeline.skip_exchange()

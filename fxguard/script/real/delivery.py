@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import pickle
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,9 @@ from ...core import private
 from ...core.code import Owner, owner_of_module
 from ..inside import stack
 from .parcel import ModelIdentity, ModelRepairs
+
+#: Such as a rate of dropout, which a search may draw anew for each run, and on which no repair rests.
+_FRACTION = re.compile(r"\d*\.\d+(e-?\d+)?|\d+e-\d+")
 
 
 def identity_of(model: nn.Module) -> ModelIdentity:
@@ -32,7 +36,7 @@ def _description(module: nn.Module) -> tuple[Any, ...]:
     shapes = [(name, None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)) for name, tensor in tensors]
     is_torchs = owner_of_module(kind.__module__) is Owner.TORCH and not private.is_scripted(module)
     sources = [_source_digest(base.__module__) for base in kind.__mro__]
-    return kind.__qualname__, shapes, module.extra_repr() if is_torchs else "", sources
+    return kind.__qualname__, shapes, _FRACTION.sub("", module.extra_repr()) if is_torchs else "", sources
 
 
 @functools.cache

@@ -55,11 +55,11 @@ class ModuleReplay:
         self.before_computing: Listener = lambda *_: None
         self.at_first_call: Callable[[nn.Module], None] = lambda model: None  # as an outermost one
         self.wait_for_a_turn: Callable[[float | None], None] = lambda work: None  # to compute so much, if it is known
-        self.before_replaying: Callable[[Body], None] = lambda body: None
+        self.before_replaying: Callable[[Body, KeptResult], None] = lambda *_: None
         #: It is given the tensors that a backward has started from, and those that it was limited to, if any.
         self.after_backward: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor] | None], None] = lambda *_: None
         self.notes_reach = False  # whether a kept result must know which weights it comes from
-        self.outermost_calls = 0
+        self.outermost_calls = self.sync_norms_run = 0
         self._wrappers_caller: FrameType | None = None  # while DistributedDataParallel runs
         self.watch: CallWatch | None = None
         self.last_error: tuple[str, Location | None] | None = None  # unless a model has been called since
@@ -236,7 +236,9 @@ class ModuleReplay:
         watch = self.watch
         assert watch is not None
         with watch.module_call(body, module, signature, (args, kwargs)) as call:
+            before = self.sync_norms_run
             result = off.call_with_it_on(self.original, module, *args, **kwargs)
+            call.sync_norms = self.sync_norms_run - before
             if body.is_scripted or (isinstance(module, nn.DataParallel) and len(module.device_ids) > 1):
                 call.work += _UNSEEN_WORK
                 watch.work += _UNSEEN_WORK
@@ -245,6 +247,7 @@ class ModuleReplay:
 
     def _keep(self, result: Any, call: ModuleCall, is_outermost: bool) -> KeptResult:
         kept = KeptResult(result, call.work, SMALL if is_outermost else _INNER_VALUES, self.lender, self.gradients)
+        kept.sync_norms = call.sync_norms
         if self.notes_reach:
             outputs = tree.tensors(result)
             kept.reach = [weights_behind([outputs[index]], call.signature.tensors) for index in kept.live]
@@ -252,7 +255,7 @@ class ModuleReplay:
 
     def _replay(self, body: Body, result: KeptResult, signature: Signature, kind: CallKind, caller: FrameType) -> Any:
         self.timeline.step.has_replayed = True
-        self.before_replaying(body)
+        self.before_replaying(body, result)
         self.timeline.skip(result.work)
         self.timeline.make_up_at(kind.site, caller)
         body.count_batch()

@@ -73,6 +73,7 @@ class KeptResult:
         self.tree = KeptTree(result, lambda tensor: KeptTensor(tensor, most, lender))
         self.live = [index for index, tensor in enumerate(tree.tensors(result)) if tensor.requires_grad]
         self.work, self.gradients = work, gradients
+        self.sync_norms = 0  # the calls of SyncBatchNorm in it that span ranks
         self.reach: list[set[int]] = []  # for each live tensor, the ids of the weights that it comes from, if known
 
     def replay(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> Any:

@@ -41,6 +41,7 @@ class ModuleCall:
     body: Body
     signature: Signature
     work: float = 0.0
+    sync_norms: int = 0
     inner: list[tuple[Body, Any, KeptResult]] = field(default_factory=list)  # kept only if this one is not replayed
 
 
