@@ -15,7 +15,7 @@ import psutil
 from ..core.policy import MIB
 from . import processes
 from .account import Account, Cause, Stop
-from .inside.process import ACCOUNTS
+from .inside.process import ACCOUNTS, SLEEPER
 from .orders import Orders
 from .ranks import limits, nodes
 from .ranks.referee import Referee
@@ -105,6 +105,12 @@ class Following:
         for process in processes.descendants() - self.spared:
             with contextlib.suppress(psutil.Error):
                 used[process.pid] = sum(process.cpu_times()[:2])
-        if used.keys() != self._used.keys() or any(used[pid] - self._used[pid] > _TO_JOIN * _IDLE for pid in used):
+        sleeper = self.folder / SLEEPER
+        is_one_asleep = sleeper.exists() and sleeper.stat().st_mtime > time.time()
+        if (
+            is_one_asleep
+            or used.keys() != self._used.keys()
+            or any(used[pid] - self._used[pid] > _TO_JOIN * _IDLE for pid in used)
+        ):
             self._used, self._idle_since = used, time.monotonic()
         return time.monotonic() - self._idle_since > _TO_JOIN

@@ -291,6 +291,6 @@ def test_a_rank_that_is_killed_is_no_hang():
 
 
 def test_a_rank_that_fails_before_it_joins_has_its_own_error():
-    fails = "def main(rank, size):\n    rank and (__import__('time').sleep(1), open('missing.csv'))  # fails\n"
+    fails = "def main(rank, size):\n    rank and (__import__('time').sleep(2), open('missing.csv'))  # fails\n"
     (error,) = dry_run(on_ranks(NET).replace("def main(rank, size):\n", fails)).errors
     assert error.location.line == line_of("fails") and "missing.csv" in error.error

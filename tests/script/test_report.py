@@ -21,9 +21,12 @@ def schema(name):
     return json.loads(resources.files("fxguard.report").joinpath(name).read_text("utf-8"))
 
 
-def test_a_stored_report_opens_whole_and_fits_the_schema():
-    stored, written = json.loads((STORED / "dry-run-1.json").read_bytes()), json.loads(REPORT.to_json())
-    assert {**written, "fxguard_version": ""} == {**stored, "fxguard_version": ""} and REPORT.errors
+@pytest.mark.parametrize("name", ["dry-run-1.json", "dry-run-1-ranks.json"])
+def test_a_stored_report_opens_whole_and_fits_the_schema(name):
+    text = (STORED / name).read_bytes()
+    report = fxguard.DryRunReport.from_json(text)
+    stored, written = json.loads(text), json.loads(report.to_json())
+    assert {**written, "fxguard_version": ""} == {"ranks": [], **stored, "fxguard_version": ""} and report.errors
     other = referencing.Resource.from_contents(schema("report.schema.json"))
     registry = referencing.Registry().with_resource("report.schema.json", other)
     validator = jsonschema.Draft202012Validator(schema("dry_run.schema.json"), registry=registry)

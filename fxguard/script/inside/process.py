@@ -22,6 +22,7 @@ from . import stack
 from .reached import FunctionLog
 
 ACCOUNTS = "accounts"  # the folder
+SLEEPER = "sleeper"  # a file whose time is that at which the latest long sleep of the user's ends
 _BEAT = 0.5  # seconds
 _sleep = time.sleep  # the real one
 #: Set in a process that is part of a dry run.
@@ -75,6 +76,13 @@ class ScriptProcess:
             partial = file.with_suffix(".partial")
             partial.write_bytes(pickle.dumps(self.account))
             partial.replace(file)
+
+    def note_sleep(self, seconds: float) -> None:
+        """So that the command does not take a rank that waits for its turn to start for one that will never come."""
+        file, end = Path(self.orders.folder, SLEEPER), time.time() + seconds
+        with confine.suspended():
+            file.touch()
+            os.utime(file, (end, end))
 
     def claim(self, key: object) -> bool:
         """Return whether this is the first of the attempt's processes to claim the key."""

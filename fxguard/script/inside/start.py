@@ -26,6 +26,7 @@ from .process import ScriptProcess
 
 CRASH_FILE = "crash"
 SEED = 0
+_LONG_SLEEP = 1  # seconds
 _STARTING_A_PROGRAM = ("os.system", "subprocess.Popen")
 
 
@@ -63,7 +64,10 @@ def _take_over_sleep(process: ScriptProcess) -> None:
 
     @functools.wraps(original)
     def sleep(seconds: float, /) -> None:
-        original(process.shortened_sleep(seconds, sys._getframe(1)))
+        seconds = process.shortened_sleep(seconds, sys._getframe(1))
+        if seconds >= _LONG_SLEEP and stack.is_users(sys._getframe(1)):
+            process.note_sleep(seconds)
+        original(seconds)
 
     time.sleep = sleep  # type: ignore[assignment]
 

@@ -1,7 +1,8 @@
 """SyncBatchNorm on the CPU, for which torch has no kernel.
 
 The ranks meet at the first such layer of each call of a model, computed or replayed. They share their statistics only
-if all of them compute that call. The next backward compares how many layers each has run, in case one took another branch.
+if all of them compute that call. The next backward compares how many layers each has run, in case one has taken another
+branch.
 """
 
 from __future__ import annotations
