@@ -11,7 +11,10 @@ BIN := $(VENV)/bin
 CORE := -m "not libraries" --deselect tests/torch_api/test_lost_features.py::test_no_verdict_is_wrong \
 	tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools)) \
-	$(foreach seed,1 2 3,"tests/script/test_generated.py::test_a_dry_run_meets_the_real_runs_first_failure[$(seed)]")
+	$(foreach seed,1 2 3,"tests/script/test_generated.py::test_a_dry_run_meets_the_real_runs_first_failure[$(seed)]") \
+	tests/engine/test_world.py tests/script/test_hangs.py::test_uneven_shards \
+	"tests/script/test_ranks.py::test_a_healthy_loop_ends[join]" "tests/script/test_no_gpu.py::test_a_script_that_names_cuda_runs[moves]" \
+	"tests/script/test_delivery.py::test_the_repairs_reach[a compiled step]"
 
 .PHONY: demo test test-slow lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
 .PHONY: test-cuda fuzz fuzz-scripts reports benchmark benchmark-libraries docs
