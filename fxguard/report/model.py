@@ -84,6 +84,11 @@ class Finding:
     symptom: str = field(default="", compare=False)  # the `Kind` of the failure that it explains, if any; not stored
 
     @property
+    def place(self) -> tuple[str, Location, str]:
+        """What two findings of one fault share, whatever their sizes."""
+        return self.code, self.location, self.module
+
+    @property
     def is_excused(self) -> bool:
         """It is still there, and fails nothing."""
         return bool(self.accepted) and not self.fixed

@@ -71,7 +71,7 @@ class Inquiry:
             self.undecided = (
                 f"it fails at {stop.finding.location} for want of a file, after a program was denied a write"
             )
-        elif repaired and repaired.is_like(stop) and repaired.step == stop.step:
+        elif repaired and _is_the_same_failure(repaired, stop):
             self._withdraw_repair(repaired, made)
         elif self._needs_no_confirming(stop):
             self._confirm(stop, may_go_on)
@@ -136,10 +136,7 @@ class Inquiry:
 
     def _confirm(self, stop: Stop, may_go_on: bool) -> None:
         finding, orders = stop.finding, self.orders
-        if all(
-            (known.code, known.location, known.module) != (finding.code, finding.location, finding.module)
-            for known in self.findings
-        ):
+        if finding.place not in (known.place for known in self.findings):
             self.findings.append(finding)
         if stop.repairs:
             self._take_repairs([stop.repairs])
@@ -168,6 +165,12 @@ class Inquiry:
         places += [f"rank {rank} at {line}" for line, rank in reversed(lines.items()) if line]
         where = ", ".join(filter(None, places))
         self.undecided = f"time ran out {where}".strip() + "; --time-limit gives it longer"
+
+
+def _is_the_same_failure(earlier: Stop, stop: Stop) -> bool:
+    """Another model may fail at the same line in the same step, as a teacher does after its student."""
+    models = {each.repairs.model.digest for each in (earlier, stop) if each.repairs}
+    return earlier.is_like(stop) and earlier.step == stop.step and len(models) < 2
 
 
 def _stretch(step: int, skipped: SkippedWork, budgets: Budgets, ranks: int) -> range:

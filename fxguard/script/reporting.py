@@ -73,9 +73,8 @@ def _silent(attempts: Sequence[Attempt], failures: list[Finding]) -> list[Findin
     found: dict[object, Finding] = {}
     for finding in (each for attempt in attempts for account in attempt.accounts for each in account.findings):
         if (finding.code, finding.location) not in places:
-            key = finding.code, finding.location, finding.module
-            known = found.setdefault(key, finding)
-            found[key] = replace(known, sizes=known.sizes | finding.sizes, when=_on_any_rank(known.when))
+            known = found.setdefault(finding.place, finding)
+            found[finding.place] = replace(known, sizes=known.sizes | finding.sizes, when=_on_any_rank(known.when))
     return list(found.values())
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from dry_runs import dry_run, repaired_run, write
 
@@ -35,6 +36,10 @@ USES = {
         model = Net()
         model.head = nn.Sequential(nn.Dropout(os.getpid() / 1e9), model.head)
         train(model)
+    """,
+    "two models in one step": """
+        models = Net(), Net(6)
+        train(lambda x: torch.stack([model(x) for model in models], 1))
     """,
     "two models": "train(Net()), train(Net(6))\n",
 }
@@ -83,6 +88,7 @@ def test_a_model_whose_source_has_changed_since_gets_no_repair():
     assert outcome is not None and "their source differ" in said
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
     report = dry_run(NET, "model = Net()\ntrain(model)\ntorch.jit.script(model)\n")
     assert report.errors and all("cannot be scripted" in error.not_repaired for error in report.errors)

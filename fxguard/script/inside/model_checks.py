@@ -70,7 +70,7 @@ class ModelChecks:
         # Each of these holds such keys, with a batch size.
         self._checked: set[Any] = set()
         self._decided: set[Any] = set()
-        self._origins: dict[Any, ModelCall] = {}  # the call in which each suspect was found, by `_place`
+        self._origins: dict[Any, ModelCall] = {}  # the call in which each suspect was found, by its place
         self._built_at: weakref.WeakKeyDictionary[nn.Module, Location | None] = weakref.WeakKeyDictionary()
         self._left_alone: set[str] = set()  # the codes of silent findings that may be no faults
         self._sizes: Counter[Any] = Counter()
@@ -152,7 +152,7 @@ class ModelChecks:
     def _take(self, finding: Finding, call: ModelCall) -> None:
         if finding.symptom in (RAISES, NOT_FINITE, OTHER_RANK):
             self.suspects.append(finding)
-            self._origins[_place(finding)] = call
+            self._origins[finding.place] = call
         elif call.knows_its_axis or finding.rule not in _ABOUT_THE_BATCH_AXIS:
             if self.orders.is_for_a_real_run and finding.severity == "error" and not finding.accepted:
                 finding, repairs = self._repaired(finding, call)
@@ -165,7 +165,7 @@ class ModelChecks:
         """Add a finding that does not end the run. One that is there already gains the sizes of this one."""
         found = self.account.findings
         for index, known in enumerate(found):
-            if _place(known) == _place(finding):
+            if known.place == finding.place:
                 found[index] = replace(known, sizes=known.sizes | finding.sizes)
                 return
         found.append(finding)
@@ -201,7 +201,7 @@ class ModelChecks:
 
     def repair(self, suspect: Finding) -> tuple[Finding, ModelRepairs | None]:
         """Return a suspect's repairs once they are verified. If there are none, the finding says why."""
-        return self._repaired(suspect, self._origins[_place(suspect)])
+        return self._repaired(suspect, self._origins[suspect.place])
 
     def _repaired(self, finding: Finding, call: ModelCall) -> tuple[Finding, ModelRepairs | None]:
         """A repair of something that is no error would change the run, so those rules are left out."""
@@ -270,10 +270,6 @@ class ModelChecks:
                 pass
             except Exception as error:
                 self.account.note(f"The rules could not be applied at {line}: {describe(error)}.")
-
-
-def _place(finding: Finding) -> Any:
-    return finding.code, finding.location, finding.module
 
 
 def _key(call: ModelCall) -> Any:
