@@ -75,7 +75,7 @@ def test_ranks_must_fit_in_memory(monkeypatch):
 
 def test_a_command_for_each_node_keeps_its_local_ranks():
     copies = nodes.variables_of_copies(4, 8, {"SLURM_NODEID": "1"})
-    assert copies == ({"SLURM_NODEID": "0", "NODE_RANK": "0"}, {"SLURM_NODEID": "1", "NODE_RANK": "1"})
+    assert copies == tuple({"SLURM_NODEID": node, "NODE_RANK": node, "MASTER_PORT": "29500"} for node in "01")
 
 
 def test_a_schedulers_command_is_refused():

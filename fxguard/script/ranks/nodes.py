@@ -10,6 +10,7 @@ from pathlib import Path
 REMOTE = ("srun", "sbatch", "salloc", "qsub", "bsub", "jsrun", "aprun", "ssh", "pdsh", "kubectl")
 ADVICE = "Give fxguard the command that runs on each node, as in: fxguard dry-run torchrun --nnodes 2 train.py"
 _FOLDER, _ASKED_FOR = "programs", "asked"
+_USUAL_PORT = "29500"  # with none, each copy of a Lightning script would pick its own
 _OF_A_TASK = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _WITHIN_A_NODE = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 _OF_A_NODE = ("GROUP_RANK", "SLURM_NODEID")
@@ -28,7 +29,7 @@ def variables_of_copies(joined: int, size: int, environment: Mapping[str, str]) 
         values = {**dict.fromkeys(_OF_A_TASK, copy), **dict.fromkeys(_OF_A_NODE, node)}
         values.update(dict.fromkeys(_WITHIN_A_NODE, place))
         own = {name: str(value) for name, value in values.items() if name in environment}
-        found.append({**own, "NODE_RANK": str(node)})
+        found.append({**own, "NODE_RANK": str(node), "MASTER_PORT": environment.get("MASTER_PORT", _USUAL_PORT)})
     return tuple(found)
 
 
