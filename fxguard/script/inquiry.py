@@ -22,6 +22,7 @@ from .orders import Budgets, Orders
 from .ranks import nodes
 from .real.parcel import ModelRepairs
 
+_OTHER_MODEL = "the model differs each time the script starts, or gains that layer only after its first call"
 _GONE = "A failure at {} did not come again when the steps before it were computed, with other random numbers."
 
 
@@ -148,9 +149,7 @@ class Inquiry:
         """The script has failed in the same way with the repair in place, so the rule may have named a wrong cause."""
         assert stop.plain is not None
         if stop.repairs and not any(stop.repairs.model.digest in account.repaired for account in made.accounts):
-            self.findings[-1] = replace(
-                stop.finding, not_repaired="the script builds another model each time it starts"
-            )
+            self.findings[-1] = replace(stop.finding, not_repaired=_OTHER_MODEL)
             return
         is_at_its_line = stop.finding.location == stop.plain.location
         self.findings[-1] = replace(stop.finding, repair="") if is_at_its_line else stop.plain

@@ -94,6 +94,14 @@ def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
     assert report.errors and all("cannot be scripted" in error.not_repaired for error in report.errors)
 
 
-def test_a_model_that_differs_in_each_start_cannot_be_repaired():
-    (error,) = dry_run(NET, "train(Net(2 + os.getpid() % 1000))\n").errors
-    assert error.rule == "batch-norm" and "another model each time" in error.not_repaired
+@pytest.mark.parametrize(
+    "use",
+    [
+        "train(Net(2 + os.getpid() % 1000))\n",
+        "model = nn.Sequential(nn.Linear(4, 4))\ntrain(model), train(model.append(nn.BatchNorm1d(4)))\n",
+    ],
+    ids=["in each start", "after its first call"],
+)
+def test_a_model_that_changes_cannot_be_repaired(use):
+    (error,) = dry_run(NET, use).errors
+    assert error.rule == "batch-norm" and "the model differs each time" in error.not_repaired

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ...core import private
+from ...errors import PatchError
 from ..real.delivery import deliver, identity_of
 from ..real.parcel import ModelIdentity, ModelRepairs
 from .timeline import Timeline
@@ -31,8 +33,9 @@ class RepairLog:
             return
         identity = self._identities[id(model)] = identity_of(model)
         weakref.finalize(model, self._identities.pop, id(model), None).atexit = False
-        if deliver(model, identity, self.timeline.orders.repairs):
-            self.timeline.account.repaired.add(identity.digest)
+        with contextlib.suppress(PatchError):  # the failure will come again, and the report says why
+            if deliver(model, identity, self.timeline.orders.repairs):
+                self.timeline.account.repaired.add(identity.digest)
 
     def identity(self, model: nn.Module) -> ModelIdentity:
         return self._identities[id(model)]

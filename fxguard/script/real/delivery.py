@@ -16,6 +16,7 @@ from torch import nn
 
 from ...core import private
 from ...core.code import Owner, owner_of_module
+from ...errors import PatchError
 from ..inside import stack
 from .parcel import ModelIdentity, ModelRepairs
 
@@ -61,6 +62,9 @@ def deliver(model: nn.Module, identity: ModelIdentity, parcels: Sequence[ModelRe
 
     present = {(site, type(repair)) for site, repair in installed(model)}  # as in a copy of a repaired model
     wanted = {(site, type(repair)): (site, repair) for plan in plans for site, repair in plan}
+    paths = dict(model.named_modules(remove_duplicate=False))
+    if absent := [site.module for site, _ in wanted if site.module not in paths]:
+        raise PatchError(f"it has no layer {absent[0]}")
     if missing := [entry for key, entry in wanted.items() if key not in present]:
         with torch.inference_mode(False):  # a repair's state must serve in training too
             emit_in_place(model, missing)
