@@ -72,7 +72,7 @@ class Inquiry:
             self.undecided = (
                 f"it fails at {stop.finding.location} for want of a file, after a program was denied a write"
             )
-        elif repaired and _is_the_same_failure(repaired, stop):
+        elif repaired and _is_the_same_failure(repaired, stop, made):
             self._withdraw_repair(repaired, made)
         elif self._needs_no_confirming(stop):
             self._confirm(stop, may_go_on)
@@ -148,7 +148,7 @@ class Inquiry:
     def _withdraw_repair(self, stop: Stop, made: Attempt) -> None:
         """The script has failed in the same way with the repair in place, so the rule may have named a wrong cause."""
         assert stop.plain is not None
-        if stop.repairs and not any(stop.repairs.model.digest in account.repaired for account in made.accounts):
+        if _lacks_its_repairs(stop, made):
             self.findings[-1] = replace(stop.finding, not_repaired=_OTHER_MODEL)
             return
         is_at_its_line = stop.finding.location == stop.plain.location
@@ -166,10 +166,16 @@ class Inquiry:
         self.undecided = f"time ran out {where}".strip() + "; --time-limit gives it longer"
 
 
-def _is_the_same_failure(earlier: Stop, stop: Stop) -> bool:
+def _lacks_its_repairs(stop: Stop, made: Attempt) -> bool:
+    """Whether no model of the attempt has got the repairs for an earlier stop."""
+    return stop.repairs is not None and all(stop.repairs.model.digest not in each.repaired for each in made.accounts)
+
+
+def _is_the_same_failure(earlier: Stop, stop: Stop, made: Attempt) -> bool:
     """Another model may fail at the same line in the same step, as a teacher does after its student."""
     models = {each.repairs.model.digest for each in (earlier, stop) if each.repairs}
-    return earlier.is_like(stop) and earlier.step == stop.step and len(models) < 2
+    is_another_models = len(models) > 1 and not _lacks_its_repairs(earlier, made)
+    return earlier.is_like(stop) and earlier.step == stop.step and not is_another_models
 
 
 def _stretch(step: int, skipped: SkippedWork, budgets: Budgets, ranks: int) -> range:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fxguard
-from fxguard.cli import editing, fixing, notation, supervisor
+from fxguard.cli import editing, notation, revising, supervisor
 from fxguard.cli.request import Request
 from fxguard.report.diff import Revision
 from projects import forward, imported, needs_columns, run, write
@@ -23,7 +23,7 @@ def request(model="net.py:Net", shape="4", **options):
 
 def fix(asked=None):
     report, edits = editing.fix(asked or request(), lambda *_, **__: None)
-    fixing._write(edits.revisions)
+    revising.write(edits.revisions)
     return report, edits
 
 
@@ -218,7 +218,7 @@ def test_nothing_is_written_if_a_file_changed_meanwhile(project):
     for name in "ab":
         (project / name).write_bytes(b"now")
     with pytest.raises(fxguard.UsageError, match="b changed while"):
-        fixing._write({"a": Revision(b"now", b"new"), "b": Revision(b"before", b"new")})
+        revising.write({"a": Revision(b"now", b"new"), "b": Revision(b"before", b"new")})
     assert {path.name: path.read_bytes() for path in project.iterdir()} == {"a": b"now", "b": b"now"}
 
 

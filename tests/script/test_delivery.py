@@ -98,7 +98,7 @@ def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
     "use",
     [
         "train(Net(2 + os.getpid() % 1000))\n",
-        "model = nn.Sequential(nn.Linear(4, 4))\ntrain(model), train(model.append(nn.BatchNorm1d(4)))\n",
+        "model = nn.Sequential(nn.Linear(4, 4))\nmodel(torch.ones(8, 4)), train(model.append(nn.BatchNorm1d(4)))\n",
     ],
     ids=["in each start", "after its first call"],
 )

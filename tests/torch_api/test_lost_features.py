@@ -20,7 +20,7 @@ from fxguard.core import private
 from fxguard.core.private import dynamo, fakes, features, process, tools
 from fxguard.script.account import Cause
 from fxguard.script.inside.session import Session
-from fxguard.script.ranks.groups import Groups
+from fxguard.script.ranks.groups import ProcessGroups
 from support import Net, codes, norm_net, rows, same, step
 
 X = torch.randn(4, 4)
@@ -80,7 +80,7 @@ def test_without_replay_a_dry_run_is_undecided_and_says_why(lose):
 
 def test_without_the_insides_of_the_wrapper_a_dry_run_of_ranks_is_undecided(lose):
     lose(private.FOLLOWING_RANKS)
-    groups = Groups(SimpleNamespace(process=SimpleNamespace(halt=sys.exit, is_forked=False)), None, None)
+    groups = ProcessGroups(SimpleNamespace(process=SimpleNamespace(halt=sys.exit, is_forked=False)), None, None)
     with pytest.raises(SystemExit, match="no dry run of a job with ranks"):
         groups.joining(torch.distributed.init_process_group)("gloo", "tcp://localhost:1", rank=0, world_size=2)
 

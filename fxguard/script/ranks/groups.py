@@ -30,7 +30,7 @@ LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(days=1)
 
 
-class Groups:
+class ProcessGroups:
     """Each public method returns a stand-in for one of torch's functions."""
 
     def __init__(self, link: Link, switch: Switch, gpus: AbsentGpus) -> None:

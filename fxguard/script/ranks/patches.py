@@ -12,7 +12,7 @@ from ...core import private
 from ..no_gpu.machine import AbsentGpus
 from ..replay.modules import ModuleReplay
 from .collectives import Collectives
-from .groups import Groups, refusing_shards
+from .groups import ProcessGroups, refusing_shards
 from .launcher import Launcher, silenced
 from .link import Link
 from .sync_norms import SyncNorms
@@ -33,7 +33,7 @@ def of(modules: ModuleReplay, gpus: AbsentGpus) -> dict[str, Callable[..., Any]]
     if not dist.is_available():
         return {}
     link = Link(modules.timeline)
-    groups, collectives = Groups(link, modules.switch, gpus), Collectives(link, modules, gpus)
+    groups, collectives = ProcessGroups(link, modules.switch, gpus), Collectives(link, modules, gpus)
     wrappers, norms = Wrappers(link, modules), SyncNorms(collectives, modules, gpus)
     launcher = Launcher(link.process, gpus)
     modules.before_replaying, modules.after_backward = norms.before_replaying, wrappers.after_backward
