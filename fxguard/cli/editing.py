@@ -19,7 +19,7 @@ from ..engine.loop import Loop
 from ..errors import UsageError, describe
 from ..isolate import machine
 from ..isolate.sandbox import isolated
-from ..report import diff, words
+from ..report import diff, fixes, words
 from ..report.diff import Revision
 from ..report.model import Finding
 from ..report.report import Report
@@ -52,11 +52,11 @@ class _Progress:
     report: Report  # of the source with the edits so far
     revisions: dict[str, Revision] = field(default_factory=dict)
     made: list[Finding] = field(default_factory=list)
-    declined: dict[object, str] = field(default_factory=dict)  # the reason, by `_identity`
+    declined: dict[object, str] = field(default_factory=dict)  # the reason, by `fixes.identity`
 
     @property
     def pending(self) -> list[Finding]:
-        return [finding for finding in _fixable(self.report) if _identity(finding) not in self.declined]
+        return fixes.pending(self.report.findings, self.declined)
 
 
 def fix(request: Request, send: Send) -> tuple[Report, Edits]:
@@ -64,9 +64,9 @@ def fix(request: Request, send: Send) -> tuple[Report, Edits]:
     observed = Observed()
     with serving.built(request, send) as loaded, _isolating(loaded):
         diagnosis, report = _check(loaded)
-        original = _original(request, loaded, diagnosis, report, observed if _fixable(report) else None)
+        original = _original(request, loaded, diagnosis, report, observed if fixes.fixable(report.findings) else None)
         project = Project(repository_root(), importing.project_modules().values())
-    files = {os.path.realpath(change.file) for finding in _fixable(report) for change in finding.changes}
+    files = {os.path.realpath(change.file) for finding in fixes.fixable(report.findings) for change in finding.changes}
     others, unheard = _models_that_import(files, request.others, observed, send)
     progress, is_one_by_one = _Progress(report), False
     while pending := progress.pending:
@@ -78,7 +78,7 @@ def fix(request: Request, send: Send) -> tuple[Report, Edits]:
             _adopt(progress, tried, original, others, files, send)
         except _Objection as objection:
             if len(tried) == 1:
-                progress.declined[_identity(tried[0])] = str(objection)
+                progress.declined[fixes.identity(tried[0])] = str(objection)
             is_one_by_one = True
     return _outcome(progress, unheard)
 
@@ -86,7 +86,7 @@ def fix(request: Request, send: Send) -> tuple[Report, Edits]:
 def _shared_with_unrun_code(
     pending: list[Finding], revisions: Mapping[str, Revision], project: Project, observed: Observed
 ) -> dict[object, str]:
-    """Why each edit is declined whose function has a caller that no comparison reaches, by `_identity`."""
+    """Why each edit is declined whose function has a caller that no comparison reaches, by `fixes.identity`."""
     edited = {os.path.realpath(file): revision.new for file, revision in revisions.items()}
     reasons = {}
     for finding in pending:
@@ -94,7 +94,7 @@ def _shared_with_unrun_code(
             path = os.path.realpath(change.file)
             names = names_around(edited.get(path) or project.file(path).content, change.line)
             if reason := unrun_caller(project, path, names, observed):
-                reasons[_identity(finding)] = reason
+                reasons[fixes.identity(finding)] = reason
     return reasons
 
 
@@ -200,27 +200,13 @@ def _newly_unsafe(before: Report, after: Report) -> str:
     return "it is no longer safe at some lengths" if new_points - old_points else ""
 
 
-def _fixable(report: Report) -> list[Finding]:
-    return [finding for finding in report.findings if finding.changes and not finding.accepted]
-
-
-def _identity(finding: Finding) -> object:
-    """It outlasts other edits, which may move the line."""
-    return finding.code, finding.module, tuple((change.file, change.old, change.new) for change in finding.changes)
-
-
 def _tally(found: Sequence[Finding]) -> Counter[tuple[str, str]]:
     return Counter((finding.code, module) for finding in found for module in finding.modules)
 
 
 def _outcome(progress: _Progress, unheard: list[str]) -> tuple[Report, Edits]:
-    left = [
-        replace(finding, changes=(), not_edited=reason)
-        if (reason := progress.declined.get(_identity(finding)))
-        else finding
-        for finding in progress.report.findings
-    ]
+    left = fixes.with_reasons(progress.report.findings, progress.declined)
     made = [f"{finding.location}: {finding.code}: {finding.suggestion}" for finding in progress.made]
     declined = [f"{f.location}: {f.code} is not fixed: {f.not_edited}" for f in left if f.not_edited and not f.accepted]
     edits = Edits(progress.revisions, tuple(dict.fromkeys(made)), tuple(dict.fromkeys((*declined, *unheard))))
-    return replace(progress.report, findings=tuple(left)), edits
+    return replace(progress.report, findings=left), edits

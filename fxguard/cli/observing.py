@@ -18,12 +18,11 @@ from .sources import Loaded
 @contextlib.contextmanager
 def observing(loaded: Loaded, observed: Observed) -> Iterator[None]:
     """Add this model, and the calls that are made meanwhile, to what is observed."""
-    model = loaded.model
-    for root in (model, *(loaded.options[name] for name in ("loss", "step") if loaded.options.get(name) is not None)):
+    observed.add_model(loaded.model)
+    for root in (loaded.options[name] for name in ("loss", "step") if loaded.options.get(name) is not None):
         observed.roots.update(
             [root.__name__] if inspect.isroutine(root) else [cls.__name__ for cls in type(root).__mro__]
         )
-    observed.classes.update(cls.__name__ for module in model.modules() for cls in type(module).__mro__)
     stacks: set[tuple[CodeType, tuple[tuple[CodeType, int, int], ...]]] = set()
 
     def see(frame: FrameType, event: str, _: Any) -> None:

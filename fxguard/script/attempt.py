@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ..confine import scratch
@@ -86,7 +87,7 @@ class Attempt:
         )
         return next((account for account in candidates if account.stop), None)
 
-    @property
+    @cached_property
     def stop(self) -> Stop | None:
         if self.lost_rank is not None and not self.obstacle and not any(each.stop for each in self.ranks):
             return None  # the other ranks only wait for that one, and its launcher knows no more than that it has gone

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from ..core.location import Location
 from ..core.project import repository_root
 from ..errors import UsageError
-from ..report import diff
+from ..report import diff, fixes
 from ..report.diff import Revision
 from ..report.dry_run import DryRunReport
 from ..report.model import Finding
@@ -24,32 +24,20 @@ class ScriptEdits:
     report: DryRunReport  # of the source with the edits
     revisions: dict[str, Revision] = field(default_factory=dict)
     made: list[Finding] = field(default_factory=list)
-    declined: dict[object, str] = field(default_factory=dict)  # the reason, by `identity`
-
-
-def identity(finding: Finding) -> object:
-    """It outlasts other edits, which may move the line."""
-    return finding.code, finding.module, tuple((change.file, change.old, change.new) for change in finding.changes)
+    declined: dict[object, str] = field(default_factory=dict)  # the reason, by `fixes.identity`
 
 
 def fix(request: DryRunRequest, show: Show) -> ScriptEdits:
     """All edits are tried together, and one by one if that fails. Each dry run has the whole time limit."""
     edits, is_one_by_one = ScriptEdits(investigate(request, show).report), False
-    while pending := [each for each in _fixable(edits.report) if identity(each) not in edits.declined]:
+    while pending := fixes.pending(edits.report.findings, edits.declined):
         tried = pending[:1] if is_one_by_one else pending
         if objection := _adopt(edits, tried, request, show):
             if len(tried) == 1:
-                edits.declined[identity(tried[0])] = objection
+                edits.declined[fixes.identity(tried[0])] = objection
             is_one_by_one = True
-    findings = [
-        replace(each, changes=(), not_edited=reason) if (reason := edits.declined.get(identity(each))) else each
-        for each in edits.report.findings
-    ]
-    return replace(edits, report=replace(edits.report, findings=tuple(findings)))
-
-
-def _fixable(report: DryRunReport) -> list[Finding]:
-    return [finding for finding in report.findings if finding.changes and not finding.accepted]
+    findings = fixes.with_reasons(edits.report.findings, edits.declined)
+    return replace(edits, report=replace(edits.report, findings=findings))
 
 
 def _adopt(edits: ScriptEdits, tried: list[Finding], request: DryRunRequest, show: Show) -> str:

@@ -46,6 +46,10 @@ class Observed:
     roots: set[str] = field(default_factory=set)
     classes: set[str] = field(default_factory=set)  # those of all the models' modules
 
+    def add_model(self, model: torch.nn.Module) -> None:
+        self.roots.update(cls.__name__ for cls in type(model).__mro__)
+        self.classes.update(cls.__name__ for module in model.modules() for cls in type(module).__mro__)
+
     def add(self, other: Observed) -> None:
         for function, ends in other.calls.items():
             self.calls.setdefault(function, set()).update(ends)

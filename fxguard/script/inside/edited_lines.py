@@ -6,8 +6,6 @@ import os
 import sys
 from typing import Any
 
-import torch
-
 from ...core import private
 from ...core.location import Location
 from . import stack
@@ -21,10 +19,6 @@ class EditedLines:
         self.account, self.lines = timeline.account, timeline.orders.edited_lines
         self.numbers = {line.line for line in self.lines}
         self.observed = self.account.observed = Observed()
-
-    def note_model(self, model: torch.nn.Module) -> None:
-        self.observed.roots.update(kind.__name__ for kind in type(model).__mro__)
-        self.observed.classes.update(kind.__name__ for module in model.modules() for kind in type(module).__mro__)
 
     def note_call(self, function: Any, args: tuple[Any, ...]) -> None:
         frame = stack.direct_caller(sys._getframe())

@@ -91,7 +91,7 @@ class Session:
     def _at_first_call(self, model: torch.nn.Module) -> None:
         self.repairs.at_first_call(model)
         if self.calls.edited_lines:
-            self.calls.edited_lines.note_model(model)
+            self.calls.edited_lines.observed.add_model(model)
 
     def _look_at_losses(self, step: ScriptStep) -> None:
         while self.loop.broadcasting:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...core.location import Location
@@ -77,10 +77,11 @@ def _spell(ranks: list[int]) -> str:
     )
 
 
-def _by_rank(ranks: Sequence[Account], figure: Callable[[Account], int]) -> str:
+def _by_rank(figures: Mapping[int, int]) -> str:
+    """As in "45 on ranks 0-1, 50 on rank 2"."""
     by_figure: dict[int, list[int]] = {}
-    for account in ranks:
-        by_figure.setdefault(figure(account), []).append(account.rank)
+    for rank, figure in figures.items():
+        by_figure.setdefault(figure, []).append(rank)
     parts = [f"{value:,} on rank{'s' * (len(own) > 1)} {_spell(own)}" for value, own in by_figure.items()]
     return listed(parts, _MOST_NAMED)
 
@@ -109,6 +110,6 @@ def _cause(ranks: Sequence[Account], uneven: str | None, is_unequal: bool) -> tu
     lanes = {
         each.rank: lane for each in ranks for lane in each.lanes if lane.name == uneven and lane.batches is not None
     }
-    lengths = _by_rank([each for each in ranks if each.rank in lanes], lambda each: lanes[each.rank].batches or 0)
+    lengths = _by_rank({rank: lane.batches or 0 for rank, lane in lanes.items()})
     advice = "give each rank as many, or put the loop in `with model.join():`"
     return next(iter(lanes.values())).built, f"the batches of {uneven} are {lengths}: {advice}"
