@@ -137,8 +137,7 @@ class Inquiry:
 
     def _confirm(self, stop: Stop, may_go_on: bool) -> None:
         finding, orders = stop.finding, self.orders
-        if finding.place not in (known.place for known in self.findings):
-            self.findings.append(finding)
+        self.findings.append(finding)
         if stop.repairs:
             self._take_repairs([stop.repairs])
         elif stop.loop_lines and finding.repair and finding.rule in ("squeeze", "single-index"):

@@ -30,7 +30,7 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRun
     failures, undecided, finished, orders = inquiry.findings, inquiry.undecided, inquiry.has_finished, inquiry.orders
     shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
     accounts = worlds.as_single_processes(shown.working)
-    failures = [_accepted(finding, orders) for finding in failures]
+    failures = [_accepted(finding, orders) for finding in _distinct(failures)]
     has_a_repairing_guard = any(account.has_own_repairs for account in accounts)
     if has_a_repairing_guard and finished:
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
@@ -65,6 +65,14 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRun
     )
     scope = _scope(report, knows_functions, _about_gpus(shown, orders))
     return replace(report, scope=scope, log_end="" if report.ok else report.log_end)
+
+
+def _distinct(failures: list[Finding]) -> list[Finding]:
+    """A line may fail for each of its callers or models. The first counts, and the first whose repair is otherwise."""
+    first: dict[object, Finding] = {}
+    for finding in failures:
+        first.setdefault((finding.place, finding.repair, finding.not_repaired), finding)
+    return list(first.values())
 
 
 def _silent(attempts: Sequence[Attempt], failures: list[Finding]) -> list[Finding]:

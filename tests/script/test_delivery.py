@@ -105,3 +105,10 @@ def test_a_repair_that_breaks_the_rest_of_the_script_is_withdrawn():
 def test_a_model_that_changes_cannot_be_repaired(use):
     (error,) = dry_run(NET, use).errors
     assert error.rule == "batch-norm" and "the model differs each time" in error.not_repaired
+
+
+def test_a_second_failure_at_one_line_hides_no_other_finding():
+    between = "layer = nn.Linear(4, 1)\ntorch.cat([layer(x).squeeze() for x in DataLoader(torch.randn(9, 4), 4)])\n"
+    report = dry_run(NET, "train(Net())\n", between, "train(Net(9 + os.getpid() % 1000))\n")
+    found = [(error.rule, bool(error.not_repaired)) for error in report.errors]
+    assert found == [("batch-norm", False), ("squeeze", True), ("batch-norm", True)]
