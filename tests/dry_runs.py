@@ -81,12 +81,12 @@ def fixed(words=("train.py",)):
     return _in_a_fork(_fix, list(words))
 
 
-def repaired_run(then=None):
+def repaired_run(then=None, **fields):
     """Make the dry run of `fxguard run`, and then the real run with its repairs. `then` is new text for the script.
 
     Returns the report, what `real_run` would, and what fxguard has said meanwhile.
     """
-    fields = {"budgets": REPLAYING, "time_limit": 60, "is_for_a_real_run": True}
+    fields = {"budgets": REPLAYING, "time_limit": 60, "is_for_a_real_run": True, **fields}
     report, repairs = _in_a_fork(_investigate, ["train.py"], fields)
     if then is not None:
         Path("train.py").write_text(then)
