@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 Function = Callable[..., Any]
+#: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
+OUTSIDE = "<step>"
 
 
 class Repair:
@@ -105,6 +107,11 @@ class Site:
     @property
     def repairable(self) -> bool:
         return self.method is not None and all(step.call is not None for step in self.steps)
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it is in the step's own code, and not in the model."""
+        return self.module.partition(".")[0] == OUTSIDE
 
     @property
     def caller(self) -> Site:

@@ -11,6 +11,7 @@ from fxguard.rules.writing import position
 _TABLES = ops.MATRIX_PRODUCTS | {"outer", "cosine_similarity"}
 _ALL_PAIRS = "Broadcasting pairs every sample with every other"
 _MAYBE_ALL_PAIRS = "Broadcasting compares every prediction with every target"
+_LOSSES = ("_loss", "entropy", "_with_logits")
 _NEW_AXIS = ops.RESHAPES | {"unsqueeze", "unsqueeze_"}
 
 
@@ -23,7 +24,7 @@ class Broadcast(Rule):
 
     A deliberate pairwise table is not reported: one written with an explicit new axis, as in `a[:, None] - b`, or one
     that meets another `(B, B)` tensor from a matmul or `cdist`. With a new axis written out, the difference of a
-    prediction and a target is a warning.
+    prediction and a target is a warning, and a product that is only summed is an error, as of losses and their weights.
 
     Not repaired, since either operand may be the one with the wrong shape.
     """
@@ -85,7 +86,11 @@ def _misalignment(study: Study, call: Call) -> tuple[int, int, str] | None:
                 axis,
                 f"The batch axis is broadcast against an axis of length {high.shape[met]}",
             )
-        if call.name.endswith("_loss") or not (_has_new_axis(high) or _meets_a_table(study, call)):
+        if (
+            call.name.endswith("_loss")
+            or _is_only_summed(call)
+            or not (_has_new_axis(high) or _meets_a_table(study, call))
+        ):
             return call.inputs.index(low), axis, _ALL_PAIRS
         if _is_an_error_term(call, high, low) and not _meets_a_table(study, call):
             return call.inputs.index(low), axis, _MAYBE_ALL_PAIRS
@@ -108,7 +113,10 @@ def _is_only_size(study: Study, call: Call) -> bool:
 
 
 def _has_new_axis(value: Value) -> bool:
-    """Whether the author added an axis to this tensor, with only shape-keeping steps since."""
+    """Whether the author added an axis to this tensor, with only shape-keeping steps since.
+
+    A target that got its axis to match a prediction's has not given one to their loss.
+    """
     source = value.source
     if source is None or not source.inputs:
         return False
@@ -116,9 +124,18 @@ def _has_new_axis(value: Value) -> bool:
         return True
     if source.name in _NEW_AXIS and source.inputs[0].rank < value.rank:
         return True
-    keeps_shape = source.name in ops.ELEMENTWISE or len(source.inputs) == 1
-    return keeps_shape and any(
-        _has_new_axis(v) for v in source.inputs if v.rank == value.rank and v.shape == value.shape
+    keeps_shape = source.name in ops.ELEMENTWISE or source.name.endswith(_LOSSES) or len(source.inputs) == 1
+    alike = [operand for operand in source.inputs if operand.shape == value.shape]
+    return keeps_shape and bool(alike) and all(map(_has_new_axis, alike))
+
+
+def _is_only_summed(product: Call) -> bool:
+    """The mean of a table of products is the product of two means, so no one would write it in that way."""
+    if product.name.strip("_") not in ("mul", "rmul", "multiply") or not product.outputs:
+        return False
+    users = product.outputs[0].users
+    return bool(users) and all(
+        user.name in ("mean", "sum") and user.outputs[:1] and not user.outputs[0].rank for user in users
     )
 
 

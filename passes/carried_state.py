@@ -18,6 +18,9 @@ class CarriedState(Rule):
     steps, such as a warm-up, fails only once it is reached. The finding's `sequence` holds batch sizes that show the
     fault on a fresh model.
 
+    A table with an entry for each step of some whole epochs, such as a schedule of rates, is a warning that says how
+    long the run may be, unless the job's length is known.
+
     If your loop resets this state between steps, pass a `step` that does so too.
 
     Not repaired: whether to wrap round, cut or start afresh changes what the model learns, and is the author's choice.
@@ -34,9 +37,20 @@ class CarriedState(Rule):
             detail = f"steps change {listed or 'their own number'}"
             call = failure.call
             edits = [Edit(call, _round_the_end, _WRAP)] if call and message == _OVERFULL else []
-            yield Fault.at(
-                failure, failure.sizes, message, detail=detail, suggestion=suggestion, edits=edits, explains=[failure]
-            )
+            if failure.sizes:
+                yield Fault.at(
+                    failure,
+                    failure.sizes,
+                    message,
+                    detail=detail,
+                    suggestion=suggestion,
+                    edits=edits,
+                    explains=[failure],
+                )
+            else:  # the job may have ended by then
+                message = f"A table that is looked up by the step ends after {len(failure.run.case.before):,} steps"
+                suggestion = "see that the run is no longer than that"
+                yield Fault.at(failure, study.sizes, message, detail=detail, suggestion=suggestion, warning=True)
 
 
 def _round_the_end(written: Written) -> Written:

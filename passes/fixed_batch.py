@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, Written, union
 from fxguard.rules.arguments import requested_shape
+from fxguard.rules.axes import only_batch_axis
 from fxguard.rules.shapes import is_literal, splits_rows
 from fxguard.rules.writing import length
 
@@ -38,6 +39,7 @@ class FixedBatch(Rule):
                     suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
                     edit = Edit(call, functools.partial(_with_its_own_rows, study, call))
                     yield Fault.at(call, sizes, message, suggestion=suggestion, edits=[edit], explains=failures)
+        yield from _joined_into_one_row(study)
         for failure in study.failures:
             if failure.kind is Kind.RAISES and (constant := _constant_operand(study, failure)):
                 origin = _origin(constant)
@@ -55,6 +57,33 @@ class FixedBatch(Rule):
                     edits=edits,
                     explains=[failure],
                 )
+
+
+def _joined_into_one_row(study: Study) -> Iterator[Fault]:
+    """Yield each `view(1, -1)` that lays the samples side by side, if an output stays so."""
+    for call in study.calls("view", "reshape"):
+        wanted = requested_shape(call.args[1:], call.kwargs)
+        if (
+            call.run.size == 1
+            or call.run.raised
+            or wanted[:1] != [1]
+            or -1 not in wanted
+            or not is_literal(study, call)
+        ):
+            continue
+        before, after = (only_batch_axis(study, call, value) for value in (call.inputs[0], call.outputs[0]))
+        if before is None or after is None or before.dim or after.per_sample <= before.per_sample:
+            continue
+        later = {call, *call.descendants()}
+        outputs = [(value.source, value) for _, value in call.run.outputs() if value.source in later]
+        axes = [
+            source and value.shape[:1] == (1,) and only_batch_axis(study, source, value) for source, value in outputs
+        ]
+        if any(axis and axis.per_sample > 1 for axis in axes):
+            suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
+            edit = Edit(call, lambda written: _with_length(written, 1, 0, str(length(written.operand(0, "input"), 0))))
+            message = f"{call.name}() has batch size 1 written into it"
+            yield Fault.at(call, call.run.sizes.above(1), message, suggestion=suggestion, edits=[edit])
 
 
 def _with_its_own_rows(study: Study, call: Call, written: Written) -> Written:

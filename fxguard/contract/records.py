@@ -228,7 +228,7 @@ class Trace:
     needs_data: bool = False  # it did something that fake tensors must not or cannot
     namespaces: Sequence[dict[str, Any]] = ()  # the globals of the user's code
     thorough: bool = False  # it looked for compiled code, and kept its masks
-    drew_in_python: bool = False  # it used the random numbers of Python or numpy
+    streams: frozenset[Any] = frozenset()  # the generators of Python and numpy that it used, as `draws.Stream`s
     skipped_backward: bool = False  # it left out its backward
     read_a_size: bool = False  # its Python code looked at more of an activation than its rank and type
     changed_state: tuple[str, ...] = ()  # in a thorough run, the state that it changed and that a later step may read
@@ -238,6 +238,11 @@ class Trace:
     @property
     def size(self) -> int:
         return self.case.size
+
+    @property
+    def drew_in_python(self) -> bool:
+        """Whether it used the random numbers of Python or numpy."""
+        return bool(self.streams)
 
     @property
     def ran_own_backward(self) -> bool:

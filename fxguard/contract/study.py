@@ -20,6 +20,7 @@ from ..sizes import SizeSet
 from .cover import Cover, Failure
 from .kernel import Kernel, Probes
 from .listener import Listener
+from .loader import LoaderFacts
 from .records import At, Call, Case, Value
 
 
@@ -55,6 +56,7 @@ class Study(abc.ABC):
     device: str  # where the runs are: "cpu" or "cuda"
     target: str  # whose kernel limits count
     batches: Batches
+    loader: LoaderFacts  # all empty if there is none
     policy: Policy
     runs: list[Cover]  # the example's comes first
     failures: list[Failure]

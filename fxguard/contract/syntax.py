@@ -50,6 +50,11 @@ class File:
         around = [node for node in self._functions if node.lineno <= line <= last_line(node)]
         return around[-1] if around else self.tree
 
+    def called_from(self, scope: Scope) -> list[Function]:
+        """Return this file's functions and methods whose names the scope calls."""
+        names = {callee_name(node) for node in own_nodes(scope) if isinstance(node, ast.Call)}
+        return [function for function in self._functions if function.name in names]
+
     def running_at(self, location: Location, name: str = "") -> Expression | None:
         """Return the call or operation at a location. Without a span, it must be the line's one call of that name."""
         if span := location.span:

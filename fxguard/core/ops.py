@@ -30,6 +30,13 @@ def plain_name(name: str) -> str:
     return name.removeprefix("linalg_").removeprefix("special_").strip("_")
 
 
+def draws(name: str) -> bool:
+    """Return whether a function of this name draws random numbers."""
+    return name == "normal" or any(part in name for part in _DRAWING)
+
+
+_DRAWING = _names("rand bernoulli multinomial normal_ uniform_ gumbel poisson rrelu exponential_ _gamma _dirichlet")
+
 # Families.
 
 ACTIVATIONS = _names("relu relu_ relu6 gelu silu elu mish hardswish hardsigmoid hardtanh leaky_relu sigmoid tanh")

@@ -117,6 +117,7 @@ class Policy:
     quiet_seeds_if_costly: int = 2
     seed_cost: int = 5000  # for the runs of one seed; above it they are costly
     coin_cost: int = 200_000  # for all seeds, while a test of a random number has gone only one way
+    extreme_seeds_cost: int = 40_000  # for the seeds that make the first draws highest and lowest
 
     # Reading a loader.
     sampled_epochs: int = 32  # of a batch sampler, whose sizes may be random
@@ -131,7 +132,11 @@ class Policy:
     loader_example_size: int = 8
     sifted_samples: int = 64  # tried one by one for some that work, where the example fails
     hopeless_samples: int = 16  # if so many fail and none works, the fault is not theirs
-    most_picks: int = 32  # extreme samples
+    most_picks: int = 32  # extreme samples that each get a run; the others share batches
+    collate_draws: int = 48  # of a collate function that uses random numbers
+    collated_bytes: int = 512 * MIB  # for those, and again for the batches of a loader that does not shuffle
+    collated_batches: int = 4096
+    own_batches_cost: int = 10_000  # past this, such a batch is run only if its labels are new
     drawn_batches: int = 32  # of each size, where some mix of samples fails
     least_chance: float = 1e-5  # for one batch; a mix that is less likely is no fault
     picks_cost: int = 600_000  # past this, each runs among a few ordinary samples, and not in its own batch

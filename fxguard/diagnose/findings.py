@@ -16,11 +16,10 @@ from ..core.location import Location
 from ..grid import BATCH_AXIS, spell
 from ..isolate.machine import RESTART, DeviceLost
 from ..record.program import Program
-from ..repair import Site
+from ..repair import OUTSIDE, Site
 from ..report.model import Finding, Parity, Undecided
 from ..report.report import Report
 from ..sizes import SizeSet, union
-from ..steps.stepper import OUTSIDE, is_outside
 from . import editing, regions, scope, verdicts
 from .accepting import Bypass
 from .claims import Claim
@@ -237,7 +236,7 @@ def _finding(program: Program, job: Job, same: list[Claim], fixed: bool) -> Find
     failure = min(failures, key=lambda f: (f.location == fault.location, bool(f.run.grid), f.sizes.first), default=None)
     module, place = job.module_at(fault.site), job.places.of(fault)
     repair = None if isinstance(fault.repair, Bypass) else fault.repair
-    obstacle = _NOT_IN_THE_MODEL if is_outside(fault.site) else first.obstacle
+    obstacle = _NOT_IN_THE_MODEL if fault.site.is_outside else first.obstacle
     acceptance = first.accepted[0] if all(claim.accepted for claim in same) else None
     edited = editing.apply(fault, place)
     surfaces = failure.location if failure and failure.location != fault.location else None

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..batches import Batches
 from ..contract.faults import Rule
+from ..contract.loader import LoaderFacts
 from ..core.clock import Clock
 from ..core.location import Location
 from ..core.policy import Policy
@@ -15,8 +16,8 @@ from ..inputs.example import Example
 from ..inputs.loader.data import Data
 from ..inputs.placement import Placement
 from ..record.program import Program
-from ..repair import Repair, Site
-from ..steps.stepper import OUTSIDE, Stepper, is_outside
+from ..repair import OUTSIDE, Repair, Site
+from ..steps.stepper import Stepper
 from .accepting import Accepting
 from .places import Places
 from .space import Space
@@ -30,6 +31,7 @@ class Job:
     prefix: str  # its path within the caller's model
     example: Example
     data: Data | None  # if the example is a loader
+    loader: LoaderFacts
     batches: Batches
     space: Space | None  # if other axes are checked too
     modes: tuple[bool, ...]  # `training` for each mode; the example must run in the first
@@ -67,7 +69,7 @@ class Job:
 
     def module_at(self, site: Site) -> str:
         """Return the path of a site's module as a finding gives it."""
-        return OUTSIDE if is_outside(site) else self.path_of(site.module)
+        return OUTSIDE if site.is_outside else self.path_of(site.module)
 
     def program(self, training: bool) -> Program:
         return Program(

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from ..contract.cover import Cover
 from ..contract.records import Symptom, Trace
-from ..steps.stepper import is_outside
 from ..sweep.result import Sweep
 from .job import Job
 
@@ -41,7 +40,7 @@ def _asks_for_the_mode(job: Job) -> bool:
 def _is_on_the_way_to_backward(error: Symptom, training: Trace) -> bool:
     """Whether an error is in the step's code for training, as where it takes a detector's boxes for its losses."""
     is_for_eval_alone = error.call is not None and error.call.site not in {call.site for call in training.calls}
-    return is_outside(error.site) and not is_for_eval_alone
+    return error.site.is_outside and not is_for_eval_alone
 
 
 def fails_for_any_input(job: Job, error: Symptom) -> bool:

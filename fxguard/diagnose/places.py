@@ -15,7 +15,6 @@ from ..core.location import Location
 from ..emit.names import original_class
 from ..record.locate import OUR_LAYERS
 from ..source import builders
-from ..steps.stepper import is_outside
 
 
 class Place(NamedTuple):
@@ -52,7 +51,7 @@ class Places:
         path, location = fault.site.module, Location(fault.location.file, fault.location.line)
         is_origin = location == self.origin
         running = None if is_origin else _running(fault)
-        if is_outside(fault.site):
+        if fault.site.is_outside:
             return Place(location, running)
         is_layer = fault.site.method is not None and self._is_layer(path)
         if not is_layer and is_users_file(location.file):

@@ -20,7 +20,6 @@ from ..isolate.machine import DeviceLost
 from ..repair import Repair, Site
 from ..sizes import SizeSet, union
 from ..source.acceptances import Acceptance
-from ..steps.stepper import is_outside
 from ..sweep.entries import Unknown
 from ..sweep.result import Sweep
 from ..sweep.runner import Runner
@@ -104,7 +103,7 @@ class Diagnosis:
 def can_be_delivered(key: Key) -> bool:
     """Whether a repair can go into the user's model. A bypass, or one in the step's code, is only tried."""
     site, kind = key
-    return not is_outside(site) and kind is not Bypass
+    return not site.is_outside and kind is not Bypass
 
 
 def diagnose(job: Job, prove_again: bool, withdrawn: Mapping[Key, str] | None = None) -> Diagnosis:
@@ -199,7 +198,7 @@ def _with_round(
     The round that begins after `time_limit` is the last, so that the time does not grow with the number of faults.
     """
     job = diagnosis.job
-    studies = functools.partial(open_studies, sweeps, grids, job.batches, job.target)
+    studies = functools.partial(open_studies, sweeps, grids, job.batches, job.target, job.loader)
     results, undecided_points = apply_rules(job.rules, studies), tuple[Unknown, ...]()
     if job.space:
         results, undecided_points = apply_rules_to_grid(results, job.rules, studies, grids, job.space)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..batches import Epoch
 from ..contract.faults import UnknownFailure
+from ..contract.loader import LoaderFacts
 from ..core import private, tree
 from ..diagnose import findings
 from ..diagnose.job import Job
@@ -103,7 +104,9 @@ def _about_dropping(report: Report, job: Job, epoch: Epoch) -> list[str]:
         return []
     dropping = replace(epoch, drop_last=True)
     batches = replace(job.batches, requested=SizeSet(dropping.steps), epoch=None, runs=dropping.runs)
-    diagnosis = diagnose(replace(job, batches=batches, space=None, data=None, accepting=None), prove_again=False)
+    diagnosis = diagnose(
+        replace(job, batches=batches, space=None, data=None, loader=LoaderFacts(), accepting=None), prove_again=False
+    )
     return ["drop_last=True avoids it."] if not diagnosis.lost and findings.build(diagnosis).ok else []
 
 
@@ -115,7 +118,7 @@ def _ways_around(report: Report, job: Job, epoch: Epoch) -> list[str]:
     requested = SizeSet(size for sizes in steps.values() for size in sizes)
     batches = replace(job.batches, requested=requested, epoch=None, runs=())
     policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
-    job = replace(job, batches=batches, space=None, policy=policy, data=None, accepting=None)
+    job = replace(job, batches=batches, space=None, policy=policy, data=None, loader=LoaderFacts(), accepting=None)
     diagnosis = diagnose(job, prove_again=False)
     if diagnosis.lost:
         return [f"The search for a safe batch size nearby ended with {diagnosis.lost}. {machine.RESTART}"]

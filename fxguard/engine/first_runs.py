@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -77,17 +78,16 @@ def choose_example(program: Program, examples: list[Example]) -> Example:
     return as_samples if run_forward(as_batches, as_batches.size + 1).error else as_batches
 
 
-def learn_how_it_trains(program: Program, stepper: Stepper, modes: tuple[bool, ...]) -> None:
+def learn_how_it_trains(program: Program, stepper: Stepper, modes: tuple[bool, ...], sizes: Sequence[int]) -> None:
     """Note on the stepper whether its step runs its own backward. If not, raise UsageTypeError unless it gives a loss.
 
-    A step that only evaluates may return nothing.
+    A step that only evaluates may return nothing. One that does nothing with a small batch is tried at the `sizes` too.
     """
     step = stepper.step
     if not step.must_give_a_loss or program.is_meta or not (True in modes or isinstance(step, LossStep)):
         return
-    case = Case(max(program.example.size, 2))
 
-    def look(model: nn.Module, inputs: Inputs, _: Any) -> tuple[bool, str]:
+    def look(case: Case, model: nn.Module, inputs: Inputs, _: Any) -> tuple[bool, str]:
         """Return whether the step ran a backward, and what it returned if that is no loss."""
         stepped = take_step(model, inputs, case, ForwardOnly()).output
         if not isinstance(stepped, Stepped):
@@ -96,7 +96,11 @@ def learn_how_it_trains(program: Program, stepper: Stepper, modes: tuple[bool, .
             return stepped.ran_backward, ""
         return False, "None" if stepped[LOSS] is None else f"a {type(stepped[LOSS]).__name__}"
 
-    stepper.runs_own_backward, kind = program.execute(case, look)
+    usual = max(program.example.size, 2)
+    for case in map(Case, (usual, *sorted(size for size in sizes if size > usual))):
+        stepper.runs_own_backward, kind = program.execute(case, functools.partial(look, case))
+        if kind != "None":
+            break
     if kind:
         raise UsageTypeError(
             f"{step.name} returns {kind}, and no tensor to run backward from: pass a function that returns the loss "

@@ -15,7 +15,7 @@ from ..diagnose import registry
 from ..errors import UsageError, UsageTypeError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..inputs import placement
-from ..inputs.loader.order import is_loader
+from ..inputs.loader.order import is_loader, refuse_a_wrapper
 from ..sizes import SizeSet
 from ..source import acceptances
 from ..source.acceptances import Acceptance
@@ -75,6 +75,7 @@ def validate(options: Mapping[str, Any]) -> CheckedOptions:
         raise UsageTypeError(f"unknown argument {min(unknown)!r}: pass any of {', '.join(Options.__annotations__)}")
     from_options.require_usable(options.get("loss"), options.get("step"))
     batch = options.get("batch")
+    refuse_a_wrapper(batch)
     requested, epoch = (None, None) if batch is None or is_loader(batch) else batches.parse(batch)
     axes = _axes(options.get("axes"))
     if axes and not is_loader(batch):

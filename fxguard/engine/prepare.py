@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import default_collate
 
 from ..batches import Batches
+from ..contract.loader import LoaderFacts
 from ..core import models, private
 from ..core.clock import Clock
+from ..core.location import Location
 from ..core.policy import Policy
 from ..core.tree import tensors
 from ..diagnose.accepting import Accepting
@@ -19,9 +23,10 @@ from ..errors import UsageError
 from ..grid import BATCH_AXIS, require_small_enough
 from ..inputs import forms, placement
 from ..inputs.example import Example
+from ..inputs.loader import coverage
 from ..inputs.loader import data as loaders
 from ..inputs.loader.data import Data
-from ..inputs.loader.order import Order, is_loader
+from ..inputs.loader.order import Order, is_loader, refuse_a_wrapper
 from ..inputs.placement import Placement
 from ..record import locate
 from ..record.program import Program
@@ -49,6 +54,7 @@ class Preparation:
         self.loop, self.options, self.checked, self.policy, self.clock = loop, options, checked, policy, clock
         if checked.axes and options.get("batch") is None and not is_loader(loop.batches):
             require_small_enough({BATCH_AXIS: SizeSet(range(1, DEFAULT_BATCH + 1)), **checked.axes})
+        refuse_a_wrapper(loop.batches)
         if private.is_sharded(model):
             raise UsageError("the model's weights are sharded; call fxguard.check or fxguard.transform before they are")
         support.require_for(model)
@@ -78,6 +84,7 @@ class Preparation:
             prefix=self.prefix,
             example=program.example,
             data=data,
+            loader=self._facts(data, program.origin),
             batches=batches,
             space=axes.space(program.example, batches, self.policy),
             modes=self.modes,
@@ -113,14 +120,31 @@ class Preparation:
         if not is_loader(self.loop.batches):
             return None
         policy = replace(self.policy, read_bytes=self.checked.read_bytes or self.policy.read_bytes)
-        return loaders.read(self.loop.batches, self.loop.length.batches, policy, self.clock)
+        return loaders.read(self._to_read(self.loop.batches), self.loop.length.batches, policy, self.clock)
+
+    def _to_read(self, loader: Any) -> Any:
+        """An evaluation with no batch is a finding, so the rest is checked with the batch that it drops."""
+        counted = coverage.of(loader)
+        is_empty = counted is not None and not counted.given
+        return coverage.with_its_last_batch(loader) if is_empty and self.modes == (False,) else loader
+
+    def _facts(self, data: Data | None, origin: Location | None) -> LoaderFacts:
+        batch = self.options.get("batch")
+        loader = self.loop.batches if batch is None else batch
+        if not is_loader(loader):
+            return LoaderFacts()
+        facts = LoaderFacts(None if self.loop.length.batches else coverage.of(loader), line=origin)
+        if data is None or loader is not self.loop.batches or loader.collate_fn is default_collate:
+            return facts
+        odd = loaders.odd_batches(data, self.policy)
+        return replace(facts, odd_batches=odd, collate=locate.definition(loader.collate_fn, origin))
 
     def _order(self, data: Data | None) -> Order | None:
         """Return the order of the loader that gives the sizes, if one does."""
         batch = self.options.get("batch")
         if data and (batch is None or batch is self.loop.batches):
             return data.order
-        return loaders.sizes_of(batch, self.policy, self.clock) if is_loader(batch) else None
+        return loaders.sizes_of(self._to_read(batch), self.policy, self.clock) if is_loader(batch) else None
 
     def _settle(self, data: Data | None, order: Order | None) -> tuple[OtherAxes, Settled]:
         """List the ways to pass the example to the model, and find by running it which one is right, and where."""
@@ -138,7 +162,7 @@ class Preparation:
         if not program.is_meta and any(tensor.is_meta for tensor in tensors(example.inputs)):
             raise UsageError("the example is on the meta device but the model is not: pass an example with real values")
         settled = Settled(program, self.checked.device, is_wrapped and bool(vars(self.wrapper).get("device_ids")))
-        settled.run(input_forms, self.modes, [size for size in likely_sizes if size < self.policy.shown_at])
+        settled.run(input_forms, self.modes, likely_sizes)
         return axes, settled
 
     def _axes(self, data: Data | None, order: Order | None, likely_sizes: tuple[int, ...]) -> OtherAxes:

@@ -44,10 +44,7 @@ class Settled:
         return placement.preferring(found, self.program.usual_move)
 
     def run(self, input_forms: list[InputForm], modes: tuple[bool, ...], other_sizes: Sequence[int]) -> None:
-        """Settle the example and its placement by running them.
-
-        `other_sizes` are tried where the example fails at every placement.
-        """
+        """Settle the example and its placement by running them. `other_sizes` are tried where its own tells nothing."""
         first = self.places(self.program.example)[0]
         self.program = replace(self.program, placement=first)
         with self._running():
@@ -86,12 +83,13 @@ class Settled:
         self.notes += filter(None, [note])
         choices = self.places(examples[0])
         self.program = replace(self.program, example=examples[0], placement=choices[0])
-        self.program = placing.placed(self.program, choices, modes, other_sizes)
+        small_sizes = [size for size in other_sizes if size < self.program.policy.shown_at]
+        self.program = placing.placed(self.program, choices, modes, small_sizes)
         if self.program.is_lazy:  # the caller's stays lazy
             self.program = replace(self.program, model=self.program.try_forward()[0])
         self.program = replace(self.program, example=first_runs.choose_example(self.program, examples))
         if isinstance(self.program.model, Stepper):
-            first_runs.learn_how_it_trains(self.program, self.program.model, modes)
+            first_runs.learn_how_it_trains(self.program, self.program.model, modes, other_sizes)
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class Example:
     function: Callable[..., Inputs] | None = None  # takes the size
     regular: bool = True  # whether each shape follows from the size alone, as that of a packed sequence does not
     left_out: str = ""  # names an input that is taken as unbatched because its length differs
-    of_samples: Callable[[Sequence[Any]], Inputs] | None = None  # of a loader, by their indices
+    of_samples: Callable[[Sequence[Any], int], Inputs] | None = None  # of a loader, by their indices and a seed
     first_samples: tuple[Any, ...] = ()  # those of a loader's first batch, unless it shuffles
     mixes_rows: bool = True  # whether any choice of its rows is a batch that the job may meet
     axis_layout: AxisLayout | None = None  # if other axes are checked too
@@ -80,8 +80,9 @@ class Example:
     def _largest_input(self) -> tree.Path | None:
         """The batched tensor that most likely holds the samples themselves, and not their labels or masks."""
         leaves = tree.leaves(self.inputs, whole=PackedSequence)
-        sizes = {path: leaf.numel() for path, leaf in leaves if path in self.axes and isinstance(leaf, torch.Tensor)}
-        return max(sizes, key=lambda path: sizes[path], default=None)
+        batched = {path: leaf for path, leaf in leaves if path in self.axes and isinstance(leaf, torch.Tensor)}
+        wide = [path for path, leaf in batched.items() if leaf.numel() > self.size and not _is_a_mask(leaf)]
+        return max(wide or batched, key=lambda path: batched[path].numel(), default=None)
 
     @cached_property
     def _sorted_inputs(self) -> set[tree.Path]:
@@ -95,6 +96,13 @@ class Example:
             ):
                 found.add(path)
         return found | {path for path in self.lists if sorted_rows.is_sorted_list(tree.at(self.inputs, path))}
+
+
+def _is_a_mask(tensor: torch.Tensor) -> bool:
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    zeros, ones = tensor == 0, tensor == 1
+    return bool(zeros.any() and ones.any() and (zeros | ones).all())
 
 
 def _shares(numbers: torch.Tensor, rows: int) -> torch.Tensor | None:

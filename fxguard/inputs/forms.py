@@ -156,8 +156,8 @@ def _parameters(model: nn.Module) -> list[str]:
 
 
 def _example(data: Data, size: int, adapter: Adapter) -> Example:
-    def of_samples(samples: Sequence[Any]) -> Inputs:
-        return adapter(data.samples.batch(samples))
+    def of_samples(samples: Sequence[Any], seed: int = 0) -> Inputs:
+        return adapter(data.samples.batch(samples, seed))
 
     def make(size: int) -> Inputs:
         try:

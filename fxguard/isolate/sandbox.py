@@ -14,7 +14,7 @@ from .. import confine
 from ..confine import garbage, logs
 from ..core import private
 from ..errors import UsageError
-from . import collectives, guesses, machine, settings
+from . import collectives, draws, guesses, machine, settings
 from .asserts import AssertGuard
 from .copier import Copier
 from .weights import Weights, is_plain
@@ -89,8 +89,17 @@ def current_copier() -> Copier:
 
 def own_optimizers() -> list[torch.optim.Optimizer]:
     """Return the running copy's optimizers, which it may change as it likes."""
+    return _own_copies(torch.optim.Optimizer)
+
+
+def own_generators() -> list[Any]:
+    """Return the running copy's generators of Python's and numpy's kinds."""
+    return _own_copies(draws.KINDS)
+
+
+def _own_copies(kinds: Any) -> list[Any]:
     copier = current_copier()
-    originals = [each for each in copier.originals() if issubclass(type(each), torch.optim.Optimizer)]
+    originals = [each for each in copier.originals() if issubclass(type(each), kinds)]
     return [own for original in originals if (own := copier.copy(original)) is not original]
 
 

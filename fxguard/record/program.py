@@ -33,10 +33,10 @@ from ..inputs.placement import Placement
 from ..isolate import machine, sandbox
 from ..isolate.copier import Copier
 from ..isolate.weights import Spoilt, Weights
-from ..repair import Plan, Repair, Site
+from ..repair import OUTSIDE, Plan, Repair, Site
 from ..steps import quiet_trainer, replicas
 from ..steps.moves import Move
-from ..steps.stepper import OUTSIDE, Stepper
+from ..steps.stepper import Stepper
 from .locate import definition
 from .step import ForwardOnly, take_step
 
@@ -105,7 +105,7 @@ class Program:
         if case.lengths and self.example.axis_layout:
             return self.placement.inputs(self.example.axis_layout.make(case.size, dict(case.lengths)))
         if case.samples and self.example.of_samples:
-            return self.placement.inputs(self.example.of_samples(case.samples))
+            return self.placement.inputs(self.example.of_samples(case.samples, case.seed))
         return self.placement.inputs(self.example.at(case.size, case.rows))
 
     def earlier_inputs(self, case: Case) -> list[Inputs]:

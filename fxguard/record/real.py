@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,7 +15,7 @@ from ..core import contents, ops, private, tree
 from ..core.clock import Clock
 from ..core.shortcuts import Shortcut
 from ..core.tree import Inputs
-from ..isolate import guesses, machine, settings
+from ..isolate import draws, guesses, machine, sandbox, settings
 from ..isolate.weights import Weights, is_plain
 from ..repair import Site
 from ..steps.stepper import without_figures
@@ -123,8 +121,11 @@ class _RealRecorder(Recorder):
 
     def __init__(self, program: Program, model: nn.Module, case: Case) -> None:
         super().__init__(program, model, case)
+        own = sandbox.own_generators()
         settings.seed(case.seed)
-        self.draws = _python_draws()
+        if case.seed:
+            draws.reseed(own, case.seed)
+        self.draws = draws.DrawWatch(own)
         self.state = _state_by_storage(model)
 
     @contextlib.contextmanager
@@ -159,7 +160,7 @@ class _RealRecorder(Recorder):
     def after_forward(self, output: Any) -> None:
         super().after_forward(output)
         with machine.own_code():
-            self.drew_in_python = self.draws != _python_draws()
+            self.streams = self.draws.used()
             may_skip = Shortcut.SKIPPED_BACKWARD in self.policy.shortcuts
             is_long = self.bytes > self.policy.skipped_backward_bytes
             self.skipped_backward = self.brief and may_skip and is_long and all(map(_has_safe_backward, self.calls))
@@ -198,11 +199,6 @@ def _state_by_storage(model: nn.Module) -> dict[int, tuple[str, torch.Tensor]]:
             if isinstance(value, torch.Tensor):
                 named.append(("attribute " + f"{path}.{name}".lstrip("."), value))
     return {private.storage_id(tensor): (name, tensor) for name, tensor in reversed(named) if is_plain(tensor)}
-
-
-def _python_draws() -> Any:
-    """Return something that changes whenever Python's or numpy's generator is used."""
-    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
 
 
 def _digest(tensor: torch.Tensor, most: int) -> torch.Tensor:

@@ -22,6 +22,7 @@ from ..core.formula import Dim
 from ..core.tree import Inputs
 from ..errors import PatchError, describe
 from ..isolate import guesses, machine
+from ..isolate.draws import Stream
 from ..isolate.weights import Weights
 from . import finite
 from .locate import Locator, extension_name, profiled, repair_to_blame
@@ -77,7 +78,8 @@ class Recorder(TorchFunctionMode, Watcher):
         self.results: dict[tree.Path, Value] = {}
         self.error: Symptom | None = None
         self.extension: str | None = None
-        self.needs_data = self.drew_in_python = self.skipped_backward = self.read_a_size = False
+        self.streams: frozenset[Stream] = frozenset()
+        self.needs_data = self.skipped_backward = self.read_a_size = False
         self.bytes = self._weight_bytes = 0
 
         self._origins = {id(t): (Role.PARAMETER, name) for name, t in model.named_parameters()}
@@ -97,7 +99,7 @@ class Recorder(TorchFunctionMode, Watcher):
             self.case, self.training, self.real, tuple(self.calls), tuple(self.reads), self.output, self.results,
             self.error, extension=self.extension, needs_data=self.needs_data,
             namespaces=list(self.locator.namespaces.values()),
-            thorough=self.samples is not None, drew_in_python=self.drew_in_python,
+            thorough=self.samples is not None, streams=self.streams,
             skipped_backward=self.skipped_backward, read_a_size=self.read_a_size, bytes=self.bytes, cost=cost,
             **fields,
         )  # fmt: skip

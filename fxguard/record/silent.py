@@ -71,7 +71,8 @@ def _stray_write(trace: Trace, reference: Trace) -> Symptom | None:
     """Return the symptom of a call that writes to a copy at other sizes, and to the model's own state here."""
     for call in trace.calls:
         twin = reference.by_key.get(call.key) if call.overwrites else None
-        if twin is not None and not twin.overwrites:
+        is_named = twin is not None and twin.inputs[:1] and twin.inputs[0].source is None  # as by `buffer.resize_`
+        if twin is not None and not twin.overwrites and not is_named:
             message = (
                 f"{call.name}() overwrites {call.overwrites}, though {_in_reference(trace, reference)} it writes to "
                 "a copy, and nothing is raised"

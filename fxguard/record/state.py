@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Value
-from ..core import ops, private
+from ..core import ops, private, tree
 from ..emit.clone import slots_of
 from ..emit.patch import RepairedMethod, Replicator
 from ..isolate import sandbox
@@ -28,6 +28,7 @@ from .recorder import Recorder
 _DEPTH = 4  # of containers and objects below an attribute
 _MOST_ITEMS = 64  # of one container
 _MOST_COUNTS = 128  # in a tensor; a larger one holds data, not cursors
+_LONGEST_LIST = 4096  # of past batches, that a step is tried with
 _CLOSED = (
     threading.Thread, nn.Module, type, ModuleType, FunctionType, str, RepairedMethod, Replicator, QuietTrainer,
     torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler,  # a schedule ends with its job
@@ -42,7 +43,8 @@ class _Slot(NamedTuple):
     value: Any
     put: Put | None  # rebinds the name
     shape: tuple[int, ...] | None  # of a tensor or an array, or a container's length
-    counts: tuple[int, ...]  # its values, if they are few and whole
+    counts: tuple[int, ...]  # its values, if they are few and whole; or the length of a list of past batches
+    items: tuple[Any, ...] | None = None  # of a list that is empty or holds past batches
 
 
 class State:
@@ -59,7 +61,9 @@ class State:
             self._slots[name] = _Slot(value, put, _shape(value), _counts(value))
         elif value is not None and depth and id(value) not in self._seen and not isinstance(value, _CLOSED):
             self._seen.add(id(value))
-            if isinstance(value, (list, tuple, deque, dict)):
+            if type(value) in (list, deque) and (not value or _is_a_batch(value[-1])):
+                self._slots[name] = _Slot(value, put, (len(value),), (len(value),), tuple(value))
+            elif isinstance(value, (list, tuple, deque, dict)):
                 self._slots[name] = _Slot(value, put, (len(value),), ())
             for suffix, item, put_item in itertools.islice(_items(value), _MOST_ITEMS):
                 self._add(name + suffix, item, put_item, depth - 1)
@@ -77,6 +81,8 @@ class State:
     def ceiling(self, integer: StateInteger) -> int:
         """Return how far a state integer can count exactly in its type."""
         value = self._slots[integer[0]].value
+        if isinstance(value, (list, deque)):
+            return _LONGEST_LIST
         dtype = torch.as_tensor(value).dtype if not isinstance(value, (int, float)) else torch.float64
         if dtype.is_floating_point:
             return int(1 / torch.finfo(dtype).eps)
@@ -86,7 +92,10 @@ class State:
         """Bind each name as it was, but for these integers. What has been written into a large tensor stays."""
         for name, slot in self._slots.items():
             counts = [integers.get((name, at), count) for at, count in enumerate(slot.counts)]
-            value = _holding(slot.value, counts) if counts else slot.value
+            if slot.items is not None:
+                slot.value.clear()
+                slot.value.extend(_with_length(slot.items, counts[0]))
+            value = _holding(slot.value, counts) if counts and slot.items is None else slot.value
             if slot.put:
                 slot.put(value)
 
@@ -141,6 +150,15 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
         for slot in slots_of(type(node)):
             with contextlib.suppress(AttributeError):  # it is not set
                 yield f".{slot.__name__}", slot.__get__(node), functools.partial(slot.__set__, node)
+
+
+def _is_a_batch(item: Any) -> bool:
+    return any(isinstance(leaf, (torch.Tensor, np.ndarray)) and leaf.ndim for _, leaf in tree.leaves(item))
+
+
+def _with_length(items: tuple[Any, ...], length: int) -> tuple[Any, ...]:
+    """Return the items of a list of past batches, as if so many had come, and each new one were like the last."""
+    return (items + items[-1:] * (length - len(items)))[: max(length, 0)]
 
 
 def _put_in_list(items: list[Any], at: int, value: Any) -> None:

@@ -12,18 +12,12 @@ from torch import nn
 
 from ..contract.records import Symptom
 from ..core import contents, private, tree
-from ..repair import Function, Site
+from ..repair import OUTSIDE, Function
 from .moves import Move
 from .replicas import Spread
 
-#: The path of all that a step runs outside the model. Repairs can be tried there, but never delivered.
-OUTSIDE = "<step>"
 LOSS, OUTPUT, FIGURES = tree.Name("the loss"), tree.Name("output"), tree.Name("the result")
 PREDICTION = tree.Name("the prediction")
-
-
-def is_outside(site: Site) -> bool:
-    return site.module.partition(".")[0] == OUTSIDE
 
 
 def is_called_a_loss(key: Any) -> bool:

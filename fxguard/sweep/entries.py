@@ -45,7 +45,7 @@ class Hidden:
 
 @dataclass(frozen=True)
 class LaterFailure:
-    """A failure that shows only after other steps."""
+    """A failure that shows only after other steps. It has no points if the job may well have ended by then."""
 
     failure: Failure
 

@@ -13,6 +13,7 @@ from ..batches import Batches
 from ..contract.cover import Cover
 from ..contract.kernel import Kernel, Probes
 from ..contract.listener import Listener
+from ..contract.loader import LoaderFacts
 from ..contract.records import At, Call, Case
 from ..contract.study import Study
 from ..core.clock import OutOfTime
@@ -31,7 +32,9 @@ from .result import Sweep
 from .runner import Runner
 
 
-def open_studies(sweeps: Sequence[Sweep], grids: Sequence[Sweep], batches: Batches, target: str) -> list[Study]:
+def open_studies(
+    sweeps: Sequence[Sweep], grids: Sequence[Sweep], batches: Batches, target: str, loader: LoaderFacts
+) -> list[Study]:
     """Return a study for each mode. Each has lists of its own, so that what one rule does to them reaches no other."""
 
     def study_of(sweep: Sweep, modes: list[Study], across: Study | None) -> Study:
@@ -43,6 +46,7 @@ def open_studies(sweeps: Sequence[Sweep], grids: Sequence[Sweep], batches: Batch
             device=program.device.type,
             target=target,
             batches=batches,
+            loader=loader,
             policy=program.policy,
             runs=list(sweep.covers),
             failures=list(sweep.failures),

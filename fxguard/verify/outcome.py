@@ -23,7 +23,7 @@ from ..record.program import Program, own_copy, with_own_objects
 from ..record.step import Watcher, lead_up, take_step
 from ..repair import Plan
 from ..steps import quiet_trainer
-from ..steps.stepper import Stepped, Stepper, is_outside, without_figures
+from ..steps.stepper import Stepped, Stepper, without_figures
 from . import closeness
 from .outline.known_calls import KnownCalls, NoOutline
 from .outline.watcher import Alone, Outline
@@ -185,7 +185,7 @@ def _repaired(model: nn.Module, plan: Plan, emitted: bool, graphs: Graphs | None
 def _emitted(model: nn.Module, plan: Plan, graphs: Graphs | None) -> nn.Module:
     if not isinstance(model, Stepper):
         return emit(model, plan, graphs)
-    patched = emit(model.model, [(site, repair) for site, repair in plan if not is_outside(site)], graphs)
+    patched = emit(model.model, [(site, repair) for site, repair in plan if not site.is_outside], graphs)
     install(model, plan)  # the step's own repairs; and it may reach the model by a name, as well as by its argument
     model.use_instead(patched)
     quiet_trainer.quieten(model)

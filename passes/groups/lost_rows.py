@@ -105,7 +105,7 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
         run = next(run for run in runs if _is_ever(run, rows.differ))
         value = dict(run.outputs()).get(rows.path)
         call = _first_with_length(value, value.shape[rows.axis]) if value else None
-        if (value and value.selected) or (call and _picks(study, call)):
+        if (value and value.selected) or (call and (_picks(study, call) or _makes_micro_batches(call, runs))):
             continue
         site, location = (call.site, call.location) if call else (Site(""), study.location())
         if location not in seen:
@@ -126,6 +126,12 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
                 edits=edits,
                 warning=is_a_preview or _data_may_decide(run, call, as_long),
             )
+
+
+def _makes_micro_batches(call: Call, runs: list[Run]) -> bool:
+    """Whether the step cuts its batch, and so gives the model one piece at a time."""
+    is_in_a_loop = any((call.site, call.name, 1) in run.by_key for run in runs)
+    return call.site.is_outside and (is_in_a_loop or call.name in ops.CUTS)
 
 
 def _data_may_decide(run: Run, call: Call | None, as_long: list[Run]) -> bool:

@@ -11,15 +11,15 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from fxguard.rules import Call, Case, Evidence, Fault, Listener, Role, Run, SizeSet, Study, tree, union
+from fxguard.rules import Call, Case, Evidence, Fault, Listener, Role, Run, SizeSet, Study, ops, tree, union
 from fxguard.rules.axes import cut_axis
+from fxguard.rules.shapes import splits_rows
 
 from .no_batch_effects import NoBatchEffects
 
 _SMALL = (0, Case.STRANGER, Case.STRANGER, 0)
 _TOLERANCE = 0.05  # relative. Pieces of two lengths may take kernels that round differently.
 _MOST_LENGTHS = 3  # of a run, counted in calls, that are tried before anything is suspected
-_DRAWS = ("rand", "bernoulli", "multinomial", "normal_", "uniform_", "gumbel", "poisson", "rrelu")
 _OVER_AN_AXIS = frozenset({
     "mean", "sum", "std", "var", "std_mean", "var_mean", "max", "min", "amax", "amin", "median", "logsumexp", "cumsum",
     "sort", "argsort", "roll", "flip",
@@ -156,11 +156,17 @@ def _means_to_mix(study: Study, run: Run, path: tree.Path) -> bool:
     if source is None or any(other.trace.drew_in_python for other in study.runs):
         return True
     writers = [call for call in source.outputs[0].users if call.name == "__setitem__"]
-    return any(map(_mixes, run.reached_from([source, *writers], backwards=True)))
+    calls = run.reached_from([source, *writers], backwards=True)
+    return any(_mixes(call) or _sums_up_groups(study, call) for call in calls)
+
+
+def _sums_up_groups(study: Study, call: Call) -> bool:
+    view = call.inputs[0].source if call.name in _OVER_AN_AXIS and call.inputs else None
+    return view is not None and splits_rows(study, view) and view.outputs[0].rank > view.inputs[0].rank
 
 
 def _mixes(call: Call) -> bool:
-    if call.selects or any(draw in call.name for draw in _DRAWS):
+    if call.selects or ops.draws(call.name):
         return True
     if call.name in _PAIRING:
         return all(value.rank == 2 and value.role in (Role.INPUT, Role.RESULT) for value in call.inputs)

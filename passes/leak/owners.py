@@ -20,6 +20,7 @@ from fxguard.rules import Call, Listener, Role, runtime, tree
 #: Relative. Healthy models give exactly 0 on the CPU, and kernels that round a last row apart give about 1e-7.
 _TOLERANCES = {torch.float64: 1e-10, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _USUAL_TOLERANCE = 2e-5
+_PLAINLY = 2e-3  # more than rounding adds up to in one call
 
 
 class Profile(NamedTuple):
@@ -28,17 +29,19 @@ class Profile(NamedTuple):
     values: Tensor
     slack: Tensor
     least_slack: Tensor  # for a slice that the same kernels have made in the same place
+    plain_change: Tensor
 
 
 class Profiles(Listener):
     """Of each tensor as a call is given it, by (key, position), and of each output, by its path."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_outputs_alone: bool) -> None:
+        self.of_outputs_alone = of_outputs_alone
         self.found: dict[Hashable, tuple[torch.Size, list[Profile]]] = {}
 
     def before(self, call: Call, inputs: list[Tensor]) -> None:
         for position, (value, tensor) in enumerate(zip(call.inputs, inputs, strict=False)):
-            if value.role is not Role.PARAMETER:
+            if value.role is not Role.PARAMETER and not self.of_outputs_alone:
                 self._note((call.key, position), tensor)
 
     def returned(self, results: Mapping[tree.Path, Tensor]) -> None:
@@ -69,7 +72,8 @@ def _profile(data: Tensor, axis: int, tolerance: float) -> Profile:
     slices = data.movedim(axis, 0).reshape(data.shape[axis], -1)
     weights = np.random.default_rng(0).standard_normal(slices.shape[1])  # `vmap` refuses torch's draws
     norms = slices.norm(dim=1)
-    return Profile(slices @ torch.from_numpy(weights), tolerance * norms, min(tolerance, _USUAL_TOLERANCE) * norms)
+    slacks = tolerance, min(tolerance, _USUAL_TOLERANCE), max(tolerance, _PLAINLY)
+    return Profile(slices @ torch.from_numpy(weights), *(slack * norms for slack in slacks))
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ class Owners:
     like_b: Tensor
     among_a: Profile  # in that batch
     size: int
+    are_plainly_mixed: bool  # some slice is far from what it is in either
 
     @property
     def of_a(self) -> Tensor:
@@ -99,6 +104,11 @@ class Owners:
         return bool((self.like_a | self.like_b).all()) and not self._depend_on_row()
 
     @property
+    def are_moved(self) -> bool:
+        """Whether each sample has one slice, and that is in another's place."""
+        return len(self.like_a) == self.size and self.are_apart and bool(self.of_a[1:].any() or self.of_b[0])
+
+    @property
     def are_in_blocks(self) -> bool:
         """Whether each sample has several slices, which lie together, as `repeat_interleave` leaves them."""
         count, places = len(self.like_a) // self.size, self.of_a.nonzero()
@@ -116,7 +126,7 @@ class Owners:
         return bool(len(places) > 1 and (places % self.size == 0).all() and not self.of_b[:: self.size].any())
 
     def _depend_on_row(self) -> bool:
-        values, slack, _ = self.among_a
+        values, slack = self.among_a.values, self.among_a.slack
         if self.of_a.any() and self.of_b.any():
             return not _all_among(values[self.of_b], slack[self.of_b], values[self.of_a])
         if self.of_a.any() or self.of_b.any() or len(values) % self.size:
@@ -142,4 +152,5 @@ def owners(runs: Sequence[Profiles], place: Hashable, axis: int, size: int, is_e
     mixed, all_a, all_b = (profiles[axis] for _, profiles in entries)
     slack = mixed.least_slack if is_exact else mixed.slack
     like_a, like_b = ((mixed.values - other.values).abs() <= slack for other in (all_a, all_b))
-    return Owners(like_a, like_b, all_a, size)
+    distance = torch.minimum((mixed.values - all_a.values).abs(), (mixed.values - all_b.values).abs())
+    return Owners(like_a, like_b, all_a, size, bool((distance > mixed.plain_change).any()))

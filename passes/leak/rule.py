@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +11,15 @@ from fxguard.rules import Call, Case, Evidence, Fault, Kind, Rule, Run, Study, t
 
 from .equal_rows import unequal_outputs
 from .no_batch_effects import NoBatchEffects
+from .origins import Origins
 from .owners import Profiles
+from .row_keeping import keeps_samples_apart
+from .sorting import may_sort
 from .suspects import Mistake, may_interleave, mistakes
 from .trail import Trail, sample_outputs
 
 _USUAL_SIZE = 3  # the least at which a sample has mates on both sides
+_LARGEST_FIT, _MOST_FITS = 32, 6  # the sizes that are tried for a mistake that does no harm there
 _UNCHECKED = "whether samples leak into each other"
 
 
@@ -25,17 +31,21 @@ class Leak(Rule):
 
     - a softmax, attention, a recurrence, a convolution or a pooling along it, as after a forgotten `batch_first`;
     - a table of positions that is indexed by the row;
-    - a `view` where a `permute` was meant, a mask tiled with `repeat` where `repeat_interleave` was meant, or an index
-      into a flattened batch that lacks each sample's offset.
+    - a `view` where a `permute` was meant, or a mask tiled with `repeat` where `repeat_interleave` was meant;
+    - an index into a flattened batch that lacks each sample's offset, or has the wrong stride;
+    - a `matmul` that broadcasts over the batch, or an `expand` that fits only where the batch equals another length;
+    - rows that are sorted and never put back, unless their order is returned too;
+    - any other call that mixes samples, and is not shown to mean that.
 
-    A statistic over the batch, a table of pairs, a permutation of whole rows and a random draw are no error. A running
-    sum or a `normalize` along the batch is a warning. So is attention or a recurrence along it in a model that returns
-    no row for each sample. A model that takes time first looks like one that forgot `batch_first`, unless it is checked
-    with `batch_dim`.
+    These show it: a statistic over the batch or over groups of samples, a table of pairs, a shift or a shuffle of whole
+    rows, and a random draw. A running sum or a `normalize` along the batch is a warning, and so is a kernel that mixes.
+    So is attention or a recurrence along the batch in a model that returns no row for each sample. A model that takes
+    time first looks like one that forgot `batch_first`, unless it is checked with `batch_dim`.
 
-    Shapes point to the calls. Three forwards with other batch-mates, and with dropout and batch statistics off, then
-    show whether they mix. Where a model cuts its batch into pieces, or has another path for large batches, it is also
-    an error if equal samples get equal outputs in a small batch and not in a larger one.
+    Three forwards with other batch-mates, and with dropout and batch statistics off, show whether samples mix. They are
+    left out only if each call is of a kind that cannot mix its rows. Where a model cuts its batch into pieces, or has
+    another path for large batches, it is also an error if equal samples get equal outputs in a small batch and not in a
+    larger one.
 
     Not repaired, since the weights may have been trained with the leak.
     """
@@ -46,7 +56,7 @@ class Leak(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         if _runs_at_one_size(study):
             study.unchecked.append(f"{_UNCHECKED}, since the model runs at one size alone")
-        faults = list(_by_suspects(study))
+        faults = list(_by_other_mates(study))
         yield from faults
         if all(fault.warning for fault in faults):
             yield from unequal_outputs(study)
@@ -58,15 +68,13 @@ def _runs_at_one_size(study: Study) -> bool:
     return len(working) == 1 and working.first > 1 and any(run.raised for run in study.runs)
 
 
-def _by_suspects(study: Study) -> Iterator[Fault]:
+def _by_other_mates(study: Study) -> Iterator[Fault]:
     examined: set[Any] = set()
     for run in _paths(study):
-        by_shapes = mistakes(study, run)
-        suspects = [*by_shapes, *(call for call in run.calls if may_interleave(study, call))]
-        sites = {call.site for call in suspects}
-        if not sites <= examined:
-            examined |= sites
-            yield from _examine(study, run, sites, by_shapes)
+        sites = {call.site for call in run.calls}
+        if not sites <= examined and not keeps_samples_apart(study, run):
+            yield from _examine(study, run, sites)
+        examined |= sites
 
 
 def _paths(study: Study) -> Iterator[Run]:
@@ -80,18 +88,28 @@ def _paths(study: Study) -> Iterator[Run]:
                 yield run
 
 
-def _examine(study: Study, run: Run, sites: set[Any], by_shapes: dict[Call, Mistake]) -> Iterator[Fault]:
+def _examine(study: Study, run: Run, sites: set[Any]) -> Iterator[Fault]:
     obstacle = _obstacle(study, run)
-    for a, b in () if obstacle else _pairs_of_rows(study):
-        trail, obstacle = _trail(study, run, sites, a, b)
-        if trail is None:
+    pairs = [] if obstacle else _pairs_of_rows(study)
+    for a, b in pairs:
+        try:
+            trail = _telling_trail(study, run, sites, a, b)
+        except _CannotRun as error:
+            obstacle = str(error)
             break
-        found = trail.first_mistakes()
-        yield from (_fault(study, call, mistake, Evidence.REPRODUCED) for call, mistake in found.items())
+        found = trail.known_mistakes()
+        if not found and (trail.mixed_outputs() or trail.moved_outputs()):
+            found = Origins(trail).mistakes()
+            found = {} if trail.is_broken and (a, b) != pairs[-1] else found  # the next pair may show the very line
+        for call, mistake in found.items():
+            fault = _fault(study, call, mistake, Evidence.REPRODUCED)
+            yield replace(fault, sizes=fault.sizes - _sizes_that_fit(study, fault, a, b)) if mistake.may_fit else fault
         if found or not (trail.is_broken or trail.is_blind()):
             return
         obstacle = "shapes on the way depend on the data" if trail.is_broken else "the example's rows are alike"
-    study.unchecked.append(f"{_UNCHECKED}, since {obstacle}")
+    by_shapes = mistakes(study, run)
+    if pairs or by_shapes or any(may_interleave(study, call) for call in run.calls):
+        study.unchecked.append(f"{_UNCHECKED}, since {obstacle}")
     for call, mistake in by_shapes.items():
         if mistake.is_never_meant:
             yield _fault(study, call, mistake._replace(warning=True), Evidence.PREDICTED)
@@ -106,22 +124,62 @@ def _obstacle(study: Study, run: Run) -> str:
     return "" if study.inputs.regular else "the example's rows cannot be rearranged"
 
 
-def _trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> tuple[Trail | None, str]:
-    """Make the three runs from these two rows, or say why they cannot be made."""
+class _CannotRun(Exception):
+    """Says why the three runs cannot be made."""
+
+
+def _telling_trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> Trail:
+    """Compare the outputs of batches of these two rows, and only if those differ, every tensor on the way.
+
+    A sort leaves (a, b, b) as it is or (b, a, a), so a model that may sort gets both.
+    """
+    size = _size_to_try(study, run, sites)
+    for first, other in [(a, b), (b, a)] if may_sort(study, run) else [(a, b)]:
+        trail = _trail(study, size, first, other, of_outputs_alone=True)
+        if trail.mixed_outputs() or trail.moved_outputs():
+            return _trail(study, size, first, other, of_outputs_alone=False)
+    return trail
+
+
+def _size_to_try(study: Study, run: Run, sites: set[Any]) -> int:
+    """A small size on the run's path. All rows of NaN look alike, and a wrong stride is right at an input's length."""
     small = [size for size in (_USUAL_SIZE, study.inputs.size, 2) if size > 1 and _takes_path(study, size, sites)]
-    small.sort(key=lambda size: _is_not_finite(study, size))  # all rows of NaN look alike
-    witness = None if small else study.witness(run)
-    if not small and witness is None:
-        return None, "the sizes at which they might are too large to run"
-    size = witness.size if witness else small[0]
-    profiles = [Profiles(), Profiles(), Profiles()]
-    batches = ((a,) + (b,) * (size - 1), (a,) * size, (b,) * size)
-    runs = [study.listen(Case(size, rows, NoBatchEffects), each) for rows, each in zip(batches, profiles, strict=True)]
-    if runs[0] is None:
-        return None, "the model has no values on the meta device"
-    if any(other and other.raised for other in runs):
-        return None, "the model raises on repeated rows"
-    return Trail(study, runs[0], profiles), ""
+    if small:
+        return min(small, key=lambda size: (_is_not_finite(study, size), size in _strides(study)))
+    witness = study.witness(run)
+    if witness is None:
+        raise _CannotRun("the sizes at which they might are too large to run")
+    return witness.size
+
+
+def _strides(study: Study) -> set[int]:
+    """The lengths that follow an input's batch axis."""
+    tensors = [(tree.at(study.inputs.inputs, path), axis) for path, axis in study.inputs.axes.items()]
+    return {tensor.shape[axis + 1] for tensor, axis in tensors if not tensor.is_nested and axis + 1 < tensor.dim()}
+
+
+def _trail(study: Study, size: int, a: int, b: int, of_outputs_alone: bool) -> Trail:
+    runs, profiles = [], []
+    for rows in ((a,) + (b,) * (size - 1), (a,) * size, (b,) * size):
+        profiles.append(Profiles(of_outputs_alone))
+        run = study.listen(Case(size, rows, NoBatchEffects), profiles[-1])
+        if run is None:
+            raise _CannotRun("the model has no values on the meta device")
+        if run.raised:
+            raise _CannotRun("the model raises on repeated rows")
+        runs.append(run)
+    return Trail(study, runs, profiles)
+
+
+def _sizes_that_fit(study: Study, fault: Fault, a: int, b: int) -> list[int]:
+    """Return the sizes at which a mistake does no harm, since the batch there equals the length that was meant."""
+    lengths = {length for call in study.example.calls for value in call.inputs for length in value.shape}
+    fitting = []
+    for size in sorted(lengths & set(fault.sizes.up_to(_LARGEST_FIT)))[:_MOST_FITS]:
+        with contextlib.suppress(_CannotRun):
+            trail = _trail(study, size, a, b, of_outputs_alone=True)
+            fitting += [] if trail.mixed_outputs() or trail.is_broken else [size]
+    return fitting
 
 
 def _takes_path(study: Study, size: int, sites: set[Any]) -> bool:

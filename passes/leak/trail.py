@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from fxguard.rules import Call, Edit, Run, Study, Value, Written, ops, tree
+from fxguard.rules import Call, Edit, Role, Run, Study, Value, Written, ops, tree
 from fxguard.rules.axes import BatchAxis, batch_axes, only_batch_axis
 
 from .owners import Owners, Profiles, owners
@@ -24,7 +24,9 @@ _OUT_OF_STEP = Mistake(
     "Rows are paired with those of other samples",
     "flatten both operands in the same order, with a permute before the reshape",
 )
-_FLAT_INDEX = Mistake("An index reads from other samples", "add each sample's offset to the index, or use gather")
+_FLAT_INDEX = Mistake(
+    "An index reads from other samples", "add each sample's offset to the index, or use gather", may_fit=True
+)
 
 
 class Output(NamedTuple):
@@ -43,13 +45,13 @@ def sample_outputs(study: Study, run: Run) -> Iterator[Output]:
 
 
 class Trail:
-    """`run` is that of the mixed batch."""
+    """`runs` and `profiles` are of the mixed batch, of all a and of all b."""
 
-    def __init__(self, study: Study, run: Run, profiles: Sequence[Profiles]) -> None:
-        self.study, self.run, self.profiles = study, run, profiles
+    def __init__(self, study: Study, runs: Sequence[Run], profiles: Sequence[Profiles]) -> None:
+        self.study, self.runs, self.run, self.profiles = study, runs, runs[0], profiles
         self.is_broken = False  # some tensor on the way had other shapes for other rows
         self.axes = functools.cache(functools.partial(batch_axes, study))
-        self.outputs = list(sample_outputs(study, run))
+        self.outputs = list(sample_outputs(study, self.run))
 
     @functools.cached_property
     def is_exact(self) -> bool:
@@ -61,7 +63,7 @@ class Trail:
         calls = self.run.reached_from(sources, backwards=True)
         if self.run.reads or not any(value.dtype.itemsize == 2 for call in calls for value in call.outputs):
             return False
-        return not any(call.is_kernel or call.name.startswith(_UNORDERED) or self._is_statistic(call) for call in calls)
+        return not any(call.is_kernel or call.name.startswith(_UNORDERED) or self.is_statistic(call) for call in calls)
 
     def is_blind(self) -> bool:
         """Whether the two samples give the same outputs, so that to mix them would change nothing."""
@@ -72,7 +74,41 @@ class Trail:
         )
         return all(entry is not None and entry.like_b.all() for entry in found)
 
-    def first_mistakes(self) -> dict[Call, Mistake]:
+    def mixed_outputs(self) -> list[Value]:
+        return [output.value for output in self.outputs if self._is_mixed(output.path, [output.axis])]
+
+    def moved_outputs(self) -> list[Value]:
+        """Those whose rows are whole, and in another order than the samples."""
+        return [output.value for output in self.outputs if self.is_moved(output.value)]
+
+    def is_moved(self, value: Value) -> bool:
+        found = self.owners_of(value)
+        return found is not None and found.are_moved
+
+    def owners_of(self, value: Value) -> Owners | None:
+        """Return whose slices a tensor holds when it is last used. None for a table, and where that is not known."""
+        place: Hashable
+        if output := next((each for each in self.outputs if each.value is value), None):
+            place, axes = output.path, [output.axis]
+        elif value.users:
+            user = value.users[-1]
+            place, axes = (user.key, user.inputs.index(value)), self.axes(user, value)
+        else:
+            return None
+        if len(axes) > 1:
+            return None
+        return owners(self.profiles, place, axes[0].dim if axes else 0, self.run.size, self.is_exact)
+
+    def may_be_mixed(self, call: Call, position: int) -> bool:
+        """Whether an operand is mixed, is a table of pairs, or has other shapes for other rows."""
+        value = call.inputs[position]
+        axes, place = self.axes(call, value), (call.key, position)
+        if value.role is Role.PARAMETER:
+            return False
+        is_unknown = owners(self.profiles, place, 0, self.run.size, self.is_exact) is None
+        return self._is_mixed(place, axes) or is_unknown or len(axes) > 1
+
+    def known_mistakes(self) -> dict[Call, Mistake]:
         """Those that reach an output with a row for each sample, and have no error before them."""
         by_shapes = mistakes(self.study, self.run)
         found: dict[Call, Mistake] = {}
@@ -86,11 +122,11 @@ class Trail:
 
     def _mixed_calls(self) -> set[Call]:
         """The calls whose results are mixed, and stay so all the way to an output."""
-        waiting = [output.value for output in self.outputs if self._is_mixed(output.path, [output.axis])]
+        waiting = self.mixed_outputs()
         found: set[Call] = set()
         while waiting:
-            for call in _makers(waiting.pop()):
-                if call not in found and not self._is_statistic(call):
+            for call in makers(waiting.pop()):
+                if call not in found and not self.is_statistic(call):
                     found.add(call)
                     waiting += self._mixed_inputs(call)
         return found
@@ -107,7 +143,7 @@ class Trail:
         self.is_broken |= found is None
         return found is not None and not (found.are_apart if axes else found.has_one_owner)
 
-    def _is_statistic(self, call: Call) -> bool:
+    def is_statistic(self, call: Call) -> bool:
         """Whether the call sums the batch up. What it is given may then be in any order."""
         if call.name in _ROW_BY_ROW or not call.outputs or not any(self.axes(call, v) for v in call.inputs):
             return False
@@ -145,7 +181,8 @@ class Trail:
         return ahead(view.outputs[0], after.dim) != needed and (after.per_sample == 1 or needed > 1)
 
 
-def _makers(value: Value) -> list[Call]:
+def makers(value: Value) -> list[Call]:
+    """Return the call that made a tensor, and those that wrote into it."""
     writers = [user for user in value.users if user.name == "__setitem__" and user.inputs[0] is value]
     return [*filter(None, [value.source]), *writers]
 

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ...core.shortcuts import Declined
+from .columns import MOST_COLUMNS
 
 _OUTER = 2  # whole numbers at each end; see `measures.outer_values`
 _ORDERED = (torch.float32, torch.float64, torch.int64)
@@ -31,7 +32,8 @@ def rows_that_stand_out(model: Any, block: Sequence[Any], kept: int) -> list[int
             return column
         try:
             values = default_collate(list(column[1:])).detach().reshape(len(block), -1)
-            found.update(_extreme_rows(values if values.dtype in _ORDERED else _widened(values), kept))
+            values = values if values.dtype in _ORDERED else _widened(values)
+            found.update(_extreme_rows(values, kept), _leading_in_a_column(values, np.shape(column[0])))
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             return Declined(f"a part of the samples cannot be stacked and ordered ({error})")
     return sorted(found)
@@ -61,6 +63,15 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
     if values.is_complex():
         raise TypeError("they are complex")
     return values.double() if values.is_floating_point() else values.long()
+
+
+def _leading_in_a_column(values: torch.Tensor, shape: tuple[int, ...]) -> Iterator[int]:
+    """Yield the rows with the highest and the lowest whole number of each column. `shape` is that of one row."""
+    if shape and 1 < shape[-1] <= MOST_COLUMNS:
+        columns = values.view(len(values), -1, shape[-1]).double()
+        for signed in (columns, -columns):
+            highest = signed.where(signed == signed.round(), -torch.inf).amax(1).max(0)
+            yield from highest.indices[highest.values.isfinite()].tolist()
 
 
 def _extreme_rows(values: torch.Tensor, kept: int) -> Iterator[int]:

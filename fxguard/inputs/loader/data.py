@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from ...batches import runs_of, share_read
+from ...contract.loader import OddBatch
 from ...core.clock import Clock
 from ...core.policy import Policy
 from ...core.progress import progress
@@ -28,6 +29,7 @@ from .extremes import Extreme, Extremes, Shapes
 from .indexed import IndexedReading, reading_order
 from .order import Batch, Order
 from .reader import read_once
+from .row_counts import RowCounts
 from .samples import Fetcher, LoaderRaised, Samples
 
 _MOST_REASONS = 3
@@ -59,9 +61,11 @@ class Data:
     time_ran_out: bool = False  # the clock has left samples unread, and not the budget
     pool: Sequence[Any] = ()  # ordinary samples, with the longest first
     picks: Sequence[Pick] = ()
+    further_picks: Sequence[Pick] = ()  # too many for a run each
     broken: Sequence[tuple[tuple[Any, ...], LoaderRaised]] = ()  # with the samples that it was raised for
     is_ragged: bool = False
     shapes: Mapping[Shapes, Sequence[Any]] = field(default_factory=dict)  # with the samples that have them
+    misfits: Mapping[Any, str] = field(default_factory=dict)  # samples that cannot share a batch with most, and why
 
     @property
     def share_read(self) -> str:
@@ -108,7 +112,51 @@ def read(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) ->
         population = data.pool if _is_stream(loader) else data.order.population  # a stream's other samples are gone
         data = replace(data, order=Order(sizes, population=population, is_free=True, doubt=doubt))
     data.samples.connect(loader)
-    return data
+    return _with_a_pool_that_stacks(data)
+
+
+def _with_a_pool_that_stacks(data: Data) -> Data:
+    """If samples of two shapes cannot share a batch, keep only those of the commonest as the ordinary ones."""
+    if len(data.shapes) < 2 or data.order.sizes.last < 2:
+        return data
+    usual, *others = sorted(data.shapes, key=lambda shapes: -len(data.shapes[shapes]))
+    alike = set(data.shapes[usual])
+    pool = [index for index in data.pool if index in alike] or data.shapes[usual][:1]
+    odd = [index for shapes in others for index in data.shapes[shapes][:1]]
+    if data.samples.is_stream:
+        pool, odd = ([index for index in each if index in data.samples.kept] for each in (pool, odd))
+    if not pool or not odd or not _collates(data, [pool[0]] * 2) or _collates(data, [pool[0], odd[-1]]):
+        return data
+    notes = {
+        index: f"sample {index} has {_spell(shapes)}, and sample {pool[0]} {_spell(usual)}"
+        for shapes in others
+        for index in data.shapes[shapes]
+    }
+    picks = [*data.picks, Pick(notes[odd[-1]], (odd[-1],), data.order.batch_with(odd[-1]))]
+    return replace(data, pool=pool, picks=picks, misfits=notes, is_ragged=False, shapes={usual: data.shapes[usual]})
+
+
+def _collates(data: Data, indices: Sequence[Any]) -> bool:
+    try:
+        data.samples.batch(indices)
+    except LoaderRaised:
+        return False
+    return True
+
+
+def _spell(shapes: Shapes) -> str:
+    """Return the shapes of a sample's tensors, which were measured in a batch of one."""
+    return " and ".join(str(shape[1:]) for _, shape in shapes if shape[1:]) or "no axis"
+
+
+def odd_batches(data: Data, policy: Policy) -> tuple[OddBatch, ...]:
+    """Collate the loader's sizes and a few small ones, and return those of its own with other rows than samples."""
+    sizes, counts = data.order.sizes, RowCounts()
+    tried = {*itertools.islice(sizes, policy.few_sizes), sizes.last, *range(2, 2 * policy.small_batch)}
+    for size in tried:
+        with contextlib.suppress(LoaderRaised):  # the sweep reports that
+            counts.add(size, data.samples.batch(data.ordinary(size)))
+    return tuple(odd for odd in counts.odd_batches() if odd.samples in sizes)
 
 
 def _is_stream(loader: Any) -> bool:
@@ -217,15 +265,20 @@ def _with_picks(data: Data, extremes: Extremes, pool: list[Any], policy: Policy)
     pool = pool[: policy.pool_samples]
     if pool:  # so that batches of all sizes are padded alike
         pool.insert(0, pool.pop(max(range(len(pool)), key=lambda at: extremes.traits[pool[at]].elements)))
-    found = extremes.found()[: policy.most_picks]
+    found = extremes.found()
     foremost = [entries[0] for entries in found]
-    picks = [_pick(entries, foremost, order) for entries in found]
+    picks = [_pick(entries, foremost, order) for entries in found[: policy.most_picks]]
+    others = [*foremost[policy.most_picks :], *(Extreme(0, index, text) for index, text in extremes.columns.leaders())]
+    picked = {pick.suspects[0] for pick in picks}
+    further = {each.index: _pick([each], [each], order) for each in reversed(others) if each.index not in picked}
     if not order.is_free:
         last_of_size = order.last_of_each_size()
         ends = [order.batches[0], *(last_of_size[size] for size in sorted(last_of_size)[: policy.few_sizes])]
         picks += [Pick(_own_batch(batch), tuple(batch), batch, is_whole=True) for batch in ends]
     is_ragged = len({traits.elements for traits in extremes.traits.values()}) > 1
-    return replace(data, pool=pool, picks=picks, is_ragged=is_ragged, shapes=extremes.shapes)
+    return replace(
+        data, pool=pool, picks=picks, further_picks=list(further.values()), is_ragged=is_ragged, shapes=extremes.shapes
+    )
 
 
 def _pick(entries: list[Extreme], foremost: list[Extreme], order: Order) -> Pick:

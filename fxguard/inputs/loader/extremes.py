@@ -14,6 +14,7 @@ import torch
 
 from ...core import contents, tree
 from . import measures
+from .columns import Columns
 from .measures import Measure
 
 _MOST_MAKE_UPS = 8
@@ -54,6 +55,7 @@ class Extremes:
         self.last_bytes = 0  # of the last one
         self._rankings: dict[tuple[int, tree.Path, int, int | None], _Ranking] = {}
         self._outer: dict[tree.Path, dict[int, Any]] = {}  # the outermost whole numbers, each with a sample
+        self.columns = Columns()
         self._first_by_make_up: dict[int, Any] = {}
         self._is_held = False  # the sample that is being added
 
@@ -73,6 +75,7 @@ class Extremes:
             found = list(measures.of_tensor(tensor))
             self._rank(index, path, tensor, found)
             self._note_outer(index, path, measures.outer_values(tensor))
+            self._is_held |= self.columns.add(index, path, tensor)
             elements += tensor.numel()
             oddities += any(measure.kind in (measures.NAN, measures.UNIFORM) for measure in found)
             self.last_bytes += tensor.numel() * tensor.element_size()
@@ -111,7 +114,8 @@ class Extremes:
     def held(self) -> set[Any]:
         """Return the samples that may yet be picked, which must be kept as they were read."""
         ranked = {entry.index for ranking in self._rankings.values() for entry in ranking.best}
-        return ranked.union(self._first_by_make_up.values(), *(known.values() for known in self._outer.values()))
+        outer = (known.values() for known in self._outer.values())
+        return ranked.union(self._first_by_make_up.values(), self.columns.held(), *outer)
 
     def found(self) -> list[list[Extreme]]:
         """Return, for each measure in which samples differ, the most extreme. The likeliest to matter come first."""

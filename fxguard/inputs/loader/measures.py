@@ -15,7 +15,7 @@ from ...core import tree
 LEAST, MOST = -1, 1
 #: The kinds of measure, likeliest to matter first.
 NAN, UNIFORM, LENGTH, WHOLE, REAL = range(5)
-MOST_PARTS = 16  # of one sample
+MOST_PARTS = 1024  # of one sample
 _ORDERED = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8)  # `aminmax` takes these everywhere
 
 

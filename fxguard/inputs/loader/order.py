@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from ...batches import Epoch, Runs, runs_of
+from ...core import tree
 from ...core.clock import Clock
 from ...core.policy import Policy
 from ...errors import UsageError, describe
@@ -77,7 +79,22 @@ class Order:
 
 
 def is_loader(value: Any) -> bool:
-    return hasattr(value, "batch_sampler") and hasattr(value, "dataset")
+    """Lightning Fabric's wrapper counts, which takes over all of a DataLoader's attributes and only moves batches."""
+    own = getattr(value, "__dict__", {})
+    return isinstance(value, data.DataLoader) or all(name in own for name in ("dataset", "batch_sampler", "collate_fn"))
+
+
+def refuse_a_wrapper(value: Any) -> None:
+    """Raise UsageError for an object that goes through a loader in its own way, as a prefetcher does."""
+    if is_loader(value) or not isinstance(value, Iterable) or isinstance(value, torch.Tensor):
+        return
+    is_a_container = isinstance(value, (list, tuple, dict))
+    held = [leaf for _, leaf in tree.leaves(value if is_a_container else getattr(value, "__dict__", {}))]
+    if any(map(is_loader, held)) or (not is_a_container and hasattr(value, "dataset") and hasattr(value, "sampler")):
+        raise UsageError(
+            f"this {type(value).__name__} is no DataLoader, and what it does to its batches cannot be followed: pass "
+            "the DataLoader inside it, with a step that does the same, or check the whole script with fxguard dry-run"
+        )
 
 
 def empty(loader: Any, parts: Parts) -> UsageError:

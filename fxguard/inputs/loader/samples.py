@@ -17,6 +17,7 @@ from ...core import tree
 from ...core.code import raised_at
 from ...errors import UsageError, describe
 from ...isolate import machine, settings
+from ...isolate.draws import DrawWatch, Stream
 from .child import raise_if_forked
 from .copies import Parts
 from .reader import Reader
@@ -49,12 +50,17 @@ class Samples:
 
         Batches come from a fresh copy of the data set, since reading may have changed a sample in place.
         """
-        self.reader = Reader(loader, lambda parts, _: Fetcher(parts, replace(self, kept=dict(self.kept))).batch)
+        self.reader = Reader(loader, lambda parts, _: Fetcher(parts, replace(self, kept=dict(self.kept))).answer)
 
-    def batch(self, indices: Sequence[Any]) -> Any:
-        """Return the batch of these samples, which is the same each time."""
+    def batch(self, indices: Sequence[Any], seed: int = 0) -> Any:
+        """Return the batch of these samples, which is the same each time. `seed` is for the collate function."""
         assert self.reader is not None
-        return self.reader.call(indices)
+        return self.reader.call("batch", indices, seed)
+
+    def streams_used(self, indices: Sequence[Any]) -> frozenset[Stream]:
+        """Return the generators that the collate function draws from, for these samples."""
+        assert self.reader is not None
+        return self.reader.call("streams_used", indices)
 
 
 class Fetcher:
@@ -100,12 +106,21 @@ class Fetcher:
         except LoaderRaised:
             return None
 
-    def batch(self, indices: Sequence[Any]) -> Any:
+    def answer(self, method: str, *args: Any) -> Any:
         with settings.generators_restored():
-            fetched = tree.map_leaves(_own, self._fetch(indices))
-            settings.seed(len(indices))
-            with _blaming_the_loader(f"collating a batch of {len(indices)}"):
-                return self.collate(fetched)
+            return getattr(self, method)(*args)
+
+    def batch(self, indices: Sequence[Any], seed: int) -> Any:
+        fetched = tree.map_leaves(_own, self._fetch(indices))
+        settings.seed(seed or len(indices))
+        with _blaming_the_loader(f"collating a batch of {len(indices)}"):
+            return self.collate(fetched)
+
+    def streams_used(self, indices: Sequence[Any]) -> frozenset[Stream]:
+        settings.seed(1)
+        watch, state = DrawWatch(), torch.get_rng_state()
+        self.batch(indices, 1)
+        return watch.used() | (set() if torch.equal(state, torch.get_rng_state()) else {Stream.TORCH})
 
     def _fetch(self, indices: Sequence[Any]) -> Any:
         """Return what torch would give the collate function."""

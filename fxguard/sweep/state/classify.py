@@ -14,6 +14,7 @@ from ...core.policy import Policy
 from ...record.program import Program
 from ...record.state import StateInteger
 from ...repair import Site
+from .landmarks import Landmark, find_landmarks
 from .step_record import StepRecord, StepTaker
 
 _LEAST_STEPS = 3  # the fewest that show a steady gain
@@ -30,6 +31,7 @@ class StateKinds:
     #: The arguments of calls that follow a counter. Each is named by a step's `form` and its place in `numbers`.
     counted_arguments: set[tuple[Hashable, int]] = field(default_factory=set)
     later_sites: set[Site] = field(default_factory=set)  # code that runs only once a counter is high
+    landmarks: list[Landmark] = field(default_factory=list)  # counts at which other code runs
     near_steps: int = 0  # so many must really be taken, since they differ in the code that they run
     is_still: bool = False  # every step is like the last, but for its counters
 
@@ -63,7 +65,9 @@ def _classify(taker: StepTaker, size: int, policy: Policy) -> StateKinds:
     for group in _grouped_by_name(_steady_gains(kinds.changing, records[-_LEAST_STEPS:])):
         _try_as_counters(kinds, taker, records[-_LEAST_STEPS:], group, policy)
     kinds.near_steps = len(records) if len({record.form for record in records[1:]}) > 1 else 0
-    kinds.is_still = not kinds.later_sites and len({kinds.key(record) for record in records[1:]}) == 1
+    kinds.landmarks = find_landmarks(taker, records[-1], kinds.counters)
+    has_later_code = bool(kinds.later_sites or kinds.landmarks)
+    kinds.is_still = not has_later_code and len({kinds.key(record) for record in records[1:]}) == 1
     return kinds
 
 

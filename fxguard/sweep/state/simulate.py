@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...batches import Runs, steps_in
 from ...contract.records import Case, Trace
 from ...record.program import Program
+from . import landmarks
 from .classify import StateKinds
 from .fast_forward import fast_forward
 from .step_record import StepRecord, StepTaker
@@ -49,7 +50,19 @@ def simulate(program: Program, kinds: StateKinds, runs: Runs, most_steps: int, p
             return Simulated(ended.end, taker.cost, ended.trace)
         return Simulated(End.WORKS, taker.cost)
 
-    return StepTaker.run(program, {size for size, _ in runs}, follow)
+    def visit_landmarks(taker: StepTaker) -> tuple[int, Trace] | None:
+        return landmarks.first_failure(taker, kinds.landmarks, kinds.counters, runs, most_steps)
+
+    simulated = StepTaker.run(program, dict(runs), follow)
+    failure = StepTaker.run(program, dict(runs), visit_landmarks) if kinds.landmarks else None
+    if failure is None or (simulated.trace and len(simulated.trace.case.before) <= failure[0]):
+        return simulated
+    return Simulated(End.FAILS, simulated.cost, _after(runs, *failure))
+
+
+def _after(runs: Runs, steps: int, trace: Trace) -> Trace:
+    """Return the trace as that of the step which follows so many of the job's."""
+    return replace(trace, case=Case(trace.size, before=tuple(itertools.islice(sizes_in_order(runs), steps))))
 
 
 def sizes_in_order(runs: Runs) -> Iterator[int]:
@@ -130,8 +143,7 @@ class _Simulation:
             raise _Ended(End.UNDECIDED)
         record = taker.take(size)
         if record.trace.error:
-            before = tuple(itertools.islice(sizes_in_order(self.runs), self.steps))
-            raise _Ended(End.FAILS, replace(record.trace, case=Case(size, before=before)))
+            raise _Ended(End.FAILS, _after(self.runs, self.steps, record.trace))
         if self.last is not None and self.came_round(self.last, record):
             if len(self.runs) == 1 and self.kinds.key(record) in self.laps and self.has_seen_all_code:
                 raise _Ended(End.WORKS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
@@ -13,22 +14,27 @@ from ...inputs.example import Example
 from ...record.recorder import NeedsData
 from ..entries import Entry, Excuse, Unknown
 from ..generalise import formulas
-from ..ledger import Known
+from ..ledger import Known, label
 from ..runner import Runner
 from .backward import takes_new_path
 from .strategy import AtStake, Strategy
 
 # Each library words this in its own way, as in "Not compiled with CPU support".
 _NO_CPU_KERNEL = re.compile(r"cuda|gpu|cpu", re.IGNORECASE)
+_ABOUT_A_DTYPE = re.compile(r"dtype|scalar type|not implemented for '|Input type")
+_ENOUGH_SIZES = 3
 
 
 class Rejected(Exception):
     """In this mode the model fails on the example, and at each other size that was tried."""
 
-    def __init__(self, cover: Cover) -> None:
-        """`cover` is the run on the example."""
-        assert cover.symptom is not None
-        self.cover, self.error = cover, cover.symptom
+    def __init__(self, covers: list[Cover]) -> None:
+        """The first of the runs is the example's. Its own error may only hide the one that most sizes have."""
+        self.cover = covers[0]
+        counts = Counter(map(label, covers))
+        commonest = max(covers, key=lambda cover: counts[label(cover)]).symptom
+        assert commonest is not None
+        self.error = commonest
 
 
 def run_the_example(runner: Runner, known: Known) -> Iterator[Entry]:
@@ -77,6 +83,7 @@ def _needs_own_backward(example: Cover, one_row: Cover) -> bool:
 def _first_that_works(runner: Runner, known: Known, first: Cover) -> Generator[Entry, None, Cover]:
     """Try other sizes, and return a run that does not raise. People often bring the very batch that crashed."""
     policy, spent, misleading = runner.policy, 0.0, _sizes_that_hide_a_mismatch(runner.example)
+    failed = [first]
     for size in dict.fromkeys((*policy.other_sizes, known.sizes.first, known.sizes.last)):
         is_small = size <= policy.small_batch
         is_affordable = spent < policy.other_sizes_cost and runner.can_run(Case(size))
@@ -87,7 +94,16 @@ def _first_that_works(runner: Runner, known: Known, first: Cover) -> Generator[E
             if not cover.raised:
                 return cover
             spent += cover.trace.cost
-    raise Rejected(first)
+            failed.append(cover)
+            if not is_small and _is_about_a_type(failed):
+                break
+    raise Rejected(failed)
+
+
+def _is_about_a_type(failed: list[Cover]) -> bool:
+    """Whether several sizes have the same error about a dtype, which no other size will mend."""
+    messages = [cover.symptom.message for cover in failed if cover.symptom]
+    return messages.count(messages[-1]) >= _ENOUGH_SIZES and bool(_ABOUT_A_DTYPE.search(messages[-1]))
 
 
 def _sizes_that_hide_a_mismatch(example: Example) -> set[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from ...contract.cover import Basis, Cover
 from ...contract.points import Points
 from ...contract.records import Case, Kind, Symptom, Trace
 from ...core.shortcuts import Declined
-from ...inputs.loader.data import Data
+from ...inputs.loader.data import Data, Pick
 from ...inputs.loader.samples import LoaderRaised
 from ...repair import Site
 from ..entries import Entry, Part, Unknown
@@ -31,10 +32,10 @@ def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
         yield Unknown(known.points, f"time ran out for reading the data, after {data.share_read}; raise time_limit")
     for samples, error in data.broken:
         case = Case(known.sizes.last, samples=samples, note=f"sample {samples[0]} cannot be read", suspect=samples[0])
-        yield _loaders_failure(runner, case, known.points, error)
+        yield loaders_failure(runner, case, known.points, error)
     seen: set[tuple[int, frozenset[Any], Points]] = set()
     budget = float(policy.picks_cost)
-    for pick in data.picks:
+    for pick in itertools.chain(data.picks, _failing_further_picks(runner, data)):
         # Replicas share each batch, so the loader's own batches reach none of them whole.
         for trial in trials_of(runner, known, data, pick, may_be_whole=budget > 0 and known.batches.replicas == 1):
             if (chosen := (trial.case.size, frozenset(trial.case.samples or ()), trial.points)) not in seen:
@@ -45,13 +46,29 @@ def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
         yield from _collate_each_size(runner, known, data)
 
 
+def _failing_further_picks(runner: Runner, data: Data) -> Iterator[Pick]:
+    """Run the further picks together, in batches of the example's size, and yield those of the first that fail."""
+    size, picks = runner.example.size, data.further_picks
+    met = {None, label(runner.run(Case(size)))}
+    for start in range(0, len(picks), size):
+        group = picks[start : start + size]
+        samples = (*(pick.suspects[0] for pick in group), *data.ordinary(size))[:size]
+        try:
+            outcome = label(runner.trial(Case(size, samples=samples)))
+        except LoaderRaised as error:
+            outcome = error.error_type
+        if outcome not in met:
+            met.add(outcome)
+            yield from group
+
+
 def _run(runner: Runner, known: Known, data: Data, trial: Trial) -> Iterator[Entry]:
     """Run one chosen batch. If it fails, find out whether its samples or its size are to blame, and yield that run."""
     case = trial.case
     try:
         cover = runner.run(case)
     except LoaderRaised as error:
-        yield _loaders_failure(runner, _blamed_for_collating(data, case), trial.points, error)
+        yield loaders_failure(runner, _blamed_for_collating(data, case), trial.points, error)
         return
     if not cover.symptom or not (points := _where_it_counts(runner, known, data, trial)):
         return
@@ -95,7 +112,8 @@ def _blamed_on_one_sample(runner: Runner, data: Data, cover: Cover) -> Cover:
         halves = part[: len(part) // 2], part[len(part) // 2 :]
         part = next(filter(fails_among_ordinary, halves), ())
     if part:
-        why = next((pick.why for pick in data.picks if pick.is_about(part[0])), f"sample {part[0]} shows it")
+        picks = *data.picks, *data.further_picks
+        why = next((pick.why for pick in picks if pick.is_about(part[0])), f"sample {part[0]} shows it")
         case = replace(case, suspect=part[0], note=why)
     else:  # it takes several
         case = replace(case, note=f"the batch of {case.size} that holds sample {case.suspect} shows it")
@@ -104,6 +122,9 @@ def _blamed_on_one_sample(runner: Runner, data: Data, cover: Cover) -> Cover:
 
 def _blamed_for_collating(data: Data, case: Case) -> Case:
     """Return the case with its oddest sample as the suspect. Picks come in the order of their oddness."""
+    for index in case.samples or ():
+        if index in data.misfits:
+            return replace(case, suspect=index, note=data.misfits[index])
     odd = next((pick for pick in data.picks if not pick.is_whole and pick.suspects[0] in (case.samples or ())), None)
     return replace(case, suspect=odd.suspects[0], note=odd.why) if odd else case
 
@@ -130,10 +151,10 @@ def _collate_each_size(runner: Runner, known: Known, data: Data) -> Iterator[Ent
         try:
             data.samples.batch(samples)
         except LoaderRaised as error:
-            yield _loaders_failure(runner, Case(size, samples=samples), known.at([size]), error)
+            yield loaders_failure(runner, Case(size, samples=samples), known.at([size]), error)
 
 
-def _loaders_failure(runner: Runner, case: Case, points: Points, error: LoaderRaised) -> Cover:
+def loaders_failure(runner: Runner, case: Case, points: Points, error: LoaderRaised) -> Cover:
     """Return a run with no calls that fails at these points, for a batch that the loader could not make."""
     program = runner.program
     location = error.location or program.origin or program.location()

@@ -9,6 +9,7 @@ from ...contract.records import Call, Case, Trace
 from ...core import ops
 from ...core.location import Location
 from ...core.shortcuts import Declined
+from ...isolate.draws import Stream, extreme_seeds
 from ..entries import Entry, Unknown
 from ..ledger import Known
 from ..runner import Runner
@@ -38,27 +39,54 @@ def vary_seed(runner: Runner, known: Known) -> Iterator[Entry]:
 
 
 def _run_other_seeds(runner: Runner, known: Known) -> Iterator[Entry]:
-    """Draw again until no new path turns up, and each coin has shown both its sides at each size."""
-    reference, policy = runner.reference, runner.policy
-    sizes = [size for size in sorted({reference.size, known.sizes.first}) if runner.can_afford(Case(size))]
-    sites, tosses = {call.site for call in reference.calls}, set(_tosses(reference))
-    quiet, spent = 0, 0.0
+    """Draw again until no new path turns up, and each coin has shown both its sides at each size.
+
+    No trace shows a coin of Python's or numpy's, so those get the seeds that make their first draws extreme.
+    """
+    search, policy = _Search(runner, known), runner.policy
     for seed in range(1, policy.most_seeds + 1):
-        traces = []
-        for size in sizes:
-            cover = runner.run(Case(size, seed=seed))
-            yield cover
-            traces.append(cover.trace)
-        new = {call.site for trace in traces for call in trace.calls} - sites
-        sites |= new
-        tosses |= {toss for trace in traces for toss in _tosses(trace)}
-        quiet = 0 if new else quiet + 1
-        cost = sum(trace.cost for trace in traces)
-        spent += cost
-        is_quiet = quiet >= (policy.quiet_seeds_if_costly if cost >= policy.seed_cost else policy.quiet_seeds)
-        has_both_sides = all(toss._replace(side=not toss.side) in tosses for toss in tosses)
-        if is_quiet and (has_both_sides or spent >= policy.coin_cost):
+        yield from search.run(seed)
+        if search.is_quiet and (search.has_both_sides or search.spent >= policy.coin_cost):
             break
+    streams = {*runner.reference.streams, *([] if search.has_both_sides else [Stream.TORCH])}
+    budget = search.spent + policy.extreme_seeds_cost
+    for seed in (seed for stream in Stream if stream in streams for seed in extreme_seeds(stream)):
+        if search.spent < budget:
+            yield from search.run(seed)
+
+
+class _Search:
+    def __init__(self, runner: Runner, known: Known) -> None:
+        self.runner, self.policy, reference = runner, runner.policy, runner.reference
+        self.sizes = self._affordable({reference.size, known.sizes.first})
+        few = known.sizes if len(known.sizes) <= self.policy.few_sizes else known.sizes & self.policy.spot_sizes
+        self.other_sizes = self._affordable(set(few) - set(self.sizes))  # for a path that is new
+        self.sites, self.tosses = {call.site for call in reference.calls}, set(_tosses(reference))
+        self.spent, self.is_quiet = 0.0, False
+        self._seeds_since_news = 0
+
+    @property
+    def has_both_sides(self) -> bool:
+        return all(toss._replace(side=not toss.side) in self.tosses for toss in self.tosses)
+
+    def run(self, seed: int) -> Iterator[Entry]:
+        covers = [self.runner.run(Case(size, seed=seed)) for size in self.sizes]
+        yield from covers
+        traces = [cover.trace for cover in covers]
+        new = {call.site for trace in traces for call in trace.calls} - self.sites
+        self.sites |= new
+        self.tosses |= {toss for trace in traces for toss in _tosses(trace)}
+        cost = sum(trace.cost for trace in traces)
+        is_costly = cost >= self.policy.seed_cost
+        if new and not is_costly:
+            yield from (self.runner.run(Case(size, seed=seed)) for size in self.other_sizes)
+        self.spent += cost
+        self._seeds_since_news = 0 if new else self._seeds_since_news + 1
+        enough = self.policy.quiet_seeds_if_costly if is_costly else self.policy.quiet_seeds
+        self.is_quiet = self._seeds_since_news >= enough
+
+    def _affordable(self, sizes: set[int]) -> list[int]:
+        return [size for size in sorted(sizes) if self.runner.can_afford(Case(size))]
 
 
 def _is_steered_by_chance(runner: Runner) -> bool:

@@ -14,7 +14,7 @@ from functools import cached_property
 from ...batches import Runs, steps_in
 from ...contract.cover import Basis, Cover
 from ...contract.points import Points
-from ...contract.records import Case, Kind, Trace
+from ...contract.records import Case, Kind, Symptom, Trace
 from ...core.shortcuts import Declined
 from ...sizes import SizeSet
 from ...steps.stepper import Stepper
@@ -29,7 +29,10 @@ from .excuses import doubt_about_a_later_step
 from .strategy import Strategy
 from .trials import trials_of_lengths
 
-_NOT_FOLLOWED = "the state that steps leave for each other neither failed nor repeated within the steps that were run"
+_NOT_FOLLOWED = (
+    "the state that steps leave for each other neither failed nor repeated within the steps that were run; "
+    "fxguard dry-run takes all of them"
+)
 _MOST_STEPS = 8  # of an epoch, that are run with backward
 
 
@@ -194,9 +197,19 @@ class _Follower:
         ours = subject.step.own_state if isinstance(subject, Stepper) else ()
         state = tuple(name for name in self.runner.reference.changed_state if not name.startswith(ours))
         trace = replace(cover.trace, case=replace(cover.case, note=when), changed_state=state)
+        counted_at = points.none if self._may_end_with_the_run(cover.symptom, len(cover.case.before)) else points
         return LaterFailure(
-            replace(cover, trace=trace, points=points).failure_of(cover.symptom, points, cover.inferred)
+            replace(cover, trace=trace, points=points).failure_of(cover.symptom, counted_at, cover.inferred)
         )
+
+    def _may_end_with_the_run(self, symptom: Symptom, steps: int) -> bool:
+        """Whether a table of single numbers, such as rates, has lasted for whole epochs of a job of unknown length."""
+        batches, call = self.known.batches, symptom.call
+        if symptom.error_type is not IndexError or batches.most_steps or steps % (steps_in(batches.runs) or 1):
+            return False
+        if call is not None and (call.name != "__getitem__" or [each.shape for each in call.inputs] != [(steps,)]):
+            return False
+        return symptom.site.is_outside or (call is not None and bool(batches.runs))
 
 
 def _cover_of(simulated: Trace) -> Cover:

@@ -1,0 +1,154 @@
+"""Find where an output's samples first mix, and tell whether that is deliberate.
+
+Mixing is deliberate if it comes from a statistic, a table of pairs, groups of samples, a draw, or a shift of whole
+rows. All that follows such a call is mixed too, and is not judged.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from fxguard.rules import Call, Role, Value, ops, tree
+
+from .sorting import SORTED, RowOrder
+from .suspects import OR_BATCH_DIM, Mistake
+from .trail import Trail, makers
+
+_LOOKUPS = frozenset({"getitem", "setitem", "index_put", "take", "embedding", *ops.INDEXING_ALONG_DIM})
+_MATMULS = frozenset({"matmul", "__matmul__", "__rmatmul__"})
+_SCORING = frozenset({*ops.SOFTMAXES, *ops.CLASS_LOSSES, "logsumexp", "diagonal", "diag"})
+_EXPANDING = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "tile"})
+#: Over groups of samples, or over a whole tensor without its batch axis being lost.
+_STATISTICS = re.compile(
+    r"^(nan)?(mean|sum|std|var|median|a?max|a?min)|(batch|group|instance)_norm|quant|^linalg_|^qr|svd"
+)
+#: Rounding can flip their results, and where they run across the samples, they choose among them on purpose.
+_CHOOSING = ops.FINDING_POSITIONS | ops.ORDER_COMPARISONS | {"round", "floor", "ceil", "sign", "kthvalue", "unique"}
+
+_WRONG_OFFSET = Mistake(
+    "An index into the flattened batch reaches other samples",
+    "step by each sample's own number of rows, as in sample * x.size(1) + position",
+    may_fit=True,
+)
+_MATMUL = Mistake(
+    "matmul() broadcasts over the batch, and pairs every sample with every other",
+    "give both operands a batch axis, as in torch.bmm(weights.unsqueeze(1), states).squeeze(1)",
+)
+
+
+class Origins:
+    def __init__(self, trail: Trail) -> None:
+        self.trail, self.order = trail, RowOrder(trail)
+        self.calls = trail.run.in_order(self._on_the_way())
+
+    def mistakes(self) -> dict[Call, Mistake]:
+        """Return each call that mixes samples or their order, and is not shown to mean that."""
+        found = dict.fromkeys(self.order.never_put_back(), SORTED)
+        meant: set[Call] = set()
+        explained: set[Call] = set()
+        for call in self.calls:
+            if not explained.isdisjoint(self._feeding(call)):
+                explained.add(call)
+            elif blame := self._blame(call):
+                found.setdefault(*blame)
+                explained.add(call)
+            elif self._is_deliberate(call):
+                meant.add(call)
+                explained.add(call)
+        # Where the runs went different ways, what looks like an origin may be two different calls.
+        return {} if meant and self.trail.is_broken else found
+
+    def _on_the_way(self) -> set[Call]:
+        """The calls between the mixed outputs and the last tensors that are known to keep their samples apart."""
+        waiting = self.trail.mixed_outputs()
+        found: set[Call] = set()
+        while waiting:
+            for call in set(makers(waiting.pop())) - found:
+                found.add(call)
+                if not self.trail.is_statistic(call):
+                    waiting += self._unclean_inputs(call)
+        return found
+
+    def _unclean_inputs(self, call: Call) -> list[Value]:
+        return [value for position, value in enumerate(call.inputs) if self.trail.may_be_mixed(call, position)]
+
+    def _feeding(self, call: Call) -> Iterator[Call]:
+        return (maker for value in self._unclean_inputs(call) for maker in makers(value))
+
+    def _blame(self, call: Call) -> tuple[Call, Mistake] | None:
+        if self._has_a_wrong_offset(call):
+            return call, _WRONG_OFFSET
+        if self._broadcasts_by_accident(call):
+            return call, _MATMUL
+        if self._is_deliberate_by_itself(call) or not self._mixes(call):
+            return None
+        if mover := self.order.mover_before(call):
+            return (mover, SORTED) if self.order.sorts(mover) else None
+        if call.name in _EXPANDING:
+            suggestion = "add the missing axis first, with unsqueeze, so that the batch stays on axis 0"
+            return call, Mistake(f"{call.name}() lays the batch along another axis", suggestion, may_fit=True)
+        suggestion = f"keep each sample's values in its own row; {OR_BATCH_DIM}"
+        return call, Mistake(f"{call.name}() mixes the samples", suggestion, warning=call.is_kernel, may_fit=True)
+
+    def _is_deliberate(self, call: Call) -> bool:
+        """For a call that is not blamed. One that mixes has then been given rows that were shifted on purpose."""
+        return self._is_deliberate_by_itself(call) or self._mixes(call)
+
+    def _is_deliberate_by_itself(self, call: Call) -> bool:
+        trail = self.trail
+        if ops.draws(call.name) or trail.is_statistic(call) or _STATISTICS.search(call.name):
+            return True
+        if ops.plain_name(call.name) in _CHOOSING or self._has_values_from_python(call):
+            return True
+        if call.selects or not any(value.role is not Role.PARAMETER for value in call.inputs):
+            return False  # it may only number the rows
+        results = _results(call)
+        if results and all(value.shape in ((), (1,)) for value in results):
+            return True
+        axes = [trail.axes(call, value) for value in (*call.inputs, *results)]
+        has_table = any(len(each) > 1 for each in axes)
+        has_groups = any(not axis.per_sample for each in axes for axis in each)
+        return has_table or (has_groups and self._mixes(call))
+
+    def _has_values_from_python(self, call: Call) -> bool:
+        """Whether a number or a tensor that no recorded call has made differs between the runs, or between rows."""
+        if any(value.role is Role.ATTRIBUTE for value in self._unclean_inputs(call)):
+            return True
+        twins = [run.by_key[call.key] for run in self.trail.runs if call.key in run.by_key]
+        has_drawn = any(run.trace.drew_in_python for run in self.trail.study.runs)
+        return len(set(map(_numbers, twins))) > 1 or (has_drawn and not call.inputs)
+
+    def _mixes(self, call: Call) -> bool:
+        """Whether some slice of a result plainly depends on two samples."""
+        return any(found and found.are_plainly_mixed for found in map(self.trail.owners_of, _results(call)))
+
+    def _has_a_wrong_offset(self, call: Call) -> bool:
+        """Whether an index spoils a tensor in which each sample has several rows, and which was sound until then."""
+        if ops.plain_name(call.name) not in _LOOKUPS or call.selects or self._has_values_from_python(call):
+            return False
+        tables = [value for value in call.inputs if value.dtype.is_floating_point]
+        if not tables or len(tables) == len(call.inputs) or set(tables) & set(self._unclean_inputs(call)):
+            return False
+        axes = self.trail.axes(call, tables[0])
+        is_spoilt = any(found and not found.are_apart for found in map(self.trail.owners_of, _results(call)))
+        return len(axes) == 1 and axes[0].per_sample > 1 and is_spoilt
+
+    def _broadcasts_by_accident(self, call: Call) -> bool:
+        """As (B, T) times (B, T, H) does. A table that a softmax then scores is one of in-batch negatives."""
+        if call.name not in _MATMULS or len(call.inputs) != 2 or call.inputs[0].rank == call.inputs[1].rank:
+            return False
+        if [len(self.trail.axes(call, value)) for value in (*call.inputs, *call.outputs)] != [1, 1, 2]:
+            return False
+        if any(value.source and value.source.name in ("T", "t", "mT") for value in call.inputs):
+            return False
+        scoring = (later for later in call.descendants() if later.name in _SCORING)
+        return not any(len(self.trail.axes(later, later.inputs[0])) > 1 for later in scoring)
+
+
+def _results(call: Call) -> list[Value]:
+    return call.inputs[:1] if call.name == "__setitem__" else call.outputs
+
+
+def _numbers(call: Call) -> tuple[str, ...]:
+    return tuple(repr(leaf) for _, leaf in tree.leaves((call.args, call.kwargs)) if isinstance(leaf, (int, float)))
