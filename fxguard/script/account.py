@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.location import Location
+from .batching.records import BatchingAccount
 from .real.parcel import ModelRepairs
 
 if TYPE_CHECKING:  # that would import numpy before the script has set its variables
@@ -157,6 +158,7 @@ class Account:
     has_counted_gpus: bool = False
     repaired: set[str] = field(default_factory=set)  # the digests of the models that have got repairs
     repairs: list[ModelRepairs] = field(default_factory=list)  # verified, for the errors among `findings`
+    batching: BatchingAccount = field(default_factory=BatchingAccount)
 
     # If edits are on trial: how their lines were reached, and which axes had length 1 at each squeeze on them.
     observed: Observed | None = None

@@ -19,6 +19,7 @@ from ..report.dry_run import DryRunReport
 from . import attempt, command, reporting
 from .account import Account
 from .attempt import Attempt
+from .batching import comparison
 from .inquiry import Inquiry
 from .orders import Budgets, Orders
 from .real.parcel import ModelRepairs
@@ -57,12 +58,18 @@ def investigate(request: DryRunRequest, show: Show = lambda *_: None) -> Verdict
     """Make a dry run. Raises UsageError if the script cannot start."""
     argv, inquiry = command.resolve(request.words), Inquiry(_first_orders(request))
     attempts: list[Attempt] = []
+
+    def make(orders: Orders) -> Attempt:
+        return attempt.make(argv, orders, lambda account: show(account, len(attempts) + 1))
+
     while not inquiry.is_over:
-        made = attempt.make(argv, inquiry.orders, lambda account: show(account, len(attempts) + 1))
+        made = make(inquiry.orders)
         if not inquiry.starts_afresh(made):
             attempts.append(made)
             inquiry.take(made, is_last=len(attempts) >= request.budgets.attempts)
-    report = reporting.build(shlex.join(request.words), attempts, inquiry)
+    can_compare = inquiry.has_finished and attempts[-1].status == 0
+    compared = comparison.compare(attempts[-1], inquiry.orders, make) if can_compare else comparison.Comparison()
+    report = reporting.build(shlex.join(request.words), attempts, inquiry, compared)
     return Verdict(report, inquiry.orders.repairs, [account for each in attempts for account in each.accounts])
 
 

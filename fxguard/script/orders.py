@@ -8,6 +8,7 @@ from typing import Any
 from ..confine.network import OwnPorts
 from ..core.location import Location
 from ..core.policy import GIB, MIB
+from .batching.records import Recut
 from .real.parcel import ModelRepairs
 
 #: The variable that names the file of the orders.
@@ -32,6 +33,9 @@ class Budgets:
     whole_work: float = 60 * SECOND  # if all that was skipped is no more, a failure is confirmed with nothing skipped
     training_stretch_work: float = 5 * SECOND  # or else with this much computed before it
     scoring_stretch_work: float = 30 * SECOND  # more in a pass that does not train, since a metric needs all of it
+    update_work: float = 10 * SECOND  # for one update whose loss lies inside the model, to weigh its micro-batches
+    recut_work: float = 15 * SECOND  # of the evaluations that are computed again with other cuts, on a CPU
+    steps_before_a_recut: int = 20_000
     attempts: int = 8
     share_for_reading: float = 0.4  # of the time limit, so that slow data leaves time for the later epochs
 
@@ -63,6 +67,7 @@ class Orders:
     traced: frozenset[int] = frozenset()  # steps in which each call is searched for the first NaN
     repairs: tuple[ModelRepairs, ...] = ()  # that models get when they are first called
     kept_axes: frozenset[tuple[Location, ...]] = frozenset()  # the ways to the loop's squeezes that must keep axes
+    recut: Recut | None = None  # if the attempt is only there to compare figures
 
     # Confinement.
     folder: str = ""

@@ -15,6 +15,9 @@ from ..report.words import counted, listed
 from ..source import acceptances
 from .account import Account, Lane
 from .attempt import Attempt
+from .batching import coverage
+from .batching import findings as batching
+from .batching.comparison import Comparison
 from .figures import Figures
 from .inquiry import Inquiry
 from .inside import plain_findings
@@ -26,7 +29,7 @@ _MOST_NAMED = 8
 _TRACEBACK = "Traceback (most recent call last):"
 
 
-def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRunReport:
+def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry, compared: Comparison) -> DryRunReport:
     failures, undecided, finished, orders = inquiry.findings, inquiry.undecided, inquiry.has_finished, inquiry.orders
     shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
     accounts = worlds.as_single_processes(shown.working)
@@ -36,7 +39,8 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRun
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
     if failures and not finished and not undecided and failures[-1].accepted:
         undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
-    findings = [*_silent(attempts, failures), *failures]
+    silent = [*_silent(attempts, failures), *coverage.findings_of(shown.accounts, finished), *compared.findings]
+    findings = [*(_accepted(finding, orders) for finding in silent), *failures]
     if inquiry.unusable:
         findings = [replace(each, not_repaired=inquiry.unusable) if each.repair else each for each in findings]
     findings.sort(key=lambda each: (each.is_excused, each.severity != "error", each.step or 0))
@@ -63,7 +67,7 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry) -> DryRun
         log_end=_end_of(_log_of_the_end(attempts, bool(failures) and not undecided)),
         explanations=tuple((code, pages[code]) for code in dict.fromkeys(f.code for f in findings) if code in pages),
     )
-    scope = _scope(report, knows_functions, _about_gpus(shown, orders))
+    scope = _scope(report, knows_functions, [*filter(None, [compared.scope]), *_about_gpus(shown, orders)])
     return replace(report, scope=scope, log_end="" if report.ok else report.log_end)
 
 
@@ -92,8 +96,8 @@ def _on_any_rank(when: str) -> str:
 
 
 def _accepted(finding: Finding, orders: Orders) -> Finding:
-    """The engine has matched its own findings with the acceptances. A plain failure is matched here."""
-    if finding.code != plain_findings.CODE:
+    """The engine has matched its own findings with the acceptances. The dry run's own are matched here."""
+    if finding.code != plain_findings.CODE and finding.code not in batching.NAMES:
         return finding
     file = finding.location.file
     comments = acceptances.comments(file, syntax.text_of(file)) if syntax.read(file) else ()
@@ -152,7 +156,7 @@ def _early_stopping(sources: set[Location]) -> Location | None:
     return None
 
 
-def _scope(report: DryRunReport, knows_functions: bool, about_gpus: list[str]) -> str:
+def _scope(report: DryRunReport, knows_functions: bool, more: list[str]) -> str:
     sentences = []
     if report.ranks:
         sentences.append(f"Ran {len(report.ranks)} ranks on gloo, and gives the steps of the one that made most.")
@@ -169,7 +173,7 @@ def _scope(report: DryRunReport, knows_functions: bool, about_gpus: list[str]) -
         sentences.append(f"Never ran: {listed(names, _MOST_NAMED)}.")
     if not knows_functions:
         sentences.append("The script traces itself, so it is not known which of its functions ran.")
-    return " ".join([*sentences, *about_gpus, f"Guarded by {report.guard}."])
+    return " ".join([*sentences, *more, f"Guarded by {report.guard}."])
 
 
 def _about_gpus(shown: Attempt, orders: Orders) -> list[str]:

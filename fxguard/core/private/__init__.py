@@ -59,6 +59,7 @@ from .live import (
     is_transformed,
     norms,
 )
+from .losses import reductions_behind
 from .modules import (
     BUFFERS,
     CALL_HOOKS,

@@ -21,10 +21,10 @@ Shape = tuple[int, ...]
 class RowCounts:
     def __init__(self) -> None:
         self._shapes: dict[tree.Path, dict[int, set[Shape]]] = {}  # of each field, by the number of samples
-        self._batches = Counter[int]()
+        self.batches = Counter[int]()
 
     def add(self, samples: int, batch: Any) -> None:
-        self._batches[samples] += 1
+        self.batches[samples] += 1
         for path, leaf in tree.leaves(batch):
             if isinstance(leaf, (torch.Tensor, np.ndarray)) and not getattr(leaf, "is_nested", False):
                 shapes = self._shapes.setdefault(path, {}).setdefault(samples, set())
@@ -34,7 +34,7 @@ class RowCounts:
     def odd_batches(self) -> Iterator[OddBatch]:
         """Yield one for each size at which a field loses its rows for each sample."""
         fields = {path: usual for path, by_size in self._shapes.items() if (usual := self._usual(by_size))}
-        for size in sorted(self._batches):
+        for size in sorted(self.batches):
             odd = {path: rows for path in fields if (rows := self._odd_rows(path, size, fields[path][1])) is not None}
             for path, rows in odd.items():
                 usual_size, per_sample = fields[path]
@@ -47,13 +47,13 @@ class RowCounts:
         """Return the size of most batches in which a field has whole rows for each sample, and their number."""
         votes = Counter[int]()
         sizes: dict[int, int] = {}
-        for size, shapes in sorted(by_size.items(), key=lambda item: (self._batches[item[0]], item[0])):
+        for size, shapes in sorted(by_size.items(), key=lambda item: (self.batches[item[0]], item[0])):
             shape, *others = shapes
             if not others and shape and size > 1 and shape[0] % size == 0 and 0 < shape[0] <= _MOST_PER_SAMPLE * size:
-                votes[shape[0] // size] += self._batches[size]
+                votes[shape[0] // size] += self.batches[size]
                 sizes[shape[0] // size] = size
         per_sample, count = max(votes.items(), key=lambda item: item[1], default=(0, 0))
-        return (sizes[per_sample], per_sample) if 2 * count >= self._batches.total() else None
+        return (sizes[per_sample], per_sample) if 2 * count >= self.batches.total() else None
 
     def _odd_rows(self, path: tree.Path, size: int, per_sample: int) -> int | None:
         """A field that has its samples on a later axis at every size, as one with time first, is not odd."""

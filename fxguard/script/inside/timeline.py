@@ -6,6 +6,7 @@ A step begins when a loader gives a batch. Where none does, it begins when a lin
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -35,6 +36,13 @@ class Pass:
     has_ended: bool = False
     fetched_at: Location | None = None  # the user's innermost line, at its first batch
     is_a_trainers: bool = False  # one call there has run the model too, as `trainer.fit(model)` does
+    rows: int = 0  # of its batches so far
+    trains: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has given its last batch. A trainer may not ask for another."""
+        return self.latest is not None and (self.has_ended or self.latest.position + 1 == self.length)
 
 
 @dataclass(slots=True)
@@ -73,6 +81,8 @@ class Timeline:
         self.passes_begun = 0
         self.step = ScriptStep(0, is_computed=True)
         self.at_end_of_computed_step: list[Callable[[ScriptStep], None]] = []
+        self.latest_pass: Pass | None = None  # that has given a batch
+        self.made_at: weakref.WeakKeyDictionary[Any, Location | None] = weakref.WeakKeyDictionary()  # each loader
         self.saved_at: set[Location] = set()
         self._dearest_step: dict[int, float] = {}  # by the id of a lane
         self._bare_lane: Lane | None = None
@@ -107,7 +117,8 @@ class Timeline:
         if batch.position == 1 and batch is not earlier and self.step.batch is earlier:  # no model has seen the first
             current.runs_ahead = True
         self.step.batch = earlier if current.runs_ahead else batch
-        current.latest = batch
+        current.rows += (batch.rows or 0) if batch is not earlier else 0
+        current.latest, self.latest_pass = batch, current
 
     def end_pass(self, ended: Pass) -> None:
         if ended.runs_ahead and ended.latest:  # its last batch is still to be used
@@ -135,6 +146,11 @@ class Timeline:
             self._enter(step)
         step.sites.add(site)
         return step
+
+    def note_backward(self) -> None:
+        self.step.trains = True
+        if self.step.batch:
+            self.step.batch.of.trains = True
 
     def compute_rest_of_step(self, novelty: str) -> None:
         self.step.is_computed = True
@@ -240,6 +256,10 @@ class Timeline:
     def is_between_passes(self) -> bool:
         return bool(self.step.batch and self.step.batch.of.has_ended)
 
+    def steps_so_far(self) -> str:
+        """Say how far the training has come."""
+        return _after(self.training_steps_made)
+
     def when(self, says_what_is_new: bool = True) -> str:
         """Say when the real run gets to where the script is now."""
         step, batch = self.step, self.step.batch
@@ -248,7 +268,7 @@ class Timeline:
         rank = [f"on rank {self.account.rank}"] if self.account.ranks > 1 else []
         if not step.sites and not step.number and not batch:
             return ", ".join(["before its first step", *rank])
-        parts = [f"after {counted(trained, 'training step')}" if trained else "before any training step has ended"]
+        parts = [_after(trained)]
         parts += rank
         if batch:
             which = f"the {_ordinal(batch.of.number)} pass over {batch.of.lane.name}"
@@ -271,6 +291,10 @@ class Timeline:
             account.progress = (
                 f"pass {batch.of.number:,} over {batch.of.lane.name}, batch {batch.position + 1:,}{total}"
             )
+
+
+def _after(trained: int) -> str:
+    return f"after {counted(trained, 'training step')}" if trained else "before any training step has ended"
 
 
 def _short_batch(batch: Batch | None) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...core import private, tree
+from ..batching.watch import BatchingWatch
 from ..replay import work
 from ..replay.arithmetic import ArithmeticReplay
 from ..replay.modules import ModuleReplay
@@ -26,8 +27,15 @@ _SQUEEZES = frozenset({torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze
 
 class TorchCalls:
     def __init__(
-        self, timeline: Timeline, switch: Switch, modules: ModuleReplay, loop: LoopCalls, finite: FiniteWatch
+        self,
+        timeline: Timeline,
+        switch: Switch,
+        modules: ModuleReplay,
+        loop: LoopCalls,
+        finite: FiniteWatch,
+        batching: BatchingWatch,
     ) -> None:
+        self.batching = batching
         self.timeline, self.switch, self.modules, self.loop, self.finite = timeline, switch, modules, loop, finite
         self.arithmetic = ArithmeticReplay(timeline, modules)
         self.new_lines = NewLines(timeline)
@@ -73,6 +81,7 @@ class TorchCalls:
         if not outputs or any(tensor.is_nested for tensor in outputs):
             return result
         name, inputs = private.function_named(function), tree.tensors((*args, *kwargs.values()))
+        self.batching.accumulation.note_call(name, result)
         if watch is None and not any(tensor.is_nested for tensor in inputs):
             self.timeline.spend(work.of_call(name, inputs, outputs) + _WATCHING)
             note_table(self.modules.extremes, name, inputs)
@@ -96,7 +105,8 @@ class TorchCalls:
             if self.modules.watch is not None:
                 self.modules.watch.trace()
             step = timeline.step
-            step.trains = True
+            timeline.note_backward()
+            self.batching.before_backward(args[0])
             self.new_lines.note(stack.direct_caller(sys._getframe()))
             if not step.is_skipping:
                 gradients.write_owed_zeros()

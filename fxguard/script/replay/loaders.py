@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...core import tree
 from ...core.location import Location
 from ..account import Lane
+from ..batching.watch import BatchingWatch
 from ..inside import stack
 from ..inside.switch import Switch
 from ..inside.timeline import Batch, Timeline
@@ -32,12 +33,11 @@ _END = object()
 
 
 class LoaderReplay:
-    def __init__(self, timeline: Timeline, switch: Switch, modules: ModuleReplay) -> None:
-        self.timeline, self.switch, self.modules = timeline, switch, modules
+    def __init__(self, timeline: Timeline, switch: Switch, modules: ModuleReplay, batching: BatchingWatch) -> None:
+        self.timeline, self.switch, self.modules, self.batching = timeline, switch, modules, batching
         self.original: Callable[[DataLoader[Any]], Iterator[Any]] = DataLoader.__iter__
         #: The last error that a loader raised, with that loader and the indices of its batch.
         self.failure: tuple[BaseException, DataLoader[Any], Sequence[Any]] | None = None
-        self._made_at: weakref.WeakKeyDictionary[DataLoader[Any], Location | None] = weakref.WeakKeyDictionary()
         self._sources: dict[Any, DataSource] = {}
 
     def making(self, original: Callable[..., None]) -> Callable[..., None]:
@@ -46,7 +46,7 @@ class LoaderReplay:
         @functools.wraps(original)
         def make(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
             original(loader, *args, **kwargs)
-            self._made_at[loader] = stack.users_line(sys._getframe())
+            self.timeline.made_at[loader] = stack.users_line(sys._getframe())
 
         return make
 
@@ -74,7 +74,7 @@ class LoaderReplay:
         length = samples if len(self._sources) < _MOST_SOURCES else None
         key = type(loader.dataset), length, loader.batch_size, type(loader.sampler), tuple(stack.users_lines(caller))
         if key not in self._sources:
-            line = self._made_at.get(loader)
+            line = self.timeline.made_at.get(loader)
             origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
             lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}", stack.users_lines(caller)))
             account, orders = self.timeline.account, self.timeline.orders
@@ -104,6 +104,7 @@ class LoaderPass:
         self.length = None if isinstance(loader.dataset, IterableDataset) else _length(loader)
         usual_rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.record = self.timeline.begin_pass(source.lane, self.length, usual_rows)
+        replay.batching.begin_pass(self.record, loader)
         self.position = 0  # of the next batch
         self.is_scripts_thread = True  # that has asked for it
         self.reader: Iterator[Any] | None = None  # torch's own iterator, while batches are really read
@@ -172,6 +173,7 @@ class IndexedPass(LoaderPass):
         super().__init__(replay, loader, source)
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.sampler = iter(getattr(loader, self.sampler_name))
+        self.sampler = replay.batching.batches(self.record, self.sampler)
         self.put_back: list[Any] = []  # what was drawn from the sampler, and has yet to be dealt with
         self.in_flight: collections.deque[Any] = collections.deque()  # and what the reader has been given
         if self._wants_first():
@@ -225,6 +227,7 @@ class IndexedPass(LoaderPass):
             self.replay.failure = error, self.loader, indices
             raise
         indices, rows = self._indices_in(self.in_flight.popleft())
+        self.replay.batching.read(self.record, len(indices), batch)
         if not self.source.lane.trains:
             self.source.keep_for_later_passes(batch, indices)
         return self.delivered(batch, rows, indices)

@@ -15,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from ...core import private
+from ..batching.accumulation import Accumulation
 from ..inside.finite import FiniteWatch
 from ..inside.switch import Switch
 from ..inside.timeline import Timeline
@@ -39,7 +40,10 @@ class _SkippedUpdate(BaseException):
 class UpdateReplay:
     """Each public method returns a stand-in for one of torch's functions."""
 
-    def __init__(self, timeline: Timeline, switch: Switch, finite: FiniteWatch, gradients: Gradients) -> None:
+    def __init__(
+        self, timeline: Timeline, switch: Switch, finite: FiniteWatch, gradients: Gradients, accumulation: Accumulation
+    ) -> None:
+        self.accumulation = accumulation
         self.timeline, self.switch, self.finite, self.gradients = timeline, switch, finite, gradients
         self._records: weakref.WeakKeyDictionary[Optimizer, _OptimizerRecord] = weakref.WeakKeyDictionary()
 
@@ -49,7 +53,9 @@ class UpdateReplay:
             if not self.switch.applies():
                 return original(optimizer, *args, **kwargs)
             with self.switch.off() as off:
-                return self._step(original, optimizer, args, kwargs, off)
+                result = self._step(original, optimizer, args, kwargs, off)
+                self.accumulation.after_update()
+                return result
 
         return step
 
@@ -116,6 +122,7 @@ class UpdateReplay:
                 return original(owner, set_to_none)
             self.finite.spoilt = None
             with self.switch.off():
+                self.accumulation.before_clearing(owner)
                 if set_to_none or self.timeline.step.is_computed:
                     return original(owner, set_to_none)
                 self.gradients.owed_zeros[id(owner)] = functools.partial(original, owner, False)
