@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ class State:
             self._slots[name] = _Slot(value, put, _shape(value), _counts(value))
         elif value is not None and depth and id(value) not in self._seen and not isinstance(value, _CLOSED):
             self._seen.add(id(value))
-            if type(value) in (list, deque) and (not value or _is_a_batch(value[-1])):
+            if type(value) in (list, deque) and (not value or _shapes_in(value[-1])):
                 self._slots[name] = _Slot(value, put, (len(value),), (len(value),), tuple(value))
             elif isinstance(value, (list, tuple, deque, dict)):
                 self._slots[name] = _Slot(value, put, (len(value),), ())
@@ -152,13 +152,19 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
                 yield f".{slot.__name__}", slot.__get__(node), functools.partial(slot.__set__, node)
 
 
-def _is_a_batch(item: Any) -> bool:
-    return any(isinstance(leaf, (torch.Tensor, np.ndarray)) and leaf.ndim for _, leaf in tree.leaves(item))
+def _shapes_in(item: Any) -> tuple[tuple[int, ...], ...]:
+    arrays = (leaf for _, leaf in tree.leaves(item) if isinstance(leaf, (torch.Tensor, np.ndarray)))
+    return tuple(filter(None, map(_shape, arrays)))
 
 
 def _with_length(items: tuple[Any, ...], length: int) -> tuple[Any, ...]:
-    """Return the items of a list of past batches, as if so many had come, and each new one were like the last."""
-    return (items + items[-1:] * (length - len(items)))[: max(length, 0)]
+    """Return the items of a list of past batches, as if so many had come, and each new one were like most."""
+    if length <= len(items) or not items:
+        return items[: max(length, 0)]
+    recent = items[-_MOST_ITEMS:]
+    counts = Counter(map(_shapes_in, recent))
+    usual = max(recent, key=lambda item: counts[_shapes_in(item)])
+    return items + (usual,) * (length - len(items))
 
 
 def _put_in_list(items: list[Any], at: int, value: Any) -> None:

@@ -1,7 +1,8 @@
 """Find where an output's samples first mix, and tell whether that is deliberate.
 
 Mixing is deliberate if it comes from a statistic, a table of pairs, groups of samples, a draw, or a shift of whole
-rows. All that follows such a call is mixed too, and is not judged.
+rows. What a kernel means cannot be seen, so it counts as deliberate too.
+All that follows such a call is mixed, and is not judged.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ _MATMUL = Mistake(
 )
 
 
-class Origins:
+class MixingOrigins:
     def __init__(self, trail: Trail) -> None:
         self.trail, self.order = trail, RowOrder(trail)
         self.calls = trail.run.in_order(self._on_the_way())
@@ -85,11 +86,16 @@ class Origins:
             return None
         if mover := self.order.mover_before(call):
             return (mover, SORTED) if self.order.sorts(mover) else None
+        if call.name == "cross" or (call.name in ops.ELEMENTWISE and self._misaligns_rows(call)):
+            return None  # each has a rule of its own
         if call.name in _EXPANDING:
             suggestion = "add the missing axis first, with unsqueeze, so that the batch stays on axis 0"
             return call, Mistake(f"{call.name}() lays the batch along another axis", suggestion, may_fit=True)
         suggestion = f"keep each sample's values in its own row; {OR_BATCH_DIM}"
-        return call, Mistake(f"{call.name}() mixes the samples", suggestion, warning=call.is_kernel, may_fit=True)
+        return call, Mistake(f"{call.name}() mixes the samples", suggestion, may_fit=True)
+
+    def _misaligns_rows(self, call: Call) -> bool:
+        return len({value.rank for value in call.inputs if self.trail.axes(call, value)}) > 1
 
     def _is_deliberate(self, call: Call) -> bool:
         """For a call that is not blamed. One that mixes has then been given rows that were shifted on purpose."""
@@ -99,7 +105,7 @@ class Origins:
         trail = self.trail
         if ops.draws(call.name) or trail.is_statistic(call) or _STATISTICS.search(call.name):
             return True
-        if ops.plain_name(call.name) in _CHOOSING or self._has_values_from_python(call):
+        if call.is_kernel or ops.plain_name(call.name) in _CHOOSING or self._has_values_from_python(call):
             return True
         if call.selects or not any(value.role is not Role.PARAMETER for value in call.inputs):
             return False  # it may only number the rows

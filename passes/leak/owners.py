@@ -109,6 +109,10 @@ class Owners:
         return len(self.like_a) == self.size and self.are_apart and bool(self.of_a[1:].any() or self.of_b[0])
 
     @property
+    def are_in_place(self) -> bool:
+        return len(self.like_a) == self.size and self.are_apart and bool(self.of_a[0])
+
+    @property
     def are_in_blocks(self) -> bool:
         """Whether each sample has several slices, which lie together, as `repeat_interleave` leaves them."""
         count, places = len(self.like_a) // self.size, self.of_a.nonzero()
@@ -127,6 +131,8 @@ class Owners:
 
     def _depend_on_row(self) -> bool:
         values, slack = self.among_a.values, self.among_a.slack
+        if len(values) == self.size:  # a's one slice may not stand in for others either
+            return bool(self.of_a.sum() > 1 or ((values - values[0]).abs() > slack.max()).any())
         if self.of_a.any() and self.of_b.any():
             return not _all_among(values[self.of_b], slack[self.of_b], values[self.of_a])
         if self.of_a.any() or self.of_b.any() or len(values) % self.size:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from fxguard.rules import Call, Case, Evidence, Fault, Kind, Rule, Run, Study, tree, union
+from fxguard.rules import Call, Case, Evidence, Fault, Kind, Rule, Run, SizeSet, Study, tree, union
 
 from .equal_rows import unequal_outputs
 from .no_batch_effects import NoBatchEffects
-from .origins import Origins
+from .origins import MixingOrigins
 from .owners import Profiles
 from .row_keeping import keeps_samples_apart
 from .sorting import may_sort
@@ -19,7 +19,7 @@ from .suspects import Mistake, may_interleave, mistakes
 from .trail import Trail, sample_outputs
 
 _USUAL_SIZE = 3  # the least at which a sample has mates on both sides
-_LARGEST_FIT, _MOST_FITS = 32, 6  # the sizes that are tried for a mistake that does no harm there
+_LARGEST_FIT, _MOST_FITS = 32, 8  # the sizes that are tried for a mistake that does no harm there
 _UNCHECKED = "whether samples leak into each other"
 
 
@@ -38,9 +38,9 @@ class Leak(Rule):
     - any other call that mixes samples, and is not shown to mean that.
 
     These show it: a statistic over the batch or over groups of samples, a table of pairs, a shift or a shuffle of whole
-    rows, and a random draw. A running sum or a `normalize` along the batch is a warning, and so is a kernel that mixes.
-    So is attention or a recurrence along the batch in a model that returns no row for each sample. A model that takes
-    time first looks like one that forgot `batch_first`, unless it is checked with `batch_dim`.
+    rows, and a random draw. A kernel of your own is taken to mean what it does. A running sum or a `normalize` along
+    the batch is a warning. So is attention or a recurrence along it in a model that returns no row for each sample. A
+    model that takes time first looks like one that forgot `batch_first`, unless it is checked with `batch_dim`.
 
     Three forwards with other batch-mates, and with dropout and batch statistics off, show whether samples mix. They are
     left out only if each call is of a kind that cannot mix its rows. Where a model cuts its batch into pieces, or has
@@ -99,11 +99,11 @@ def _examine(study: Study, run: Run, sites: set[Any]) -> Iterator[Fault]:
             break
         found = trail.known_mistakes()
         if not found and (trail.mixed_outputs() or trail.moved_outputs()):
-            found = Origins(trail).mistakes()
+            found = MixingOrigins(trail).mistakes()
             found = {} if trail.is_broken and (a, b) != pairs[-1] else found  # the next pair may show the very line
         for call, mistake in found.items():
             fault = _fault(study, call, mistake, Evidence.REPRODUCED)
-            yield replace(fault, sizes=fault.sizes - _sizes_that_fit(study, fault, a, b)) if mistake.may_fit else fault
+            yield replace(fault, sizes=_sizes_that_mix(study, fault.sizes, trail, a, b)) if mistake.may_fit else fault
         if found or not (trail.is_broken or trail.is_blind()):
             return
         obstacle = "shapes on the way depend on the data" if trail.is_broken else "the example's rows are alike"
@@ -171,15 +171,16 @@ def _trail(study: Study, size: int, a: int, b: int, of_outputs_alone: bool) -> T
     return Trail(study, runs, profiles)
 
 
-def _sizes_that_fit(study: Study, fault: Fault, a: int, b: int) -> list[int]:
-    """Return the sizes at which a mistake does no harm, since the batch there equals the length that was meant."""
-    lengths = {length for call in study.example.calls for value in call.inputs for length in value.shape}
-    fitting = []
-    for size in sorted(lengths & set(fault.sizes.up_to(_LARGEST_FIT)))[:_MOST_FITS]:
+def _sizes_that_mix(study: Study, sizes: SizeSet, shown: Trail, a: int, b: int) -> SizeSet:
+    """Try the sizes that equal some length, since a mistake may do no harm at such a size, or only there."""
+    lengths = {length for call in shown.run.calls for value in call.inputs for length in value.shape}
+    small = sizes.up_to(_LARGEST_FIT) - [shown.run.size]
+    mixing, fitting = [shown.run.size], []
+    for size in sorted(small, key=lambda size: size not in lengths)[:_MOST_FITS]:
         with contextlib.suppress(_CannotRun):
             trail = _trail(study, size, a, b, of_outputs_alone=True)
-            fitting += [] if trail.mixed_outputs() or trail.is_broken else [size]
-    return fitting
+            (mixing if trail.mixed_outputs() or trail.is_broken else fitting).append(size)
+    return sizes & mixing if len(fitting) > len(mixing) else sizes - fitting
 
 
 def _takes_path(study: Study, size: int, sites: set[Any]) -> bool:

@@ -37,17 +37,27 @@ class RowOrder:
     def never_put_back(self) -> Iterator[Call]:
         """Yield the calls that leave an output in sorted order. A step that sorts its batch knows that it has."""
         for value in self.trail.moved_outputs():
-            mover = self._first_mover(value.makers())
+            mover = self._first_mover(self._since_they_were_in_place([value]))
             if mover and self.sorts(mover) and not mover.site.is_outside and not self._returns_the_order(mover):
                 yield mover
 
     def mover_before(self, call: Call) -> Call | None:
         """Return the call that has moved whole rows on the way to this one, if they have not been put back."""
-        earlier = call.ancestors()
-        mover = self._first_mover(earlier)
-        if mover is None or not self.sorts(mover):
-            return mover
-        return mover if any(map(self.trail.is_moved, call.inputs)) else None
+        if any(map(self.trail.is_moved, call.inputs)):
+            return self._first_mover(self._since_they_were_in_place(call.inputs))
+        mover = self._first_mover(call.ancestors())  # moved rows may since have been joined to others
+        return mover if mover and not self.sorts(mover) else None
+
+    def _since_they_were_in_place(self, values: list[Value]) -> list[Call]:
+        """Return the calls that lead to these tensors from the last whose rows were in order, latest first."""
+        waiting, found = list(values), set()
+        while waiting:
+            value = waiting.pop()
+            owners = self.trail.owners_of(value)
+            if value.source and value.source not in found and not (owners and owners.are_in_place):
+                found.add(value.source)
+                waiting += value.source.inputs
+        return self.run.in_order(found)[::-1]
 
     def _first_mover(self, latest_first: list[Call]) -> Call | None:
         for call in reversed(latest_first):

@@ -100,13 +100,17 @@ class Trail:
         return owners(self.profiles, place, axes[0].dim if axes else 0, self.run.size, self.is_exact)
 
     def may_be_mixed(self, call: Call, position: int) -> bool:
-        """Whether an operand is mixed, is a table of pairs, or has other shapes for other rows."""
+        """Whether an operand is mixed, is a table of pairs, or has other shapes for other rows.
+
+        So may one with no batch axis that follows the samples, since the maximum of a batch is one sample's value.
+        """
         value = call.inputs[position]
         axes, place = self.axes(call, value), (call.key, position)
         if value.role is Role.PARAMETER:
             return False
-        is_unknown = owners(self.profiles, place, 0, self.run.size, self.is_exact) is None
-        return self._is_mixed(place, axes) or is_unknown or len(axes) > 1
+        found = owners(self.profiles, place, 0, self.run.size, self.is_exact)
+        follows_samples = not axes and found is not None and not (found.like_a & found.like_b).all()
+        return self._is_mixed(place, axes) or found is None or len(axes) > 1 or follows_samples
 
     def known_mistakes(self) -> dict[Call, Mistake]:
         """Those that reach an output with a row for each sample, and have no error before them."""

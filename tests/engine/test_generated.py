@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fuzz import judge, lengths
 from fuzz.blocks import Block
-from fuzz.judge import judge_repairs, judge_sizes
+from fuzz.judge import judge_mixing, judge_repairs, judge_sizes
 from fuzz.lengths import judge_grid
 from fuzz.models import Chain
 from fxguard.record import shape_rules
@@ -39,6 +39,13 @@ def test_a_random_model_is_judged_as_running_every_size_would(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_model_is_judged_over_two_axes_as_running_every_point_would(seed):
     verdict = judge_grid(seed)
+    assert verdict.grade == "exact", str(verdict)
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("seed", range(8))
+def test_each_kind_of_mixing_is_judged_as_running_every_size_would(seed):
+    verdict = judge_mixing(seed)
     assert verdict.grade == "exact", str(verdict)
 
 

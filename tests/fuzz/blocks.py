@@ -234,6 +234,80 @@ class AcrossSamples(Block):
         return x + self.fc(x).softmax(1) if len(x) > 1 else self.written(x, kind)
 
 
+class PooledByAllWeights(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return x + (self.fc(x)[:, :2].softmax(1) @ x.view(-1, 2, 3)).sum(1).repeat(1, 2)
+
+    def right(self, x, kind):
+        return x + (self.fc(x)[:, None, :2].softmax(2) @ x.view(-1, 2, 3)).sum(1).repeat(1, 2)
+
+
+class Expanded(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return (x.view(-1, 3, 2) * self.fc(x)[:, :2].expand(len(x), 3, 2)).flatten(1)
+
+    def right(self, x, kind):
+        return (x.view(-1, 3, 2) * self.fc(x)[:, None, :2]).flatten(1)
+
+
+class WrongStride(Block):
+    repairable = False
+
+    def picked(self, x, stride):
+        return x + self.fc(x).flatten()[torch.arange(len(x)) * stride + 1, None]
+
+    def written(self, x, kind):
+        return self.picked(x, self.n)
+
+    def right(self, x, kind):
+        return self.picked(x, WIDTH)
+
+
+class WeightedColumn(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return x + ((self.fc(x)[:, :1] - x[:, 0].unsqueeze(1)).square() * x[:, 1]).mean().sin()
+
+    def right(self, x, kind):
+        return x + ((self.fc(x)[:, 0] - x[:, 0]).square() * x[:, 1]).mean().sin()
+
+
+class OneRow(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return x + self.fc(x).view(1, -1).softmax(1).view_as(x)
+
+    def right(self, x, kind):
+        return x + self.fc(x).softmax(1)
+
+
+class LeftSorted(Block):
+    repairable = False
+
+    def written(self, x, kind):
+        return x + self.fc(x[x[:, 0].argsort()]).tanh()
+
+    def right(self, x, kind):
+        return x + self.fc(x).tanh()
+
+
+class SortedAndPutBack(Block):
+    def written(self, x, kind):
+        order = x[:, 0].argsort()
+        return x + self.fc(x[order]).tanh()[order.argsort()]
+
+
+class ShiftedNegatives(Block):
+    def written(self, x, kind):
+        return x + (self.fc(x) * x.roll(1, 0)).tanh()
+
+
 class Truncated(Block):
     repairable = False
 
@@ -245,6 +319,10 @@ class Truncated(Block):
 
 
 HEALTHY = [Dense, FeatureStatistics, Pairwise, SpatialNorm, GuardedSelection, NamedSqueeze]
+#: Mixing behind a deliberate mixer is not judged, so these have models of their own.
+MIXING = [PooledByAllWeights, Expanded, WrongStride, WeightedColumn, OneRow, LeftSorted]
+DELIBERATE = [ShiftedNegatives, Pairwise]
+APART = [Dense, FeatureStatistics, NamedSqueeze, SortedAndPutBack]
 FAULTY = [
     Norm,
     Norm,

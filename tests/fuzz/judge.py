@@ -12,7 +12,7 @@ from support import same, step
 
 from .blocks import AcrossSamples
 from .drawn import Drawn
-from .models import blocks, candidates, inputs, mended
+from .models import blocks, candidates, inputs, mended, mixing
 from .oracle import example_size, shares, wrong_sizes
 
 FEW, MANY = range(1, 13), range(1, 301)
@@ -87,6 +87,15 @@ def judge_sizes(seed):
             wrong |= in_mode
     wrong = SizeSet(batch for batch in MANY if wrong & shares(batch, replicas))
     return Verdict(wrong, report, story(seed, model, size, report))
+
+
+def judge_mixing(seed):
+    """`check`, on a model that may mix its samples. A sort is wrong only for some data, so more is tried."""
+    model = mixing(seed)
+    size, mode = example_size(model, FEW), "train" if model.training else "eval"
+    report = fxguard.check(model, inputs(size), batch=FEW, mode=mode, device="cpu")
+    wrong = set().union(*(wrong_sizes(model, model.training, FEW, example) for example in FEW[2:]))
+    return Verdict(SizeSet(wrong), report, story(seed, model, size, report))
 
 
 def judge_repairs(seed):

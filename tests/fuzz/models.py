@@ -6,7 +6,7 @@ import random
 import torch
 from torch import nn
 
-from .blocks import FAULTY, HEALTHY, WIDTH, Block
+from .blocks import APART, DELIBERATE, FAULTY, HEALTHY, MIXING, WIDTH, Block
 from .drawn import Drawn
 
 #: Each gives the `kind` of row i. The first is the example's, and the others are what else a batch could hold.
@@ -62,6 +62,16 @@ def candidates(seed, drawn_share):
     torch.manual_seed(seed)
     while True:
         yield compose(rng, drawn_share).double().train(rng.random() < 0.7), rng
+
+
+def mixing(seed):
+    """One block that mixes samples by mistake, or on purpose, among some that keep them apart."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kinds = MIXING + DELIBERATE
+    parts = [rng.choice(APART)(rng) for _ in range(rng.randint(0, 3))]
+    parts.insert(rng.randint(0, len(parts)), kinds[seed % len(kinds)](rng))
+    return rng.choice([Chain, ByKeyword, ByHelper, ByControlFlow])(parts).double().train(rng.random() < 0.5)
 
 
 def inputs(size, mix=MIXES[0]):

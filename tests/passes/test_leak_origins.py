@@ -136,6 +136,17 @@ def test_the_failing_sizes_are_the_wrong_ones(name):
     assert not wrong_sizes(Net(healthy))
 
 
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_sequences_that_are_sorted_to_be_packed(is_put_back):
+    def body(m, x, n):
+        lengths, order = (n % TOKENS + 1).sort(descending=True)
+        state = m.rnn(nn.utils.rnn.pack_padded_sequence(x[order], lengths, batch_first=True))[1][0]
+        return m.fc(state[order.argsort()] if is_put_back else state)
+
+    report = fxguard.check(Net(body, rnn=nn.GRU(4, 4, batch_first=True)), batch(4), batch=6, device="cpu")
+    assert codes(report) == ["FXG308"] * (not is_put_back), report
+
+
 def test_an_order_that_is_applied_twice_is_not_undone():
     model = Net(lambda m, x, n: in_order(m, x, n, lambda out, order: out[order]))
     assert codes(fxguard.check(model, batch(4), batch=6, device="cpu")) == ["FXG308"]
@@ -164,6 +175,7 @@ MEANT = {
     "a shuffle by sorted noise": lambda m, x, n: m.fc(x)[torch.rand(len(x)).argsort()],
     "noise from numpy": lambda m, x, n: m.fc(x + torch.tensor(np.random.randn(*x.shape)).float()),
     "a distribution": lambda m, x, n: torch.distributions.Normal(m.fc(x), 1).sample(),
+    "a scale by the largest value": lambda m, x, n: m.fc(x) / x.abs().max(),
     "a scale through Python": lambda m, x, n: m.fc(x) / x.abs().max().item(),
     "a statistic through numpy": lambda m, x, n: m.fc(x - torch.from_numpy(x.numpy().mean(0))),
     "groups": in_groups,
@@ -202,7 +214,7 @@ def test_a_step_may_sort_its_batch():
     [
         lambda m, x: m.fc(x).view(1, -1),
         lambda m, x: m.fc(x).reshape(1, -1).sigmoid(),
-        lambda m, x: m.fc(x).view(1, 2, -1),
+        lambda m, x: m.fc(x).view(1, -1, 2),
     ],
 )
 @pytest.mark.parametrize("rows", [1, 3])

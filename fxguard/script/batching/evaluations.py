@@ -53,7 +53,7 @@ class Evaluations:
         loop = stack.users_line(sys._getframe()) or Location(sys.argv[0], 1)
         root, key = _root_of(loader.dataset), (record.lane.name, record.number)
         evaluation = Evaluation(key, self._now(), record.lane.built or loop, loop, (id(root), _length(root) or 0))
-        evaluation.is_shared, evaluation.batch_size = record.lane.is_shared, record.usual_rows or 0
+        evaluation.is_shared = record.lane.is_shared
         _note_its_sampler(evaluation, loader)
         if evaluation.is_shared and evaluation.samples and record.number == 1:
             variables = {
@@ -109,6 +109,7 @@ class Evaluations:
         record, evaluation, step = each.record, each.evaluation, self.timeline.step
         assert record.first_step is not None and record.latest is not None
         evaluation.given, evaluation.work = record.rows, self._work() - each.work_at_start
+        evaluation.batch_size = record.usual_rows or -(-record.rows // (record.latest.position + 1))
         evaluation.steps = range(record.first_step, step.number + 1)
         if (evaluation.data[0], _length(each.loader.dataset) or 0) in self.account.trained_on:
             evaluation.samples = None  # a pass over the training data may well be cut short

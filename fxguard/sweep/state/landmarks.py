@@ -96,7 +96,8 @@ def first_failure(
     epoch = np.repeat([size for size, _ in runs], [count for _, count in runs])
     sizes = np.resize(epoch, most_steps)
     records = {size: taker.take(size) for size in dict(runs)}
-    start, last = records[runs[0][0]].start, list(records.values())[-1]
+    last = records[runs[0][0]]
+    start = last.start
 
     def values_of(counter: StateInteger, steps: int) -> np.ndarray:
         """What the counter stands at before each of the job's first steps."""

@@ -43,7 +43,7 @@ def _run_other_seeds(runner: Runner, known: Known) -> Iterator[Entry]:
 
     No trace shows a coin of Python's or numpy's, so those get the seeds that make their first draws extreme.
     """
-    search, policy = _Search(runner, known), runner.policy
+    search, policy = _SeedSearch(runner, known), runner.policy
     for seed in range(1, policy.most_seeds + 1):
         yield from search.run(seed)
         if search.is_quiet and (search.has_both_sides or search.spent >= policy.coin_cost):
@@ -55,7 +55,7 @@ def _run_other_seeds(runner: Runner, known: Known) -> Iterator[Entry]:
             yield from search.run(seed)
 
 
-class _Search:
+class _SeedSearch:
     def __init__(self, runner: Runner, known: Known) -> None:
         self.runner, self.policy, reference = runner, runner.policy, runner.reference
         self.sizes = self._affordable({reference.size, known.sizes.first})
