@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..contract.records import Value
-from ..core import ops, private, tree
+from ..core import ops, private
 from ..emit.clone import slots_of
 from ..emit.patch import RepairedMethod, Replicator
 from ..isolate import sandbox
@@ -153,7 +153,9 @@ def _items(node: Any) -> Iterator[tuple[str, Any, Put | None]]:
 
 
 def _shapes_in(item: Any) -> tuple[tuple[int, ...], ...]:
-    arrays = (leaf for _, leaf in tree.leaves(item) if isinstance(leaf, (torch.Tensor, np.ndarray)))
+    """Return the shapes of a past batch, which is a tensor or an array, or has some as its own items."""
+    parts = item.values() if type(item) is dict else item if type(item) in (tuple, list) else [item]
+    arrays = (part for part in itertools.islice(parts, _MOST_ITEMS) if isinstance(part, (torch.Tensor, np.ndarray)))
     return tuple(filter(None, map(_shape, arrays)))
 
 

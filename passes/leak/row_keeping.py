@@ -7,37 +7,77 @@ import re
 from fxguard.rules import Call, Role, Run, Study, Value, ops
 from fxguard.rules.axes import batch_axes
 
-#: Each treats the slices along its first axis alike and apart, if its input has at least this many axes.
-_LAYERS = {
-    **dict.fromkeys((*ops.ACTIVATIONS, *ops.RESHAPES, "flatten", "contiguous", "clone", "dropout", "embedding"), 1),
-    **dict.fromkeys(("linear", "batch_norm", "group_norm"), 2),
-    **dict.fromkeys(("interpolate", "dropout2d"), 3),
+from .suspects import ATTENTION, VIEWS, ahead
+
+#: They keep each element with its sample, wherever the batch axis is.
+_ANYWHERE = ops.ACTIVATIONS | {
+    "permute",
+    "transpose",
+    "unsqueeze",
+    "squeeze",
+    "contiguous",
+    "clone",
+    "dropout",
+    "float",
 }
+#: Each treats the slices along its first axis alike and apart, if its input has at least this many axes.
+_LAYERS = {"batch_norm": 2, "group_norm": 2, "embedding": 1, "interpolate": 3, "dropout2d": 4}
 _WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
+_FOR_EACH_MATRIX = frozenset({"matmul", "__matmul__", "bmm", "scaled_dot_product_attention"})
 
 
 def keeps_samples_apart(study: Study, run: Run) -> bool:
-    """Whether each call on the way to an output is one that cannot mix its rows."""
+    """Whether each call on the way to an output is one that cannot mix its rows, given where those lie."""
     sources = [value.source for _, value in run.outputs() if value.source]
-    if any(value.source is None for _, value in run.outputs()):  # an array, or the work of unseen code
+    if len(sources) < len(run.trace.results):  # an array, or the work of unseen code
         return False
     return all(_keeps_rows(study, call) for call in run.reached_from(sources, backwards=True))
 
 
 def _keeps_rows(study: Study, call: Call) -> bool:
-    if len(call.outputs) != 1 or not _has_rows_first(study, call, call.outputs[0]):
+    operands = [value for value in call.inputs if value.role not in (Role.PARAMETER, Role.BUFFER)]
+    if not call.outputs or call.is_kernel:
         return False
-    data = [value for value in call.inputs if value.role not in (Role.PARAMETER, Role.BUFFER)]
-    if not data or not all(_has_rows_first(study, call, value) for value in data):
+    axes = {value: batch_axes(study, call, value) for value in (*operands, *call.outputs)}
+    if not any(axes.values()):  # it works on weights, since a call that loses the batch axis is not passed
+        return True
+    if not all(
+        len(found) == 1 and found[0].per_sample == 1
+        for value, found in axes.items()
+        if found or value in call.outputs[:1]
+    ):
         return False
-    if call.name in ops.ARITHMETIC:
-        return all(value.rank == call.outputs[0].rank for value in data)
-    if call.name == "cat":
-        return call.given("dim", 0) not in (0, -data[0].rank)
-    windows = _WINDOWS.match(call.name)
-    least_rank = int(windows[1]) + 2 if windows else _LAYERS.get(call.name)
-    return least_rank is not None and data == call.inputs[:1] and data[0].rank >= least_rank
+    rows = {value: found[0].dim for value, found in axes.items() if found}
+    data = [value for value in operands if value in rows]
+    return _cannot_mix(call, data, rows) if data else call.name == "expand"
 
 
-def _has_rows_first(study: Study, call: Call, value: Value) -> bool:
-    return batch_axes(study, call, value) == [(0, 1)]
+def _cannot_mix(call: Call, data: list[Value], rows: dict[Value, int]) -> bool:
+    """`data` are the operands with a batch axis, and `rows` says where that is in them and in the results."""
+    name, x, result = call.name, data[0], call.outputs[0]
+    are_aligned = all((value.rank, rows[value]) == (result.rank, rows[result]) for value in data)
+    if name in ops.ARITHMETIC or name == "cat":
+        return are_aligned
+    if name in _FOR_EACH_MATRIX:
+        return are_aligned and rows[x] < x.rank - 2
+    if name == ATTENTION:
+        return are_aligned and rows[x] == 1 and data == call.inputs[:3]
+    if data != call.inputs[:1]:
+        return False
+    if name in VIEWS:
+        return ahead(x, rows[x]) == ahead(result, rows[result])
+    if name == "linear":
+        return rows[x] < x.rank - 1
+    if name == "layer_norm":
+        return rows[x] < x.rank - len(call.given("normalized_shape"))
+    if name in ("__getitem__", "mean"):
+        return len(call.inputs) == 1 and rows[x] == rows[result] == 0 and (name == "mean" or _takes_every_row(call))
+    windows = _WINDOWS.match(name)
+    least_rank = int(windows[1]) + 2 if windows else _LAYERS.get(name)
+    return name in _ANYWHERE or (least_rank is not None and rows[x] == 0 and x.rank >= least_rank)
+
+
+def _takes_every_row(lookup: Call) -> bool:
+    index = lookup.args[1]
+    first = index[0] if isinstance(index, tuple) and index else index
+    return first is Ellipsis or (isinstance(first, slice) and first.start is first.stop is first.step is None)
