@@ -19,7 +19,8 @@ from ..report.dry_run import DryRunReport
 from . import attempt, command, reporting
 from .account import Account
 from .attempt import Attempt
-from .batching import comparison
+from .batching import comparison, coverage
+from .batching.reruns import Reruns
 from .inquiry import Inquiry
 from .orders import Budgets, Orders
 from .real.parcel import ModelRepairs
@@ -67,9 +68,13 @@ def investigate(request: DryRunRequest, show: Show = lambda *_: None) -> Verdict
         if not inquiry.starts_afresh(made):
             attempts.append(made)
             inquiry.take(made, is_last=len(attempts) >= request.budgets.attempts)
-    can_compare = inquiry.has_finished and attempts[-1].status == 0
-    compared = comparison.compare(attempts[-1], inquiry.orders, make) if can_compare else comparison.Comparison()
-    report = reporting.build(shlex.join(request.words), attempts, inquiry, compared)
+    has_finished = inquiry.has_finished and attempts[-1].status == 0
+    reruns = Reruns(attempts[-1], inquiry.orders, make) if has_finished else None
+    miscounted = list(coverage.findings_of(reporting.furthest(attempts).accounts, reruns))
+    compared = comparison.compare(reruns) if reruns else comparison.Comparison()
+    report = reporting.build(
+        shlex.join(request.words), attempts, inquiry, [*miscounted, *compared.findings], compared.scope
+    )
     return Verdict(report, inquiry.orders.repairs, [account for each in attempts for account in each.accounts])
 
 

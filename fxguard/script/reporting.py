@@ -15,9 +15,7 @@ from ..report.words import counted, listed
 from ..source import acceptances
 from .account import Account, Lane
 from .attempt import Attempt
-from .batching import coverage
 from .batching import findings as batching
-from .batching.comparison import Comparison
 from .figures import Figures
 from .inquiry import Inquiry
 from .inside import plain_findings
@@ -29,9 +27,16 @@ _MOST_NAMED = 8
 _TRACEBACK = "Traceback (most recent call last):"
 
 
-def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry, compared: Comparison) -> DryRunReport:
+def furthest(attempts: Sequence[Attempt]) -> Attempt:
+    return max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
+
+
+def build(
+    command: str, attempts: Sequence[Attempt], inquiry: Inquiry, of_batching: Sequence[Finding], compared: str
+) -> DryRunReport:
+    """`of_batching` are the findings about evaluations, and `compared` is their part of the scope."""
     failures, undecided, finished, orders = inquiry.findings, inquiry.undecided, inquiry.has_finished, inquiry.orders
-    shown = max(reversed(attempts), key=lambda each: (each.status == 0, sum(account.steps for account in each.working)))
+    shown = furthest(attempts)
     accounts = worlds.as_single_processes(shown.working)
     failures = [_accepted(finding, orders) for finding in _distinct(failures)]
     has_a_repairing_guard = any(account.has_own_repairs for account in accounts)
@@ -39,7 +44,7 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry, compared:
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
     if failures and not finished and not undecided and failures[-1].accepted:
         undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
-    silent = [*_silent(attempts, failures), *coverage.findings_of(shown.accounts, finished), *compared.findings]
+    silent = [*_silent(attempts, failures), *of_batching]
     findings = [*(_accepted(finding, orders) for finding in silent), *failures]
     if inquiry.unusable:
         findings = [replace(each, not_repaired=inquiry.unusable) if each.repair else each for each in findings]
@@ -67,7 +72,7 @@ def build(command: str, attempts: Sequence[Attempt], inquiry: Inquiry, compared:
         log_end=_end_of(_log_of_the_end(attempts, bool(failures) and not undecided)),
         explanations=tuple((code, pages[code]) for code in dict.fromkeys(f.code for f in findings) if code in pages),
     )
-    scope = _scope(report, knows_functions, [*filter(None, [compared.scope]), *_about_gpus(shown, orders)])
+    scope = _scope(report, knows_functions, [*filter(None, [compared]), *_about_gpus(shown, orders)])
     return replace(report, scope=scope, log_end="" if report.ok else report.log_end)
 
 

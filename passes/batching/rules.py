@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from fxguard.rules import Evidence, Fault, Rule, Site, SizeSet, Study
 
 
-class Evaluation(Rule):
+class MiscountedEvaluation(Rule):
     """Evaluation drops samples, repeats them across ranks, or has no batch at all.
 
     `drop_last=True` leaves the last samples out of the score, and all of them if there are fewer than a batch. A
@@ -84,7 +84,7 @@ class BatchedFigure(_OfAScript):
     name = "batched-figure"
 
 
-class Accumulation(_OfAScript):
+class UnevenAccumulation(_OfAScript):
     """Gradient accumulation weighs tokens or samples unequally, or leaves an epoch's last micro-batches out.
 
     A mean over each micro-batch gives all of them one weight, however many tokens or samples each holds. A dry run

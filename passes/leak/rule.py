@@ -175,7 +175,7 @@ def _sizes_that_mix(study: Study, sizes: SizeSet, shown: Trail, a: int, b: int) 
     """Try the sizes that equal some length, since a mistake may do no harm at such a size, or only there."""
     lengths = {length for call in shown.run.calls for value in call.inputs for length in value.shape}
     small = sizes.up_to(_LARGEST_FIT) - [shown.run.size]
-    mixing, fitting = [shown.run.size], []
+    mixing, fitting = [shown.run.size], list[int]()
     for size in sorted(small, key=lambda size: size not in lengths)[:_MOST_FITS]:
         with contextlib.suppress(_CannotRun):
             trail = _trail(study, size, a, b, of_outputs_alone=True)

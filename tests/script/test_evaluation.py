@@ -88,6 +88,17 @@ GATHERS = "parts = [torch.empty_like(scores) for _ in range(size)]\ndist.all_gat
 ON_RANKS = {
     "padded": ("DistributedSampler(data)", GATHERS, ["Evaluation on 2 ranks counts 1 of its 33 samples (3.0%) twice"]),
     "padded and cut": ("DistributedSampler(data)", GATHERS + "torch.cat(parts, 1).flatten()[: len(data)]\n", []),
+    "padded and summed": (
+        "DistributedSampler(data)",
+        "if len(scores) < len(data):\n    total = scores.abs().sum()\ndist.all_reduce(total)\nprint(total.item())\n",
+        ["Evaluation on 2 ranks counts 1 of its 33 samples (3.0%) twice"],
+    ),
+    "padded and masked": (
+        "DistributedSampler(data)",
+        "total = (scores[:, 0] * (torch.arange(len(scores)) * size + rank < 33)).sum()\n"
+        "dist.all_reduce(total)\nprint(total.item())\n",
+        [],
+    ),
     "cut short": ("DistributedSampler(data, drop_last=True)", "", ["Evaluation leaves out 1 of its 33 samples (3.0%)"]),
     "exact shares": ("range(rank, 33, size)", "", []),
     "equal shares": ("range(rank * 16, rank * 16 + 16)", "", ["Evaluation leaves out 1 of its 33 samples (3.0%)"]),

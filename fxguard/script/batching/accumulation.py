@@ -31,7 +31,7 @@ _UPDATING = "make an update at the last batch too, as in `if (i + 1) % steps == 
 
 
 @dataclass
-class _Term:
+class _LossTerm:
     """One mean or sum in a loss."""
 
     items: float
@@ -42,7 +42,7 @@ class _Term:
 class _MicroBatch:
     lines: tuple[Location, ...]  # the user's that lead to its backward
     batch: Batch | None
-    terms: list[_Term]  # none if it was not measured
+    terms: list[_LossTerm]  # none if it was not measured
 
     @property
     def is_last(self) -> bool:
@@ -55,7 +55,7 @@ class Accumulation:
         self._pending: list[_MicroBatch] = []  # since the last update
         self._lengths = Counter[int]()  # of the updates, in micro-batches
         self._misplaced: list[float] = []  # in each update that was measured
-        self._worst: tuple[float, list[_Term], Location, Moment] | None = None
+        self._worst: tuple[float, list[_LossTerm], Location, Moment] | None = None
         self._loss_line: Location | None = None
         self._has_asked = False  # for a whole update to be computed
 
@@ -162,7 +162,7 @@ class Accumulation:
             self.checks.report(findings.warning(findings.ACCUMULATION, line, message, moment, suggestion=_WEIGHING))
 
 
-def _misplaced_share(terms: Sequence[_Term]) -> float:
+def _misplaced_share(terms: Sequence[_LossTerm]) -> float:
     """Return the share of the weight that would move if each item had the same, where each micro-batch has."""
     weights, items = [term.weight for term in terms], sum(term.items for term in terms)
     if not items or not min(weights) > 0 or not max(weights) <= (1 + _EQUAL) * min(weights) < float("inf"):
@@ -170,16 +170,16 @@ def _misplaced_share(terms: Sequence[_Term]) -> float:
     return sum(abs(1 / len(terms) - term.items / items) for term in terms) / 2
 
 
-def _terms_of(loss: torch.Tensor) -> list[_Term]:
+def _terms_of(loss: torch.Tensor) -> list[_LossTerm]:
     """Return the loss's terms. The backward that is about to run fills in their weights."""
     terms = []
     for node, items, is_a_mean in private.reductions_behind(loss):
-        terms.append(_Term(items))
+        terms.append(_LossTerm(items))
         node.register_prehook(_noting(terms[-1], 1 if is_a_mean else items))
     return terms
 
 
-def _noting(term: _Term, factor: float) -> Callable[[Any], None]:
+def _noting(term: _LossTerm, factor: float) -> Callable[[Any], None]:
     def note(gradients: Any) -> None:
         if gradients[0] is not None and gradients[0].numel() == 1:
             term.weight = abs(float(gradients[0].detach())) * factor

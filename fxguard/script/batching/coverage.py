@@ -8,23 +8,28 @@ from typing import TYPE_CHECKING
 from ...contract.loader import Coverage
 from ..account import Account
 from . import findings
-from .records import Evaluation
+from .figures_in_text import figures_of
+from .records import Cuts, Evaluation
+from .reruns import Reruns, why_not_comparable
 
 if TYPE_CHECKING:
     from ...report.model import Finding
 
 
-def findings_of(accounts: Sequence[Account], has_finished: bool) -> Iterator[Finding]:
+def findings_of(accounts: Sequence[Account], reruns: Reruns | None) -> Iterator[Finding]:
+    """There are `reruns` if the script has reached its end. If not, a rank may have had no time to count."""
     worlds: dict[object, list[Account]] = {}
     for account in accounts:
         if findings.EVALUATION in account.explanations:
             worlds.setdefault(account.world or account.pid, []).append(account)
     for ranks in worlds.values():
-        lanes = _first_of_each_lane(ranks)
+        lanes, size = _first_of_each_lane(ranks), max(ranks[0].ranks, 1)
         for name, passes in lanes.items():
-            first, size = passes[0], max(ranks[0].ranks, 1)
-            coverage = _coverage(passes, size) if has_finished or len(passes) == size else None
-            if coverage and coverage.given and coverage.matters and not _is_made_up_for(coverage, name, lanes, ranks):
+            coverage = _coverage(passes, size) if reruns or len(passes) == size else None
+            if coverage is None or not coverage.given or not coverage.matters:
+                continue
+            first, has_repeats = passes[0], coverage.given > coverage.samples
+            if _counts_its_repeats(passes, reruns) if has_repeats else not _has_the_rest(coverage, name, lanes):
                 fields = {"suggestion": coverage.suggestion, "surfaces": first.loop, "module": name}
                 yield findings.warning(findings.EVALUATION, first.built, coverage.message, first.moment, **fields)
 
@@ -55,18 +60,27 @@ def _coverage(passes: Sequence[Evaluation], ranks: int) -> Coverage | None:
     return Coverage(samples, given, first.batch_size, ranks, first.drops_batches)
 
 
-def _is_made_up_for(
-    coverage: Coverage, name: str, lanes: dict[str, list[Evaluation]], ranks: Sequence[Account]
-) -> bool:
-    """Whether the script cuts the repeats, or goes through the rest of the same data by other means."""
-    if coverage.given > coverage.samples:
-        return any(each.cuts_repeats for each in lanes[name])
+def _counts_its_repeats(passes: Sequence[Evaluation], reruns: Reruns | None) -> bool:
+    """Run the pass without them, and see whether a figure changes. Where that cannot be done, go by the source."""
+    first = passes[0]
+    if any(each.cuts_repeats for each in passes):
+        return False
+    shown = reruns.with_figures().get(first.key[0]) if reruns and first.is_padded_by_torch else None
+    if reruns and shown and reruns.can_afford([shown]) and reruns.has_time_for(2):
+        usual, without = (reruns.make([shown], cuts) for cuts in (Cuts.USUAL, Cuts.WITHOUT_REPEATS))
+        if not why_not_comparable(shown.key, usual, without):
+            return figures_of(usual) != figures_of(without)
+    return not first.may_keep_ids_once
+
+
+def _has_the_rest(coverage: Coverage, name: str, lanes: dict[str, list[Evaluation]]) -> bool:
+    """Whether the script goes through the samples that are left out by other means."""
     missing = coverage.samples - coverage.given
     if any(each.rows_after in (1, missing) for each in lanes[name]):
         return True
     data, end = {each.data for each in lanes[name]}, lanes[name][0].steps.stop
     for other in (each for lane, passes in lanes.items() if lane != name for each in passes):
-        is_of_the_rest = other.data in data and other.given < coverage.given and other.given * len(ranks) >= missing
+        is_of_the_rest = other.data in data and other.given < coverage.given and other.given * coverage.ranks >= missing
         if is_of_the_rest or (other.steps.start == end and other.given == missing):
             return True
     return False

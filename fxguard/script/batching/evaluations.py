@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    default_collate,
+)
 
 from ...contract.loader import Coverage
 from ...core import private, tree
@@ -55,15 +64,12 @@ class Evaluations:
         evaluation = Evaluation(key, self._now(), record.lane.built or loop, loop, (id(root), _length(root) or 0))
         evaluation.is_shared = record.lane.is_shared
         _note_its_sampler(evaluation, loader)
-        if evaluation.is_shared and evaluation.samples and record.number == 1:
-            variables = {
-                name: value
-                for frame in frames[::-1]
-                for name, value in (*frame.f_globals.items(), *frame.f_locals.items())
-            }
-            evaluation.cuts_repeats = source.may_cut_repeats(
-                stack.users_lines(sys._getframe())[:2], variables, evaluation.samples
-            )
+        is_first = all(name != record.lane.name for name, _ in self.account.evaluations)
+        if evaluation.is_shared and evaluation.samples and is_first:
+            lines = stack.users_lines(sys._getframe())[:2]
+            variables = ChainMap(*(scope for frame in frames for scope in (dict(frame.f_locals), frame.f_globals)))
+            evaluation.cuts_repeats = source.cuts_to_the_count(lines, variables, evaluation.samples)
+            evaluation.may_keep_ids_once = source.keeps_ids_once(lines)
         self._open[record.lane.name] = _OpenPass(record, loader, evaluation, self._work())
         if record.length == 0:
             self._report_no_batch(loader, evaluation.built)
@@ -115,10 +121,8 @@ class Evaluations:
             evaluation.samples = None  # a pass over the training data may well be cut short
         if step.batch is None and not step.trains and self.checks.calls:
             evaluation.rows_after = self.checks.calls[-1].rows
-        if record.latest.position and evaluation.batch_size > 1:
-            evaluation.obstacle = _obstacle(each.loader, evaluation.loop)
-        else:
-            evaluation.work = 0.0  # there is no other way to cut it
+        evaluation.has_other_cuts = record.latest.position > 0 and evaluation.batch_size > 1
+        evaluation.obstacle = _obstacle(each.loader, evaluation.loop)
         kept = self.account.evaluations
         printed = {text.after for text in self.account.printed}
         for key in [key for key in kept if key[0] == record.lane.name and key not in printed][1:]:
@@ -177,6 +181,7 @@ class Evaluations:
 def _note_its_sampler(evaluation: Evaluation, loader: DataLoader[Any]) -> None:
     batches = loader.batch_sampler
     evaluation.has_own_sampler = type(batches) is not BatchSampler
+    evaluation.is_padded_by_torch = type(loader.sampler) is DistributedSampler and not evaluation.has_own_sampler
     evaluation.drops_batches = bool(getattr(batches, "drop_last", False))
     if isinstance(loader.dataset, IterableDataset):
         evaluation.samples = _length(loader.dataset) if evaluation.drops_batches else None

@@ -31,14 +31,17 @@ class Evaluation:
     given: int = 0
     batch_size: int = 0
     is_shared: bool = False
+    is_padded_by_torch: bool = False  # by its DistributedSampler, whose repeats are known
     drops_batches: bool = False
     has_own_sampler: bool = False  # which may mean to give only some of the samples
-    cuts_repeats: bool = False
+    cuts_repeats: bool = False  # by the number of samples
+    may_keep_ids_once: bool = False
     rows_after: int = 0  # of a call of a model that follows with no loader
 
     steps: range = range(0)
     work: float = 0.0
-    obstacle: str = ""  # why it cannot be cut in another way
+    has_other_cuts: bool = False  # one batch has none, and nor have batches of one sample
+    obstacle: str = ""  # why those cannot be tried
     norm_in_training: Location | None = None  # the line that calls a model whose BatchNorm is so
     is_padded: bool = False  # its batches differ in a length
 
@@ -57,6 +60,7 @@ class Cuts(enum.Enum):
     USUAL = enum.auto()
     OTHER = enum.auto()
     USUAL_WITH_OTHER_DRAWS = enum.auto()
+    WITHOUT_REPEATS = enum.auto()  # that a DistributedSampler pads with
 
 
 class Recut(NamedTuple):

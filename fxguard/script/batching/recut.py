@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DistributedSampler
 
 from ...isolate import settings
 from ..account import Cause, Stop
@@ -34,6 +35,10 @@ def other_sizes(sizes: Sequence[int], keeps_the_last: bool) -> list[int]:
     return moved
 
 
+def _ends_in_a_repeat(sampler: DistributedSampler[Any]) -> bool:
+    return (len(sampler) - 1) * sampler.num_replicas + sampler.rank >= len(sampler.dataset)  # type: ignore[arg-type]
+
+
 class RecutPasses:
     def __init__(self, timeline: Timeline, recut: Recut) -> None:
         self.timeline, self.recut = timeline, recut
@@ -41,7 +46,7 @@ class RecutPasses:
         self._left = set(recut.passes)
         self._undo = contextlib.ExitStack()
 
-    def batches(self, record: Pass, drawn: Iterator[Any]) -> Iterator[Any]:
+    def batches(self, record: Pass, drawn: Iterator[Any], sampler: Any) -> Iterator[Any]:
         """Return the indices of a pass's batches."""
         self._end()
         key = record.lane.name, record.number
@@ -54,6 +59,8 @@ class RecutPasses:
         self._undo.callback(setattr, self.timeline, "work_done", self.timeline.work_done)
         if self.recut.cuts is Cuts.USUAL_WITH_OTHER_DRAWS:
             settings.seed(_OTHER_SEED)
+        if self.recut.cuts is Cuts.WITHOUT_REPEATS and _ends_in_a_repeat(sampler):
+            return filter(None, [*usual[:-1], usual[-1][:-1]])
         if self.recut.cuts is not Cuts.OTHER:
             return iter(usual)
         indices = itertools.chain.from_iterable(usual)

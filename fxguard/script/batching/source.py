@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from ...contract import syntax
 from ...core.location import Location
 
-_REMOVING_REPEATS = re.compile(r"unique|drop_duplicates|dedup")
+_REMOVING_REPEATS = re.compile(r"unique|drop_duplicates|dedup|(dict|update)\(zip\(")
+_A_COUNT = re.compile(r"^n$|num_|n_|total|count|size|len|samples")
+_AN_ID = re.compile(r"ids?\b|idx|index|indices|keep|valid|mask")
 _AVERAGING = re.compile(r"mean|avg|loss|criterion|score|acc|metric|/")
 _COLLECTING = ("append", "extend", "update", "add", "add_")
 
@@ -45,42 +47,33 @@ def counts_on_the_batch_size(loop: Location) -> bool:
     return any(number in pair and not any(other.startswith("len(") for other in pair) for pair in factors)
 
 
-def may_cut_repeats(lines: list[Location], variables: Mapping[str, Any], samples: int) -> bool:
-    """Whether the functions around these lines cut or mask by the number of samples, or keep each id once."""
+def cuts_to_the_count(lines: list[Location], variables: Mapping[str, Any], samples: int) -> bool:
+    """Whether the code after these lines cuts something to the number of samples, as `scores[: len(dataset)]` does."""
 
-    def is_the_count(node: ast.expr | None) -> bool:
-        text = ast.unparse(node) if node else ""
-        value = variables.get(text)
+    def is_the_count(node: ast.expr) -> bool:
+        text = ast.unparse(node)
         if isinstance(node, ast.Call) and syntax.callee_name(node) == "len":
-            value = variables.get(ast.unparse(node.args[0]))
-            return text.endswith("dataset)") or (hasattr(type(value), "__len__") and len(value) == samples)  # type: ignore[arg-type]
-        return text == str(samples) or (type(value) is int and value == samples)
+            sized = variables.get(ast.unparse(node.args[0]))
+            return len(sized) == samples if isinstance(sized, Sized) else "data" in text or "set" in text
+        value = variables.get(text)
+        return value == samples if type(value) is int else text == str(samples) or bool(_A_COUNT.search(text))
 
+    slices = (node for node in _nodes_around(lines) if isinstance(node, ast.Slice))
+    return any(each.lower is None and each.upper and is_the_count(each.upper) for each in slices)
+
+
+def keeps_ids_once(lines: list[Location]) -> bool:
+    """Whether that code may drop repeats: by `unique`, a `not in`, a mask, or a table that is keyed by ids."""
     for node in _nodes_around(lines):
-        if (
-            isinstance(node, ast.Slice)
-            and node.lower is None
-            and node.upper
-            and not isinstance(node.upper, ast.Constant)
-        ):
+        if isinstance(node, ast.Call) and _REMOVING_REPEATS.search(ast.unparse(node)):
             return True
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.NotIn, ast.Lt, ast.GtE)):
-            is_a_mask = is_the_count(node.comparators[0]) and "sampler" not in ast.unparse(node.left)
-            if is_a_mask or isinstance(node.ops[0], ast.NotIn):
-                return True
-        if isinstance(node, ast.Call) and _REMOVING_REPEATS.search(syntax.callee_name(node)):
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotIn):
             return True
-        if _stores_by_id(node):
+        if isinstance(node, ast.Subscript) and _AN_ID.search(ast.unparse(node.slice)):
+            return True
+        if isinstance(node, ast.DictComp) and _AN_ID.search(ast.unparse(node.key)):
             return True
     return False
-
-
-def _stores_by_id(node: ast.AST) -> bool:
-    """As `results[ids] = ...` and `dict(zip(ids, ...))` do, so that a repeat overwrites its first."""
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        return not isinstance(node.slice, (ast.Constant, ast.Slice))
-    is_a_dict = isinstance(node, ast.Call) and syntax.callee_name(node) in ("dict", "update")
-    return isinstance(node, ast.DictComp) or (is_a_dict and "zip(" in ast.unparse(node))
 
 
 def _nodes_around(lines: list[Location]) -> Iterator[ast.AST]:

@@ -40,8 +40,8 @@ class BatchingWatch:
     def begin_pass(self, record: Pass, loader: DataLoader[Any]) -> None:
         self.evaluations.begin(record, loader)
 
-    def batches(self, record: Pass, drawn: Iterator[Any]) -> Iterator[Any]:
-        return self.recut.batches(record, drawn) if self.recut else drawn
+    def batches(self, record: Pass, drawn: Iterator[Any], sampler: Any) -> Iterator[Any]:
+        return self.recut.batches(record, drawn, sampler) if self.recut else drawn
 
     def read(self, record: Pass, samples: int, batch: Any) -> None:
         self.evaluations.read(record, samples, batch)

@@ -173,7 +173,7 @@ class IndexedPass(LoaderPass):
         super().__init__(replay, loader, source)
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.sampler = iter(getattr(loader, self.sampler_name))
-        self.sampler = replay.batching.batches(self.record, self.sampler)
+        self.sampler = replay.batching.batches(self.record, self.sampler, loader.sampler)
         self.put_back: list[Any] = []  # what was drawn from the sampler, and has yet to be dealt with
         self.in_flight: collections.deque[Any] = collections.deque()  # and what the reader has been given
         if self._wants_first():
