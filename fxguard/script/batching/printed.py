@@ -18,14 +18,16 @@ from .records import Printed
 
 Function = Callable[..., Any]
 _MOST_LINES, _LONGEST_LINE = 64, 400  # after one pass
-_PROGRESS = re.compile(r"\r|it/s|s/it")
+_MOST_FORMS = 1024
+_PROGRESS = re.compile(r"\r|it/s|s/it|%\||━ *\d+/|_step\b")
+_DIGITS = re.compile(r"-?\d[\d.,]*(e-?\d+)?")
 
 
 class PrintedFigures:
     def __init__(self, timeline: Timeline, switch: Switch) -> None:
         self.timeline, self.switch, self.printed = timeline, switch, timeline.account.batching.printed
         self._unfinished = ""  # the start of a line
-        self._running: set[Location] = set()  # the user's lines that print in the midst of an evaluation
+        self._running: set[tuple[Location, str]] = set()  # what is printed in the midst of a pass is about a batch
 
     def tap_streams(self) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -56,12 +58,12 @@ class PrintedFigures:
         if place is None or self.timeline.step.trains:
             return
         place = Location(place.file, place.line)
-        if not after.has_ended and not (after.is_a_trainers and after.is_whole):
-            self._running.add(place)
-        elif place not in self._running or (after.is_a_trainers and place == after.fetched_at):
-            for line in lines:
-                if re.search(r"\d", line) and not _PROGRESS.search(line):
-                    self._add(Printed((after.lane.name, after.number), place, line[:_LONGEST_LINE]))
+        for line in (line for line in lines if _DIGITS.search(line) and not _PROGRESS.search(line)):
+            form = place, "".join(_DIGITS.sub("", line).split())
+            if not after.is_whole or after.runs_ahead:
+                self._running.update([form] if len(self._running) < _MOST_FORMS else [])
+            elif form not in self._running:
+                self._add(Printed((after.lane.name, after.number), place, line[:_LONGEST_LINE]))
 
     def _add(self, new: Printed) -> None:
         """Of each lane, only the first and the latest pass keep their lines, and any that is being compared."""
