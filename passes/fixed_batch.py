@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, SizeSet, Study, Value, Written, union
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, Run, SizeSet, Study, Value, Written, union
 from fxguard.rules.arguments import requested_shape
 from fxguard.rules.axes import only_batch_axis
 from fxguard.rules.shapes import is_literal, splits_rows
@@ -34,7 +34,7 @@ class FixedBatch(Rule):
                 failures = [f for f in study.failures if any(c.key == call.key for c in f.ancestors())]
                 leads = call.outputs and call.outputs[0].shape[:1] == call.inputs[0].shape[:1] == (size,)
                 if failures or (size > 2 and leads) or (size > 1 and _output_ignores_the_batch(study, call)):
-                    sizes = union(twin.run.sizes for twin in twins) - [size]
+                    sizes = union(_counted_sizes(twin.run) for twin in twins) - [size]
                     message = f"{call.name}() has batch size {size} written into it"
                     suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
                     edit = Edit(call, functools.partial(_with_its_own_rows, study, call))
@@ -57,6 +57,11 @@ class FixedBatch(Rule):
                     edits=edits,
                     explains=[failure],
                 )
+
+
+def _counted_sizes(run: Run) -> SizeSet:
+    """A failure may have been excused, as where only the first step of a job runs that line."""
+    return run.sizes & run.failure.sizes if run.failure else run.sizes
 
 
 def _joined_into_one_row(study: Study) -> Iterator[Fault]:

@@ -28,7 +28,8 @@ _RESIZED = (
 def with_advice(report: Report, diagnosis: Diagnosis, budget: memory.Budget | None) -> Report:
     """Return the report with its notes on an epoch, and with an estimate of memory if there is a budget."""
     job = replace(diagnosis.job, modes=tuple(swept.training for swept in diagnosis.rounds[0].sweeps))
-    if job.batches.epoch:
+    has_no_batch = job.loader.coverage is not None and not job.loader.coverage.given
+    if job.batches.epoch and not has_no_batch:
         report = replace(report, notes=(*_about_epoch(report, job, job.batches.epoch), *report.notes))
     if _may_be_of_our_making(report, job):
         report = replace(report, notes=(*report.notes, _RESIZED))

@@ -9,7 +9,7 @@ import operator
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,9 @@ class State:
             self._add(name, value, put, _DEPTH)
 
     def _add(self, name: str, value: Any, put: Put | None, depth: int) -> None:
-        if isinstance(value, (torch.Tensor, np.ndarray, np.number, int, float)):
+        if isinstance(value, MethodType) and name.startswith("step."):  # as the `step` of a trainer object is
+            self._add(type(value.__self__).__name__, value.__self__, None, _DEPTH)
+        elif isinstance(value, (torch.Tensor, np.ndarray, np.number, int, float)):
             self._slots[name] = _Slot(value, put, _shape(value), _counts(value))
         elif value is not None and depth and id(value) not in self._seen and not isinstance(value, _CLOSED):
             self._seen.add(id(value))

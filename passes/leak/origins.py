@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Role, Value, ops, tree
+from fxguard.rules import Call, Role, Value, ops
 
 from .sorting import SORTED, RowOrder
 from .suspects import OR_BATCH_DIM, Mistake
@@ -49,7 +49,10 @@ class MixingOrigins:
         meant: set[Call] = set()
         explained: set[Call] = set()
         for call in self.calls:
-            if not explained.isdisjoint(self._feeding(call)):
+            if self._has_a_wrong_offset(call) and all(map(_only_counts, explained.intersection(call.ancestors()))):
+                found[call] = _WRONG_OFFSET
+                explained.add(call)
+            elif not explained.isdisjoint(self._feeding(call)):
                 explained.add(call)
             elif blame := self._blame(call):
                 found.setdefault(*blame)
@@ -78,8 +81,6 @@ class MixingOrigins:
         return (maker for value in self._unclean_inputs(call) for maker in makers(value))
 
     def _blame(self, call: Call) -> tuple[Call, Mistake] | None:
-        if self._has_a_wrong_offset(call):
-            return call, _WRONG_OFFSET
         if self._broadcasts_by_accident(call):
             return call, _MATMUL
         if self._is_deliberate_by_itself(call) or not self._mixes(call):
@@ -121,9 +122,8 @@ class MixingOrigins:
         """Whether a number or a tensor that no recorded call has made differs between the runs, or between rows."""
         if any(value.role is Role.ATTRIBUTE for value in self._unclean_inputs(call)):
             return True
-        twins = [run.by_key[call.key] for run in self.trail.runs if call.key in run.by_key]
         has_drawn = any(run.trace.drew_in_python for run in self.trail.study.runs)
-        return len(set(map(_numbers, twins))) > 1 or (has_drawn and not call.inputs)
+        return self.trail.has_other_numbers(call) or (has_drawn and not call.inputs)
 
     def _mixes(self, call: Call) -> bool:
         """Whether some slice of a result plainly depends on two samples."""
@@ -152,9 +152,11 @@ class MixingOrigins:
         return not any(len(self.trail.axes(later, later.inputs[0])) > 1 for later in scoring)
 
 
+def _only_counts(call: Call) -> bool:
+    """Whether it works on whole numbers, as a stride of `lengths.max()` is made."""
+    values = (*call.inputs, *call.outputs)
+    return bool(call.inputs) and not ops.draws(call.name) and not any(value.dtype.is_floating_point for value in values)
+
+
 def _results(call: Call) -> list[Value]:
     return call.inputs[:1] if call.name == "__setitem__" else call.outputs
-
-
-def _numbers(call: Call) -> tuple[str, ...]:
-    return tuple(repr(leaf) for _, leaf in tree.leaves((call.args, call.kwargs)) if isinstance(leaf, (int, float)))

@@ -39,8 +39,8 @@ def _keeps_rows(study: Study, call: Call) -> bool:
     if not call.outputs or call.is_kernel:
         return False
     axes = {value: batch_axes(study, call, value) for value in (*operands, *call.outputs)}
-    if not any(axes.values()):  # it works on weights, since a call that loses the batch axis is not passed
-        return True
+    if not any(axes.values()):  # it works on weights, unless no other run has the same call to compare with
+        return not any(value.role is Role.INPUT or _has_rows(study, value) for value in operands)
     if not all(
         len(found) == 1 and found[0].per_sample == 1
         for value, found in axes.items()
@@ -50,6 +50,10 @@ def _keeps_rows(study: Study, call: Call) -> bool:
     rows = {value: found[0].dim for value, found in axes.items() if found}
     data = [value for value in operands if value in rows]
     return _cannot_mix(call, data, rows) if data else call.name == "expand"
+
+
+def _has_rows(study: Study, value: Value) -> bool:
+    return value.source is not None and bool(batch_axes(study, value.source, value))
 
 
 def _cannot_mix(call: Call, data: list[Value], rows: dict[Value, int]) -> bool:

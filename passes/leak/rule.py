@@ -19,6 +19,7 @@ from .suspects import Mistake, may_interleave, mistakes
 from .trail import Trail, sample_outputs
 
 _USUAL_SIZE = 3  # the least at which a sample has mates on both sides
+_MOST_ROWS = 4  # of the example, that are tried in a model that may sort
 _LARGEST_FIT, _MOST_FITS = 32, 8  # the sizes that are tried for a mistake that does no harm there
 _UNCHECKED = "whether samples leak into each other"
 
@@ -131,14 +132,21 @@ class _CannotRun(Exception):
 def _telling_trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> Trail:
     """Compare the outputs of batches of these two rows, and only if those differ, every tensor on the way.
 
-    A sort leaves (a, b, b) as it is or (b, a, a), so a model that may sort gets both.
+    A sort leaves (a, b, b) as it is or (b, a, a), so a model that may sort gets both. Two rows may tie, so if it is
+    cheap it gets others in place of b too.
     """
     size = _size_to_try(study, run, sites)
-    for first, other in [(a, b), (b, a)] if may_sort(study, run) else [(a, b)]:
-        trail = _trail(study, size, first, other, of_outputs_alone=True)
-        if trail.mixed_outputs() or trail.moved_outputs():
+    pairs = [(a, b)]
+    if may_sort(study, run):
+        is_cheap = study.example.trace.cost <= study.policy.sorting_cost and b != Case.STRANGER
+        others = [row for row in range(min(study.inputs.size, _MOST_ROWS)) if is_cheap and row not in (a, b)]
+        pairs += [(b, a), *(pair for row in others for pair in ((a, row), (row, a)))]
+    trails = []
+    for first, other in pairs:
+        trails.append(_trail(study, size, first, other, of_outputs_alone=True))
+        if trails[-1].mixed_outputs() or trails[-1].moved_outputs():
             return _trail(study, size, first, other, of_outputs_alone=False)
-    return trail
+    return trails[0]
 
 
 def _size_to_try(study: Study, run: Run, sites: set[Any]) -> int:

@@ -18,9 +18,8 @@ _TAKING_ROWS = frozenset({"__getitem__", "index_select", "gather", "take_along_d
 
 
 def may_sort(study: Study, run: Run) -> bool:
-    """Whether the model ranks its samples, or has Python look at them and may rank them there."""
-    in_python = any(read.name in (*ops.TO_ARRAYS, "tolist") for read in run.reads)
-    return in_python or any(_ranks_samples(study, call) for call in run.calls)
+    """Whether the model ranks its samples, selects some, or has Python look at them and may rank them there."""
+    return bool(run.reads) or any(_ranks_samples(study, call) for call in run.calls)
 
 
 def _ranks_samples(study: Study, call: Call) -> bool:
@@ -67,6 +66,8 @@ class RowOrder:
 
     def sorts(self, mover: Call) -> bool:
         """Whether the call takes rows in an order that the samples' values have decided."""
+        if mover.name == "cat":  # of the rows of each class or expert
+            return any(value.selected for value in mover.inputs)
         if mover.name not in _TAKING_ROWS:
             return False
         if any(run.trace.drew_in_python for run in self.trail.study.runs):
@@ -81,10 +82,13 @@ class RowOrder:
         return is_from_python and self._follows_a_read(mover)
 
     def _follows_a_read(self, mover: Call) -> bool:
-        """Whether Python has read the samples, and the rows stay in place in a batch of equal ones."""
+        """Whether Python has read the samples, and then gives an array as the order, or numbers that follow them."""
         earlier = set(self.run.calls[: self.run.calls.index(mover)])
-        has_read = any(read in earlier and read.name in (*ops.TO_ARRAYS, "tolist") for read in self.run.reads)
-        return has_read and not any(len(self.trail.axes(read, read.inputs[0])) > 1 for read in self.run.reads)
+        reads = [read for read in self.run.reads if read in earlier and read.inputs]
+        if not reads or any(len(self.trail.axes(read, read.inputs[0])) > 1 for read in reads):
+            return False
+        takers = [mover, *(value.source for value in mover.inputs if value.source)]
+        return any(read.name in ops.TO_ARRAYS for read in reads) or any(map(self.trail.has_other_numbers, takers))
 
     def _returns_the_order(self, mover: Call) -> bool:
         """Whether whole numbers come back in the new order, as the order itself or the labels do."""

@@ -85,6 +85,12 @@ class Trail:
         found = self.owners_of(value)
         return found is not None and found.are_moved
 
+    def has_other_numbers(self, call: Call) -> bool:
+        """Whether the Python numbers that a call is given differ between the three runs."""
+        twins = [run.by_key[call.key] for run in self.runs if call.key in run.by_key]
+        leaves = [[leaf for _, leaf in tree.leaves((twin.args, twin.kwargs))] for twin in twins]
+        return len({tuple(repr(leaf) for leaf in each if isinstance(leaf, (int, float))) for each in leaves}) > 1
+
     def owners_of(self, value: Value) -> Owners | None:
         """Return whose slices a tensor holds when it is last used. None for a table, and where that is not known."""
         place: Hashable

@@ -85,6 +85,36 @@ def test_the_short_batch_meets_code_behind_a_count(kind):
     assert list(report.failing) == [3] and first_failure(Logging(kind), epoch) in report.findings[0].occasion
 
 
+class Trainer:
+    def __init__(self, kind):
+        self.kind, self.steps, self.past = kind, 0, []
+
+    def step(self, model, x):
+        self.steps += 1
+        self.past.append(x)
+        if self.kind == "a count" and self.steps % 25 == 0:
+            x.view(4, 4)
+        if self.kind == "a list" and len(self.past) == 20:
+            torch.stack(self.past)
+        if self.kind == "the first step" and self.steps == 1:
+            x.view(4, 4)
+        return model(x).sum()
+
+
+@pytest.mark.parametrize(("kind", "found"), [("a count", ["FXG311"]), ("a list", ["FXG311"]), ("the first step", [])])
+def test_the_state_of_a_step_that_is_a_method(kind, found):
+    assert codes(check(nn.Linear(4, 4), Epoch(6 * 4 + 3, 4), step=Trainer(kind).step)) == found
+
+
+def test_a_rare_side_that_fails_leaves_the_sizes_that_did_not_meet_it_undecided():
+    report = check(Net(lambda m, x: m.fc(x.view(2, -1, 4) if random.random() < 0.1 else x).view(-1, 4)), range(2, 40))
+    assert (report.verdict(batch=3), report.verdict(batch=4), report.verdict(batch=21)) == (
+        "fails",
+        "works",
+        "undecided",
+    )
+
+
 def test_a_count_that_the_short_batch_never_meets():
     epoch = Epoch(4 * 4 + 3, 4)
     model = Logging("every 50th")

@@ -110,6 +110,11 @@ PAIRS = {
         lambda m, x, n: by_numpy(m, x, n, lambda out, order: out[np.argsort(order)]),
         "sorted",
     ),
+    "sorted by Python": (
+        lambda m, x, n: m.fc(x[sorted(range(len(x)), key=lambda row: int(n[row]))]),
+        lambda m, x, n: m.fc(x[sorted(range(len(x)), key=lambda row: 0 * int(n[row]))]),
+        "sorted",
+    ),
     "a norm over the whole batch": (
         lambda m, x, n: F.layer_norm(m.fc(x), x.shape),
         lambda m, x, n: F.layer_norm(m.fc(x), x.shape[1:]),
@@ -147,6 +152,18 @@ def test_sequences_that_are_sorted_to_be_packed(is_put_back):
     assert codes(report) == ["FXG308"] * (not is_put_back), report
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x, n: torch.cat([m.fc(x[n < 4]), -x[n >= 4]]),
+        lambda m, x, n: m.fc(x).flatten(0, 1)[torch.arange(len(x)) * (n % 4).max() + n % 4],
+    ],
+    ids=["experts that are joined in their own order", "a stride of the longest"],
+)
+def test_an_order_or_a_stride_that_the_data_decides(body):
+    assert "FXG308" in codes(fxguard.check(Net(body), batch(4), batch=6, mode="eval", device="cpu"))
+
+
 def test_an_order_that_is_applied_twice_is_not_undone():
     model = Net(lambda m, x, n: in_order(m, x, n, lambda out, order: out[order]))
     assert codes(fxguard.check(model, batch(4), batch=6, device="cpu")) == ["FXG308"]
@@ -170,6 +187,7 @@ MEANT = {
     "negatives by an index": lambda m, x, n: m.fc(x) * x[(torch.arange(len(x)) + 1) % len(x)],
     "negatives by slices": lambda m, x, n: m.fc(x) * torch.cat([x[1:], x[:1]]),
     "positives and negatives": lambda m, x, n: m.fc(x).repeat(2, 1, 1) * torch.cat([x, x.flip(0)]),
+    "a fixed shift after a read": lambda m, x, n: m.fc(x)[[*range(1, len(x)), 0]] * (n.sum().item() > -1),
     "hard negatives": hard_negatives,
     "a shuffle by numpy": lambda m, x, n: m.fc(x) + x[np.random.permutation(len(x))],
     "a shuffle by sorted noise": lambda m, x, n: m.fc(x)[torch.rand(len(x)).argsort()],

@@ -37,6 +37,7 @@ WEIGHTED = """
             loss = F.mse_loss(model(a{}), b).item()
             total += loss * len(a)  # cause
             print("batch", loss)
+        print("an example", b[0].item(), loss)
         print(f"loss {{total / 35:.4f}}", time.perf_counter() - started)  # shows
 """
 FAULTS = {

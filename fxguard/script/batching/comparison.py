@@ -7,7 +7,7 @@ same way, and once more with other random numbers, to leave out the figures that
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.location import Location
@@ -25,7 +25,7 @@ _LEAST_CHANGE = 0.01
 _LEAST_DIFFERENCE = 1e-6  # between figures that are zero but for rounding
 _ATTEMPTS, _MOST_NAMED = 3, 4
 _SUMMING = "add up sums and counts over all batches, and divide once"
-_MASKING = "; and keep the padding out of the model and the figure, with a mask"
+_MASKING = "keep the padding out of the model and the figure, with a mask; or "
 _EVAL_MODE = "BatchNorm is in training mode here: call model.eval() before this pass, and model.train() after it"
 
 
@@ -41,7 +41,7 @@ class _Change(NamedTuple):
 
     @property
     def share(self) -> float:
-        return abs(self.new.value - self.old.value) / max(abs(self.old.value), abs(self.new.value))
+        return abs(self.new.value - self.old.value) / abs(self.old.value or self.new.value)
 
 
 def compare(reruns: Reruns) -> Comparison:
@@ -82,13 +82,14 @@ def _choose(reruns: Reruns) -> tuple[dict[PassKey, Evaluation], dict[str, str]]:
     return chosen, left_out
 
 
-def _changes(usual: Attempt, other: Attempt, passes: Collection[PassKey]) -> Iterator[_Change]:
+def _changes(usual: Attempt, other: Attempt, passes: Mapping[PassKey, Evaluation]) -> Iterator[_Change]:
     after = figures_of(other)
     for place, old in figures_of(usual).items():
         if place.after in passes and place in after:
             change = _Change(place, old, after[place])
             rounding = max(1.5 * min(old.last_digit, change.new.last_digit), _LEAST_DIFFERENCE)
-            if abs(change.new.value - old.value) > rounding and change.share >= _LEAST_CHANGE:
+            matters = abs(change.new.value - old.value) > rounding and change.share >= _LEAST_CHANGE
+            if matters and not source.shows_the_last_batch(passes[place.after].loop, place.line):
                 yield change
 
 
@@ -104,8 +105,9 @@ def _blamed(evaluation: Evaluation) -> Location:
 
 def _finding(evaluation: Evaluation, change: _Change) -> Finding:
     effect = f"from {change.old.text} to {change.new.text} ({change.share:.1%})"
-    message = f"A figure goes {effect} when the same samples are cut into other batches"
-    suggestion = _EVAL_MODE if evaluation.norm_in_training else _SUMMING + _MASKING * evaluation.is_padded
+    subject = f'The figure "{change.old.name}"' if change.old.name else "A figure"
+    message = f"{subject} goes {effect} when the same samples are cut into other batches"
+    suggestion = _EVAL_MODE if evaluation.norm_in_training else _MASKING * evaluation.is_padded + _SUMMING
     fields = {"surfaces": change.place.line, "suggestion": suggestion}
     return findings.warning(findings.FIGURE, _blamed(evaluation), message, evaluation.moment, **fields)
 

@@ -15,6 +15,7 @@ _OF_THE_MACHINE = re.compile(
     r"|\b\w*(time|elapsed|took|eta|speed|throughput|fps|latency|mem|memory)(_\w*)?\b\W*[\d.]+",
     re.IGNORECASE,
 )
+_WORD = re.compile(r"[^\W\d][\w@/-]*")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -28,6 +29,7 @@ class FigurePlace(NamedTuple):
 
 class PrintedFigure(NamedTuple):
     text: str
+    name: str  # the word before it
 
     @property
     def value(self) -> float:
@@ -48,6 +50,7 @@ def figures_of(attempt: Attempt) -> dict[FigurePlace, PrintedFigure]:
             place = FigurePlace(printed.after, printed.line, "".join(_NUMBER.sub("#", text).split()), 0, 0)
             while place in found:
                 place = place._replace(occurrence=place.occurrence + 1)
-            for position, number in enumerate(_NUMBER.findall(text)):
-                found[place._replace(position=position)] = PrintedFigure(number)
+            for position, number in enumerate(_NUMBER.finditer(text)):
+                words = _WORD.findall(text[: number.start()])
+                found[place._replace(position=position)] = PrintedFigure(number[0], words[-1] if words else "")
     return found

@@ -47,6 +47,30 @@ def counts_on_the_batch_size(loop: Location) -> bool:
     return any(number in pair and not any(other.startswith("len(") for other in pair) for pair in factors)
 
 
+def shows_the_last_batch(loop: Location, line: Location) -> bool:
+    """Whether a line after the loop reads what the loop's last turn has left behind, as an example to look at."""
+    node, file = _loop_at(loop), syntax.read(loop.file)
+    if node is None or file is None or line.file != loop.file or line.line <= (node.end_lineno or 0):
+        return False
+    is_numbered = syntax.callee_name(node.iter) == "enumerate" and isinstance(node.target, ast.Tuple)
+    of_a_batch = _names(node.target.elts[-1] if is_numbered else node.target)  # type: ignore[attr-defined]
+    for each in sorted((each for each in ast.walk(node) if isinstance(each, ast.Assign)), key=lambda each: each.lineno):
+        targets, used = {name for target in each.targets for name in _stored(target)}, _names(each.value)
+        if used & of_a_batch:
+            of_a_batch |= targets - used
+    scope = file.scope_around(loop.line)
+    calls = [each for each in syntax.own_nodes(scope) if isinstance(each, ast.Call) and each.lineno == line.line]
+    return any(_names(call) & of_a_batch for call in calls)
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _stored(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+
 def cuts_to_the_count(lines: list[Location], variables: Mapping[str, Any], samples: int) -> bool:
     """Whether the code after these lines cuts something to the number of samples, as `scores[: len(dataset)]` does."""
 

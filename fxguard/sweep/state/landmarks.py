@@ -116,6 +116,9 @@ def first_failure(
 
 
 def _meetings(landmark: Landmark, values: np.ndarray, sizes: np.ndarray, each_size: Collection[int]) -> Iterator[int]:
+    """Yield where each size first meets the landmark, and where a step first does so after that size has come."""
     is_due = (values >= landmark.first) & ((values - landmark.first) % landmark.period == 0)
     for size in each_size:
         yield from np.flatnonzero(is_due & (sizes == size))[:1].tolist()
+        for first in np.flatnonzero(sizes == size)[:1].tolist():  # a list of past batches then holds one of it
+            yield from (first, *(first + np.flatnonzero(is_due[first:])[:1]).tolist())

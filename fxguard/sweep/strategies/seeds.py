@@ -25,7 +25,7 @@ class _Toss(NamedTuple):
 
 
 def vary_seed(runner: Runner, known: Known) -> Iterator[Entry]:
-    """Run other seeds. If chance alone fails the reference's size, it may fail any, so every size is then undecided."""
+    """Run other seeds. If chance alone fails one size, it may fail any that did not meet the same numbers."""
     reference = runner.reference
     if known.fails_for_some_rows_everywhere:
         yield Declined("every size fails already")
@@ -33,9 +33,12 @@ def vary_seed(runner: Runner, known: Known) -> Iterator[Entry]:
         yield Declined("no random number is seen to steer the code")
     else:
         yield from _run_other_seeds(runner, known)
-        seeded = [cover for cover in known.covers if cover.case.seed and cover.size == reference.size]
-        if any(cover.symptom for cover in seeded) and not runner.cover(reference).symptom:
-            yield Unknown(known.points, f"batch {reference.size} fails with some random numbers, and so may any size")
+        seeded = [cover for cover in known.covers if cover.case.seed]
+        for failed in (cover for cover in seeded if cover.symptom and not runner.run(Case(cover.size)).symptom):
+            tried = [cover.size for cover in seeded if cover.case.seed == failed.case.seed]
+            doubtful = known.points if failed.size == reference.size else known.points - known.at(tried)
+            yield Unknown(doubtful, f"batch {failed.size} fails with some random numbers, and so may any size")
+            return
 
 
 def _run_other_seeds(runner: Runner, known: Known) -> Iterator[Entry]:
