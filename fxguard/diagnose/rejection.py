@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..contract.records import Symptom
 from ..isolate import machine, world
+from ..steps.from_options import LossStep
 from ..steps.stepper import TrainersStep
 from .job import Job
 
@@ -11,7 +12,9 @@ _FEW_RANKS = 2  # some models need more than one
 
 
 def rejection_message(job: Job, training: bool, error: Symptom) -> str:
-    who = "the model" if job.stepper is None else job.stepper.step.describe(training)
+    step = job.stepper.step if job.stepper else None
+    is_before_the_loss = isinstance(step, LossStep) and not error.site.is_outside
+    who = "the model" if step is None or is_before_the_loss else step.describe(training)
     what = "the loader's batch" if job.data else "the example"
     return (
         f"{who} rejects {what} at its own batch size, {job.example.size}, and at each other size tried, in "

@@ -19,7 +19,7 @@ from .suspects import Mistake, may_interleave, mistakes
 from .trail import Trail, sample_outputs
 
 _USUAL_SIZE = 3  # the least at which a sample has mates on both sides
-_MOST_ROWS = 4  # of the example, that are tried in a model that may sort
+_MOST_ROWS = 8  # of the example, that are tried in a model that may sort
 _LARGEST_FIT, _MOST_FITS = 32, 8  # the sizes that are tried for a mistake that does no harm there
 _UNCHECKED = "whether samples leak into each other"
 
@@ -104,7 +104,7 @@ def _examine(study: Study, run: Run, sites: set[Any]) -> Iterator[Fault]:
             found = {} if trail.is_broken and (a, b) != pairs[-1] else found  # the next pair may show the very line
         for call, mistake in found.items():
             fault = _fault(study, call, mistake, Evidence.REPRODUCED)
-            yield replace(fault, sizes=_sizes_that_mix(study, fault.sizes, trail, a, b)) if mistake.may_fit else fault
+            yield replace(fault, sizes=_sizes_that_mix(study, fault.sizes, trail)) if mistake.may_fit else fault
         if found or not (trail.is_broken or trail.is_blind()):
             return
         obstacle = "shapes on the way depend on the data" if trail.is_broken else "the example's rows are alike"
@@ -179,9 +179,10 @@ def _trail(study: Study, size: int, a: int, b: int, of_outputs_alone: bool) -> T
     return Trail(study, runs, profiles)
 
 
-def _sizes_that_mix(study: Study, sizes: SizeSet, shown: Trail, a: int, b: int) -> SizeSet:
+def _sizes_that_mix(study: Study, sizes: SizeSet, shown: Trail) -> SizeSet:
     """Try the sizes that equal some length, since a mistake may do no harm at such a size, or only there."""
     lengths = {length for call in shown.run.calls for value in call.inputs for length in value.shape}
+    a, b, *_ = shown.run.case.rows or ()
     small = sizes.up_to(_LARGEST_FIT) - [shown.run.size]
     mixing, fitting = [shown.run.size], list[int]()
     for size in sorted(small, key=lambda size: size not in lengths)[:_MOST_FITS]:

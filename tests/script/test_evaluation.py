@@ -34,6 +34,10 @@ DROPPING = {
         "score(DataLoader(held_out, batch_sampler=[range(at, at + 50) for at in (0, 50, 100)]))  # built",
         "29 of its 179",
     ),
+    "the training data, by a loader of its own": (
+        "score(DataLoader(data, 10, drop_last=True))  # built",
+        "4 of its 64",
+    ),
     "in a later epoch too": (
         "for _ in range(5):\n    score(DataLoader(held_out, 16, drop_last=True))  # built",
         "3 of its 179",
@@ -53,6 +57,11 @@ def test_samples_that_are_left_out(name):
 HARMLESS = {
     "too few to matter": "score(DataLoader(torch.randn(1001, 4), 100, drop_last=True))",
     "the training loader": "score(train_loader)",
+    "a loader that goes on to train": """
+        score(other := DataLoader(held_out, 64, drop_last=True))
+        for x in other:
+            update(model(x).sum())
+    """,
     "a few batches": "for _, x in zip(range(1), DataLoader(held_out, 64, drop_last=True)):\n    model(x)",
     "a chosen part": "score(DataLoader(held_out, batch_sampler=[[0, 1], [2, 3]]))",
     "a second loader for the rest": """

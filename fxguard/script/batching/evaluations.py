@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Evaluations:
         self.timeline, self.switch, self.checks, self.rules = timeline, switch, checks, rules
         self.account = timeline.account.batching
         self._open: dict[str, _OpenPass] = {}  # by the name of the lane
+        self._training: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        self._first_evaluation: weakref.WeakKeyDictionary[DataLoader[Any], Evaluation] = weakref.WeakKeyDictionary()
         self._rows: dict[str, RowCounts] = {}
         self._collates: dict[str, tuple[Location, Moment]] = {}
 
@@ -103,9 +106,11 @@ class Evaluations:
     def settle(self) -> None:
         """Put each pass that has given its last batch into the account."""
         for name, each in list(self._open.items()):
-            record, evaluation = each.record, each.evaluation
+            record = each.record
             if record.trains:
-                self.account.trained_on.add((evaluation.data[0], _length(each.loader.dataset) or 0))
+                self._training.add(each.loader)
+                if earlier := self._first_evaluation.pop(each.loader, None):
+                    earlier.samples = None
             if record.is_whole and record.first_step is not None:
                 del self._open[name]
                 if not record.trains and (findings.EVALUATION in self.rules or findings.FIGURE in self.rules):
@@ -117,8 +122,9 @@ class Evaluations:
         evaluation.given, evaluation.work = record.rows, self._work() - each.work_at_start
         evaluation.batch_size = record.usual_rows or -(-record.rows // (record.latest.position + 1))
         evaluation.steps = range(record.first_step, step.number + 1)
-        if (evaluation.data[0], _length(each.loader.dataset) or 0) in self.account.trained_on:
-            evaluation.samples = None  # a pass over the training data may well be cut short
+        if each.loader in self._training:
+            evaluation.samples = None  # a loader that also trains is meant to drop its last batch
+        self._first_evaluation.setdefault(each.loader, evaluation)
         if step.batch is None and not step.trains and self.checks.calls:
             evaluation.rows_after = self.checks.calls[-1].rows
         evaluation.has_other_cuts = record.latest.position > 0 and evaluation.batch_size > 1

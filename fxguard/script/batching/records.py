@@ -72,6 +72,5 @@ class Recut(NamedTuple):
 @dataclass
 class BatchingAccount:
     evaluations: dict[PassKey, Evaluation] = field(default_factory=dict)  # of each lane, the first and the last few
-    trained_on: set[tuple[int, int]] = field(default_factory=set)  # as an evaluation's `data`, with the loader's length
     printed: list[Printed] = field(default_factory=list)
     weights: dict[PassKey, float] = field(default_factory=dict)  # a sum of them, in each pass that is compared
