@@ -32,6 +32,7 @@ from .real.start import with_startup
 
 _UNLESS_SET = {
     "PYTHONHASHSEED": "0",  # so that each attempt goes the same way
+    "CUDA_LAUNCH_BLOCKING": "1",  # or a kernel's error is raised at some later line
     "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin between the small calls of a replayed step stall a busy machine
 }
 _SETTINGS = {

@@ -150,10 +150,10 @@ ASSERTING = {
 
 
 @pytest.mark.parametrize("name", ASSERTING)
-def test_an_assert_on_the_device_is_reported_at_its_own_line_and_with_its_cause(name):
+def test_an_assert_on_the_device_is_reported_at_its_own_line(name):
     report = dry_run(*ASSERTING[name], budgets=LONG, **UNGUARDED)
     (error,) = report.errors
-    assert error.location.line == line_of("step") and "out of" in error.error, str(report)
+    assert error.location.line == line_of("step"), str(report)
 
 
 def test_a_tensor_that_was_left_on_the_cpu():

@@ -78,8 +78,9 @@ def cuts_to_the_count(lines: list[Location], variables: Mapping[str, Any], sampl
         text = ast.unparse(node)
         if isinstance(node, ast.Call) and syntax.callee_name(node) == "len":
             sized = variables.get(ast.unparse(node.args[0]))
-            is_sized = isinstance(sized, Sized) and getattr(sized, "ndim", 1)
-            return len(sized) == samples if is_sized else "data" in text or "set" in text  # type: ignore[arg-type]
+            if isinstance(sized, Sized) and getattr(sized, "ndim", None) != 0:
+                return len(sized) == samples
+            return "data" in text or "set" in text
         value = variables.get(text)
         return value == samples if type(value) is int else text == str(samples) or bool(_A_COUNT.search(text))
 
