@@ -24,7 +24,8 @@ from two_ranks import run_two_ranks
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES, TUTORIAL, DRY_RUN = (ROOT / "docs" / name for name in ("recipes.md", "tutorial.md", "dry-run.md"))
-SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL, DRY_RUN)]
+BATCHING = ROOT / "docs" / "batching.md"
+SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL, DRY_RUN, BATCHING)]
 
 
 def blocks(page, language):
@@ -85,9 +86,10 @@ def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
 @pytest.mark.slow
 @needs_columns
 @needs_landlock
-def test_the_dry_run_prints_what_is_shown(project, capsys):
-    Path("train.py").write_text(*blocks(DRY_RUN, "python"))
-    command, _, shown = blocks(DRY_RUN, "console")[0].removeprefix("$ ").partition("\n")
+@pytest.mark.parametrize("page", [DRY_RUN, BATCHING], ids=lambda page: page.name)
+def test_the_dry_run_prints_what_is_shown(page, project, capsys):
+    Path("train.py").write_text(*blocks(page, "python"))
+    command, _, shown = blocks(page, "console")[0].removeprefix("$ ").partition("\n")
     assert_shows(shown, output_of(command, capsys))
 
 

@@ -188,7 +188,8 @@ def test_the_detectors_replicas_can_be_gathered(training):
 
 def test_every_rule_that_needs_no_library_has_a_model():
     shown = {models_zoo.load(name).code for name in models_zoo.names()} | {"FXG403"}  # point_cloud shows it too
-    assert {rule.code for rule in registry.installed()} - shown == {"FXG001", "FXG404"}
+    of_a_model = {rule.code for rule in registry.installed() if not rule.code.startswith("FXG5")}  # not of its loader
+    assert of_a_model - shown == {"FXG001", "FXG404"}
 
 
 def test_the_repositorys_own_gate_lists_every_model():
