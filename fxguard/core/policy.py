@@ -156,7 +156,7 @@ class Policy:
 
     # Rules.
     twin_runs: tuple[int, int] = (18, 6)  # the first and last runs, in which the same call is looked up
-    sorting_cost: int = 100  # of a run; a model that is no dearer, and may sort its rows, is tried on several pairs
+    sorting_cost: int = 200  # of a run; a model that is no dearer, and may sort its rows, is tried on several pairs
     rules_time_share: float = 0.25  # of `time_limit`, which the sweeps leave to the rules
 
     # Parity.

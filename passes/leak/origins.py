@@ -83,7 +83,7 @@ class MixingOrigins:
     def _blame(self, call: Call) -> tuple[Call, Mistake] | None:
         if self._broadcasts_by_accident(call):
             return call, _MATMUL
-        if self._is_deliberate_by_itself(call) or not self._mixes(call):
+        if self._is_deliberate_by_itself(call) or not self._mixes(call) or self.trail.is_given_faint_mixing(call):
             return None
         if mover := self.order.mover_before(call):
             return (mover, SORTED) if self.order.sorts(mover) else None
@@ -99,7 +99,7 @@ class MixingOrigins:
         return len({value.rank for value in call.inputs if self.trail.axes(call, value)}) > 1
 
     def _is_deliberate(self, call: Call) -> bool:
-        """For a call that is not blamed. One that mixes has then been given rows that were shifted on purpose."""
+        """For a call that is not blamed. One that mixes has then been given shifted rows, or faintly mixed ones."""
         return self._is_deliberate_by_itself(call) or self._mixes(call)
 
     def _is_deliberate_by_itself(self, call: Call) -> bool:
@@ -138,7 +138,7 @@ class MixingOrigins:
             return False
         axes = self.trail.axes(call, tables[0])
         is_spoilt = any(found and not found.are_apart for found in map(self.trail.owners_of, _results(call)))
-        return len(axes) == 1 and axes[0].per_sample > 1 and is_spoilt
+        return len(axes) == 1 and axes[0].per_sample > 1 and is_spoilt and not self.trail.is_given_faint_mixing(call)
 
     def _broadcasts_by_accident(self, call: Call) -> bool:
         """As (B, T) times (B, T, H) does. A table that a softmax then scores is one of in-batch negatives."""

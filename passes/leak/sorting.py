@@ -18,8 +18,10 @@ _TAKING_ROWS = frozenset({"__getitem__", "index_select", "gather", "take_along_d
 
 
 def may_sort(study: Study, run: Run) -> bool:
-    """Whether the model ranks its samples, selects some, or has Python look at them and may rank them there."""
-    return bool(run.reads) or any(_ranks_samples(study, call) for call in run.calls)
+    """Whether the model ranks its samples, or may do so in Python. A cheap one is tried if it reads them in any way."""
+    is_cheap = study.example.trace.cost <= study.policy.sorting_cost
+    has_read = any(is_cheap or read.name in (*ops.TO_ARRAYS, "tolist") for read in run.reads)
+    return has_read or any(_ranks_samples(study, call) for call in run.calls)
 
 
 def _ranks_samples(study: Study, call: Call) -> bool:

@@ -85,6 +85,16 @@ class Trail:
         found = self.owners_of(value)
         return found is not None and found.are_moved
 
+    def is_given_faint_mixing(self, call: Call) -> bool:
+        """Whether a float operand is mixed by less than its type's rounding, so that any call may make that show."""
+        for position, value in enumerate(call.inputs):
+            axes = self.axes(call, value)
+            if value.dtype.is_floating_point and len(axes) == 1:
+                found = owners(self.profiles, (call.key, position), axes[0].dim, self.run.size, is_exact=True)
+                if found is not None and not (found.like_a | found.like_b).all():
+                    return True
+        return False
+
     def has_other_numbers(self, call: Call) -> bool:
         """Whether the Python numbers that a call is given differ between the three runs."""
         twins = [run.by_key[call.key] for run in self.runs if call.key in run.by_key]

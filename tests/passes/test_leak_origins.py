@@ -214,6 +214,14 @@ def test_deliberate_mixing_is_not_reported(name):
     assert "FXG308" not in codes(report) and report.ok, report
 
 
+def test_faint_mixing_is_not_blamed_on_the_call_that_makes_it_show():
+    def body(m, x, n):
+        return (60 * (x + 0.004 * x.mean(0))).sin()
+
+    x, n = batch(4)
+    assert not fxguard.check(Net(body), (x.bfloat16(), n), batch=4, mode="eval", device="cpu").findings
+
+
 def test_a_statistic_on_another_branch_hides_no_leak():
     model = Net(lambda m, x, n: (weights(m, x) @ x).sum(1) + (x - x.mean(0))[:, 0])
     assert codes(fxguard.check(model, batch(4), batch=6, device="cpu")) == ["FXG308"]
