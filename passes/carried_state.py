@@ -74,6 +74,6 @@ def _account(failure: Failure, study: Study) -> tuple[str, str]:
         suggestion = "wrap round its end, as in store[(cursor + torch.arange(len(x))) % len(store)] = x, or resize it"
         return _OVERFULL, suggestion
     if case.size != case.before[-1]:
-        suggestion = f"start {state} afresh when the batch size changes, or pass drop_last=True to the loader"
+        suggestion = f"start {state} afresh when the batch size changes"
         return "State that was kept from a batch of another size does not fit", suggestion
     return "State that earlier steps have left fails a later one", f"bound {state}, or reset it in the step"

@@ -20,7 +20,7 @@ class FixedBatch(Rule):
     mixes samples or returns the wrong number of rows.
 
     Not repaired, since only the author knows what the constant should follow. Take it from the input, as in
-    `x.size(0)`, or set `drop_last=True`.
+    `x.size(0)`.
     """
 
     code = "FXG301"
@@ -35,7 +35,7 @@ class FixedBatch(Rule):
                 leads = call.outputs and call.outputs[0].shape[:1] == call.inputs[0].shape[:1] == (size,)
                 if failures or (size > 2 and leads) or (size > 1 and _output_ignores_the_batch(study, call)):
                     sizes = union(_counted_sizes(twin.run) for twin in twins) - [size]
-                    message = f"{call.name}() has batch size {size} written into it"
+                    message = f"{call.name}() has batch size {size} written into it, which is wrong"
                     suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
                     edit = Edit(call, functools.partial(_with_its_own_rows, study, call))
                     yield Fault.at(call, sizes, message, suggestion=suggestion, edits=[edit], explains=failures)
@@ -51,7 +51,7 @@ class FixedBatch(Rule):
                 yield Fault.at(
                     origin if isinstance(origin, Call) else failure,
                     failure.sizes | _silently_broadcast(study, failure),
-                    f"{what} is sized for batch {size}",
+                    f"{what} is sized for batch {size}, which is wrong",
                     detail=f"shape {tuple(map(int, constant.shape))}",
                     suggestion=f"build it in forward, with the input's size in place of {size}",
                     edits=edits,
@@ -87,7 +87,7 @@ def _joined_into_one_row(study: Study) -> Iterator[Fault]:
         if any(axis and axis.per_sample > 1 for axis in axes):
             suggestion = "take the size from the input, as in x.view(x.size(0), -1)"
             edit = Edit(call, lambda written: _with_length(written, 1, 0, str(length(written.operand(0, "input"), 0))))
-            message = f"{call.name}() has batch size 1 written into it"
+            message = f"{call.name}() has batch size 1 written into it, which is wrong"
             yield Fault.at(call, call.run.sizes.above(1), message, suggestion=suggestion, edits=[edit])
 
 

@@ -60,10 +60,10 @@ def _idle_replicas(study: Study) -> Iterator[Fault]:
     in_args, in_kwargs = (bool(list(_reached(group, ()))) for group in (args, kwargs))
     if kwargs and in_args and not in_kwargs and _raises(study, lambda given: ((), given[1])):
         message = "DataParallel calls a replica that has no rows, since no keyword input is a tensor,"
-        yield _fault(study, sizes, message, "pass the keyword inputs by position, or set drop_last=True")
+        yield _fault(study, sizes, message, "pass the keyword inputs by position")
     if args and in_kwargs and not in_args and _raises(study, lambda given: (given[0], {})):
         message = "DataParallel calls a replica that has no rows, since no positional input is a tensor,"
-        yield _fault(study, sizes, message, "pass every input by keyword, or set drop_last=True")
+        yield _fault(study, sizes, message, "pass every input by keyword")
 
 
 def _miscut(study: Study, dim: int) -> Iterator[tuple[tree.Path, str, SizeSet]]:

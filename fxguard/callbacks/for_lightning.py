@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
 import importlib.util
 import math
@@ -57,7 +58,7 @@ class LightningGuard(Guard, *_callback_classes()):  # type: ignore[misc]
         if not is_new_epoch or not self.trains_other_layers(pl_module):
             return
         self.protect(_training(trainer, pl_module))
-        if trainer.enable_validation and trainer.val_dataloaders is not None:
+        if _validates(trainer):
             self._protect_stage("validation", trainer, pl_module, has_begun=False)
 
     def on_validation_batch_start(
@@ -99,9 +100,23 @@ def _training(trainer: Any, module: Any) -> Loop:
     step = LightningStep(keeps_modes=True)
     step.is_within_an_epoch = trainer.fit_loop.epoch_loop.batch_idx > 0
     length = Length(_finite(batches if step.is_within_an_epoch else min(batches, steps)), _finite(steps))
+    loader, others = trainer.train_dataloader, functools.partial(_loops_beside, "validation", trainer, module)
     return Loop(
-        module, trainer.train_dataloader, step, training=True, replicas=1, length=length, name="the training loader"
+        module, loader, step, training=True, replicas=1, length=length, name="the training loader", others=others
     )
+
+
+def _loops_beside(stage: str, trainer: Any, module: Any) -> list[Loop]:
+    """Return the loops of one stage, and during `fit` the training loop too."""
+    is_fitting = trainer.state.fn == "fit"
+    loops = [_training(trainer, module)] if is_fitting and trainer.train_dataloader is not None else []
+    if not is_fitting or _validates(trainer):
+        loops += _evaluations(stage, trainer, module, has_begun=False)
+    return loops
+
+
+def _validates(trainer: Any) -> bool:
+    return trainer.enable_validation and trainer.val_dataloaders is not None
 
 
 def _evaluations(stage: str, trainer: Any, module: Any, has_begun: bool) -> list[Loop]:
@@ -110,13 +125,13 @@ def _evaluations(stage: str, trainer: Any, module: Any, has_begun: bool) -> list
     if isinstance(loaders, dict):
         loaders = list(loaders.values())
     loaders = loaders if isinstance(loaders, (list, tuple)) else [loaders]
-    loops = []
+    loops, others = [], functools.partial(_loops_beside, stage, trainer, module)
     for index, (loader, batches) in enumerate(zip(loaders, getattr(trainer, f"num_{word}_batches"), strict=False)):
         name, step = f"the {kind} loader", LightningStep(stage, keeps_modes=has_begun)
         if len(loaders) > 1:
             name, step.loader_index = f"{kind} loader {index}", index
-        length = Length(_finite(batches))
-        loops.append(Loop(module, _as_it_was_given(loader), step, training=False, replicas=1, length=length, name=name))
+        given, length = _as_it_was_given(loader), Length(_finite(batches))
+        loops.append(Loop(module, given, step, training=False, replicas=1, length=length, name=name, others=others))
     return loops
 
 

@@ -7,6 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -112,7 +113,8 @@ def _evaluations(trainer: Any) -> Iterator[Loop]:
         for name in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
             label = "the evaluation loader" if name is None else f"the evaluation loader {name!r}"
             loader = trainer.get_eval_dataloader(name)
-            yield Loop(trainer.model, loader, step, training=False, replicas=max(args.n_gpu, 1), name=label)
+            loop = Loop(trainer.model, loader, step, training=False, replicas=max(args.n_gpu, 1), name=label)
+            yield replace(loop, others=lambda: _evaluations(trainer))  # training has a batch size of its own
 
 
 class _StepOfTrainer(TrainersStep):

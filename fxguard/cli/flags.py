@@ -114,7 +114,7 @@ OF_THE_OUTPUT = [
         type=click.Path(dir_okay=False, allow_dash=True),
         help="Write the report here. Repeat for more formats.",
     ),
-    click.option("-v", "--verbose", is_flag=True, help="Show each finding of a group, and the whole parity table."),
+    click.option("-v", "--verbose", is_flag=True, help="Also show nodes, graph diffs, parity and counts of sizes."),
 ]
 OF_A_SCRIPT = [
     click.option("--gpus", type=_POSITIVE, metavar="N", help="Tell the script of N GPUs, and run it on the CPU."),

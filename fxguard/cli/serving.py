@@ -35,7 +35,7 @@ def check(request: Request, send: Send) -> tuple[Report, str]:
         else:
             report = api.check(loaded.model, loaded.example, **options)
         send("finishing")
-        report = replace(report, notes=(*report.notes, *loaded.notes))
+        report = replace(report, notes=(*report.notes, *loaded.notes)).with_asides(loaded.asides)
         if request.save and report.parity_holds:
             try:
                 with confine.suspended():

@@ -37,6 +37,7 @@ class Loaded:
     options: dict[str, Any] = field(default_factory=dict)
     origin: Location | None = None
     notes: list[str] = field(default_factory=list)  # for the report
+    asides: list[str] = field(default_factory=list)  # those that only repeat the flags
 
 
 def load(request: Request) -> Loaded:
@@ -66,7 +67,7 @@ def load(request: Request) -> Loaded:
         loaded.options = {name: value for name, value in loaded.options.items() if name not in ("axes", "dims")}
     if request.inputs:
         loaded.example = _example(loaded.model, request.inputs, is_for_a_step=bool(request.step))
-        loaded.notes.append(f"Inputs: {'; '.join(map(str, request.inputs))}.")
+        loaded.asides.append(f"Inputs: {'; '.join(map(str, request.inputs))}.")
     if request.loader:
         loaded.example = _loader(request.loader)
     if loaded.example is None:

@@ -16,7 +16,6 @@ class Coverage(NamedTuple):
 
     samples: int  # that it is meant to go through
     given: int  # in its batches, with any repeats
-    batch_size: int
     ranks: int = 1
     drops_batches: bool = True  # the loader has `drop_last`, and not only its sampler
 
@@ -65,3 +64,7 @@ class LoaderFacts:
     odd_batches: tuple[OddBatch, ...] = ()
     line: Location | None = None  # that has passed the loader in
     collate: Location | None = None
+
+    @property
+    def has_no_batch(self) -> bool:
+        return self.coverage is not None and not self.coverage.given

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
+from torch import nn
+
 from ..contract.records import Symptom
+from ..core import private
 from ..isolate import machine, world
+from ..isolate.collectives import is_distributed
+from ..steps import lightning
 from ..steps.from_options import LossStep
 from ..steps.stepper import TrainersStep
 from .job import Job
@@ -13,12 +20,14 @@ _FEW_RANKS = 2  # some models need more than one
 
 def rejection_message(job: Job, training: bool, error: Symptom) -> str:
     step = job.stepper.step if job.stepper else None
+    if (step is None or isinstance(step, LossStep)) and _lacks_a_forward(job.model):
+        return f"{job.name} has no forward: {_in_place_of_a_forward(job)}"
     is_before_the_loss = isinstance(step, LossStep) and not error.site.is_outside
     who = "the model" if step is None or is_before_the_loss else step.describe(training)
     what = "the loader's batch" if job.data else "the example"
     return (
         f"{who} rejects {what} at its own batch size, {job.example.size}, and at each other size tried, in "
-        f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). {_advice(job, training)}."
+        f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). {_advice(job, training, error)}."
     ) + "".join(f" {note}" for note in job.notes)
 
 
@@ -31,7 +40,28 @@ def runs_on_fewer_ranks(job: Job, training: bool) -> bool:
     return False
 
 
-def _advice(job: Job, training: bool) -> str:
+def _lacks_a_forward(model: nn.Module) -> bool:
+    is_called_as_usual = type(model).__call__ is nn.Module.__call__
+    return is_called_as_usual and getattr(model.forward, "__func__", None) is nn.Module.forward
+
+
+def _in_place_of_a_forward(job: Job) -> str:
+    if lightning.modes_with_a_step(job.model, job.modes):
+        return "pass a loader as the example, to run its training_step and validation_step"
+    return "pass step=lambda model, batch: ..., which calls its methods, or check one of its children"
+
+
+def _about_a_process_group(job: Job, training: bool) -> str:
+    advice = "The model needs a process group, and none is running"
+    with contextlib.suppress(private.Unavailable), world.of_size(_FEW_RANKS):
+        if _runs(job, training):
+            return f"{advice}. It runs as one of several ranks: pass batch=Epoch(dataset_size, batch_size, ranks=N)"
+    return f"{advice}: check it after init_process_group, or check the whole job with fxguard dry-run"
+
+
+def _advice(job: Job, training: bool, error: Symptom) -> str:
+    if "init_process_group" in error.message and not is_distributed():
+        return _about_a_process_group(job, training)
     is_trainers = job.stepper is not None and isinstance(job.stepper.step, TrainersStep)
     if not is_trainers and _runs(job, not training):
         other, option = ("eval", "eval") if training else ("training", "train")

@@ -29,6 +29,13 @@ _MOST_SHAPES = 6
 _ONLY_FORWARD = "training_step and validation_step, with their loss: only forward ran, so pass a loader to run them"
 
 
+class _Omission(NamedTuple):
+    """Something that was not checked."""
+
+    words: str
+    short: str = ""  # for one that most checks have
+
+
 class Grounds(NamedTuple):
     """The requested sizes, each under the weakest ground that it has in any mode or on any replica."""
 
@@ -57,31 +64,63 @@ def _proven(swept: Sweep) -> SizeSet:
 
 def describe(diagnosis: Diagnosis, shown: Grounds, regions: Regions | None) -> str:
     """Return the report's scope: what was checked, how many sizes rest on each ground, and what was not checked."""
-    job = diagnosis.job
-    modes = [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(job.modes)
-    setting = f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}"
-    if job.replicas > 1:
-        setting += f", over {job.replicas} replicas"
-    if world.shown_size():
-        setting += f", as one of {world.shown_size()} ranks that all do alike"
-    if job.stepper is not None:
-        setting += f", through {' and '.join(dict.fromkeys(map(job.stepper.step.describe, modes)))}"
+    job, modes = diagnosis.job, _modes(diagnosis)
+    setting = [f"in {' and '.join(map(_mode, modes))} mode on {job.placement.device}", *_company(job, modes)]
+    if job.space and regions:
+        shown = _grounds_of_points(diagnosis, job.space, regions)
+    counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
+    if shown.undecided:
+        counts += f", {len(shown.undecided):,} undecided"
+    left_out = "; ".join(omission.words for omission in _omissions(diagnosis))
+    return (
+        f"Checked {_sizes(job, regions)} {', '.join(setting)}, with {_inputs(job.example)}. {_reading(job.data)}"
+        f"{'Points' if regions else 'Sizes'}: {counts}. Not checked: {left_out}."
+    )
+
+
+def in_short(diagnosis: Diagnosis, regions: Regions | None) -> str:
+    """Return the scope for the short text. It has no counts and no shapes, and a word or two for each usual limit."""
+    job, modes = diagnosis.job, _modes(diagnosis)
+    setting = [_sizes(job, regions).rstrip(","), " and ".join("train" if training else "eval" for training in modes)]
+    if job.placement.device.type != "cpu":
+        setting.append(f"on {job.placement.device}")
+    elif job.target == "cuda":
+        setting.append("on cpu with CUDA's limits predicted")
+    omissions = _omissions(diagnosis)
+    usual = ", ".join(dict.fromkeys(omission.short for omission in omissions if omission.short))
+    special = [omission.words for omission in omissions if not omission.short]
+    return f"Checked {', '.join([*setting, *_company(job, modes)])}. Not checked: {'; '.join([usual, *special])}."
+
+
+def _modes(diagnosis: Diagnosis) -> list[bool]:
+    return [swept.training for swept in diagnosis.rounds[0].sweeps] if diagnosis.rounds else list(diagnosis.job.modes)
+
+
+def _sizes(job: Job, regions: Regions | None) -> str:
     sizes = f"batch {job.batches.requested}"
     if job.space and regions:
         sizes += "".join(f" by {axis.name} {axis.sizes}" for axis in job.space.grid.axes[1:])
         if regions.checked.points != job.space.grid.everything:
             sizes += ", at the lengths that the loader gives each batch size,"
-        shown = _grounds_of_points(diagnosis, job.space, regions)
-    counts = f"{len(shown.run):,} run, {len(shown.proven):,} proven from shapes, {len(shown.inferred):,} inferred"
-    if shown.undecided:
-        counts += f", {len(shown.undecided):,} undecided"
-    left_out = [*_left_out(job, modes), *(entry for round_ in diagnosis.rounds for entry in round_.unchecked)]
+    return sizes
+
+
+def _company(job: Job, modes: list[bool]) -> Iterator[str]:
+    """Yield what the model was run with: replicas, other ranks and a step."""
+    if job.replicas > 1:
+        yield f"over {job.replicas} replicas"
+    if world.shown_size():
+        yield f"as one of {world.shown_size()} ranks that all do alike"
+    if job.stepper is not None:
+        yield f"through {' and '.join(dict.fromkeys(map(job.stepper.step.describe, modes)))}"
+
+
+def _omissions(diagnosis: Diagnosis) -> list[_Omission]:
+    found = [*_left_out(diagnosis.job, _modes(diagnosis))]
+    found += [_Omission(entry) for round_ in diagnosis.rounds for entry in round_.unchecked]
     if _tried_other_seeds(diagnosis):
-        left_out.append("paths that only rare random numbers take")
-    return (
-        f"Checked {sizes} {setting}, with {_inputs(job.example)}. {_reading(job.data)}"
-        f"{'Points' if regions else 'Sizes'}: {counts}. Not checked: {'; '.join(dict.fromkeys(left_out))}."
-    )
+        found.append(_Omission("paths that only rare random numbers take", "rare random paths"))
+    return list(dict.fromkeys(found))
 
 
 def _tried_other_seeds(diagnosis: Diagnosis) -> bool:
@@ -105,31 +144,34 @@ def _reading(data: Data | None) -> str:
     return f"Read {data.share_read}, and ran the most extreme. " if data else ""
 
 
-def _left_out(job: Job, modes: list[bool]) -> Iterator[str]:
-    if job.stepper is None:
-        has_steps = bool(lightning.modes_with_a_step(job.model, job.modes))
-        yield _ONLY_FORWARD if has_steps else "a loss outside the model"
+def _left_out(job: Job, modes: list[bool]) -> Iterator[_Omission]:
+    is_meta = job.program(training=False).is_meta
+    if job.stepper is not None:
+        yield from map(_Omission, job.stepper.step.left_out(job.model))
+    elif lightning.modes_with_a_step(job.model, job.modes):
+        yield _Omission(_ONLY_FORWARD)
     else:
-        yield from job.stepper.step.left_out(job.model)
+        yield _Omission("a loss outside the model", "a loss")
     if job.data is None:
-        yield from ("lengths outside the grid" if job.space else "other input lengths", "data unlike the example's")
+        yield _Omission("lengths outside the grid" if job.space else "other input lengths", "other data")
+        yield _Omission("data unlike the example's", "other data")
     else:
-        yield "the other samples, and other mixes of samples"
+        yield _Omission("the other samples, and other mixes of samples", "each mix of samples")
     if job.space:
-        yield "leaks, state and other data at lengths other than the example's"
+        yield _Omission("leaks, state and other data at lengths other than the example's", "leaks at other lengths")
     if job.space and job.target == "cuda":
-        yield "the limits of CUDA at inferred points, other than those that the example's lengths meet"
-    if job.batches.replicas > 1 or job.program(training=False).is_meta:
-        yield "state that one step leaves for the next"
-    yield "what the optimizer's updates lead to"
-    yield from (f"{_mode(training)} mode" for training in (True, False) if training not in modes)
-    if job.program(training=False).is_meta:
-        yield "values, since the model is on the meta device"
+        yield _Omission("the limits of CUDA at inferred points, other than those that the example's lengths meet")
+    if job.batches.replicas > 1 or is_meta:
+        yield _Omission("state that one step leaves for the next", "state between steps")
+    yield _Omission("what the optimizer's updates lead to", "updates" if job.stepper else "a loss")
+    yield from (_Omission(f"{_mode(mode)} mode", f"{_mode(mode)} mode") for mode in (True, False) if mode not in modes)
+    if is_meta:
+        yield _Omission("values, since the model is on the meta device")
     if job.target != "cuda":
-        yield "the limits of CUDA"
+        yield _Omission("the limits of CUDA", "CUDA")
     applied = {UnknownFailure.code, *(rule.code for rule in job.rules)}
     if ignored := [rule.code for rule in registry.installed() if rule.code not in applied]:
-        yield f"what only {', '.join(ignored)} would find"
+        yield _Omission(f"what only {', '.join(ignored)} would find")
 
 
 def _inputs(example: Example) -> str:

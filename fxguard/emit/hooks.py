@@ -187,7 +187,7 @@ class NodeTarget:
     def __init__(self, repairs: Sequence[Repair]) -> None:
         self.repairs = repairs
         first = repairs[0].repair if isinstance(repairs[0], OnResult) else repairs[0]
-        self.__name__, self.__module__ = op_name(first), type(first).__module__
+        self.__name__, self.__module__ = op_name(first), "fxguard"  # fx joins the two in its code
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,9 +29,11 @@ from ..sizes import SizeSet
 from ..verify.parity import diagnose_and_verify
 from . import support
 from .advice import with_advice
+from .batch_axis import with_other_axis
 from .loop import Loop
 from .options import DEFAULT_BATCH, Options, validate
 from .prepare import Preparation
+from .remedies import OtherLoader
 
 
 class Transformed(NamedTuple):
@@ -65,7 +68,7 @@ class Engine:
             diagnosis = diagnose(job, prove_again=False)
             if diagnosis.lost:
                 return _with_missed_features(findings.after_lost_device(diagnosis, diagnosis.lost, transformed=False))
-            return _with_missed_features(with_advice(findings.build(diagnosis), diagnosis, self.checked.budget))
+            return _with_missed_features(self._advised(findings.build(diagnosis), diagnosis, model, loop))
 
     def transform(self, loop: Loop, inplace: bool) -> Transformed:
         """Find, repair and verify. With `inplace` the models are returned as they are, and the plan is for them."""
@@ -82,7 +85,7 @@ class Engine:
                     "a repair cannot be verified on the meta device: use fxguard.check, or load the weights"
                 )
             support.try_features_of_patched_models()
-            patched, report, plan = self._transform(job, model, inplace)
+            patched, report, plan = self._transform(job, model, loop, inplace)
             return Transformed(models.like(loop.models, patched), _with_missed_features(report), plan)
 
     def diagnose(self, loop: Loop) -> Diagnosis:
@@ -99,7 +102,29 @@ class Engine:
     def _prepare(self, model: nn.Module, loop: Loop) -> Job:
         return Preparation(model, loop, self.options, self.checked, self.policy, self.clock).job()
 
-    def _transform(self, job: Job, model: nn.Module, inplace: bool) -> Transformed:
+    def _advised(self, report: Report, diagnosis: Diagnosis, model: nn.Module, loop: Loop) -> Report:
+        """Return the report with the advice that further checks have shown to help."""
+
+        def prepare(example: Any, batch_dim: Any) -> Job:
+            options: Options = {**self.options, "batch_dim": batch_dim}
+            other = replace(loop, batches=example)
+            return Preparation(model, other, options, self.checked, self.policy, self.clock).job()
+
+        if self.options.get("batch_dim") is None and self.options.get("dims") is None:
+            report = with_other_axis(report, diagnosis, loop.batches, self.options.get("example_kwargs"), prepare)
+        return with_advice(report, diagnosis, self.checked.budget, self._other_loaders(model, loop))
+
+    def _other_loaders(self, model: nn.Module, loop: Loop) -> Iterator[OtherLoader]:
+        """Yield the job's other loaders that have the same batch size, each after reading a little of it."""
+        policy = replace(self.policy, read_bytes=self.policy.other_loader_bytes)
+        for other in loop.others():
+            if _batch_size(other) == _batch_size(loop) and other.name != loop.name:
+                job = None
+                with contextlib.suppress(UsageError):
+                    job = Preparation(model, other, self.options, self.checked, policy, self.clock).job()
+                yield OtherLoader(other.name, job)
+
+    def _transform(self, job: Job, model: nn.Module, loop: Loop, inplace: bool) -> Transformed:
         diagnosis, parity = diagnose_and_verify(job, inplace)
         if diagnosis.lost:
             report = findings.after_lost_device(diagnosis, diagnosis.lost, transformed=True)
@@ -107,12 +132,12 @@ class Engine:
         plan = [(replace(site, module=job.path_of(site.module)), repair) for site, repair in diagnosis.delivered]
         patched = emit(model, plan, (diagnosis.graphs or Graphs()).moved(job.path_of))
         inner = patched.get_submodule(job.prefix)
-        report = with_advice(findings.build(diagnosis, inner, parity), diagnosis, self.checked.budget)
+        report = self._advised(findings.build(diagnosis, inner, parity), diagnosis, model, loop)
         if inplace:
             return Transformed(model, report, plan)
         nodes = Nodes(diagnosis, inner)
         nodes.annotate(patched)
-        return Transformed(patched, replace(report, notes=(*report.notes, *nodes.notes())), plan)
+        return Transformed(patched, report.with_asides(nodes.notes()), plan)
 
     def _unchecked(self, model: nn.Module, error: private.Unavailable, transformed: bool) -> Report:
         """Return the report on a model that this torch does not let fxguard run."""
@@ -121,6 +146,10 @@ class Engine:
         return Report(
             models.name_of(model), sizes, SizeSet(), SizeSet(), undecided, transformed=transformed, scope=scope
         )
+
+
+def _batch_size(loop: Loop) -> int | None:
+    return getattr(getattr(loop.batches, "batch_sampler", None), "batch_size", None)
 
 
 def _refuse_compiled(model: nn.Module) -> None:

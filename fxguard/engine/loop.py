@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,3 +28,4 @@ class Loop:
     replicas: int | None = None
     length: Length = field(default_factory=Length)
     name: str = "the model"  # reads well after "fxguard did not check"
+    others: Callable[[], Iterable[Loop]] = tuple  # gives the job's other loops, for advice on the batch size

@@ -57,8 +57,10 @@ class State:
             self._add(name, value, put, _DEPTH)
 
     def _add(self, name: str, value: Any, put: Put | None, depth: int) -> None:
-        if isinstance(value, MethodType) and name.startswith("step."):  # as the `step` of a trainer object is
-            self._add(type(value.__self__).__name__, value.__self__, None, _DEPTH)
+        if isinstance(value, MethodType):  # such as the `step` of a trainer object, whose state is that object's
+            kind = type(value.__self__).__name__
+            is_taken = any(known.startswith(f"{kind}.") for known in self._slots)
+            self._add(name if is_taken else kind, value.__self__, None, _DEPTH)
         elif isinstance(value, (torch.Tensor, np.ndarray, np.number, int, float)):
             self._slots[name] = _Slot(value, put, _shape(value), _counts(value))
         elif value is not None and depth and id(value) not in self._seen and not isinstance(value, _CLOSED):

@@ -55,6 +55,7 @@ class DryRunReport:
     undecided: str = ""
     findings: tuple[Finding, ...] = ()
     scope: str = ""
+    short_scope: str = ""  # empty in a stored report that has none
     steps_computed: int = 0
     steps_replayed: int = 0
     computed: tuple[tuple[int, int], ...] = ()

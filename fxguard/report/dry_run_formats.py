@@ -15,7 +15,7 @@ _TICKS = 5
 
 def render(report: DryRunReport, format: str, verbose: bool = False, colour: bool = False) -> str:
     if format == "text":
-        return _text(report, text.Style(colour, verbose)) + "\n"
+        return as_text(report, text.Style(colour, verbose), has_heading=verbose) + "\n"
     if format == "markdown":
         return markdown.joined(
             [f"## fxguard: dry run of {markdown.escape(report.command)}", *markdown_body(report, verbose)]
@@ -32,23 +32,26 @@ def _output(report: DryRunReport, verbose: bool) -> tuple[str, list[str]]:
     return "The end of the script's output:", report.log_end.splitlines()
 
 
-def _text(report: DryRunReport, style: text.Style) -> str:
+def as_text(report: DryRunReport, style: text.Style, has_heading: bool) -> str:
     results, (heading, lines) = report.as_results(), _output(report, style.verbose)
-    blocks = [text.wrap(f"Dry run of {report.command}")]
+    blocks = [text.wrap(f"Dry run of {report.command}")] if has_heading else []
     if lines:
         blocks.append("\n".join([heading, *(f"  | {words.printable(line.expandtabs())}" for line in lines)]))
     blocks += [text.finding_group(group, results, style) for group in groups.of(results, style.verbose)]
-    blocks += ["\n".join(map(text.wrap, report.notes)), text.wrap(report.scope)]
-    blocks.append(style.paint(text.wrap(report.verdict), text.GREEN if report.ok else text.RED))
+    blocks.append(text.ending(report.notes, _scope(report, style.verbose), report.verdict, report.ok, style))
     return "\n\n".join(filter(None, blocks))
+
+
+def _scope(report: DryRunReport, verbose: bool) -> str:
+    return report.scope if verbose else report.short_scope or report.scope
 
 
 def markdown_body(report: DryRunReport, verbose: bool) -> list[str]:
     results, escape, (heading, lines) = report.as_results(), markdown.escape, _output(report, verbose)
-    blocks = [f"**{escape(report.verdict)}** {escape(report.scope)}"]
+    blocks = [f"**{escape(report.verdict)}** {escape(_scope(report, verbose))}"]
     blocks += map(escape, report.notes)
     for group in groups.of(results, verbose):
-        blocks += markdown.finding_group(group, results)
+        blocks += markdown.finding_group(group, results, verbose)
     if lines:
         blocks += [heading, markdown.fenced("\n".join(map(words.printable, lines)), "text")]
     return blocks

@@ -22,7 +22,7 @@ def _text(gate: Gate, style: text.Style) -> str:
     blocks = []
     for entry, report in gate.worth_showing(style.verbose):
         if entry.dry_run:
-            blocks.append(dry_run_formats.render(entry.dry_run, "text", style.verbose, style.colour).rstrip("\n"))
+            blocks.append(dry_run_formats.as_text(entry.dry_run, style, has_heading=True))
         else:
             blocks.append(text.render(report, style.colour, style.verbose, entry.name))
         blocks.append("-" * (text.WIDTH - 2))

@@ -15,29 +15,33 @@ def render(report: Results, verbose: bool = False) -> str:
 
 
 def body(report: Results, verbose: bool) -> list[str]:
-    blocks = [f"**{escape(words.verdict(report))}** {escape(words.scope(report))}", _listed(words.summary(report))]
-    blocks += map(escape, words.notes(report))
+    scope = words.scope(report) if verbose else words.short_scope(report)
+    blocks = [
+        escape(report.other_batch_axis),
+        f"**{escape(words.verdict(report, is_short=not verbose))}** {escape(scope)}",
+    ]
+    if verbose:
+        blocks.append(_listed(words.summary(report)))
+    blocks += map(escape, words.notes(report) if verbose else words.short_notes(report))
     for group in groups.of(report, verbose):
-        blocks += finding_group(group, report)
+        blocks += finding_group(group, report, verbose)
     if report.parity and (verbose or not report.parity_holds):
         rows = [list(map(escape, row)) for row in words.parity_rows(report)]
         blocks.append(f"### Parity on {escape(report.device)} (relative error/tolerance)")
         blocks.append(tabulate(rows, words.PARITY_HEADERS, "github", disable_numparse=True))
-    elif report.parity:
-        blocks.append(escape(words.parity_summary(report)))
     return blocks
 
 
-def finding_group(group: groups.Group, report: Results) -> list[str]:
+def finding_group(group: groups.Group, report: Results, verbose: bool) -> list[str]:
     finding = group.first
     blocks = [f"### {escape(words.label(finding))} {escape(group.headline)}"]
-    blocks.append(escape(": ".join(filter(None, (words.lead(finding), words.place(finding, report))))))
+    blocks.append(escape(": ".join(filter(None, (words.lead(finding), words.place(finding, report, verbose))))))
     before, call, after = words.code(finding)
     if call or after:
         underline = " " * len(before) + "^" * len(call)
         blocks.append(fenced(f"{before}{call}{after}\n{underline}".rstrip(), "python"))
     blocks.append(_listed([*words.remarks(finding, report), *(("also", other) for other in group.others)]))
-    if lines := words.changed_lines(finding):
+    if verbose and (lines := words.changed_lines(finding)):
         blocks.append(fenced("\n".join(lines), "diff"))
     return blocks
 

@@ -69,6 +69,7 @@ class Finding:
     rows: tuple[int, ...] = ()  # for a fault that depends on the data: the example's rows, in a batch that shows it
     sequence: tuple[int, ...] = ()  # sizes that show it in this order on a fresh model; empty if one step does
     sample: int | None = None  # the index in the loader's data set of a sample that shows it
+    sample_files: tuple[str, ...] = ()  # that the sample comes from, if its data set lists them
     occasion: str = ""  # what is special about that sample, or at which step of which epoch that sequence ends
     axis: str = BATCH_AXIS  # the one that `sizes` are of
     region: Region | None = None  # its points, where other axes are checked too
@@ -174,7 +175,10 @@ class Results:
     target: str = "cpu"
     memory: MemoryEstimate | None = None
     notes: tuple[str, ...] = ()
+    asides: tuple[str, ...] = ()  # those of the notes that limit no verdict, and that the short text leaves out
+    other_batch_axis: str = ""  # in words, if findings go away with the batch on another axis
     scope: str = ""  # empty in a stored report that has none
+    short_scope: str = ""  # the same
     example_size: int = 0  # 0 in a report that has no example
     regions: Regions | None = None  # if other axes were checked too
     accepted: SizeSet = field(default_factory=SizeSet)

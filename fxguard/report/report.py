@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html as html_text
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +55,14 @@ class Report(Results):
             return "repaired" if self.parity_holds else "fails"
         return "works"
 
+    def with_asides(self, notes: Sequence[str]) -> Report:
+        """Return the report with more notes, which the short text leaves out."""
+        return replace(self, notes=(*self.notes, *notes), asides=(*self.asides, *notes))
+
     def render(self, format: str = "text", *, verbose: bool = False) -> str:
         """The report as "text", "markdown", "json", "sarif" or "html".
 
-        With `verbose`, no findings are grouped and the whole parity table is shown.
+        With `verbose`, each finding stands alone with its node, and the counts of sizes and all of parity are shown.
         """
         if format not in _RENDERERS:
             raise UsageError(f"unknown format {format!r}: pass one of {', '.join(_RENDERERS)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -26,18 +27,27 @@ class Style(NamedTuple):
 
 
 def render(report: Results, colour: bool = False, verbose: bool = False, name: str = "") -> str:
+    """`name` gives a heading, for a report that stands among others."""
     style = Style(colour, verbose)
-    blocks = [wrap(f"{name or report.model}: {words.setting(report)}")]
+    blocks = [wrap(f"{name or report.model}: {words.setting(report)}") if verbose else wrap(name)]
+    blocks.append(wrap(report.other_batch_axis))
     blocks += [finding_group(group, report, style) for group in groups.of(report, verbose)]
-    if report.parity:
-        blocks.append(
-            _parity_table(report) if verbose or not report.parity_holds else wrap(words.parity_summary(report))
-        )
-    pad = max(len(name) for name, _ in words.summary(report)) + 2
-    blocks.append("\n".join(wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
-    blocks += ["\n".join(map(wrap, words.notes(report))), wrap(report.scope)]
-    blocks.append(style.paint(wrap(words.verdict(report)), GREEN if report.ok else RED))
-    return "\n\n".join(filter(None, blocks))
+    if report.parity and (verbose or not report.parity_holds):
+        blocks.append(_parity_table(report))
+    if verbose:
+        pad = max(len(name) for name, _ in words.summary(report)) + 2
+        blocks.append("\n".join(wrap(text, f"{name}:".ljust(pad), " " * pad) for name, text in words.summary(report)))
+    notes = words.notes(report) if verbose else words.short_notes(report)
+    scope = words.scope(report) if verbose else words.short_scope(report)
+    return "\n\n".join(
+        filter(None, [*blocks, ending(notes, scope, words.verdict(report, not verbose), report.ok, style)])
+    )
+
+
+def ending(notes: Sequence[str], scope: str, verdict: str, is_ok: bool, style: Style) -> str:
+    """Return what follows the findings. The verdict comes last, where the eye lands."""
+    last = "\n".join(filter(None, (wrap(scope), style.paint(wrap(verdict), GREEN if is_ok else RED))))
+    return "\n\n".join(filter(None, ("\n".join(map(wrap, notes)), last)))
 
 
 def finding_group(group: groups.Group, report: Results, style: Style) -> str:
@@ -45,10 +55,12 @@ def finding_group(group: groups.Group, report: Results, style: Style) -> str:
     label = words.label(finding)
     colour = _colour_of(finding)
     lines = [style.paint(label, colour) + wrap(f"{label} {group.headline}")[len(label) :]]
-    lines.append(wrap("  ".join(filter(None, (words.lead(finding), words.place(finding, report)))), "  --> ", " " * 6))
+    place = "  ".join(filter(None, (words.lead(finding), words.place(finding, report, style.verbose))))
+    lines.append(wrap(place, "  --> ", " " * 6))
     lines += _code(finding, colour, style)
     lines += [wrap(f"{name}: {text}", "  ", "    ") for name, text in words.remarks(finding, report)]
-    lines += [wrap(line, "    ", " " * 8) for line in words.changed_lines(finding)]
+    if style.verbose:
+        lines += [wrap(line, "    ", " " * 8) for line in words.changed_lines(finding)]
     lines += [wrap(other, "  --> ", " " * 6) for other in group.others]
     return "\n".join(lines)
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from ..batches import runs_of, share_read
 from ..grid import spell_point
+from ..repair import OUTSIDE
 from ..sizes import SizeSet
 from .model import (
     IN_OUTLINE,
     Difference,
     Finding,
+    MemoryEstimate,
     Parity,
     Regions,
     Results,
@@ -23,6 +25,7 @@ from .region import Region, describe
 PARITY_HEADERS = ("batch", "mode", "compared with", "outputs", "gradients", "buffers", "result")
 _MOST_ROWS = 12
 _MOST_MODULES = 6  # besides the first
+_LONGEST_REPEATED = 24  # characters of a set of sizes; a longer one is spelt once
 _MOST_RUNS = 5  # of equal sizes, in a sequence
 
 
@@ -78,16 +81,24 @@ def label(finding: Finding) -> str:
 
 
 def modules(finding: Finding, report: Results) -> str:
-    text = finding.module or report.model
+    text = _module_name(finding.module) or report.model
     if finding.module and finding.module_type:
         text += f" ({finding.module_type})"
     return f"{text} and {len(finding.modules) - 1} more" if len(finding.modules) > 1 else text
 
 
-def place(finding: Finding, report: Results) -> str:
-    parts = [modules(finding, report)]
-    parts.append(f"node {finding.node}" if finding.node else "")
-    parts += [finding.detail, " and ".join("training" if mode == "train" else mode for mode in finding.modes)]
+def _module_name(path: str) -> str:
+    """The child of a Sequential has only a number for a name."""
+    if path == OUTSIDE:
+        return "outside the model"
+    return f"layer {path}" if path[:1].isdigit() else path
+
+
+def place(finding: Finding, report: Results, verbose: bool = False) -> str:
+    """Return the module, what it was given, and the mode unless the fault is in each one that was checked."""
+    parts = [modules(finding, report), f"node {finding.node}" if verbose and finding.node else "", finding.detail]
+    if finding.modes and (verbose or set(finding.modes) != set(report.modes)):
+        parts.append("in " + " and ".join("training" if mode == "train" else mode for mode in finding.modes))
     return ", ".join(filter(None, parts))
 
 
@@ -107,25 +118,26 @@ def code(finding: Finding) -> tuple[str, str, str]:
 def remarks(finding: Finding, report: Results) -> list[tuple[str, str]]:
     """The labelled lines under a finding."""
     lines = [] if finding.at_its_line else [("reached from", str(finding.location))]
-    if finding.built and finding.built != finding.location:
+    if finding.built and finding.built != finding.location and f" at {finding.built}" not in finding.suggestion:
         lines.append(("built at", str(finding.built)))
     lines += [("surfaces at", str(finding.surfaces or "")), ("error", finding.error), ("when", finding.when)]
     if len(finding.modules) > 1:
-        lines.append(("also in", _cut_short(finding.modules[1:], _MOST_MODULES)))
+        lines.append(("also in", _cut_short(list(map(_module_name, finding.modules[1:])), _MOST_MODULES)))
     if finding.sequence:
         lines.append(("steps", "; ".join(filter(None, (_sequence(finding.sequence), finding.occasion)))))
     else:
         lines.append(("depends on the data", finding.occasion or _rows(finding.rows)))
+    lines.append(("the sample's file", " and ".join(finding.sample_files)))
     if finding.region and report.regions:
         lines.append(("nearest that work", _nearest(finding, report.regions)))
     evidence = {"predicted": "predicted from shapes", "inferred": "inferred from probes"}
     lines.append(("evidence", evidence.get(finding.evidence, "")))
     if finding.fixed:
         lines.append(("repaired", finding.repair or "by another repair"))
-    elif finding.not_repaired:
-        lines.append(("not repaired", finding.not_repaired))
+    elif finding.not_repaired:  # a dry run that offers an edit need not explain why it has no other way
+        lines.append(("not repaired", "" if finding.when and finding.changes else finding.not_repaired))
     elif finding.repair and not report.transformed:
-        lines.append(("can be repaired", finding.repair))
+        lines.append(("fxguard run repairs it" if finding.when else "can be repaired", finding.repair))
     if finding.is_excused:
         lines.append(("accepted", finding.accepted))
     elif finding.changes and not finding.accepted:
@@ -168,12 +180,27 @@ def notes(report: Results) -> list[str]:
     return [*report.notes, *unmatched(report.unmatched)]
 
 
+def short_notes(report: Results) -> list[str]:
+    """Return the notes that limit the verdict or say what to do, and whatever else of the kind the verdict lacks."""
+    lines = [note for note in notes(report) if note not in report.asides]
+    if report.memory:
+        lines.append(f"Memory estimate: {_memory(report.memory)}.")
+    lines += _skipped_comparisons(report)
+    if undecided_anywhere(report) and (fails_anywhere(report) or not report.parity_holds):
+        lines.append(f"Undecided {undecided(report)}.")
+    return lines
+
+
 def unmatched(acceptances: Iterable[str]) -> list[str]:
     return [f"No finding matches {acceptance}." for acceptance in acceptances]
 
 
 def scope(report: Results) -> str:
     return report.scope or f"Checked {setting(report)}."
+
+
+def short_scope(report: Results) -> str:
+    return report.short_scope or scope(report)
 
 
 def setting(report: Results) -> str:
@@ -202,20 +229,40 @@ def summary(report: Results) -> list[tuple[str, str]]:
         )
     if report.inferred and not report.regions:
         rows += [("inferred", str(report.inferred)), ("really run", str(report.ran))]
-    if memory := report.memory:
-        fits = f"up to batch {memory.largest_batch} fits" if memory.largest_batch else "not even batch 1 fits"
-        text = f"{fits} in {_bytes(memory.limit)} for {memory.workload}, with a peak of {_bytes(memory.peak)}"
-        rows.append(("memory estimate", text))
+    if report.memory:
+        rows.append(("memory estimate", _memory(report.memory)))
     return rows
 
 
-def verdict(report: Results) -> str:
+def _memory(memory: MemoryEstimate) -> str:
+    fits = f"up to batch {memory.largest_batch} fits" if memory.largest_batch else "not even batch 1 fits"
+    return f"{fits} in {_bytes(memory.limit)} for {memory.workload}, with a peak of {_bytes(memory.peak)}"
+
+
+def verdict(report: Results, is_short: bool = False) -> str:
+    """Return the report's last sentence. That of the short text stands right below the findings, and has no summary."""
+    outcome = _outcome(report, is_short)
+    if not report.transformed or not report.modes or any(finding.fixed for finding in report.findings):
+        return outcome
+    return f"Nothing was repaired, so {'the original will do' if report.ok else 'keep the original'}. {outcome}"
+
+
+def _failure(report: Results, is_short: bool) -> str:
+    where = _anywhere(report, "remaining")
+    headlines = {headline(finding, report) for finding in report.findings}
+    if is_short and len(where) > _LONGEST_REPEATED and len(headlines) == 1 and headlines.pop().endswith(where):
+        where = "at those sizes"
+    doubt = ", if the batch is on axis 0" if report.other_batch_axis else ""
+    return f"{'Still fails' if report.transformed else 'Fails'} {where}{doubt}."
+
+
+def _outcome(report: Results, is_short: bool) -> str:
     if fails_anywhere(report):
-        return f"{'Still fails' if report.transformed else 'Fails'} {_anywhere(report, 'remaining')}."
+        return _failure(report, is_short)
     if not report.parity_holds:
         return "Parity is broken: do not use the patched model."
     if undecided_anywhere(report):
-        return f"Undecided {_anywhere(report, 'undecided')}."
+        return f"Undecided {undecided(report) if is_short else _anywhere(report, 'undecided')}."
     if not report.modes:  # the backend's, which never runs the model
         return "Repaired what was found in the graphs." if report.failing else "Nothing was found in the graphs."
     sets = report.regions or report
@@ -246,13 +293,16 @@ def parity_summary(report: Results) -> str:
         sentences.append(f"Compared with: {against}.")
         sentences.append(f"Largest error/tolerance: {_difference(worst)}." if worst.error else "All are exact.")
     if outlined := sum(entry.note.endswith(IN_OUTLINE) for entry in compared):
-        sentences.append(f"{outlined} in outline: the calls are the same, and any repair that acts ran alone.")
+        sentences.append(f"In {outlined} of them the calls were compared, and only the repairs were computed.")
+    return " ".join([*sentences, *_skipped_comparisons(report)])
+
+
+def _skipped_comparisons(report: Results) -> list[str]:
     skipped: dict[str, list[int]] = {}
     for entry in report.parity:
         if entry.skipped:
             skipped.setdefault(entry.note, []).append(entry.size)
-    sentences += [f"Parity at batch {SizeSet(sizes)} was {note}." for note, sizes in skipped.items()]
-    return " ".join(sentences)
+    return [f"Parity at batch {SizeSet(sizes)} was {note}." for note, sizes in skipped.items()]
 
 
 def counted(count: int, noun: str) -> str:

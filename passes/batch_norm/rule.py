@@ -51,8 +51,7 @@ class BatchNorm(Rule):
     def find(self, study: Study) -> Iterator[Fault]:
         for fault in self._faults(study):
             axis = study.other_axis(fault.sizes)
-            otherwise = f"use a larger {axis}" if axis else "set drop_last=True"
-            fault.suggestion, fault.edits = advice.of(study, fault, otherwise)
+            fault.suggestion, fault.edits = advice.of(study, fault, axis)
             if isinstance(fault.repair, stray.Counting) and not study.grid:
                 fault.repair.expects_batches = study.sizes.last > 1
             yield fault

@@ -151,10 +151,10 @@ def _picks(study: Study, call: Call) -> bool:
     """Whether the call keeps rows that a mask or a ranking of the samples has chosen."""
     if call.selects or any(value.selected for value in call.inputs):
         return True
-    return any(_ranks_samples(study, maker) for maker in (call, *call.ancestors()))
+    return any(_picks_an_order(study, maker) for maker in (call, *call.ancestors()))
 
 
-def _ranks_samples(study: Study, call: Call) -> bool:
+def _picks_an_order(study: Study, call: Call) -> bool:
     if call.name == "randperm":
         return True
     if call.name not in (*ops.RANKINGS, "multinomial"):
@@ -238,7 +238,7 @@ def _cut_samples(study: Study) -> Iterator[Fault]:
         if axis and axis.dim == 0 and _is_fixed(study, call, parts) and math.prod(wanted[2:]) < math.prod(x.shape[1:]):
             sizes = call.where(lambda at: at(x.shape[0]) % parts > 0)
             message = f"{call.name}() into {parts} parts cuts a sample in two"
-            yield Fault.at(call, sizes, message, suggestion=f"use a multiple of {parts}, with drop_last=True")
+            yield Fault.at(call, sizes, message, suggestion=f"give each batch a multiple of {parts} rows")
 
 
 def _is_fixed(study: Study, call: Call, parts: int) -> bool:

@@ -70,7 +70,7 @@ def _fault(study: Study, call: Call, sizes: SizeSet, message: str = _UNEVEN, **f
     working = study.sizes - sizes - union(failure.sizes for failure in study.failures)
     step = common_step(working.above(sizes.first))
     if step == 1:
-        suggestion = "use a multiple with drop_last=True, or handle the remainder"
+        suggestion = "handle the rows that fill no whole group apart"
         return Fault.at(call, sizes, message, suggestion=suggestion, **fields)
 
     def whole_groups(written: Written) -> str:
@@ -79,7 +79,7 @@ def _fault(study: Study, call: Call, sizes: SizeSet, message: str = _UNEVEN, **f
             raise LookupError("its first axis is not the batch")
         return str(rows.then(f"[: len({rows}) // {step} * {step}]"))
 
-    suggestion = f"use a multiple of {step} with drop_last=True"
+    suggestion = f"give each batch a multiple of {step} rows"
     edit = Edit(call, whole_groups, f"{suggestion}, or handle the rows after {{}} apart")
     return Fault.at(call, sizes, message, suggestion=f"{suggestion}, or handle the remainder", edits=[edit], **fields)
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from fxguard.rules import Call, Role, Value, ops
 
 from .sorting import SORTED, RowOrder
-from .suspects import OR_BATCH_DIM, Mistake
+from .suspects import Mistake
 from .trail import Trail, makers
 
 _LOOKUPS = frozenset({"getitem", "setitem", "index_put", "take", "embedding", *ops.INDEXING_ALONG_DIM})
@@ -92,7 +92,7 @@ class MixingOrigins:
         if call.name in _EXPANDING:
             suggestion = "add the missing axis first, with unsqueeze, so that the batch stays on axis 0"
             return call, Mistake(f"{call.name}() lays the batch along another axis", suggestion, may_fit=True)
-        suggestion = f"keep each sample's values in its own row; {OR_BATCH_DIM}"
+        suggestion = "keep each sample's values in its own row"
         return call, Mistake(f"{call.name}() mixes the samples", suggestion, may_fit=True)
 
     def _misaligns_rows(self, call: Call) -> bool:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from fxguard.rules import Call, Role, Run, Study, Value, ops
 from fxguard.rules.axes import batch_axes
 
-from .suspects import ATTENTION, VIEWS, ahead
+from .suspects import ATTENTION, VIEWS, WINDOWS, ahead
 
 #: They keep each element with its sample, wherever the batch axis is.
 _ANYWHERE = ops.ACTIVATIONS | {
@@ -22,7 +20,6 @@ _ANYWHERE = ops.ACTIVATIONS | {
 }
 #: Each treats the slices along its first axis alike and apart, if its input has at least this many axes.
 _LAYERS = {"batch_norm": 2, "group_norm": 2, "embedding": 1, "interpolate": 3, "dropout2d": 4}
-_WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
 _FOR_EACH_MATRIX = frozenset({"matmul", "__matmul__", "bmm", "scaled_dot_product_attention"})
 
 
@@ -76,7 +73,7 @@ def _cannot_mix(call: Call, data: list[Value], rows: dict[Value, int]) -> bool:
         return rows[x] < x.rank - len(call.given("normalized_shape"))
     if name in ("__getitem__", "mean"):
         return len(call.inputs) == 1 and rows[x] == rows[result] == 0 and (name == "mean" or _takes_every_row(call))
-    windows = _WINDOWS.match(name)
+    windows = WINDOWS.match(name)
     least_rank = int(windows[1]) + 2 if windows else _LAYERS.get(name)
     return name in _ANYWHERE or (least_rank is not None and rows[x] == 0 and x.rank >= least_rank)
 

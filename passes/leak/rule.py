@@ -41,7 +41,8 @@ class Leak(Rule):
     These show it: a statistic over the batch or over groups of samples, a table of pairs, a shift or a shuffle of whole
     rows, and a random draw. A kernel of your own is taken to mean what it does. A running sum or a `normalize` along
     the batch is a warning. So is attention or a recurrence along it in a model that returns no row for each sample. A
-    model that takes time first looks like one that forgot `batch_first`, unless it is checked with `batch_dim`.
+    model that takes time first looks like one that forgot `batch_first`, so the report says if another `batch_dim`
+    makes the model healthy.
 
     Three forwards with other batch-mates, and with dropout and batch statistics off, show whether samples mix. They are
     left out only if each call is of a kind that cannot mix its rows. Where a model cuts its batch into pieces, or has
@@ -66,7 +67,15 @@ class Leak(Rule):
 def _runs_at_one_size(study: Study) -> bool:
     """Then nothing tells which axes hold the samples."""
     working = union(run.sizes | [run.size] for run in study.runs if not run.raised)
-    return len(working) == 1 and working.first > 1 and any(run.raised for run in study.runs)
+    if len(working) != 1 or working.first == 1:
+        return False
+    return any(run.raised and run.size not in (1, working.first) for run in study.runs) or _fails_nearby(study)
+
+
+def _fails_nearby(study: Study) -> bool:
+    """An epoch may have just two sizes, and most models that fail on one row take any other number."""
+    one_row_fails = any(run.raised and run.size == 1 for run in study.runs)
+    return one_row_fails and study.run(Case(3 if study.example.size == 2 else 2)).raised
 
 
 def _by_other_mates(study: Study) -> Iterator[Fault]:

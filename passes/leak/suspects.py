@@ -10,10 +10,9 @@ from typing import NamedTuple
 from fxguard.rules import Call, Edit, Role, Run, Study, Value, Written, ops
 from fxguard.rules.axes import batch_axes, only_batch_axis
 
-OR_BATCH_DIM = "or, if the example's batch is on another axis, say so with batch_dim"
 _RUNNING = ops.RUNNING_TOTALS | {"normalize"}
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "einsum"})
-_WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
+WINDOWS = re.compile(r"(?:conv|conv_transpose|\w*pool)([123])d")
 _LOOKUPS = ops.SLICES | {"index_select", "embedding"}
 _CASTS = ops.CONVERSIONS | ops.RESHAPES_AS | {"float", "dropout", "contiguous"}
 ATTENTION = "multi_head_attention_forward"
@@ -34,8 +33,8 @@ def mistakes(study: Study, run: Run) -> dict[Call, Mistake]:
     """The calls that mix samples whatever the order of their rows."""
     found = {call: mistake for call in run.calls if call.outputs and (mistake := _along_the_batch(study, call))}
     for call in _position_tables(study, run):
-        suggestion = f"index it by the axis of the positions, as in table[: x.size(1)]; {OR_BATCH_DIM}"
-        edit = Edit(call, _by_position, f"write {{}}; {OR_BATCH_DIM}")
+        suggestion = "index it by the axis of the positions, as in table[: x.size(1)]"
+        edit = Edit(call, _by_position)
         found[call] = Mistake("A table of positions is indexed by the sample's row", suggestion, edits=[edit])
     return found
 
@@ -67,7 +66,9 @@ def ahead(value: Value, axis: int) -> int:
 def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     name = call.name
     if name in (*ops.SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
-        suggestion = f"give it the axis of the classes, such as dim=-1; {OR_BATCH_DIM}"
+        if _softmax_axis(call) in (-1, call.inputs[0].rank - 1):  # so there is no other axis to give it
+            return Mistake(f"{name}() runs across the samples", "give its input a row for each sample")
+        suggestion = "give it the axis of the classes, such as dim=-1"
         edits = _along_the_last_axis(call, ops.PARAMETERS[name].index("dim") if name == "gumbel_softmax" else 1)
         return Mistake(f"{name}() runs across the samples", suggestion, edits=edits)
     if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
@@ -84,23 +85,22 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
         and not batch_axes(study, call, call.inputs[0])
         and _loops(study, call)
     ):
-        suggestion = f"loop over the axis of time, as in x.unbind(1); {OR_BATCH_DIM}"
+        suggestion = "loop over the axis of time, as in x.unbind(1)"
         return Mistake("A recurrence steps from sample to sample", suggestion, is_never_meant=True)
     if (name == "scaled_dot_product_attention" and _is_batch(study, call, 1, -2)) or _attends(study, call):
-        suggestion = f"give the queries, keys and values the shape (batch, heads, tokens, width); {OR_BATCH_DIM}"
+        suggestion = "give the queries, keys and values the shape (batch, heads, tokens, width)"
         return Mistake("Attention runs across the samples", suggestion)
-    if windows := _WINDOWS.match(name):
+    if windows := WINDOWS.match(name):
         axes = batch_axes(study, call, call.inputs[0])
         if len(axes) == 1 and axes[0].dim >= call.inputs[0].rank - int(windows[1]):
-            return Mistake(f"{name}() slides across the samples", f"permute the batch to axis 0; {OR_BATCH_DIM}")
+            return Mistake(f"{name}() slides across the samples", "permute the batch to axis 0")
     return None
 
 
 def _along_the_last_axis(call: Call, position: int) -> list[Edit]:
-    words = f"write {{}}; {OR_BATCH_DIM}"
     return [
-        Edit(call, lambda written: written.with_operand(position, "dim", -1), words),
-        Edit(Edit.LAYER, lambda written: written.with_operand(0, "dim", -1), words),
+        Edit(call, lambda written: written.with_operand(position, "dim", -1)),
+        Edit(Edit.LAYER, lambda written: written.with_operand(0, "dim", -1)),
     ]
 
 
@@ -108,8 +108,8 @@ def _time_first(study: Study, call: Call, what: str) -> Mistake:
     def turned(written: Written) -> Written:
         return written.with_operand(-1, "batch_first", not study.module(call.site.module).batch_first)
 
-    suggestion = f"change the layer's batch_first; {OR_BATCH_DIM}"
-    edit = Edit(Edit.LAYER, turned, f"write {{}}; {OR_BATCH_DIM}")
+    suggestion = "change the layer's batch_first"
+    edit = Edit(Edit.LAYER, turned)
     return Mistake(f"{what} takes the batch for a sequence", suggestion, is_never_meant=True, edits=[edit])
 
 

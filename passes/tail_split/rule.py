@@ -90,7 +90,7 @@ class SteppedKernel(Rule):
                     failure.sizes,
                     _message(call.name, step),
                     explains=[failure],
-                    suggestion=_SUGGESTION.format(step),
+                    suggestion=_IN_PIECES.format(step),
                 )
 
     def _foreseen(self, study: Study, call: Call) -> Iterator[Fault]:
@@ -98,7 +98,7 @@ class SteppedKernel(Rule):
         if call.result is None and not picks_divisor(call) and (step := declared_step(call)):  # it cannot run here
             sizes = _with_a_tail(call, step)
             yield Fault.at(
-                call, sizes, _message(call.name, step), evidence=Evidence.PREDICTED, suggestion=_SUGGESTION.format(step)
+                call, sizes, _message(call.name, step), evidence=Evidence.PREDICTED, suggestion=_IN_PIECES.format(step)
             )
         elif kernel and kernel.axes and any(value.selected for value in call.inputs):
             probes = study.probe(kernel, max(4 * kernel.rows, _SELECTED_ROWS))
@@ -121,7 +121,7 @@ class SteppedKernel(Rule):
 
 
 _SELECTED_ROWS = 256  # enough to pass the usual steps several times
-_SUGGESTION = "set drop_last=True with a batch size that is a multiple of {}, or split the call"
+_IN_PIECES = "split the call into pieces of {} rows"
 
 
 def _with_a_tail(call: Call, step: int) -> SizeSet:
@@ -136,12 +136,11 @@ def _message(name: str, step: int) -> str:
 def _fault(place: Any, sizes: Any, kernel: Kernel, step: int, pads: bool, **fields: Any) -> Fault:
     rows = rows_of(kernel)
     repair = TailSplit(rows, step, _argument(kernel, step), pads) if rows else None
-    suggestion = _SUGGESTION.format(step)
+    suggestion = f"give each call a multiple of {step} rows" if pads else _IN_PIECES.format(step)
     if not rows:
         suggestion = f"its rows depend on each other, so choose sizes that are a multiple of {step}"
     call = place if isinstance(place, Call) else place.call
-    words = f"write {{}}, or set drop_last=True with a batch size that is a multiple of {step}"
-    edits = [] if pads else in_pieces(call, rows, step, words)
+    edits = [] if pads else in_pieces(call, rows, step, "write {}")
     message = _message(kernel.name, step)
     return Fault.at(place, sizes, message, repair=repair, suggestion=suggestion, edits=edits, **fields)
 

@@ -33,10 +33,13 @@ class Columns:
             return False
         if tensor.is_floating_point() and tensor.numel() > tensor.shape[-1]:
             return False
-        rows = tensor.detach().to("cpu", torch.float64).numpy().reshape(-1, tensor.shape[-1])
+        rows = tensor.detach().cpu().reshape(-1, tensor.shape[-1])
+        if len(rows) > 1:  # of whole numbers, so only the ends of each column need be converted
+            rows = torch.from_numpy(np.stack([rows.numpy().min(0), rows.numpy().max(0)]))
+        values = rows.double().numpy()
         leads = False
         for sign in (measures.MOST, measures.LEAST):
-            highest = np.where(rows == rows.round(), sign * rows, -np.inf).max(0)
+            highest = np.where(values == values.round(), sign * values, -np.inf).max(0)
             if (path, sign) not in self._ends:
                 self._ends[path, sign] = _Ends(np.full(len(highest), -np.inf), np.empty(len(highest), object))
             ends = self._ends[path, sign]

@@ -22,8 +22,8 @@ def of(loader: Any) -> Coverage | None:
     own = len(source) - len(source) % batches.batch_size * batches.drop_last
     if isinstance(source, DistributedSampler):
         samples, ranks = len(source.dataset), source.num_replicas  # type: ignore[arg-type]
-        return Coverage(samples, own * ranks, batches.batch_size, ranks, own < len(source))
-    return Coverage(len(source), own, batches.batch_size)
+        return Coverage(samples, own * ranks, ranks, own < len(source))
+    return Coverage(len(source), own)
 
 
 def with_its_last_batch(loader: DataLoader[Any]) -> DataLoader[Any]:

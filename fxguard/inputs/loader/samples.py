@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from ...core import tree
 from ...core.code import raised_at
 from ...errors import UsageError, describe
 from ...isolate import machine, settings
 from ...isolate.draws import DrawWatch, Stream
+from . import sample_files
 from .child import raise_if_forked
 from .copies import Parts
 from .reader import Reader
@@ -61,6 +63,11 @@ class Samples:
         """Return the generators that the collate function draws from, for these samples."""
         assert self.reader is not None
         return self.reader.call("streams_used", indices)
+
+    def files_of(self, index: Any) -> tuple[str, ...]:
+        """Return the files that a sample comes from, if its data set lists them."""
+        assert self.reader is not None
+        return () if self.is_stream else self.reader.call("files_of", index)
 
 
 class Fetcher:
@@ -117,10 +124,16 @@ class Fetcher:
             return self.collate(fetched)
 
     def streams_used(self, indices: Sequence[Any]) -> frozenset[Stream]:
+        if self.collate is default_collate:
+            return frozenset()
+        self._fetch(indices)  # first, since that seeds the generators for each sample
         settings.seed(1)
         watch, state = DrawWatch(), torch.get_rng_state()
         self.batch(indices, 1)
         return watch.used() | (set() if torch.equal(state, torch.get_rng_state()) else {Stream.TORCH})
+
+    def files_of(self, index: Any) -> tuple[str, ...]:
+        return sample_files.files_of(self.dataset, index)
 
     def _fetch(self, indices: Sequence[Any]) -> Any:
         """Return what torch would give the collate function."""

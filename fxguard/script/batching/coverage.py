@@ -57,7 +57,7 @@ def _coverage(passes: Sequence[Evaluation], ranks: int) -> Coverage | None:
     is_at_the_edge = abs(given - samples) < max(first.batch_size, 1) * ranks
     if (first.has_own_sampler and not is_at_the_edge) or (given > samples and ranks == 1):
         return None
-    return Coverage(samples, given, first.batch_size, ranks, first.drops_batches)
+    return Coverage(samples, given, ranks, first.drops_batches)
 
 
 def _counts_its_repeats(passes: Sequence[Evaluation], reruns: Reruns | None) -> bool:

@@ -166,7 +166,7 @@ class Evaluations:
         is_for_training = torch.is_grad_enabled() and isinstance(loader.sampler, RandomSampler)
         drops = getattr(loader.batch_sampler, "drop_last", False)
         if line and samples and drops and not is_for_training and findings.EVALUATION in self.rules:
-            coverage = Coverage(samples, 0, loader.batch_size or 0)
+            coverage = Coverage(samples, 0)
             fields = {"suggestion": coverage.suggestion, "severity": "error"}
             self.checks.report(findings.warning(findings.EVALUATION, line, coverage.message, self._now(), **fields))
 

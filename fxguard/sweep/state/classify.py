@@ -32,6 +32,7 @@ class StateKinds:
     counted_arguments: set[tuple[Hashable, int]] = field(default_factory=set)
     later_sites: set[Site] = field(default_factory=set)  # code that runs only once a counter is high
     landmarks: list[Landmark] = field(default_factory=list)  # counts at which other code runs
+    knows_all_landmarks: bool = True  # the budget has not ended the search for them
     near_steps: int = 0  # so many must really be taken, since they differ in the code that they run
     is_still: bool = False  # every step is like the last, but for its counters
 
@@ -65,8 +66,8 @@ def _classify(taker: StepTaker, size: int, policy: Policy) -> StateKinds:
     for group in _grouped_by_name(_steady_gains(kinds.changing, records[-_LEAST_STEPS:])):
         _try_as_counters(kinds, taker, records[-_LEAST_STEPS:], group, policy)
     kinds.near_steps = len(records) if len({record.form for record in records[1:]}) > 1 else 0
-    kinds.landmarks = find_landmarks(taker, records[-1], kinds.counters)
-    has_later_code = bool(kinds.later_sites or kinds.landmarks)
+    kinds.landmarks, kinds.knows_all_landmarks = find_landmarks(taker, records[-1], kinds.counters)
+    has_later_code = bool(kinds.later_sites or kinds.landmarks) or not kinds.knows_all_landmarks
     kinds.is_still = not has_later_code and len({kinds.key(record) for record in records[1:]}) == 1
     return kinds
 

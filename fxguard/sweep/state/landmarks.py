@@ -18,7 +18,6 @@ from ...contract.records import Trace
 from ...record.state import StateInteger
 from .step_record import StepRecord, StepTaker
 
-_MOST_NUMBERS = 8
 _OFFSETS = (0, -1, 1)  # the code may count before or after its test
 
 
@@ -30,22 +29,29 @@ class Landmark(NamedTuple):
     period: int
 
 
-def find_landmarks(taker: StepTaker, last: StepRecord, counters: Collection[StateInteger]) -> list[Landmark]:
+class Landmarks(NamedTuple):
+    found: list[Landmark]
+    is_complete: bool  # every number in the source has been tried
+
+
+def find_landmarks(taker: StepTaker, last: StepRecord, counters: Collection[StateInteger]) -> Landmarks:
     """Set the counters to each number in the source, and keep those at which the step makes other calls."""
     policy, usual = taker.program.policy, {call.site for call in last.trace.calls}
     numbers = _numbers_in_tests(last, counters, policy.horizon) if counters else []
-    found = []
-    for group in _alike(last, counters):
-        for number, offset in itertools.product(numbers, _OFFSETS):
-            beyond = (max(numbers) // number + 1) * number  # for `step > warm_up and step % 50 == 0`
-            for value in dict.fromkeys((number + offset, beyond + offset)):
-                if value > last.state.ceiling(group[0]) or taker.cost > policy.simulation_cost:
-                    continue
-                tried = taker.try_from(last, dict.fromkeys(group, value)).trace
-                if tried.error or {call.site for call in tried.calls} - usual:
-                    found.append(Landmark(group[0], value, number))
-                    break
-    return found
+    found, steps = list[Landmark](), 0
+    for group, number, offset in itertools.product(_alike(last, counters), numbers, _OFFSETS):
+        if steps >= policy.least_simulated_steps and taker.cost > policy.simulation_cost:
+            return Landmarks(found, is_complete=False)
+        beyond = (max(numbers) // number + 1) * number  # for `step > warm_up and step % 50 == 0`
+        for value in dict.fromkeys((number + offset, beyond + offset)):
+            if value > last.state.ceiling(group[0]):
+                continue
+            steps += 1
+            tried = taker.try_from(last, dict.fromkeys(group, value)).trace
+            if tried.error or {call.site for call in tried.calls} - usual:
+                found.append(Landmark(group[0], value, number))
+                break
+    return Landmarks(found, is_complete=True)
 
 
 def _alike(record: StepRecord, counters: Collection[StateInteger]) -> list[list[StateInteger]]:
@@ -66,7 +72,7 @@ def _numbers_in_tests(record: StepRecord, counters: Collection[StateInteger], mo
     divisors = [node.right for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)]
     compared = [part for node in nodes if isinstance(node, ast.Compare) for part in (node.left, *node.comparators)]
     numbers = (number for node in (*divisors, *compared) for number in _values_of(node, settings))
-    return list(dict.fromkeys(number for number in numbers if 1 < number <= most))[:_MOST_NUMBERS]
+    return list(dict.fromkeys(number for number in numbers if 1 < number <= most))
 
 
 def _functions_of(trace: Trace) -> list[syntax.Function]:
@@ -93,22 +99,25 @@ def first_failure(
     taker: StepTaker, landmarks: Sequence[Landmark], counters: Collection[StateInteger], runs: Runs, most_steps: int
 ) -> tuple[int, Trace] | None:
     """Take the first step of each size that meets each landmark. Returns the position and trace of one that fails."""
-    epoch = np.repeat([size for size, _ in runs], [count for _, count in runs])
-    sizes = np.resize(epoch, most_steps)
+    counts = [count for _, count in runs]
+    sizes = np.resize(np.repeat([size for size, _ in runs], counts), most_steps)
     records = {size: taker.take(size) for size in dict(runs)}
     last = records[runs[0][0]]
     start = last.start
 
-    def values_of(counter: StateInteger, steps: int) -> np.ndarray:
-        """What the counter stands at before each of the job's first steps."""
-        gains = np.zeros(steps, np.int64)
-        for size, record in records.items():
-            gains[sizes[:steps] == size] = record.state.integers.get(counter, 0) - record.start.get(counter, 0)
+    def gain_of(counter: StateInteger, size: int) -> int:
+        return records[size].state.integers.get(counter, 0) - records[size].start.get(counter, 0)
+
+    def values_of(counter: StateInteger) -> np.ndarray:
+        """Return what the counter stands at before each of the job's steps."""
+        gains = np.resize(np.repeat([gain_of(counter, size) for size, _ in runs], counts), most_steps)
         return start.get(counter, 0) + gains.cumsum() - gains
 
-    meetings = (_meetings(each, values_of(each.counter, most_steps), sizes, records) for each in landmarks)
-    for position in sorted(set(itertools.chain(*meetings))):
-        taker.go_to(last, {counter: int(values_of(counter, position + 1)[-1]) for counter in counters})
+    meetings = (_meetings(each, values_of(each.counter), sizes, records) for each in landmarks)
+    positions = sorted(set(itertools.chain(*meetings)))
+    values = {counter: values_of(counter)[positions].tolist() for counter in counters}
+    for number, position in enumerate(positions):
+        taker.go_to(last, {counter: values[counter][number] for counter in counters})
         last = taker.take(int(sizes[position]))
         if last.trace.error:
             return position, last.trace

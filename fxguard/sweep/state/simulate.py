@@ -54,6 +54,8 @@ def simulate(program: Program, kinds: StateKinds, runs: Runs, most_steps: int, p
         return landmarks.first_failure(taker, kinds.landmarks, kinds.counters, runs, most_steps)
 
     simulated = StepTaker.run(program, dict(runs), follow)
+    if simulated.end is not End.FAILS and not kinds.knows_all_landmarks:
+        simulated = Simulated(End.UNDECIDED, simulated.cost)
     failure = StepTaker.run(program, dict(runs), visit_landmarks) if kinds.landmarks else None
     if failure is None or (simulated.trace and len(simulated.trace.case.before) <= failure[0]):
         return simulated

@@ -35,7 +35,7 @@ def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
         yield loaders_failure(runner, case, known.points, error)
     seen: set[tuple[int, frozenset[Any], Points]] = set()
     budget = float(policy.picks_cost)
-    for pick in itertools.chain(data.picks, _failing_further_picks(runner, data)):
+    for pick in itertools.chain(data.picks, _failing_further_picks(runner, known, data)):
         # Replicas share each batch, so the loader's own batches reach none of them whole.
         for trial in trials_of(runner, known, data, pick, may_be_whole=budget > 0 and known.batches.replicas == 1):
             if (chosen := (trial.case.size, frozenset(trial.case.samples or ()), trial.points)) not in seen:
@@ -46,8 +46,8 @@ def run_chosen_samples(runner: Runner, known: Known) -> Iterator[Entry]:
         yield from _collate_each_size(runner, known, data)
 
 
-def _failing_further_picks(runner: Runner, data: Data) -> Iterator[Pick]:
-    """Run the further picks together, in batches of the example's size, and yield those of the first that fail."""
+def _failing_further_picks(runner: Runner, known: Known, data: Data) -> Iterator[Pick]:
+    """Run the further picks together, in batches of the example's size, and yield those of each that fails anew."""
     size, picks = runner.example.size, data.further_picks
     met = {None, label(runner.run(Case(size)))}
     for start in range(0, len(picks), size):
@@ -57,8 +57,10 @@ def _failing_further_picks(runner: Runner, data: Data) -> Iterator[Pick]:
             outcome = label(runner.trial(Case(size, samples=samples)))
         except LoaderRaised as error:
             outcome = error.error_type
-        if outcome not in met:
+            yield from () if outcome in met else group
             met.add(outcome)
+            continue
+        if outcome not in met and all(label(cover) != outcome for cover in known.covers if cover.failing):
             yield from group
 
 
