@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .core.wording import counted
 from .errors import UsageError, UsageTypeError
 from .sizes import Array, SizeSet, require_within_limit
 
@@ -29,9 +30,9 @@ def steps_in(runs: Runs) -> int:
 def share_read(read: int, total: int | None) -> str:
     """Return in words how much of a loader's data was read. `total` is None if its end was not seen."""
     if total is None:
-        return f"the loader's first {read:,} samples"
+        return f"the loader's first {counted(read, 'sample')}"
     if read == total:
-        return f"all {read:,} of the loader's samples"
+        return f"all {read:,} of the loader's samples" if read > 1 else "the loader's one sample"
     percent = 100 * read // total
     return f"{read:,} of the loader's {total:,} samples ({percent or 'under 1'}%)"
 

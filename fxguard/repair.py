@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -121,3 +121,12 @@ class Site:
 
 #: Each repair, with the site that it goes to.
 Plan = Sequence[tuple[Site, Repair]]
+
+
+def united(plans: Iterable[Plan]) -> dict[tuple[Site, type[Repair]], tuple[Site, Repair]]:
+    """Return each repair of any plan once, by its site and class."""
+    by_key: dict[tuple[Site, type[Repair]], tuple[Site, Repair]] = {}
+    for plan in plans:
+        for site, repair in plan:
+            by_key.setdefault((site, type(repair)), (site, repair))
+    return by_key

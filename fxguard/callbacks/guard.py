@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from ..engine.options import Options, validate
 from ..errors import UsageError, UsageTypeError, describe
 from ..inputs.loader.order import is_loader
 from ..isolate.collectives import is_distributed
-from ..repair import Plan
+from ..repair import Plan, united
 from ..report import words
 from ..report.model import fails_anywhere, undecided_anywhere
 from ..report.report import Report
@@ -102,7 +102,8 @@ class Guard:
             self.reports.append(own.report)
         if failing:
             raise RunWouldFail(failing)
-        if plan := _united([outcome.plan for outcome in outcomes]):
+        # Ranks read different samples, so they may have found different faults.
+        if plan := list(united(outcome.plan for outcome in outcomes).values()):
             with torch.inference_mode(False):  # a repair's state must serve in training too
                 emit_in_place(model, plan)
         obstacle = next((outcome.obstacle for outcome in outcomes if outcome.obstacle), "")
@@ -146,15 +147,6 @@ def _of_all_ranks(own: T) -> list[T]:
     with torch.inference_mode(False):
         dist.all_gather_object(outcomes, own)
     return outcomes
-
-
-def _united(plans: list[Plan]) -> Plan:
-    """Return every repair of any rank. Ranks read different samples, so they may have found different faults."""
-    by_key: dict[Any, Any] = {}
-    for plan in plans:
-        for site, repair in plan:
-            by_key.setdefault((site, type(repair)), (site, repair))
-    return list(by_key.values())
 
 
 def _tell(loop: Loop, reports: list[Report], obstacle: str) -> None:

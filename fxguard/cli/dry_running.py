@@ -48,11 +48,7 @@ def _fix(request: DryRunRequest, values: dict[str, Any]) -> int:
     with followed() as show:
         edits = fix.fix(request, show)
     report = edits.report
-    made = [f"{each.location}: {each.code}: {each.suggestion}" for each in edits.made]
-    declined = [
-        f"{each.location}: {each.code} is not fixed: {each.not_edited}" for each in report.findings if each.not_edited
-    ]
-    outcome = Edits(edits.revisions, tuple(dict.fromkeys(made)), tuple(dict.fromkeys(declined)))
+    outcome = Edits.telling(edits.revisions, edits.made, report.findings)
     if values["diff"]:
         console.write(renderer(report, values), values["outputs"], values["format"])
         return revising.show_patch(outcome, report.verdict) or status_of(report)

@@ -54,10 +54,6 @@ class _Progress:
     made: list[Finding] = field(default_factory=list)
     declined: dict[object, str] = field(default_factory=dict)  # the reason, by `fixes.identity`
 
-    @property
-    def pending(self) -> list[Finding]:
-        return fixes.pending(self.report.findings, self.declined)
-
 
 def fix(request: Request, send: Send) -> tuple[Report, Edits]:
     """The report is of the source with the edits."""
@@ -68,19 +64,21 @@ def fix(request: Request, send: Send) -> tuple[Report, Edits]:
         project = Project(repository_root(), importing.project_modules().values())
     files = {os.path.realpath(change.file) for finding in fixes.fixable(report.findings) for change in finding.changes}
     others, unheard = _models_that_import(files, request.others, observed, send)
-    progress, is_one_by_one = _Progress(report), False
-    while pending := progress.pending:
-        if reasons := _shared_with_unrun_code(pending, progress.revisions, project, observed):
+    progress = _Progress(report)
+
+    def adopt(tried: list[Finding]) -> str:
+        if reasons := _shared_with_unrun_code(tried, progress.revisions, project, observed):
             progress.declined.update(reasons)
-            continue
-        tried = pending[:1] if is_one_by_one else pending
+            return ""  # the others are still tried together
         try:
             _adopt(progress, tried, original, others, files, send)
         except _Objection as objection:
-            if len(tried) == 1:
-                progress.declined[fixes.identity(tried[0])] = str(objection)
-            is_one_by_one = True
-    return _outcome(progress, unheard)
+            return str(objection)
+        return ""
+
+    fixes.try_each(lambda: progress.report.findings, adopt, progress.declined)
+    left = fixes.with_reasons(progress.report.findings, progress.declined)
+    return replace(progress.report, findings=left), Edits.telling(progress.revisions, progress.made, left, unheard)
 
 
 def _shared_with_unrun_code(
@@ -202,11 +200,3 @@ def _newly_unsafe(before: Report, after: Report) -> str:
 
 def _tally(found: Sequence[Finding]) -> Counter[tuple[str, str]]:
     return Counter((finding.code, module) for finding in found for module in finding.modules)
-
-
-def _outcome(progress: _Progress, unheard: list[str]) -> tuple[Report, Edits]:
-    left = fixes.with_reasons(progress.report.findings, progress.declined)
-    made = [f"{finding.location}: {finding.code}: {finding.suggestion}" for finding in progress.made]
-    declined = [f"{f.location}: {f.code} is not fixed: {f.not_edited}" for f in left if f.not_edited and not f.accepted]
-    edits = Edits(progress.revisions, tuple(dict.fromkeys(made)), tuple(dict.fromkeys((*declined, *unheard))))
-    return replace(progress.report, findings=left), edits

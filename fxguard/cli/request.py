@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..report.diff import Revision
+from ..report.model import Finding
 from .notation import InputSpec
 
 #: Sends the supervisor a message of some kind, with fields.
@@ -45,6 +46,16 @@ class Edits:
     revisions: dict[str, Revision] = field(default_factory=dict)
     made: tuple[str, ...] = ()  # a sentence for each
     declined: tuple[str, ...] = ()
+
+    @staticmethod
+    def telling(
+        revisions: dict[str, Revision], made: Iterable[Finding], left: Iterable[Finding], remarks: Iterable[str] = ()
+    ) -> Edits:
+        """`made` are the findings whose edits the revisions hold, and `left` those of the edited source."""
+        done = [f"{each.location}: {each.code}: {each.suggestion}" for each in made]
+        refused = [each for each in left if each.not_edited and not each.accepted]
+        declined = [f"{each.location}: {each.code} is not fixed: {each.not_edited}" for each in refused]
+        return Edits(revisions, tuple(dict.fromkeys(done)), tuple(dict.fromkeys((*declined, *remarks))))
 
     def to_json(self) -> dict[str, Any]:
         revisions = {file: [content.hex() for content in revision] for file, revision in self.revisions.items()}

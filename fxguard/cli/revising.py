@@ -11,15 +11,16 @@ import click
 
 from ..core.files import atomic
 from ..core.location import Location
+from ..core.wording import counted
 from ..errors import UsageError
-from ..report import diff, text, words
+from ..report import diff, text
 from ..report.diff import Revision
 from . import console
 from .request import Edits
 
 
 def summary(edits: Edits) -> str:
-    count = words.counted(len(edits.made), "finding")
+    count = counted(len(edits.made), "finding")
     lines = [*edits.made, *edits.declined, f"Fixed {count}." if edits.made else "Nothing was edited."]
     return "\n".join(map(text.wrap, lines))
 
@@ -28,7 +29,7 @@ def show_patch(edits: Edits, verdict: str) -> int:
     """Standard output gets the patch alone. Returns the exit status for a patch, or 0 if there is none."""
     if edits.revisions:
         console.show(diff.unified(edits.revisions).removesuffix("\n"))
-    for line in (*edits.declined, f"Would fix {words.counted(len(edits.made), 'finding')}. With that: {verdict}"):
+    for line in (*edits.declined, f"Would fix {counted(len(edits.made), 'finding')}. With that: {verdict}"):
         click.echo(text.wrap(line), err=True)
     return console.FAILS if edits.revisions else console.SAFE
 

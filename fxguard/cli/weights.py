@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from ..core import private
+from ..core.wording import listed
 from ..errors import UsageError, describe
-from ..report import words
 from . import checkpoint, pretrained, shards
 
 #: What torch.compile and the parallel wrappers put before the keys of what they wrap, at any depth.
@@ -56,7 +56,7 @@ def load(model: nn.Module, path: str, key: str | None = None) -> list[str]:
         detail = " ".join(" ".join(str(error).splitlines()[1:]).split()) or describe(error)
         raise UsageError(f"the weights in {path!r} do not match the model: {detail[:_LONGEST_DETAIL]}") from error
     note = f"Weights: {match.place} in {path}." if match.place else f"Weights: {path}."
-    return [f"{note} The model has no use for {words.listed(foreign, _MOST_NAMES)}." if foreign else note]
+    return [f"{note} The model has no use for {listed(foreign, _MOST_NAMES)}." if foreign else note]
 
 
 def _state_dicts(node: Any, place: str = "") -> Iterator[tuple[str, Mapping[Any, Any]]]:
@@ -122,7 +122,7 @@ def _chosen(matches: list[_Match], wanted: Mapping[str, Any], path: str, key: st
         return len(names), match.place == key, _is_usual(match.place), fitting
 
     most = max(rank(match)[0] for match in matches)
-    places = words.listed([match.place for match in matches if rank(match)[0] == most and match.place], _MOST_NAMES)
+    places = listed([match.place for match in matches if rank(match)[0] == most and match.place], _MOST_NAMES)
     if key is not None:
         matches = [match for match in matches if f".{key.strip('.')}." in f".{match.place}."]
         if not matches:

@@ -23,3 +23,8 @@ def tells_of_a_missing_file(text: str) -> bool:
 def tells_of_a_denial(text: str) -> bool:
     """Whether the text may tell of something that the kernel's guard has refused."""
     return bool(_DENIAL.search(text))
+
+
+def without_colours(text: str) -> str:
+    """Return what a program has printed, without the sequences that steer a terminal."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)

@@ -128,7 +128,9 @@ class UnknownFailure(Rule):
 
     def find(self, study: Study) -> Iterable[Fault]:
         for failure in (*study.failures, *study.later_failures):
-            yield Fault.at(failure, failure.sizes, _HEADLINES[failure.kind], explains=[failure])
+            is_in_the_step = failure.kind is Kind.RAISES and failure.site.is_outside
+            message = "The step raises" if is_in_the_step else _HEADLINES[failure.kind]
+            yield Fault.at(failure, failure.sizes, message, explains=[failure])
 
 
 _HEADLINES = {

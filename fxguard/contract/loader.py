@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..core.location import Location
+from ..core.wording import counted
 
 #: A smaller share of an evaluation's samples moves an accuracy by less than half a point.
 LEAST_SHARE = 0.005
@@ -28,7 +29,7 @@ class Coverage(NamedTuple):
         count = abs(self.given - self.samples)
         share = f"{count:,} of its {self.samples:,} samples ({count / self.samples:.1%})"
         if not self.given:
-            return f"Evaluation has no batch, and leaves out all {self.samples:,} of its samples"
+            return f"Evaluation has no batch, and leaves out its {counted(self.samples, 'sample')}"
         if self.given < self.samples:
             return f"Evaluation leaves out {share}"
         return f"Evaluation on {self.ranks} ranks counts {share} twice"
@@ -50,7 +51,7 @@ class OddBatch(NamedTuple):
 
     @property
     def message(self) -> str:
-        rows = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
+        rows = counted(self.rows, "row")
         return f"The collate function gives {self.field} {rows} in place of {self.samples * self.rows_per_sample:,}"
 
     @property

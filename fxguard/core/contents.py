@@ -56,3 +56,11 @@ def _items(node: Any) -> list[tuple[Any, Any]] | None:
     if kind.__dictoffset__:
         return [(tree.Attribute(name), value) for name, value in object.__getattribute__(node, "__dict__").items()]
     return None
+
+
+def length_of(value: Any) -> int | None:
+    """Return the length of a data set, a sampler or a loader, or None if it has none."""
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None

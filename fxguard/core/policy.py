@@ -168,7 +168,7 @@ class Policy:
     # Advice.
     nearby_batch_sizes: int = 64  # on each side of an epoch's, searched for one that needs no repair
     nearby_every_size_cost: int = 25_000  # it is only advice, so less is run than for the verdict
-    other_batch_axes: int = 2  # tried in place of axis 0, for a model that fails at most sizes
+    tries_time_first: bool = True  # a model that fails at most sizes is checked again, with its batch on axis 1
     other_loader_bytes: int = MIB  # read of each other loader of the job, to try a batch size on it
     largest_example: int = 1024  # an example function is tried at the requested sizes up to this
     memory_corrections: int = 8  # of the linear fit to the measured peaks

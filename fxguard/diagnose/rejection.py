@@ -27,7 +27,8 @@ def rejection_message(job: Job, training: bool, error: Symptom) -> str:
     what = "the loader's batch" if job.data else "the example"
     return (
         f"{who} rejects {what} at its own batch size, {job.example.size}, and at each other size tried, in "
-        f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). {_advice(job, training, error)}."
+        f"{'training' if training else 'eval'} mode: {error.message} (at {error.location}). "
+        f"{_advice(job, training, error)}."
     ) + "".join(f" {note}" for note in job.notes)
 
 

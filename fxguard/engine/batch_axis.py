@@ -5,9 +5,9 @@ Shapes cannot tell such a model from one that forgot `batch_first`, and an edit 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,32 +21,25 @@ from ..report.model import Finding, undecided_anywhere
 from ..report.report import Report
 from ..sizes import SizeSet
 
+_AXIS = 1  # of the batch, where time comes first
 #: Makes the job again, for another example and `batch_dim`.
 Prepare = Callable[[Any, Any], Job]
-
-
-class _Reading(NamedTuple):
-    """Another way to take the caller's example."""
-
-    axis: int
-    example: Any
-    batch_dim: Any  # None for an example function, whose tensors are transposed
 
 
 def with_other_axis(report: Report, diagnosis: Diagnosis, example: Any, keywords: Any, prepare: Prepare) -> Report:
     """Return the report, saying first if another batch axis ends its findings. `example` is as the caller gave it."""
     job, doubted = diagnosis.job, _at_most_sizes(report)
-    if not doubted or job.data or job.space or job.has_replicas or set(job.example.axes.values()) != {0}:
+    if not doubted or not _may_take_time_first(job):
         return report
-    for reading in _readings(job, example, keywords or {}):
-        try:
-            other = _if_better(prepare(reading.example, reading.batch_dim), diagnosis)
-        except UsageError:  # the model rejects that
-            continue
-        if other:
-            conditional = tuple(_on_condition(each) if each in doubted else each for each in report.findings)
-            return replace(report, findings=conditional, other_batch_axis=_sentence(reading, doubted, other))
-    return report
+    batch_dim = None if is_function(example) else _batch_dim(job, example, keywords or {})
+    try:
+        other = _if_better(prepare(_transposing(example) if is_function(example) else example, batch_dim), diagnosis)
+    except UsageError:  # the model rejects that
+        return report
+    if other is None:
+        return report
+    conditional = tuple(_on_condition(each) if each in doubted else each for each in report.findings)
+    return replace(report, findings=conditional, other_batch_axis=_sentence(batch_dim, doubted, other))
 
 
 def _at_most_sizes(report: Report) -> list[Finding]:
@@ -55,48 +48,61 @@ def _at_most_sizes(report: Report) -> list[Finding]:
     return [finding for finding in plain if 2 * len(finding.sizes) >= len(report.checked)]
 
 
-def _readings(job: Job, example: Any, keywords: Mapping[str, Any]) -> Iterator[_Reading]:
+def _may_take_time_first(job: Job) -> bool:
+    """A loader shows where its batch is, and DataParallel cuts axis 0 whatever the model takes."""
+    if not job.policy.tries_time_first or job.data or job.space or job.has_replicas:
+        return False
+    return set(job.example.axes.values()) == {0} and len(_first_shape(job)) > _AXIS
+
+
+def _first_shape(job: Job) -> Sequence[int]:
     first = tree.at(job.example.inputs, next(iter(job.example.axes)))
-    if not isinstance(first, torch.Tensor) or first.is_nested:
-        return
-    for axis in range(1, first.dim())[: job.policy.other_batch_axes]:
-        if is_function(example):
-            yield _Reading(axis, _transposing(example, axis), None)
-            continue
-        inputs = list(example) if type(example) in (tuple, list) else [example]
-        inputs = list(example.values()) if isinstance(example, Mapping) else inputs
-        axes = [_axis_of_length(each, first.shape[axis], axis) for each in (*inputs, *keywords.values())]
-        yield _Reading(axis, example, axis if set(axes) == {axis} else axes)
+    return first.shape if isinstance(first, torch.Tensor) and not first.is_nested else ()
 
 
-def _transposing(function: Callable[[int], Any], axis: int) -> Callable[[int], Any]:
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.movedim(0, axis).contiguous() if tensor.dim() > axis else tensor
+def _batch_dim(job: Job, example: Any, keywords: Mapping[str, Any]) -> int | list[int | None]:
+    """Return the option that takes the first input's second axis for the batch, in each input that has one as long."""
+    inputs = list(example) if type(example) in (tuple, list) else [example]
+    inputs = list(example.values()) if isinstance(example, Mapping) else inputs
+    axes = [_axis_of_length(each, _first_shape(job)[_AXIS]) for each in (*inputs, *keywords.values())]
+    return _AXIS if set(axes) == {_AXIS} else axes
 
-    return lambda size: tree.substitute(function(size), torch.Tensor, move)
 
-
-def _axis_of_length(value: Any, length: int, preferred: int) -> int | None:
-    """Return the axis at which one input has the batch's length, or None if it has none."""
+def _axis_of_length(value: Any, length: int) -> int | None:
     shape = next((tensor.shape for tensor in tree.tensors(value) if not tensor.is_nested), ())
     axes = [axis for axis, own in enumerate(shape) if own == length]
-    return preferred if preferred in axes else next(iter(axes), None)
+    return _AXIS if _AXIS in axes else next(iter(axes), None)
+
+
+def _transposing(function: Callable[[int], Any]) -> Callable[[int], Any]:
+    def transposed(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.transpose(0, _AXIS).contiguous() if tensor.dim() > _AXIS else tensor
+
+    return lambda size: tree.substitute(function(size), torch.Tensor, transposed)
 
 
 def _if_better(job: Job, before: Diagnosis) -> Report | None:
     """Return the job's report if it has no such finding, and the rules could look at as much as before.
 
-    Two small sizes come first, since most other axes fail at once.
+    Two small sizes come first, since most models fail at once.
     """
     small = replace(job.batches, requested=SizeSet([2, 3]), epoch=None, runs=())
     for batches in (small, job.batches):
         diagnosis = diagnose(replace(job, batches=batches), prove_again=False)
         if diagnosis.lost or _unchecked(diagnosis) - _unchecked(before):
             return None
+        if batches is small and _follows_the_batch(before) and not _follows_the_batch(diagnosis):
+            return None
         report = findings.build(diagnosis)
         if _at_most_sizes(report) or undecided_anywhere(report):
             return None
     return report
+
+
+def _follows_the_batch(diagnosis: Diagnosis) -> bool:
+    """Whether the shape of some output differs between the sizes that were run."""
+    traces = [cover.trace for cover in diagnosis.rounds[0].sweeps[0].covers if cover.real and not cover.raised]
+    return len({tuple(value.shape for value in trace.results.values()) for trace in traces if trace.results}) > 1
 
 
 def _unchecked(diagnosis: Diagnosis) -> set[str]:
@@ -108,11 +114,11 @@ def _on_condition(finding: Finding) -> Finding:
     return replace(finding, suggestion=suggestion, changes=())
 
 
-def _sentence(reading: _Reading, doubted: list[Finding], other: Report) -> str:
+def _sentence(batch_dim: Any, doubted: list[Finding], other: Report) -> str:
     codes = " and ".join(dict.fromkeys(finding.code for finding in doubted))
     outcome = f"The model is free of {codes}" if other.findings else "The model is healthy"
-    remedy = "give the inputs that shape" if reading.batch_dim is None else f"pass batch_dim={reading.batch_dim}"
+    remedy = "give the inputs that shape" if batch_dim is None else f"pass batch_dim={batch_dim}"
     return (
-        f"{outcome} if its batch is on axis {reading.axis}, as when time comes first. "
+        f"{outcome} if its batch is on axis {_AXIS}, as when time comes first. "
         f"If that is how it takes its data, {remedy} and edit nothing."
     )

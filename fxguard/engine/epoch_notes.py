@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..batches import Epoch
+from ..core.wording import counted
 from ..diagnose.job import Job
 from ..grid import BATCH_AXIS
 from ..isolate import machine
 from ..report.model import Finding, undecided_anywhere
 from ..report.report import Report
-from ..report.words import counted
+from ..sizes import SizeSet
 from . import remedies
 from .remedies import OtherLoader
 
@@ -32,6 +33,8 @@ def _failing_steps(errors: list[Finding], epoch: Epoch) -> list[str]:
             step = "Each full step" if size == epoch.batch_size else "The last step of each epoch"
             samples = counted(size, "sample") + (" per rank" if epoch.ranks > 1 else "")
             notes.append(f"{step} has {samples}, and fails at {finding.location}.")
+            if not SizeSet(epoch.steps) - finding.sizes:
+                break  # the last step only meets the same fault again
     if late := next(filter(_is_a_step_of_the_run, errors), None):
         notes.append(f"With batches of {epoch.batch_size}, {late.occasion}.")
     return notes

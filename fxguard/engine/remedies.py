@@ -35,14 +35,11 @@ def find(report: Report, job: Job, epoch: Epoch, others: Iterable[OtherLoader]) 
     if any(finding.sequence and finding.occasion for finding in report.findings):
         # Which step of the run fails follows from all earlier ones, so the sizes alone do not say what would work.
         dropping = replace(epoch, drop_last=True)
-        return Remedies(_may_drop(report, epoch) and _checked(job, dropping.steps, dropping.runs).ok)
+        return Remedies(_may_drop(report, epoch) and not _unsafe_among(job, dropping.steps, dropping.runs))
     candidates = _candidates(job, epoch)
-    nearby = _checked(job, _steps_of(epoch, candidates))
-    if _works_by_chance(nearby):
-        return Remedies()
-    known = report.failing | report.accepted | report.undecided
-    drops_last = _may_drop(report, epoch) and epoch.batch_size not in known
-    safe, names = _avoiding(known | _unsafe(nearby), epoch, candidates), []
+    unsafe = report.failing | report.accepted | report.undecided | _unsafe_among(job, _steps_of(epoch, candidates))
+    drops_last = _may_drop(report, epoch) and epoch.batch_size not in unsafe
+    safe, names = _avoiding(unsafe, epoch, candidates), []
     for other in others if safe else ():
         safe = _safe_for(other, safe)
         names.append(other.name)
@@ -70,30 +67,30 @@ def _steps_of(epoch: Epoch, batch_sizes: Iterable[int]) -> list[int]:
     return [step for size in batch_sizes for step in replace(epoch, batch_size=size).steps]
 
 
-def _checked(job: Job, sizes: Iterable[int], runs: Runs = ()) -> Report:
-    """Check the job at other sizes, on ordinary samples and with no fault accepted."""
+def _unsafe_among(job: Job, sizes: Iterable[int], runs: Runs = ()) -> SizeSet:
+    """Check the job at these sizes, on ordinary samples and with no fault accepted, and return those not to advise.
+
+    A warning counts too, such as one that samples mix, unless it is of a fault that a repair only guards against.
+    """
     batches = replace(job.batches, requested=SizeSet(sizes), epoch=None, runs=runs)
     policy = replace(job.policy, every_size_cost=job.policy.nearby_every_size_cost)
     job = replace(job, batches=batches, space=None, policy=policy, data=None, loader=LoaderFacts(), accepting=None)
     diagnosis = diagnose(job, prove_again=False)
     if diagnosis.lost:
         raise diagnosis.lost
-    return findings.build(diagnosis)
+    report = findings.build(diagnosis)
+    warned = union(claim.sizes for claim in diagnosis.claims if not claim.fault.repair)
+    return report.failing | report.undecided | warned | _working_by_chance(report)
 
 
-def _works_by_chance(report: Report) -> bool:
-    """Whether the model runs on only one number of rows above 1, for a reason that no rule knows.
+def _working_by_chance(report: Report) -> SizeSet:
+    """Return the one number of rows above 1 on which a model runs, if no rule knows why it fails on the others.
 
-    Then the batch axis has most likely met another axis of that length, and the samples mix there.
+    The batch axis has then most likely met another axis of that length, and the samples mix there.
     """
+    working = (report.checked - report.failing).above(1)
     is_unexplained = any(finding.code == UnknownFailure.code for finding in report.findings)
-    return is_unexplained and len((report.checked - report.failing).above(1)) == 1
-
-
-def _unsafe(report: Report) -> SizeSet:
-    """A warning counts too, such as one that samples mix, unless it is of a fault that a repair only guards against."""
-    warned = union(finding.sizes for finding in report.findings if not finding.repair)
-    return report.failing | report.undecided | warned
+    return working if is_unexplained and len(working) == 1 else SizeSet()
 
 
 def _avoiding(unsafe: SizeSet, epoch: Epoch, candidates: Iterable[int]) -> list[int]:
@@ -107,6 +104,6 @@ def _safe_for(other: OtherLoader, candidates: list[int]) -> list[int]:
     if other.job is None or epoch is None or not (steps := _steps_of(epoch, candidates)):
         return []
     try:
-        return _avoiding(_unsafe(_checked(other.job, steps)), epoch, candidates)
+        return _avoiding(_unsafe_among(other.job, steps), epoch, candidates)
     except UsageError:  # its step runs at no size
         return []

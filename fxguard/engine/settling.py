@@ -10,6 +10,7 @@ import torch
 
 from ..core.clock import Clock
 from ..core.tree import input_name, leaves
+from ..core.wording import listed
 from ..emit import plan
 from ..errors import UsageError
 from ..inputs import placement
@@ -21,7 +22,6 @@ from ..isolate import machine, sandbox
 from ..record import placing
 from ..record.program import Program
 from ..repair import Repair, Site
-from ..report.words import listed
 from ..steps.stepper import Stepper
 from . import first_runs, sifting
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from ..contract.records import Case
 from ..core import tree
 from ..core.tree import Inputs, input_name
+from ..core.wording import counted
 from ..errors import UsageError, UsageTypeError, describe
 from ..isolate import machine, settings
 from . import sorted_rows
@@ -276,7 +277,9 @@ def from_axes(inputs: Inputs, axes: dict[tree.Path, int], lists: bool, strict: b
     if not size:
         raise UsageError("the example's batch is empty: pass an example with at least one sample")
     batched = [path for path, length in lengths.items() if length == size]
-    left_out = next((f"{input_name(p)} has {n} rows, not {size}" for p, n in lengths.items() if n != size), "")
+    left_out = next(
+        (f"{input_name(p)} has {counted(n, 'row')}, not {size}" for p, n in lengths.items() if n != size), ""
+    )
     lists_found = frozenset(set(batched) - set(axes))
     is_packed = any(isinstance(leaf, PackedSequence) for _, leaf in tree.leaves(inputs, whole=PackedSequence))
     axes = {path: axes[path] for path in batched if path in axes}

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.location import Location
+from ..core.wording import counted
 from ..sizes import SizeSet
 from ..version import __version__
-from . import storage, words
+from . import storage
 from .model import Finding, Results
 
 FORMAT_VERSION = 1
@@ -27,6 +28,11 @@ class Feed:
     samples: int | None  # None for a stream that has not ended
     samples_read: int
     batches_not_run: int = 0
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether each sample was read, and each batch of a new shape was run."""
+        return self.samples is not None and self.samples_read >= self.samples and not self.batches_not_run
 
 
 @dataclass(frozen=True)
@@ -84,22 +90,31 @@ class DryRunReport:
     @property
     def verdict(self) -> str:
         if self.errors:
-            first = min(self.errors, key=lambda finding: finding.step or 0)
-            rest = (
-                " With the repairs, it reaches its end." if self.finished and all(e.repair for e in self.errors) else ""
-            )
-            if self.undecided:
-                rest = f" The rest is undecided: {self.undecided}."
-            count = f"{len(self.errors)} errors, the first" if len(self.errors) > 1 else "an error"
-            return f"The real run would meet {count} {first.when.partition(', ')[0].partition('. ')[0]}.{rest}"
+            return self._about_the_errors()
         if not self.ok:
             return f"Undecided: {self.undecided}."
         warnings = sum(each.severity == "warning" and not each.accepted for each in self.findings)
-        found = f"no error and {words.counted(warnings, 'warning')}" if warnings else "no error found"
+        found = f"no error and {counted(warnings, 'warning')}" if warnings else "no error found"
         if any(each.severity == "error" for each in self.findings):
             found = "no error but those that are accepted or repaired"
         is_all_read = all(feed.samples in (None, feed.samples_read) and not feed.batches_not_run for feed in self.feeds)
         return f"The script ran to its end with {found}{'' if is_all_read else ', on a part of its data'}."
+
+    def _about_the_errors(self) -> str:
+        errors = self.errors
+        first = min(errors, key=lambda finding: finding.step or 0)
+        moment = first.when.partition(", ")[0].partition(". ")[0]
+        count, mended = ("an error", "it is") if len(errors) == 1 else (f"{len(errors)} errors, the first", "they are")
+        sentence = f"The real run would meet {count} {moment}."
+        if self.undecided:
+            return f"{sentence} The rest is undecided: {self.undecided}."
+        if self.finished and all(error.repair for error in errors):
+            return f"{sentence} Once {mended} mended, the script runs to its end."
+        return (
+            sentence
+            if self.finished
+            else f"{sentence} What follows {'it' if len(errors) == 1 else 'them'} was not run."
+        )
 
     def as_results(self) -> Results:
         """Return the findings in the form that the sentences of all reports take."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from .model import Finding
@@ -17,9 +17,21 @@ def identity(finding: Finding) -> object:
     return finding.code, finding.module, tuple((change.file, change.old, change.new) for change in finding.changes)
 
 
-def pending(findings: Iterable[Finding], declined: Mapping[object, str]) -> list[Finding]:
-    """Return the findings whose edits are still to be tried. `declined` has the reasons, by `identity`."""
-    return [finding for finding in fixable(findings) if identity(finding) not in declined]
+def try_each(
+    findings: Callable[[], Iterable[Finding]], adopt: Callable[[list[Finding]], str], declined: dict[object, str]
+) -> None:
+    """Try all edits together, and one by one if that fails, until none is left.
+
+    `findings` gives those of the source with the edits so far. `adopt` makes the edits of some, or returns why not.
+    `declined` gets the reasons, by `identity`.
+    """
+    is_one_by_one = False
+    while pending := [finding for finding in fixable(findings()) if identity(finding) not in declined]:
+        tried = pending[:1] if is_one_by_one else pending
+        if objection := adopt(tried):
+            if len(tried) == 1:
+                declined[identity(tried[0])] = objection
+            is_one_by_one = True
 
 
 def with_reasons(findings: Iterable[Finding], declined: Mapping[object, str]) -> tuple[Finding, ...]:

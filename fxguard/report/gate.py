@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core.location import Location
+from ..core.wording import counted
 from . import storage, words
 from .dry_run import DryRunReport
 from .model import Results, fails_anywhere
@@ -79,7 +80,7 @@ class Gate:
     @property
     def title(self) -> str:
         """As in "3 models and 1 script"."""
-        return " and ".join(words.counted(count, kind) for kind, count in self._counts.items())
+        return " and ".join(counted(count, kind) for kind, count in self._counts.items())
 
     @property
     def kinds(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.wording import counted
 from ..grid import BATCH_AXIS
 from ..sizes import SizeSet
 from . import groups, words
@@ -45,7 +46,7 @@ def page(title: str, gate: Gate | None, sections: list[dict[str, Any]]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True,
     )  # fmt: skip
     template = environment.get_template("page.html.jinja")
-    return template.render(title=title, gate=gate, sections=sections, words=words, share=_share)
+    return template.render(title=title, gate=gate, sections=sections, words=words, counted=counted, share=_share)
 
 
 def section_of(name: str, report: Results, verbose: bool) -> dict[str, Any]:

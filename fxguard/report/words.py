@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..batches import runs_of, share_read
+from ..core.wording import counted
 from ..grid import spell_point
 from ..repair import OUTSIDE
 from ..sizes import SizeSet
@@ -274,6 +275,8 @@ def _outcome(report: Results, is_short: bool) -> str:
         outcome = "Repaired: no fault is left" if is_repaired else "No fault was found"
         where = "at any size checked"
         doubt += f", but only {share_read(report.samples_read, report.samples)} were read"
+    if warnings := sum(each.severity == "warning" and not (each.fixed or each.accepted) for each in report.findings):
+        doubt += f", with {counted(warnings, 'warning')}"
     if accepted_anywhere(report):
         return f"Accepted findings fail {_anywhere(report, 'accepted')}. Otherwise {outcome.lower()}{doubt}."
     return f"{outcome} {where}{doubt}."
@@ -303,16 +306,6 @@ def _skipped_comparisons(report: Results) -> list[str]:
         if entry.skipped:
             skipped.setdefault(entry.note, []).append(entry.size)
     return [f"Parity at batch {SizeSet(sizes)} was {note}." for note, sizes in skipped.items()]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def listed(names: Sequence[str], most: int) -> str:
-    """As in "a, b and 3 more"."""
-    shown = ", ".join(names[:most])
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def parity_rows(report: Results) -> list[tuple[str, ...]]:

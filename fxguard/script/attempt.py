@@ -73,6 +73,11 @@ class Attempt:
         return [account for account in self.accounts if account.has_called_a_model]
 
     @property
+    def last_job(self) -> list[Account]:
+        """The accounts of the last world's ranks, or else of the last process that has called a model."""
+        return self.ranks or self.working[-1:]
+
+    @property
     def latest(self) -> Account | None:
         """The account that best tells where the command has got to."""
         lost = [account for account in self.ranks if account.rank == self.lost_rank]

@@ -72,9 +72,7 @@ def investigate(request: DryRunRequest, show: Show = lambda *_: None) -> Verdict
     reruns = Reruns(attempts[-1], inquiry.orders, make) if has_finished else None
     miscounted = list(coverage.findings_of(reporting.furthest(attempts).accounts, reruns))
     compared = comparison.compare(reruns) if reruns else comparison.Comparison()
-    report = reporting.build(
-        shlex.join(request.words), attempts, inquiry, [*miscounted, *compared.findings], compared.scope
-    )
+    report = reporting.build(shlex.join(request.words), attempts, inquiry, miscounted, compared)
     return Verdict(report, inquiry.orders.repairs, [account for each in attempts for account in each.accounts])
 
 

@@ -28,14 +28,9 @@ class ScriptEdits:
 
 
 def fix(request: DryRunRequest, show: Show) -> ScriptEdits:
-    """All edits are tried together, and one by one if that fails. Each dry run has the whole time limit."""
-    edits, is_one_by_one = ScriptEdits(investigate(request, show).report), False
-    while pending := fixes.pending(edits.report.findings, edits.declined):
-        tried = pending[:1] if is_one_by_one else pending
-        if objection := _adopt(edits, tried, request, show):
-            if len(tried) == 1:
-                edits.declined[fixes.identity(tried[0])] = objection
-            is_one_by_one = True
+    """Each dry run has the whole time limit."""
+    edits = ScriptEdits(investigate(request, show).report)
+    fixes.try_each(lambda: edits.report.findings, lambda tried: _adopt(edits, tried, request, show), edits.declined)
     findings = fixes.with_reasons(edits.report.findings, edits.declined)
     return replace(edits, report=replace(edits.report, findings=findings))
 

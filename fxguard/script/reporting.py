@@ -6,16 +6,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..confine import landlock, messages
+from ..confine import messages
 from ..contract import syntax
 from ..core.location import Location
 from ..report.dry_run import DryRunReport, Feed, RankSteps, Unreached
 from ..report.model import Finding
-from ..report.words import counted, listed
 from ..source import acceptances
+from . import scope
 from .account import Account, Lane
 from .attempt import Attempt
 from .batching import findings as batching
+from .batching.comparison import Comparison
 from .figures import Figures
 from .inquiry import Inquiry
 from .inside import plain_findings
@@ -23,7 +24,6 @@ from .orders import Orders
 from .ranks import worlds
 
 _LINES_OF_LOG, _LONGEST_LINE = 8, 400
-_MOST_NAMED = 8
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -32,9 +32,9 @@ def furthest(attempts: Sequence[Attempt]) -> Attempt:
 
 
 def build(
-    command: str, attempts: Sequence[Attempt], inquiry: Inquiry, of_batching: Sequence[Finding], compared: str
+    command: str, attempts: Sequence[Attempt], inquiry: Inquiry, miscounted: Sequence[Finding], compared: Comparison
 ) -> DryRunReport:
-    """`of_batching` are the findings about evaluations, and `compared` is their part of the scope."""
+    """`miscounted` are the findings of evaluations that leave samples out, or count some twice."""
     failures, undecided, finished, orders = inquiry.findings, inquiry.undecided, inquiry.has_finished, inquiry.orders
     shown = furthest(attempts)
     accounts = worlds.as_single_processes(shown.working)
@@ -44,7 +44,7 @@ def build(
         failures = [replace(each, fixed=bool(each.repair and each.module)) for each in failures]
     if failures and not finished and not undecided and failures[-1].accepted:
         undecided = f"the script cannot go on past the accepted failure at {failures[-1].location}"
-    silent = [*_silent(attempts, failures), *of_batching]
+    silent = [*_silent(attempts, failures), *miscounted, *compared.findings]
     findings = [*(_accepted(finding, orders) for finding in silent), *failures]
     if inquiry.unusable:
         findings = [replace(each, not_repaired=inquiry.unusable) if each.repair else each for each in findings]
@@ -66,14 +66,19 @@ def build(
         never_ran=tuple(Unreached(name, place) for place, name in shown.never_ran) if knows_functions else (),
         devices=tuple(sorted({device for account in accounts for device in account.devices})),
         ranks=tuple(RankSteps(each.rank, each.steps_computed, each.steps_replayed) for each in ranks),
-        guard=_guard(orders),
+        guard=scope.guard_of(orders),
         notes=tuple(dict.fromkeys([*_notes(shown, finished), *inquiry.notes])),
         log=attempts[-1].log,
         log_end=_end_of(_log_of_the_end(attempts, bool(failures) and not undecided)),
         explanations=tuple((code, pages[code]) for code in dict.fromkeys(f.code for f in findings) if code in pages),
     )
-    scope = _scope(report, knows_functions, [*filter(None, [compared]), *_about_gpus(shown, orders)])
-    return replace(report, scope=scope, log_end="" if report.ok else report.log_end)
+    limits = [*scope.about_functions(report, knows_functions), *compared.left_out, *scope.about_gpus(shown, orders)]
+    return replace(
+        report,
+        scope=scope.in_full(report, [*limits, *compared.compared]),
+        short_scope=scope.in_short(report, limits),
+        log_end="" if report.ok else report.log_end,
+    )
 
 
 def _distinct(failures: list[Finding]) -> list[Finding]:
@@ -129,15 +134,6 @@ def _feed(lane: Lane, start: int) -> Feed:
     )
 
 
-def _guard(orders: Orders) -> str:
-    if not orders.is_guarded:
-        return "Python alone"
-    version = landlock.version()
-    lacking = ["truncation"] * (version < landlock.WITH_TRUNCATION)
-    lacking += ["connections"] * (version < landlock.WITH_TCP and orders.ports is not None)
-    return f"Landlock, and Python alone for {' and '.join(lacking)}" if lacking else "Landlock"
-
-
 def _notes(shown: Attempt, finished: bool) -> list[str]:
     notes = [note for account in shown.accounts for note in account.notes]
     if messages.tells_of_a_denial(shown.log):
@@ -161,45 +157,6 @@ def _early_stopping(sources: set[Location]) -> Location | None:
     return None
 
 
-def _scope(report: DryRunReport, knows_functions: bool, more: list[str]) -> str:
-    sentences = []
-    if report.ranks:
-        sentences.append(f"Ran {len(report.ranks)} ranks on gloo, and gives the steps of the one that made most.")
-    if report.steps_computed or report.steps_replayed:
-        devices = f" on {' and '.join(report.devices)}" if report.devices else ""
-        computed = counted(report.steps_computed, "step")
-        sentences.append(f"Computed {computed}{devices}, and replayed {report.steps_replayed:,}.")
-    if read := [_share_read(feed) for feed in report.feeds if feed.passes]:
-        sentences.append(f"Read {listed(read, _MOST_NAMED)}.")
-    if not_run := sum(feed.batches_not_run for feed in report.feeds):
-        sentences.append(f"{not_run:,} of the batches that were read had shapes of their own, and were not run.")
-    if report.never_ran:
-        names = [f"{function.name} ({function.location})" for function in report.never_ran]
-        sentences.append(f"Never ran: {listed(names, _MOST_NAMED)}.")
-    if not knows_functions:
-        sentences.append("The script traces itself, so it is not known which of its functions ran.")
-    return " ".join([*sentences, *more, f"Guarded by {report.guard}."])
-
-
-def _about_gpus(shown: Attempt, orders: Orders) -> list[str]:
-    sentences = []
-    if any(account.names_cuda for account in shown.accounts):
-        limits = "" if orders.options.get("target") == "cpu" else ", with CUDA's limits predicted from shapes"
-        sentences.append(f"What the script asks of CUDA ran on the CPU{limits}. No tensor's device was checked.")
-    if orders.guesses_gpus or (orders.gpus is None and any(account.has_counted_gpus for account in shown.accounts)):
-        told = counted(orders.gpus, "GPU") if orders.gpus else "no GPU"
-        sentences.append(f"The script was told of {told}, and --gpus gives the real number.")
-    return sentences
-
-
-def _share_read(feed: Feed) -> str:
-    if feed.samples is None:
-        return f"the first {counted(feed.samples_read, 'sample')} of {feed.name}"
-    if feed.samples_read >= feed.samples:
-        return f"all {counted(feed.samples, 'sample')} of {feed.name}"
-    return f"{feed.samples_read:,} of the {feed.samples:,} samples of {feed.name}"
-
-
 def _log_of_the_end(attempts: Sequence[Attempt], has_a_finding: bool) -> str:
     """Return the log of the last attempt that failed. Its traceback is left out where a finding takes its place."""
     log = next((each.log for each in reversed(attempts) if each.status != 0), attempts[-1].log)
@@ -210,6 +167,6 @@ def _log_of_the_end(attempts: Sequence[Attempt], has_a_finding: bool) -> str:
 
 def _end_of(log: str) -> str:
     """A progress bar has written over itself, and only its last state is kept."""
-    plain = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", log[-100_000:])
+    plain = messages.without_colours(log[-100_000:])
     lines = [line.rstrip()[:_LONGEST_LINE] for line in plain.splitlines() if line.strip()]
     return "\n".join(lines[-_LINES_OF_LOG:])

@@ -1,17 +1,21 @@
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from fxguard.rules import Call, Edit, Failure, Fault, Kind, Rule, Run, SizeSet, Study, Value, Written, ops, union
-from fxguard.rules.axes import cut_axis
+from fxguard.rules.arguments import requested_shape
+from fxguard.rules.axes import cut_axis, only_batch_axis
 from fxguard.rules.complaints import is_about_unpacking
 from fxguard.rules.lengths import common_step
-from fxguard.rules.shapes import splits_rows
+from fxguard.rules.shapes import is_literal, splits_rows
 
 _UNEVEN = "The batch does not divide into the groups it is cut into"
+_PACKED = "Several samples are laid side by side in one row"
+_UNPACKING = "keep a row for each sample, as x.view(x.size(0), -1) does, unless they are meant to share one"
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Groups(Rule):
 
     Minibatch standard deviation and `chunk(2)` over two views are the usual cases. With a remainder the model raises,
     silently loses the last rows, or pairs one row with several. Lost rows are a warning if the whole tensor has another
-    use too.
+    use too. So is a `view(-1, width)` that lays several samples side by side in one row, at the sizes where it runs.
 
     Not repaired: a smaller group, one large group and padding all give different results.
     """
@@ -63,10 +67,28 @@ class Groups(Rule):
                 rows, step = call.inputs[0].shape[call.args[1]], call.args[3]
                 if rows == call.run.size:
                     yield _fault(study, call, call.where(lambda at: at(rows) % step > 0))
+        for call in study.calls("view", "reshape"):
+            if call.outputs and not call.run.raised and _packs_samples(study, call):
+                yield Fault.at(call, call.run.sizes, _PACKED, suggestion=_UNPACKING, warning=True)
         yield from _lost_rows(study, [cut for run in study.runs for cut in cuts[run]])
 
 
+def _packs_samples(study: Study, call: Call) -> bool:
+    """Whether a `view(-1, width)` has room for several samples in a row, and gives them no axis of their own."""
+    if call.name not in ("view", "reshape") or not call.inputs or call.inputs[0].rank < 2:
+        return False
+    x, wanted = call.inputs[0], requested_shape(call.args[1:], call.kwargs)
+    if wanted[:1] != [-1] or x.shape[0] != call.run.size or not all(type(n) is int for n in (*wanted, *x.shape[1:])):
+        return False
+    sample, widths = math.prod(x.shape[1:]), [math.prod(wanted[start:]) for start in range(1, len(wanted))]
+    if sample < 2 or not widths or widths[0] <= sample or sample in widths:
+        return False
+    return is_literal(study, call) and only_batch_axis(study, call, x) == (0, 1)
+
+
 def _fault(study: Study, call: Call, sizes: SizeSet, message: str = _UNEVEN, **fields: Any) -> Fault:
+    if _packs_samples(study, call):  # a multiple would only hide that
+        return Fault.at(call, sizes, message, suggestion=_UNPACKING, **fields)
     working = study.sizes - sizes - union(failure.sizes for failure in study.failures)
     step = common_step(working.above(sizes.first))
     if step == 1:

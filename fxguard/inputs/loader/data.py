@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 from ...batches import runs_of, share_read
 from ...contract.loader import OddBatch
 from ...core.clock import Clock
+from ...core.contents import length_of
 from ...core.policy import Policy
 from ...core.progress import progress
 from ...errors import UsageError
@@ -182,7 +183,7 @@ def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: 
             order=order,
             samples=fetcher.samples,
             read=budget.samples,
-            total=_length(parts.dataset) if order.is_partial else total,
+            total=length_of(parts.dataset) if order.is_partial else total,
             time_ran_out=is_unread and clock.left <= 0 and not budget.is_spent,
             broken=reading.broken,
         )
@@ -190,10 +191,6 @@ def _read_indexed(loader: Any, most_batches: int | None, policy: Policy, clock: 
 
     with _progress(total) as show:
         return read_once(loader, read_all, show)
-
-
-def _length(dataset: Any) -> int | None:
-    return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def _read_stream(loader: Any, most_batches: int | None, policy: Policy, clock: Clock) -> Data:

@@ -15,6 +15,7 @@ from ...batches import Epoch, Runs, runs_of
 from ...core import tree
 from ...core.clock import Clock
 from ...core.policy import Policy
+from ...core.wording import counted
 from ...errors import UsageError, describe
 from ...isolate import settings
 from ...sizes import SizeSet
@@ -101,7 +102,7 @@ def empty(loader: Any, parts: Parts) -> UsageError:
     count = len(parts.dataset) if isinstance(parts.dataset, Sized) else None
     if count and loader.drop_last and count < (loader.batch_size or 0):
         return UsageError(
-            f"the loader is empty: drop_last=True drops all of its {count} samples, since batch_size is "
+            f"the loader is empty: drop_last=True drops its {counted(count, 'sample')}, since batch_size is "
             f"{loader.batch_size}. Pass a loader with a smaller batch_size"
         )
     return UsageError("the loader is empty: pass one that yields at least one batch")

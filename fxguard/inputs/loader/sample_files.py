@@ -31,7 +31,8 @@ def files_of(dataset: Any, index: Any, depth: int = _MOST_WRAPPERS) -> tuple[str
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         start = dataset.cumulative_sizes[part - 1] if part else 0
         return files_of(dataset.datasets[part], index - start, depth - 1)
-    held = [value for value in getattr(dataset, "__dict__", {}).values() if _has_length(value, len(dataset))]
+    attributes = {**vars(type(dataset)), **getattr(dataset, "__dict__", {})}
+    held = [value for value in attributes.values() if _has_length(value, len(dataset))]
     if any(map(_is_another_order, held)):  # the data set may look its samples up through that
         return ()
     names = [name for value in held for name in _names_in(value, index, depth)]
@@ -47,10 +48,9 @@ def _has_length(value: Any, length: int) -> bool:
 
 def _is_another_order(value: Any) -> bool:
     """Whether these are the numbers of the samples, shuffled."""
-    if not isinstance(value, (list, tuple, np.ndarray, torch.Tensor)):
-        return False
-    items = value.tolist() if getattr(value, "ndim", 0) == 1 else value
-    if not all(isinstance(item, numbers.Integral) for item in items):
+    is_a_vector = isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim == 1
+    items = value.tolist() if is_a_vector else value
+    if not isinstance(items, (list, tuple)) or not all(isinstance(item, numbers.Integral) for item in items):
         return False
     in_order = list(range(len(items)))
     return list(items) != in_order and sorted(items) == in_order

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ...core import tree
+from ...core.wording import counted
 from ...isolate import machine
 from .child import raise_if_forked
 from .samples import LoaderRaised
@@ -38,7 +39,7 @@ def batches_of(loader: Any, own_dataset: Any) -> Generator[list[Any], None, None
     except machine.failures() as error:
         raise_if_forked(error)
         machine.raise_unless_users(error)
-        raise LoaderRaised(f"reading the batch after {count} samples", error) from error
+        raise LoaderRaised(f"reading the batch after {counted(count, 'sample')}", error) from error
 
 
 def _as_bytes(samples: list[Any]) -> bytes:

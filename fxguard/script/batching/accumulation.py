@@ -100,7 +100,7 @@ class Accumulation:
         self._report_weights()
 
     def _take_pending(self) -> list[_MicroBatch]:
-        """Return those of the commonest line, one for each batch. A GAN's other lines are other terms of one loss."""
+        """Return the backwards of the commonest line. A GAN's other lines are other terms of one loss."""
         pending, self._pending = self._pending, []
         if len(pending) < 2:
             return pending

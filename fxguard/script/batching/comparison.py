@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.location import Location
-from ...report.words import listed
+from ...core.wording import listed
 from ..attempt import Attempt
 from . import findings, source
 from .figures_in_text import FigurePlace, PrintedFigure, figures_of
@@ -31,7 +31,8 @@ _EVAL_MODE = "BatchNorm is in training mode here: call model.eval() before this 
 
 class Comparison(NamedTuple):
     findings: Sequence[Finding] = ()
-    scope: str = ""
+    compared: Sequence[str] = ()  # a sentence, if any loader's figures were
+    left_out: Sequence[str] = ()  # a sentence for each reason why some were not
 
 
 class _Change(NamedTuple):
@@ -47,7 +48,7 @@ class _Change(NamedTuple):
 def compare(reruns: Reruns) -> Comparison:
     chosen, left_out = _choose(reruns)
     if not chosen:
-        return Comparison(scope=_scope([], left_out))
+        return Comparison(left_out=_reasons(left_out))
     passes = list(chosen.values())
     other = reruns.make(passes, Cuts.OTHER)
     is_unchanged = reruns.is_whole and not any(_changes(reruns.first, other, chosen))
@@ -60,7 +61,9 @@ def compare(reruns: Reruns) -> Comparison:
     steady = _steady(usual, reruns.make(passes, Cuts.USUAL_WITH_OTHER_DRAWS)) if changes else set()
     worst = {_blamed(chosen[change.place.after]): change for change in changes if change.place in steady}
     found = [_finding(chosen[change.place.after], change) for change in worst.values()]
-    return Comparison(found, _scope([name for name, _ in chosen], left_out))
+    names = listed([name for name, _ in chosen], _MOST_NAMED)
+    compared = [f"Compared the figures of {names} under other cuts into batches."] if chosen else []
+    return Comparison(found, compared, _reasons(left_out))
 
 
 def _choose(reruns: Reruns) -> tuple[dict[PassKey, Evaluation], dict[str, str]]:
@@ -112,9 +115,9 @@ def _finding(evaluation: Evaluation, change: _Change) -> Finding:
     return findings.warning(findings.FIGURE, _blamed(evaluation), message, evaluation.moment, **fields)
 
 
-def _scope(compared: list[str], left_out: dict[str, str]) -> str:
-    sentences = [f"Compared the figures of {listed(compared, _MOST_NAMED)} under other cuts."] if compared else []
+def _reasons(left_out: dict[str, str]) -> list[str]:
+    sentences = []
     for reason in dict.fromkeys(left_out.values()):
-        names = [name for name in left_out if left_out[name] == reason]
-        sentences.append(f"Other cuts were not compared for {listed(names, _MOST_NAMED)}, since {reason}.")
-    return " ".join(sentences)
+        names = listed([name for name in left_out if left_out[name] == reason], _MOST_NAMED)
+        sentences.append(f"Not tried: whether the figures of {names} depend on the batching, since {reason}.")
+    return sentences

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...contract.loader import Coverage
 from ..account import Account
+from ..ranks import worlds
 from . import findings
 from .figures_in_text import figures_of
 from .records import Cuts, Evaluation
@@ -18,11 +19,7 @@ if TYPE_CHECKING:
 
 def findings_of(accounts: Sequence[Account], reruns: Reruns | None) -> Iterator[Finding]:
     """There are `reruns` if the script has reached its end. If not, a rank may have had no time to count."""
-    worlds: dict[object, list[Account]] = {}
-    for account in accounts:
-        if findings.EVALUATION in account.explanations:
-            worlds.setdefault(account.world or account.pid, []).append(account)
-    for ranks in worlds.values():
+    for ranks in worlds.by_world(account for account in accounts if findings.EVALUATION in account.explanations):
         lanes, size = _first_of_each_lane(ranks), max(ranks[0].ranks, 1)
         for name, passes in lanes.items():
             coverage = _coverage(passes, size) if reruns or len(passes) == size else None

@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +25,14 @@ from torch.utils.data import (
 from ...contract.loader import Coverage
 from ...core import private, tree
 from ...core.code import Owner
+from ...core.contents import length_of
 from ...core.location import Location
 from ...inputs.loader.row_counts import RowCounts
 from ...sizes import SizeSet
 from ..inside import stack
 from ..inside.model_checks import ModelChecks
 from ..inside.switch import Switch
-from ..inside.timeline import Pass, Timeline
+from ..inside.timeline import LoaderOrigin, Pass, Timeline
 from . import findings, source
 from .findings import ChosenRules
 from .records import Evaluation, Moment
@@ -64,7 +65,7 @@ class Evaluations:
         frames = stack.users_frames(sys._getframe())
         loop = stack.users_line(sys._getframe()) or Location(sys.argv[0], 1)
         root, key = _root_of(loader.dataset), (record.lane.name, record.number)
-        evaluation = Evaluation(key, self._now(), record.lane.built or loop, loop, (id(root), _length(root) or 0))
+        evaluation = Evaluation(key, self._now(), record.lane.built or loop, loop, (id(root), length_of(root) or 0))
         evaluation.is_shared = record.lane.is_shared
         _note_its_sampler(evaluation, loader)
         is_first = all(name != record.lane.name for name, _ in self.account.evaluations)
@@ -154,15 +155,14 @@ class Evaluations:
             batches = original(loader)
             if not batches and self.switch.applies() and stack.owner_of(sys._getframe(1).f_code) is Owner.LIBRARY:
                 with self.switch.off():
-                    self._report_no_batch(
-                        loader, self.timeline.made_at.get(loader) or stack.users_line(sys._getframe())
-                    )
+                    origin = self.timeline.origins.get(loader, LoaderOrigin())
+                    self._report_no_batch(loader, origin.line or stack.users_line(sys._getframe()))
             return batches
 
         return length
 
     def _report_no_batch(self, loader: DataLoader[Any], line: Location | None) -> None:
-        samples = _length(loader.dataset)
+        samples = length_of(loader.dataset)
         is_for_training = torch.is_grad_enabled() and isinstance(loader.sampler, RandomSampler)
         drops = getattr(loader.batch_sampler, "drop_last", False)
         if line and samples and drops and not is_for_training and findings.EVALUATION in self.rules:
@@ -190,12 +190,12 @@ def _note_its_sampler(evaluation: Evaluation, loader: DataLoader[Any]) -> None:
     evaluation.is_padded_by_torch = type(loader.sampler) is DistributedSampler and not evaluation.has_own_sampler
     evaluation.drops_batches = bool(getattr(batches, "drop_last", False))
     if isinstance(loader.dataset, IterableDataset):
-        evaluation.samples = _length(loader.dataset) if evaluation.drops_batches else None
+        evaluation.samples = length_of(loader.dataset) if evaluation.drops_batches else None
         evaluation.has_own_sampler = True
     elif evaluation.is_shared or evaluation.has_own_sampler:
-        evaluation.samples = _length(loader.dataset) if batches is not None else None
+        evaluation.samples = length_of(loader.dataset) if batches is not None else None
     else:
-        evaluation.samples = _length(batches.sampler)  # type: ignore[union-attr]
+        evaluation.samples = length_of(batches.sampler)  # type: ignore[union-attr]
 
 
 def _obstacle(loader: DataLoader[Any], loop: Location) -> str:
@@ -210,13 +210,6 @@ def _root_of(dataset: Any) -> Any:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset
-
-
-def _length(value: Any) -> int | None:
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def _definition(function: Any) -> Location | None:

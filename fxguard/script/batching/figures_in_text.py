@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ...confine.messages import without_colours
 from ...core.location import Location
 from ..attempt import Attempt
 from .records import PassKey
@@ -16,7 +17,6 @@ _OF_THE_MACHINE = re.compile(
     re.IGNORECASE,
 )
 _WORD = re.compile(r"[^\W\d][\w@/-]*")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class FigurePlace(NamedTuple):
@@ -44,9 +44,9 @@ class PrintedFigure(NamedTuple):
 def figures_of(attempt: Attempt) -> dict[FigurePlace, PrintedFigure]:
     """Times, rates and amounts of memory are left out."""
     found: dict[FigurePlace, PrintedFigure] = {}
-    for account in attempt.ranks or attempt.working[-1:]:
+    for account in attempt.last_job:
         for printed in account.batching.printed:
-            text = _OF_THE_MACHINE.sub("", _COLOUR.sub("", printed.text))
+            text = _OF_THE_MACHINE.sub("", without_colours(printed.text))
             place = FigurePlace(printed.after, printed.line, "".join(_NUMBER.sub("#", text).split()), 0, 0)
             while place in found:
                 place = place._replace(occurrence=place.occurrence + 1)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..inside.timeline import Timeline
 
 EVALUATION, COLLATED_ROWS, FIGURE, ACCUMULATION = "FXG501", "FXG502", "FXG503", "FXG504"
+#: As the rules have them. The command's process cannot ask those, since that would import torch.
 NAMES = {
     EVALUATION: "evaluation",
     COLLATED_ROWS: "collated-rows",

@@ -19,7 +19,8 @@ class Reruns:
     def __init__(self, first: Attempt, orders: Orders, make: Callable[[Orders], Attempt]) -> None:
         """`first` was made with these orders."""
         self.first, self.orders, self._make = first, orders, make
-        self.accounts = first.ranks or first.working[-1:]
+        self.accounts = first.last_job
+        self._made: dict[Recut, Attempt] = {}
         self.is_whole = not any(account.skipped.work for account in self.accounts)
 
     def with_figures(self) -> dict[str, Evaluation]:
@@ -49,18 +50,23 @@ class Reruns:
         """No model is checked again, and no sample is read that replay can do without."""
         keys = frozenset(each.key for each in evaluations)
         recut = Recut(keys, cuts, frozenset(each.key for each in evaluations if each.cuts_repeats))
+        if recut not in self._made:
+            self._made[recut] = self._make(self._orders_for(recut))
+        return self._made[recut]
+
+    def _orders_for(self, recut: Recut) -> Orders:
         budgets = replace(
             self.orders.budgets, checks=0, update_work=0, read_bytes=0, read_whole_bytes=0, revisit_bytes=0
         )
         budgets = replace(budgets, free_work=math.inf) if self.is_whole else budgets
-        own = [(each.rank, each.batching.evaluations.get(key)) for each in self.accounts for key in keys]
+        own = [(each.rank, each.batching.evaluations.get(key)) for each in self.accounts for key in recut.passes]
         computed = tuple((rank, evaluation.steps) for rank, evaluation in own if evaluation)
-        return self._make(replace(self.orders, recut=recut, budgets=budgets, computed=computed, traced=frozenset()))
+        return replace(self.orders, recut=recut, budgets=budgets, computed=computed, traced=frozenset())
 
 
 def why_not_comparable(key: PassKey, usual: Attempt, other: Attempt) -> str:
     if not any(place.after == key for place in figures_of(other)):
-        return "time ran out" if other.status is None else "the script does not take other cuts"
+        return "time ran out" if other.status is None else "the script fails on other batches"
     sums = [
         [each.batching.weights[key] for each in made.accounts if key in each.batching.weights]
         for made in (usual, other)

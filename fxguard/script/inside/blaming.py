@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-import torch
-from torch.utils.data import DataLoader
+from typing import TYPE_CHECKING
 
 from ...core.code import Owner
 from ...core.location import Location
 from ...errors import describe
 from ..account import Cause, Stop
 from ..replay.loaders import LoaderReplay
-from ..replay.signature import Signature, spell_shapes
-from . import call_checks, plain_findings, stack
+from ..replay.signature import spell_shapes
+from . import bad_samples, call_checks, plain_findings, stack
 from .finite import BadValue, SpoiltBackward
 from .loop_calls import LoopCall, LoopCalls
 from .model_checks import NOT_FINITE, OTHER_RANK, RAISES, ModelChecks
-from .timeline import Timeline
+from .timeline import Batch, Timeline
 
 if TYPE_CHECKING:
     from ...report.model import Finding
@@ -44,24 +40,26 @@ class Blame:
         plain = plain_findings.of_error(error, line, when, timeline.step.number)
         stop = Stop(Cause.RAISES, step=timeline.step.number, skipped=timeline.skipped(), plain=plain)
         if self.loaders.failure and self.loaders.failure[0] is error:
-            return replace(stop, plain=_with_its_sample(plain, *self.loaders.failure[1:]))
+            return replace(stop, plain=bad_samples.of_a_loaders_error(plain, *self.loaders.failure[1:]))
         if isinstance(error, SystemExit):
             return stop
         failed = self.loop.failed[1] if self.loop.failed and self.loop.failed[0] is error else None
         if failed:
             stop = replace(stop, plain=_with_its_shapes(plain, failed))
+        if (batch := timeline.step.batch) and batch.of.dataset is not None and not timeline.is_between_passes:
+            stop = replace(stop, plain=bad_samples.of_a_bad_target(stop.finding, batch.of.dataset, batch.indices))
         in_a_model = self._raising_suspect(error, plain) or self._earlier_suspect(plain)
         if in_a_model:
             return self._explained_by_the_engine(stop, in_a_model)
         odd = self.loop.odd if self.loop.odd and self._may_follow(plain, self.loop.odd.step) else None
         for call in filter(None, (odd, failed)):
             if found := call_checks.explain_change(call, self.checks):
-                return replace(_explained(stop, found), loop_lines=call.lines)
+                return replace(self._explained(stop, found), loop_lines=call.lines)
         return replace(stop, plain=_after(stop.finding, odd)) if odd else stop
 
     def _explained_by_the_engine(self, stop: Stop, suspect: Finding) -> Stop:
         cause, repairs = self.checks.repair(suspect)
-        return replace(_explained(stop, cause), repairs=repairs)
+        return replace(self._explained(stop, cause), repairs=repairs)
 
     def _raising_suspect(self, error: BaseException, plain: Finding) -> Finding | None:
         """Return what the engine has found at a line of this error's traceback."""
@@ -97,15 +95,24 @@ class Blame:
             if suspect.symptom == NOT_FINITE and suspect.step == number and suspect.code != plain_findings.CODE:
                 return self._explained_by_the_engine(stop, suspect)
         found = call_checks.explain_change(origin.call, self.checks)
-        return replace(_explained(stop, found), loop_lines=origin.call.lines) if found else stop
+        return replace(self._explained(stop, found), loop_lines=origin.call.lines) if found else stop
+
+    def _explained(self, stop: Stop, cause: Finding) -> Stop:
+        """The rule's finding gets the error that the run has really met."""
+        plain = stop.finding
+        surfaces = plain.location if plain.location != cause.location else plain.surfaces
+        explained = replace(cause, error=plain.error, surfaces=surfaces, severity="error", evidence="reproduced")
+        return replace(stop, explained=_with_drop_last(explained, self.timeline.step.batch))
 
 
-def _explained(stop: Stop, cause: Finding) -> Stop:
-    """The rule's finding gets the error that the run has really met."""
-    plain = stop.finding
-    surfaces = plain.location if plain.location != cause.location else plain.surfaces
-    explained = replace(cause, error=plain.error, surfaces=surfaces, severity="error", evidence="reproduced")
-    return replace(stop, explained=explained)
+def _with_drop_last(finding: Finding, batch: Batch | None) -> Finding:
+    """Advise `drop_last` for a fault of the size of a training pass's short batch, where its full ones have worked."""
+    if batch is None or not (batch.position and batch.is_short and batch.of.trains and batch.of.could_drop_last):
+        return finding
+    if batch.rows not in finding.sizes or finding.rows or finding.changes:
+        return finding
+    advice = f"give {batch.of.lane.name} drop_last=True"
+    return replace(finding, suggestion=", or ".join(filter(None, (finding.suggestion, advice))))
 
 
 def _spell(origin: BadValue) -> str:
@@ -126,22 +133,3 @@ def _with_its_shapes(plain: Finding, call: LoopCall) -> Finding:
 
 def _after(plain: Finding, odd: LoopCall) -> Finding:
     return replace(plain, suggestion=f"look at {odd.location}, the first call whose result has other axes than usual")
-
-
-def _with_its_sample(plain: Finding, loader: DataLoader[Any], indices: Sequence[Any]) -> Finding:
-    """Read the failing batch's samples one by one, to name the one that raises or is unlike the others."""
-    plain = replace(plain, message="The loader raises")
-    shapes: dict[Any, list[torch.Size]] = {}
-    for index in indices:
-        try:
-            shapes[index] = [tensor.shape for tensor in Signature((loader.dataset[index],), {}).tensors]
-        except Exception as error:
-            if describe(error).partition(":")[0] not in plain.error:  # it may only be read in a worker
-                return plain
-            return replace(plain, sample=index if isinstance(index, int) else None, occasion=f"sample {index} raises")
-    usual = max(shapes.values(), key=list(shapes.values()).count, default=None)
-    odd = next((index for index, own in shapes.items() if own != usual), None)
-    if odd is None or usual is None:
-        return plain
-    occasion = f"sample {odd} has {spell_shapes(shapes[odd])}, and others in its batch {spell_shapes(usual)}"
-    return replace(plain, sample=odd if isinstance(odd, int) else None, occasion=occasion)

@@ -262,7 +262,9 @@ class ModelChecks:
         options.update(batch=sizes, example_kwargs=keywords or None)
         if ignored:
             options["ignore"] = [*(options.get("ignore") or ()), *ignored]
-        policy = replace(Engine.policy, other_batch_axes=0, **(_BRIEF if is_brief else {}))  # the loader tells the axis
+        policy = replace(
+            Engine.policy, tries_time_first=False, **(_BRIEF if is_brief else {})
+        )  # the loader tells the axis
         with self.timeline.process.functions.resting(), locate.blaming(line):
             try:
                 yield Engine(options, policy)

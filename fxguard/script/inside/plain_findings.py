@@ -6,6 +6,7 @@ import re
 import textwrap
 from typing import TYPE_CHECKING
 
+from ...confine.messages import without_colours
 from ...core.code import is_users_file
 from ...core.location import Location
 from ...errors import describe
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 CODE, RULE = "FXG001", "failure"
 _LONGEST_ERROR = 400
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FROM_A_WORKER = re.compile(r"^Caught \w+ in (DataLoader worker process|replica|pin memory)")
 _TRACEBACK_LINE = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
 
@@ -64,7 +64,7 @@ def _unwrapped(error: BaseException) -> tuple[str, Location | None]:
 
 def _with_its_detail(error: BaseException) -> str:
     """A first line may say little: that of `load_state_dict` ends in a colon, and `torch.load` explains later."""
-    first, *rest = [line.strip() for line in _COLOUR.sub("", str(error)).strip().splitlines()] or [""]
+    first, *rest = [line.strip() for line in without_colours(str(error)).strip().splitlines()] or [""]
     heading = f"{type(error).__name__}: {first}" if first else type(error).__name__
     if cause := next((line for line in rest if re.match(r"\w+ error: ", line)), ""):
         heading = f"{heading.partition('. ')[0]}. {cause}"

@@ -7,19 +7,24 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.location import Location
-from ...report.words import counted
+from ...core.wording import counted
 from ..account import Lane, SkippedWork
 from . import stack
 from .process import ScriptProcess
 
 _NO_LOADER = "no loader"
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+
+
+class LoaderOrigin(NamedTuple):
+    line: Location | None = None  # the user's, that makes the loader
+    function: str = ""  # around that line, if it is named after a stage, as `val_dataloader` is
 
 
 @dataclass(eq=False)
@@ -37,6 +42,8 @@ class Pass:
     fetched_at: Location | None = None  # the user's innermost line, at its first batch
     is_a_trainers: bool = False  # one call there has run the model too, as `trainer.fit(model)` does
     rows: int = 0  # of its batches so far
+    dataset: Any = None  # if that is indexed
+    could_drop_last: bool = False  # torch cuts its batches, and keeps the short one
     trains: bool = False
 
     @property
@@ -51,6 +58,11 @@ class Batch:
     position: int  # from 0
     rows: int | None
     is_real: bool
+    indices: Sequence[Any] = ()  # of its samples, if it is real
+
+    @property
+    def is_short(self) -> bool:
+        return self.rows is not None and self.of.usual_rows not in (None, self.rows)
 
 
 @dataclass(slots=True)
@@ -82,7 +94,7 @@ class Timeline:
         self.step = ScriptStep(0, is_computed=True)
         self.at_end_of_computed_step: list[Callable[[ScriptStep], None]] = []
         self.latest_pass: Pass | None = None  # that has given a batch
-        self.made_at: weakref.WeakKeyDictionary[Any, Location | None] = weakref.WeakKeyDictionary()  # each loader
+        self.origins: weakref.WeakKeyDictionary[Any, LoaderOrigin] = weakref.WeakKeyDictionary()  # of each loader
         self.saved_at: set[Location] = set()
         self._dearest_step: dict[int, float] = {}  # by the id of a lane
         self._bare_lane: Lane | None = None
@@ -271,7 +283,7 @@ class Timeline:
         parts = [_after(trained)]
         parts += rank
         if batch:
-            which = f"the {_ordinal(batch.of.number)} pass over {batch.of.lane.name}"
+            which = f"the {ordinal(batch.of.number)} pass over {batch.of.lane.name}"
             parts.append(f"at the end of {which}" if is_over else f"at batch {batch.position + 1:,} of {which}")
         elif step.number != trained:
             parts.append(f"in step {step.number + 1:,}")
@@ -298,13 +310,13 @@ def _after(trained: int) -> str:
 
 
 def _short_batch(batch: Batch | None) -> str:
-    if batch is None or batch.rows is None or batch.of.usual_rows in (None, batch.rows):
+    if batch is None or batch.rows is None or not batch.is_short:
         return ""
     others = f"the others {batch.of.usual_rows:,}" if batch.position else f"the batch size is {batch.of.usual_rows:,}"
     return f"Its {'last' if batch.position else 'only'} batch has {counted(batch.rows, 'row')}, and {others}"
 
 
-def _ordinal(number: int) -> str:
+def ordinal(number: int) -> str:
     if number <= len(_ORDINALS):
         return _ORDINALS[number - 1]
     suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...core.location import Location
-from ...report.words import counted, listed
+from ...core.wording import counted, listed
 from ..account import Account, Cause, Stop, Wait
 from ..inside import plain_findings
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..account import Account, Lane, Spans
 
 
-def as_single_processes(accounts: Sequence[Account]) -> list[Account]:
-    """Return the accounts in their order, with one in place of each world's."""
+def by_world(accounts: Iterable[Account]) -> list[list[Account]]:
+    """Return the ranks of each world, in their order. A process that is no rank stands alone."""
     groups: dict[object, list[Account]] = {}
     for account in accounts:
         groups.setdefault(account.world or (account.pid, account.started), []).append(account)
-    return [_united(sorted(group, key=lambda account: account.rank)) for group in groups.values()]
+    return [sorted(group, key=lambda account: account.rank) for group in groups.values()]
+
+
+def as_single_processes(accounts: Iterable[Account]) -> list[Account]:
+    """Return the accounts in their order, with one in place of each world's."""
+    return list(map(_united, by_world(accounts)))
 
 
 def _united(ranks: list[Account]) -> Account:

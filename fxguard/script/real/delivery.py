@@ -17,6 +17,7 @@ from torch import nn
 from ...core import private
 from ...core.code import Owner, owner_of_module
 from ...errors import PatchError
+from ...repair import united
 from ..inside import stack
 from .parcel import ModelIdentity, ModelRepairs
 
@@ -61,7 +62,7 @@ def deliver(model: nn.Module, identity: ModelIdentity, parcels: Sequence[ModelRe
     from ...emit.plan import installed
 
     present = {(site, type(repair)) for site, repair in installed(model)}  # as in a copy of a repaired model
-    wanted = {(site, type(repair)): (site, repair) for plan in plans for site, repair in plan}
+    wanted = united(plans)
     paths = dict(model.named_modules(remove_duplicate=False))
     if absent := [site.module for site, _ in wanted if site.module not in paths]:
         raise PatchError(f"it has no layer {absent[0]}")

@@ -14,15 +14,16 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ...core import tree
-from ...core.location import Location
+from ...core.contents import length_of
 from ..account import Lane
 from ..batching.watch import BatchingWatch
 from ..inside import stack
 from ..inside.switch import Switch
-from ..inside.timeline import Batch, Timeline
+from ..inside.timeline import Batch, LoaderOrigin, Timeline
+from . import loader_names
 from .flags import Flags, own_flags, shared_flags
 from .modules import ModuleReplay
 from .sources import WORKERS_BYTES, DataSource, key_of
@@ -36,8 +37,8 @@ class LoaderReplay:
     def __init__(self, timeline: Timeline, switch: Switch, modules: ModuleReplay, batching: BatchingWatch) -> None:
         self.timeline, self.switch, self.modules, self.batching = timeline, switch, modules, batching
         self.original: Callable[[DataLoader[Any]], Iterator[Any]] = DataLoader.__iter__
-        #: The last error that a loader raised, with that loader and the indices of its batch.
-        self.failure: tuple[BaseException, DataLoader[Any], Sequence[Any]] | None = None
+        #: The last error that a loader raised, with its data set and the indices of its batch.
+        self.failure: tuple[BaseException, Any, Sequence[Any]] | None = None
         self._sources: dict[Any, DataSource] = {}
 
     def making(self, original: Callable[..., None]) -> Callable[..., None]:
@@ -46,7 +47,7 @@ class LoaderReplay:
         @functools.wraps(original)
         def make(loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
             original(loader, *args, **kwargs)
-            self.timeline.made_at[loader] = stack.users_line(sys._getframe())
+            self.timeline.origins[loader] = loader_names.origin_of(sys._getframe())
 
         return make
 
@@ -59,7 +60,7 @@ class LoaderReplay:
                 return original(loader)
             with self.switch.off():
                 is_a_stream = isinstance(loader.dataset, IterableDataset)
-                samples = None if is_a_stream else _length(loader.dataset)
+                samples = None if is_a_stream else length_of(loader.dataset)
                 source = self._source_of(loader, samples, sys._getframe(1))
                 if not source.begin_pass(loader, samples) and not self.timeline.is_free:
                     name = source.lane.name
@@ -74,11 +75,10 @@ class LoaderReplay:
         length = samples if len(self._sources) < _MOST_SOURCES else None
         key = type(loader.dataset), length, loader.batch_size, type(loader.sampler), tuple(stack.users_lines(caller))
         if key not in self._sources:
-            line = self.timeline.made_at.get(loader)
-            origin = f"from {line}" if line else f"of a {type(loader.dataset).__name__}"
-            lane = Lane(self._unused(_variable_of(loader, caller) or f"the loader {origin}", stack.users_lines(caller)))
             account, orders = self.timeline.account, self.timeline.orders
-            lane.built, lane.is_shared = line, account.ranks > 1 and _is_shared_out(loader)
+            origin = self.timeline.origins.get(loader, LoaderOrigin())
+            lane = Lane(loader_names.new_name(loader, origin, caller, {each.name for each in account.lanes}))
+            lane.built, lane.is_shared = origin.line, account.ranks > 1 and _is_shared_out(loader)
             account.lanes.append(lane)
             budgets = orders.budgets
             flags: Callable[[int], Flags] = own_flags
@@ -88,20 +88,13 @@ class LoaderReplay:
             self._sources[key] = DataSource(lane, budgets, self.modules.lender, flags)
         return self._sources[key]
 
-    def _unused(self, name: str, lines: list[Location]) -> str:
-        """A loader that is gone through from a second place, as for a last evaluation, is named with that line."""
-        taken = {lane.name for lane in self.timeline.account.lanes}
-        at_its_line = [f"{name} at {line}" for line in lines[-1:] if not name.endswith(str(line))]
-        candidates = itertools.chain([name, *at_its_line], (f"{name} ({number})" for number in itertools.count(2)))
-        return next(candidate for candidate in candidates if candidate not in taken)
-
 
 class LoaderPass:
     """What the script gets in place of a loader's iterator."""
 
     def __init__(self, replay: LoaderReplay, loader: DataLoader[Any], source: DataSource) -> None:
         self.replay, self.loader, self.source, self.timeline = replay, loader, source, replay.timeline
-        self.length = None if isinstance(loader.dataset, IterableDataset) else _length(loader)
+        self.length = None if isinstance(loader.dataset, IterableDataset) else length_of(loader)
         usual_rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         self.record = self.timeline.begin_pass(source.lane, self.length, usual_rows)
         replay.batching.begin_pass(self.record, loader)
@@ -129,10 +122,10 @@ class LoaderPass:
         """Return the next batch, or _END."""
         raise NotImplementedError
 
-    def announce(self, rows: int | None, is_real: bool) -> None:
+    def announce(self, rows: int | None, is_real: bool, indices: Sequence[Any] = ()) -> None:
         """A thread that fetches ahead says nothing about where the script's steps begin."""
         if self.is_scripts_thread:
-            self.timeline.give(Batch(self.record, self.position, rows, is_real))
+            self.timeline.give(Batch(self.record, self.position, rows, is_real, indices))
         self.position += 1
 
     def delivered(self, batch: Any, rows: int | None, indices: Sequence[Any]) -> Any:
@@ -149,7 +142,7 @@ class LoaderPass:
         if not source.is_worth_running(batch, rows, not self.position, is_thrifty):
             source.lane.batches_not_run += 1
             return self.replayed(source.by_rows[rows], rows)
-        self.announce(rows, is_real=True)
+        self.announce(rows, is_real=True, indices=indices)
         if has_new_rows and self.is_scripts_thread and rows in source.by_rows:
             timeline.compute_rest_of_step("")  # so that the loop's own calls are watched from the step's start
         return batch
@@ -171,6 +164,8 @@ class IndexedPass(LoaderPass):
 
     def __init__(self, replay: LoaderReplay, loader: DataLoader[Any], source: DataSource) -> None:
         super().__init__(replay, loader, source)
+        self.record.dataset = loader.dataset
+        self.record.could_drop_last = type(loader.batch_sampler) is BatchSampler and not loader.batch_sampler.drop_last
         self.sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self.sampler = iter(getattr(loader, self.sampler_name))
         self.sampler = replay.batching.batches(self.record, self.sampler, loader.sampler)
@@ -224,7 +219,7 @@ class IndexedPass(LoaderPass):
         except Exception as error:
             indices, rows = self._indices_in(self.in_flight.popleft()) if self.in_flight else ([], None)
             self.announce(rows, is_real=True)
-            self.replay.failure = error, self.loader, indices
+            self.replay.failure = error, self.loader.dataset, indices
             raise
         indices, rows = self._indices_in(self.in_flight.popleft())
         self.replay.batching.read(self.record, len(indices), batch)
@@ -321,22 +316,3 @@ def _is_shared_out(loader: DataLoader[Any]) -> bool:
     samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
     counts = (getattr(sampler, name, None) for sampler in samplers for name in ("num_replicas", "num_processes"))
     return any(isinstance(count, int) and count > 1 for count in counts)
-
-
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _variable_of(loader: DataLoader[Any], caller: FrameType) -> str:
-    """Return the script's own name for the loader. The outermost is the most telling, as `val_loader` for `loader`."""
-    for frame in reversed(stack.users_frames(caller)):
-        variables = dict(frame.f_locals)
-        if "self" in variables:
-            variables.update(getattr(variables["self"], "__dict__", {}))
-        for name, value in variables.items():
-            if isinstance(value, DataLoader) and vars(value).get("base_dataloader", value) is loader:
-                return name
-    return ""

@@ -12,8 +12,8 @@ from torch import nn
 from ...core import private, tree
 from ...core.code import Owner
 from ...core.location import Location
+from ...core.wording import counted
 from ...errors import describe
-from ...report.words import counted
 from ..account import Cause, Stop
 from ..inside import stack
 from ..inside.switch import Switch

@@ -21,6 +21,7 @@ from ...core.code import is_model_code
 from ...core.policy import Policy
 from ...core.progress import progress
 from ...core.tree import Inputs
+from ...core.wording import counted
 from ...errors import describe
 from ...inputs.example import take
 from ...isolate import machine, sandbox
@@ -274,7 +275,7 @@ class LoneKernel(Kernel):
             if rows > self.largest_real:
                 self._probe_without_data(rows, tally)
             elif not self._is_right(rows, tally):
-                self.errors[rows] = f"silently gives wrong values for {rows} rows"
+                self.errors[rows] = f"silently gives wrong values for {counted(rows, 'row')}"
                 return Kind.VALUES
         except (machine.OutOfMemory, private.Unavailable):
             return UNKNOWN

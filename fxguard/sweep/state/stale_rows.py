@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...contract.cover import Cover
 from ...contract.records import Call, Case, Kind, Symptom
 from ...core import tree
+from ...core.wording import counted
 from ...repair import Site
 from ..runner import Runner
 
@@ -20,7 +21,9 @@ def stale_rows(runner: Runner, cover: Cover) -> Symptom | None:
             continue
         rows = value.shape[fresh.shape.index(size)]
         if rows in earlier:
-            message = f"{tree.spell('output', path)} has {rows} rows for a batch of {size}, and nothing is raised"
+            message = (
+                f"{tree.spell('output', path)} has {counted(rows, 'row')} for a batch of {size}, and nothing is raised"
+            )
             call = next((call for call in cover.trace.calls if _joins(call, size, rows)), value.source)
             site, location = (call.site, call.location) if call else (Site(""), runner.program.location())
             return Symptom(Kind.SHAPE, message, site, location, call, call.inputs if call else ())
