@@ -1,5 +1,7 @@
 """Print rules.md from the rules' docstrings."""
 
+import itertools
+
 from fxguard import models_zoo
 from fxguard.diagnose import registry
 
@@ -9,9 +11,10 @@ if __name__ == "__main__":
     print(
         "# Rules\n\n`make docs` writes this page from the rules' docstrings. `fxguard explain CODE` prints one entry.\n"
     )
-    print("| Code | Name | Finds |\n|---|---|---|")
-    for rule in rules:
-        print(f"| {rule.code} | [{rule.name}](#{rule.code.lower()}-{rule.name}) | {rule.title()} |")
+    print("| Codes | Rules |\n|---|---|")
+    for hundred, family in itertools.groupby(rules, lambda rule: rule.code[:4]):
+        links = (f"[{rule.name}](#{rule.code.lower()}-{rule.name})" for rule in family)
+        print(f"| {hundred}xx | {', '.join(links)} |")
     for rule in rules:
         print(f"\n## {rule.code} {rule.name}\n\n{rule.explanation()}")
         if shown := [f"`zoo:{name}`" for name, code in zoo.items() if code == rule.code]:
