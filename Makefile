@@ -17,10 +17,12 @@ CORE := -m "not libraries" --deselect tests/torch_api/test_lost_features.py::tes
 	"tests/script/test_delivery.py::test_the_repairs_reach[a compiled step]"
 
 .PHONY: demo test test-slow lint gate test-libraries test-oldest test-newest test-gpu-path test-mmcv test-package test-pythons
-.PHONY: test-cuda fuzz fuzz-scripts reports benchmark benchmark-libraries docs
+.PHONY: test-cuda fuzz fuzz-scripts texts reports benchmark benchmark-libraries docs
 
+# The dry run finds a fault, so its exit status is 1. That script is known to be harmless, so it needs no Landlock.
 demo: $(VENV)/.ready
-	$(BIN)/fxguard report zoo:pspnet
+	$(BIN)/fxguard dry-run --unconfined examples/train.py; test $$? -eq 1
+	$(BIN)/python examples/model.py
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not libraries and not packaging and not zoo_on_gpu"
@@ -78,6 +80,10 @@ fuzz: $(VENV)/.ready
 fuzz-scripts: $(VENV)/.ready
 	cd tests && $(abspath $(BIN))/python -m fuzz_scripts 300
 
+# Writes the texts in tests/texts anew, which the tests hold.
+texts: $(VENV)/.models
+	cd tests && $(abspath $(BIN))/python -m texts
+
 # Writes the reports in tests/recorded anew. `git diff` then shows what a change to the engine does to them.
 reports: $(VENV)/.ready
 	cd tests && printf 'fuzz\nzoo\n' | xargs -P $(WORKERS) -n 1 $(abspath $(BIN))/python -m recorded
@@ -90,6 +96,7 @@ benchmark: $(VENV)/.models
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/batch_norm.py
 	$(BIN)/python benchmarks/other_tools.py
+	$(BIN)/python benchmarks/whole_scripts.py
 	$(BIN)/python benchmarks/dry_run.py
 	$(BIN)/python benchmarks/ranks.py
 

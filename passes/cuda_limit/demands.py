@@ -12,8 +12,10 @@ from .quantities import Given
 
 _TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 #: Whether 3-d attention reaches the fused kernels, with its first axis as the heads. Before, it takes the plain path.
+#: That route was seen on the CPU, and is inferred for CUDA.
 FUSES_3D_ATTENTION = _TORCH >= (2, 14)
 #: Whether eigh solves all its matrices in one call whatever their size. Before, it takes large ones one at a time.
+#: That goes by users' reports, one of which has the limit near 32,000 matrices.
 BATCHES_LARGE_MATRICES = _TORCH >= (2, 12)
 _LARGEST_BATCHED_MATRIX = 32
 

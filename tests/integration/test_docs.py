@@ -6,6 +6,7 @@ import inspect
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,10 +23,10 @@ from support import needs_landlock
 from two_ranks import run_two_ranks
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECIPES, TUTORIAL, DRY_RUN = (ROOT / "docs" / name for name in ("recipes.md", "tutorial.md", "dry-run.md"))
-BATCHING = ROOT / "docs" / "batching.md"
-SCRIPTS = [page for page in PAGES if page not in (RECIPES, TUTORIAL, DRY_RUN, BATCHING)]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES, TUTORIAL, BATCHING = (ROOT / "docs" / name for name in ("recipes.md", "tutorial.md", "batching.md"))
+SCRIPTS = [page for page in PAGES if page not in (README, RECIPES, TUTORIAL, BATCHING)]
 
 
 def blocks(page, language):
@@ -86,11 +87,34 @@ def test_the_tutorial_shows_what_happens(project, monkeypatch, capsys):
 @pytest.mark.slow
 @needs_columns
 @needs_landlock
-@pytest.mark.parametrize("page", [DRY_RUN, BATCHING], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, BATCHING], ids=lambda page: page.name)
 def test_the_dry_run_prints_what_is_shown(page, project, capsys):
+    shutil.copytree(ROOT / "examples", "examples")
     Path("train.py").write_text(*blocks(page, "python"))
     command, _, shown = blocks(page, "console")[0].removeprefix("$ ").partition("\n")
     assert_shows(shown, output_of(command, capsys))
+
+
+def test_the_readmes_lines_of_python_are_those_of_an_example_that_runs():
+    example = ROOT / "examples" / "model.py"
+    assert blocks(README, "python")[0] in example.read_text("utf-8")
+    assert runpy.run_path(str(example))["report"].ok
+
+
+def anchors(page):
+    """The names that GitHub gives to the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_each_link_leads_somewhere():
+    broken = []
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
 
 
 def test_each_field_of_a_dry_runs_report_has_a_row():

@@ -307,3 +307,13 @@ def test_a_run_that_resumes_within_an_epoch_is_not_stopped_for_the_order_of_its_
     trainer(saving, enable_checkpointing=True, max_epochs=1).fit(Cycling(), loader(10))
     with pytest.warns(RuntimeWarning, match="resumes within an epoch"):
         trainer(LightningGuard(), max_epochs=1).fit(Cycling(), loader(10), ckpt_path=tmp_path / "step=1.ckpt")
+
+
+def test_a_batch_size_is_advised_only_if_it_suits_the_validation_loader_too():
+    def advice(validation):
+        with pytest.raises(RunWouldFail) as stop:
+            trainer(LightningGuard(), num_sanity_val_steps=0).fit(Scorer(), loader(33, 8), validation)
+        return " ".join(stop.value.report.notes)
+
+    assert "a batch size of 7 or 9 for this data set." in advice(loader(64, 4))
+    assert "a batch size of 6 or 10 for this data set and the validation loader." in advice(loader(64, 8))

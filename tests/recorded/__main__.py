@@ -23,7 +23,7 @@ def spell(title, report):
         lines.append(f"points inferred: {report.regions.inferred}; undecided: {report.regions.undecided}")
     if report.parity:
         lines.append("parity at " + ", ".join(f"{entry.mode} {entry.size}" for entry in report.parity))
-    return "\n".join([*lines, str(report)]) + "\n"
+    return "\n".join([*lines, report.render(verbose=True)]) + "\n"
 
 
 def zoo():
