@@ -106,6 +106,40 @@ def test_the_state_of_a_step_that_is_a_method(kind, found):
     assert codes(check(nn.Linear(4, 4), Epoch(6 * 4 + 3, 4), step=Trainer(kind).step)) == found
 
 
+class ManyNumbers(nn.Linear):
+    """Only the last of the numbers that its count is tested against leads to other calls."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        steps = self.steps
+        is_quiet = steps < 2 or steps < 3 or steps < 4 or steps < 5 or steps < 6 or steps < 7 or steps < 8 or steps < 9
+        if not is_quiet and not steps < 10 and steps == 700:
+            x[:4].view(2, 2, 4)
+        return super().forward(x)
+
+
+def test_each_number_that_a_count_is_tested_against_is_tried():
+    assert list(check(ManyNumbers(), Epoch(6 * 4 + 3, 4)).failing) == [3]
+
+
+def test_numbers_that_the_budget_leaves_untried_are_not_called_safe(use_policy):
+    use_policy(least_simulated_steps=8, simulation_cost=1)
+    report = check(ManyNumbers(), Epoch(6 * 4 + 3, 4))
+    assert 3 in report.undecided and not report.ok
+
+
+def test_the_state_behind_a_method_that_the_model_keeps():
+    def model(kind):
+        return Net(lambda m, x: m.callback(m.fc, x), callback=Trainer(kind).step)
+
+    assert codes(check(model("a count"), Epoch(6 * 4 + 3, 4))) == ["FXG311"]
+    assert check(model("nothing"), Epoch(6 * 4 + 3, 4)).ok
+
+
 def test_a_rare_side_that_fails_leaves_the_sizes_that_did_not_meet_it_undecided():
     report = check(Net(lambda m, x: m.fc(x.view(2, -1, 4) if random.random() < 0.1 else x).view(-1, 4)), range(2, 40))
     assert (report.verdict(batch=3), report.verdict(batch=4), report.verdict(batch=21)) == (

@@ -110,7 +110,7 @@ def anchors(page):
 def test_each_link_leads_somewhere():
     broken = []
     for page in (*PAGES, ROOT / "CHANGELOG.md"):
-        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose(page)):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
@@ -171,6 +171,7 @@ def code_names(text):
 
 
 def prose(name):
+    """`name` is a page of the manual, or a whole path."""
     return re.sub(r"^```.*?^```", "", (ROOT / "docs" / name).read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 

@@ -52,9 +52,7 @@ def time_first():
 
 def large_batch_norm():
     model = nn.Sequential(nn.BatchNorm1d(2)).half()
-    return fxguard.check(
-        model, torch.randn(4, 2, 3).half(), batch=[4, 10**6], mode="train", device="cpu", target="cuda"
-    )
+    return fxguard.check(model, torch.randn(4, 2, 3).half(), batch=10**6, mode="train", device="cpu", target="cuda")
 
 
 class Deformable(nn.Module):
