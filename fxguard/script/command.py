@@ -15,7 +15,10 @@ _SHELLS = {".sh": "bash", ".bash": "bash", ".sbatch": "bash", ".slurm": "bash"}
 
 
 def resolve(words: Sequence[str]) -> list[str]:
-    """A script and `-m` run in the Python that fxguard is in. Any other command is found as a shell would find it."""
+    """Return the program and its arguments.
+
+    A script and `-m` run in the Python that fxguard is in. Any other command is found as a shell would find it.
+    """
     if not words:
         raise UsageError("name the script and its arguments, as in: fxguard dry-run train.py --epochs 90")
     first, path = words[0], Path(words[0])

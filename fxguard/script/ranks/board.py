@@ -79,12 +79,7 @@ class Board:
     def _transfer(self, rank: int, call: Transfer) -> Answers:
         for index, (other_rank, other, meeting) in enumerate(self._transfers):
             (sender, sent), (receiver, received) = sorted([(rank, call), (other_rank, other)], key=_receives)
-            is_a_pair = (sent.operation, received.operation) == (SEND, RECEIVE) and sent.peer == receiver
-            if (
-                is_a_pair
-                and received.peer in (sender, None)
-                and (sent.group, sent.tag) == (received.group, received.tag)
-            ):
+            if _are_a_pair(sender, sent, receiver, received):
                 del self._transfers[index]
                 if sent.bytes <= received.bytes:
                     return self._end(rank, meeting, Go())
@@ -115,6 +110,14 @@ class Board:
 
 def _receives(end: tuple[int, Transfer]) -> bool:
     return end[1].operation == RECEIVE
+
+
+def _are_a_pair(sender: int, sent: Transfer, receiver: int, received: Transfer) -> bool:
+    """Whether two calls are the two ends of one transfer."""
+    if (sent.operation, received.operation) != (SEND, RECEIVE):
+        return False
+    name_each_other = sent.peer == receiver and received.peer in (sender, None)
+    return name_each_other and (sent.group, sent.tag) == (received.group, received.tag)
 
 
 def _parts_fit(rank: int, call: Collective, other_rank: int, other: Collective) -> bool:

@@ -84,7 +84,7 @@ class _OverRanks(torch.autograd.Function):
 
 
 def _normalised(layer: nn.SyncBatchNorm, x: torch.Tensor, summed: Function | None) -> torch.Tensor:
-    """`summed` adds a tensor up over the ranks. With None, this rank's rows stand for all."""
+    """Return the layer's output. `summed` adds a tensor up over the ranks; with None, these rows stand for all."""
     axes, shape = [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
     exact = x if x.dtype is torch.float64 else x.float()
     count = x.numel() // x.shape[1]

@@ -23,7 +23,7 @@ def with_startup(path: str | None) -> str:
 
 
 def become(command: Sequence[str], repairs: Sequence[ModelRepairs], environment: Mapping[str, str]) -> NoReturn:
-    """With no repairs, it is the plain command in the plain environment."""
+    """Replace this process with the command. With no repairs, its environment is left as it is."""
     if repairs:
         path = with_startup(environment.get("PYTHONPATH"))
         environment = {**environment, parcel.VARIABLE: parcel.pack(repairs), "PYTHONPATH": path}

@@ -18,7 +18,7 @@ _LOOKING_UP = ("embedding", "embedding_bag", "getitem", "index_select", "gather"
 
 
 def of_call(name: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> float:
-    """With the work of its backward, if it has one."""
+    """Return the work of a call, and of its backward if it has one."""
     if not outputs:
         return _CALL / 4
     made = sum(tensor.numel() for tensor in outputs)
