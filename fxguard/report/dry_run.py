@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.location import Location
 from ..core.wording import counted
 from ..sizes import SizeSet
 from ..version import __version__
-from . import storage
+from . import groups, storage
 from .model import Finding, Results
 
 FORMAT_VERSION = 1
@@ -104,17 +104,16 @@ class DryRunReport:
         errors = self.errors
         first = min(errors, key=lambda finding: finding.step or 0)
         moment = first.when.partition(", ")[0].partition(". ")[0]
-        count, mended = ("an error", "it is") if len(errors) == 1 else (f"{len(errors)} errors, the first", "they are")
+        causes = len(groups.of(replace(self.as_results(), findings=tuple(errors))))
+        count, mended = ("an error", "it is") if causes == 1 else (f"{causes} errors, the first", "they are")
         sentence = f"The real run would meet {count} {moment}."
         if self.undecided:
             return f"{sentence} The rest is undecided: {self.undecided}."
         if self.finished and all(error.repair for error in errors):
             return f"{sentence} Once {mended} mended, the script runs to its end."
-        return (
-            sentence
-            if self.finished
-            else f"{sentence} What follows {'it' if len(errors) == 1 else 'them'} was not run."
-        )
+        if self.finished:
+            return sentence
+        return f"{sentence} What follows {'it' if causes == 1 else 'them'} was not run."
 
     def as_results(self) -> Results:
         """Return the findings in the form that the sentences of all reports take."""

@@ -27,9 +27,10 @@ def render(report: DryRunReport, format: str, verbose: bool = False, colour: boo
 
 def _output(report: DryRunReport, verbose: bool) -> tuple[str, list[str]]:
     """Return a heading and the lines of the script's own output. A failure with a finding needs none of them twice."""
+    doubt = ", whose figures are made up" if report.steps_replayed else ""
     if verbose:
-        return "The script's output, whose figures are made up:", report.log.splitlines()
-    return "The end of the script's output:", report.log_end.splitlines()
+        return f"The script's output{doubt}:", report.log.splitlines()
+    return f"The end of the script's output{doubt}:", report.log_end.splitlines()
 
 
 def as_text(report: DryRunReport, style: text.Style, has_heading: bool) -> str:

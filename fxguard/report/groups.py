@@ -37,7 +37,7 @@ def _cause(finding: Finding, report: Results) -> object:
 
 
 def _group(same: list[Finding], report: Results) -> Group:
-    first, *others = same
+    first, *others = sorted(same, key=lambda finding: not finding.error)  # the place that raises leads
     headline = words.headline(first, report)
     if not others:
         return Group(first, headline, [])

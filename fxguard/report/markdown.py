@@ -40,7 +40,7 @@ def finding_group(group: groups.Group, report: Results, verbose: bool) -> list[s
     if call or after:
         underline = " " * len(before) + "^" * len(call)
         blocks.append(fenced(f"{before}{call}{after}\n{underline}".rstrip(), "python"))
-    blocks.append(_listed([*words.remarks(finding, report), *(("also", other) for other in group.others)]))
+    blocks.append(_listed([*words.remarks(finding, report), *(("also at", other) for other in group.others)]))
     if verbose and (lines := words.changed_lines(finding)):
         blocks.append(fenced("\n".join(lines), "diff"))
     return blocks

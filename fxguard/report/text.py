@@ -61,7 +61,7 @@ def finding_group(group: groups.Group, report: Results, style: Style) -> str:
     lines += [wrap(f"{name}: {text}", "  ", "    ") for name, text in words.remarks(finding, report)]
     if style.verbose:
         lines += [wrap(line, "    ", " " * 8) for line in words.changed_lines(finding)]
-    lines += [wrap(other, "  --> ", " " * 6) for other in group.others]
+    lines += [wrap(f"also at: {other}", "  ", "    ") for other in group.others]
     return "\n".join(lines)
 
 

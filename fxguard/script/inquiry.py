@@ -38,6 +38,7 @@ class Inquiry:
         self.is_over = self.has_finished = False
         self._unconfirmed: Stop | None = None  # which the next attempt is to meet again
         self._repaired: Stop | None = None  # which it is to get past
+        self._new_repairs: set[object] = set()  # the keys of those that the last attempt did not have
 
     def starts_afresh(self, made: Attempt) -> bool:
         """Whether the attempt has only shown that the script must be started in another way. The orders then say so."""
@@ -53,7 +54,8 @@ class Inquiry:
         repaired, self._repaired = self._repaired, None
         self.is_over = True
         may_go_on = not is_last and made.seconds < self.orders.deadline - time.time()
-        has_new_repairs = self._take_repairs([each for account in made.accounts for each in account.repairs])
+        self._new_repairs = set()
+        self._take_repairs([each for account in made.accounts for each in account.repairs])
         if stop and stop.plain and self._is_of_the_repairs(stop, repaired):
             self.unusable = f"with the repairs in place, the script fails at {stop.plain.location} ({stop.plain.error})"
         elif self.has_finished:  # this attempt has only tried the repairs of silent faults
@@ -61,7 +63,7 @@ class Inquiry:
         elif stop is None and made.status is None:
             self._run_out_of_time(made, unconfirmed)
         elif stop is None:
-            self.has_finished, self.is_over = True, not (has_new_repairs and may_go_on)
+            self.has_finished, self.is_over = True, not (self._new_repairs and may_go_on)
             self.notes += [_GONE.format(unconfirmed.finding.location)] if unconfirmed else []
             self.undecided = "" if made.working else _why_no_model(made)
         elif stop.cause is Cause.USAGE:
@@ -83,12 +85,10 @@ class Inquiry:
         else:
             self._judge(stop, may_go_on=False)
 
-    def _take_repairs(self, offered: Sequence[ModelRepairs]) -> bool:
-        """Returns whether any is new."""
-        known = {(each.model.digest, each.summaries): each for each in (*offered, *self.orders.repairs)}
-        has_new = len(known) > len(self.orders.repairs)
+    def _take_repairs(self, offered: Sequence[ModelRepairs]) -> None:
+        self._new_repairs |= set(map(_key_of, offered)) - set(map(_key_of, self.orders.repairs))
+        known = {_key_of(each): each for each in (*offered, *self.orders.repairs)}
         self.orders = replace(self.orders, repairs=tuple(known.values()))
-        return has_new
 
     def _is_of_the_repairs(self, stop: Stop, repaired: Stop | None) -> bool:
         """Whether the script fails in a step that it got through without them, or asks what they do not allow."""
@@ -136,13 +136,16 @@ class Inquiry:
             self._confirm(stop, may_go_on)
 
     def _confirm(self, stop: Stop, may_go_on: bool) -> None:
-        finding, orders = stop.finding, self.orders
+        """Report the failure, and go on if the next attempt has a remedy for it that this one lacked."""
+        finding, orders, has_a_remedy = stop.finding, self.orders, False
         self.findings.append(finding)
-        if stop.repairs:
+        if stop.repairs:  # a finding of the same step may have brought these already
             self._take_repairs([stop.repairs])
+            has_a_remedy = _key_of(stop.repairs) in self._new_repairs
         elif stop.loop_lines and finding.repair and finding.rule in ("squeeze", "single-index"):
             self.orders = replace(orders, kept_axes=orders.kept_axes | {stop.loop_lines})
-        self._repaired, self.is_over = stop, self.orders == orders or not may_go_on
+            has_a_remedy = stop.loop_lines not in orders.kept_axes
+        self._repaired, self.is_over = stop, not (has_a_remedy and may_go_on)
 
     def _withdraw_repair(self, stop: Stop, made: Attempt) -> None:
         """The script has failed in the same way with the repair in place, so the rule may have named a wrong cause."""
@@ -165,16 +168,29 @@ class Inquiry:
         self.undecided = f"time ran out {where}".strip() + "; --time-limit gives it longer"
 
 
+def _key_of(repairs: ModelRepairs) -> object:
+    return repairs.model.digest, repairs.summaries
+
+
 def _lacks_its_repairs(stop: Stop, made: Attempt) -> bool:
     """Whether no model of the attempt has got the repairs for an earlier stop."""
     return stop.repairs is not None and all(stop.repairs.model.digest not in each.repaired for each in made.accounts)
 
 
 def _is_the_same_failure(earlier: Stop, stop: Stop, made: Attempt) -> bool:
-    """Another model may fail at the same line in the same step, as a teacher does after its student."""
+    """Whether a repair has changed nothing.
+
+    Something else may fail at the same line in the same step: a teacher after its student, or the loss after the model
+    in `criterion(model(x), y)`.
+    """
+    if not earlier.is_like(stop) or earlier.step != stop.step:
+        return False
+    assert earlier.plain is not None and stop.plain is not None
     models = {each.repairs.model.digest for each in (earlier, stop) if each.repairs}
     is_another_models = len(models) > 1 and not _lacks_its_repairs(earlier, made)
-    return earlier.is_like(stop) and earlier.step == stop.step and not is_another_models
+    is_another_calls = earlier.plain.columns != stop.plain.columns and earlier.plain.error != stop.plain.error
+    is_another_rules = stop.explained is not None and stop.explained.code != earlier.finding.code
+    return not (is_another_models or is_another_calls or is_another_rules)
 
 
 def _stretch(step: int, skipped: SkippedWork, budgets: Budgets, ranks: int) -> range:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 import torch.nn.functional as F
 from torch import nn
 
@@ -22,7 +24,10 @@ def of(study: Study, fault: Fault, axis: str | None) -> tuple[str, list[Edit]]:
     if kind in _STOCK:
         ours = f"fxguard.nn.{kind.__name__}"
         words = f"build the layer as {{}}, which loads the same state dict{otherwise}"
-        return words.format(f"{ours}({layer.num_features})"), [Edit(Edit.LAYER, lambda w: w.with_callee(ours), words)]
+        edit = Edit(Edit.LAYER, lambda written: written.with_callee(ours), words)
+        if _has_a_norm_layer_argument(study, fault.site.module):
+            return f"build the model with norm_layer={ours}, which loads the same state dict{otherwise}", [edit]
+        return words.format(f"{ours}({layer.num_features})"), [edit]
     if isinstance(fault.repair, SafeGroupNorm):
         words = f"write {{}}, so that a group has several values{otherwise}"
         edit = Edit(Edit.LAYER, lambda written: written.with_operand(0, "num_groups", 1), words)
@@ -30,6 +35,13 @@ def of(study: Study, fault: Fault, axis: str | None) -> tuple[str, list[Edit]]:
     calls = [failure.call for failure in fault.explains if failure.call and failure.call.function is F.batch_norm]
     edits = [Edit(call, _frozen_for_one_row, f"write {{}}{otherwise}") for call in calls[:1]]
     return f"use a normalisation that does not span the batch in place of {kind.__name__}{otherwise}", edits
+
+
+def _has_a_norm_layer_argument(study: Study, path: str) -> bool:
+    """Whether a module around this layer takes its class as an argument, as those of torchvision and timm do."""
+    parts = path.split(".")
+    owners = (study.module(".".join(parts[:depth])) for depth in range(len(parts)))
+    return any("norm_layer" in inspect.signature(runtime.original_class(each).__init__).parameters for each in owners)
 
 
 def _frozen_for_one_row(written: Written) -> Written:

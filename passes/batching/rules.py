@@ -75,7 +75,8 @@ class BatchedFigure(_OfAScript):
     The usual causes are a mean of batch means, a ratio that is taken for each batch, padding that reaches a sample's
     result, and BatchNorm left in training mode. A dry run evaluates again with the same weights, samples, order and
     number of batches, but other cuts, and compares what the script prints or logs after the pass. A change of 1% or
-    more is a warning. A figure that varies by itself, as a time does, is left out.
+    more is a warning. A figure that varies by itself, as a time does, is left out. A loop whose sum is divided by the
+    data set's length also runs on half as many batches.
 
     Not repaired.
     """

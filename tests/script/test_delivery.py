@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from dry_runs import dry_run, repaired_run, write
+from fxguard.report.dry_run_formats import render
+from projects import needs_columns
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +52,35 @@ def test_the_repairs_reach(use):
     write(NET, USES[use])
     report, outcome, said = repaired_run()
     assert report.errors and report.finished and (outcome, said) == (None, "")
+
+
+def test_the_dry_run_goes_on_past_a_fault_that_several_layers_have():
+    write("""
+        class Twice(nn.ModuleList):
+            def forward(self, x):
+                x = self[0](x)
+                return self[1](x)
+
+        model = nn.Sequential(nn.Linear(4, 1), Twice([nn.BatchNorm1d(1), nn.BatchNorm1d(1)]))
+        for x, y in DataLoader(TensorDataset(torch.randn(17, 4), torch.rand(17)), 8):
+            F.binary_cross_entropy_with_logits(model(x).squeeze(), y).backward()
+    """)
+    report = dry_run(is_for_a_real_run=True)
+    assert [error.code for error in report.errors] == ["FXG101", "FXG101", "FXG201"] and report.finished
+    assert report.verdict.startswith("The real run would meet 2 errors")
+    first_finding = render(report, "text").partition("\n\n")[0]
+    assert first_finding.index("error: ValueError") < first_finding.index("also at: train.py")
+
+
+@needs_columns
+def test_a_loss_that_fails_on_the_line_of_a_repaired_model_is_a_second_error():
+    write("""
+        model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+        for x in DataLoader(torch.randn(17, 4), 8):
+            F.cross_entropy(model(x), torch.zeros(8, dtype=torch.long)).backward()
+    """)
+    first, second = dry_run().errors
+    assert first.code == "FXG101" and "batch_size (1)" in second.error
 
 
 def test_a_silent_error_is_repaired_too():

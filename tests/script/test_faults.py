@@ -31,7 +31,7 @@ def test_a_squeeze_in_the_fifth_epochs_validation_is_explained_and_passed():
     error = only_error(report)
     assert (error.code, error.location.line, error.surfaces.line) == ("FXG201", line_of("cause"), line_of("shows"))
     assert error.when == (
-        "after 50 training steps, at batch 5 of the first pass over val_loader. "
+        "after 50 training steps, in the fifth batch of the first pass over val_loader. "
         "Its last batch has 1 row, and the others 8"
     )
     assert "model(x).squeeze(-1)" in error.suggestion and error.columns
@@ -259,7 +259,11 @@ def test_a_checkpoint_that_will_not_load_names_its_cause_and_no_batch():
 
 @pytest.mark.parametrize(
     ("batches", "ending", "when"),
-    [(5, "fail()", "at the end of the first"), (3, "fail()", "at the end of the first"), (5, "", "at batch 5 of")],
+    [
+        (5, "fail()", "at the end of the first"),
+        (3, "fail()", "at the end of the first"),
+        (5, "", "in the fifth batch of"),
+    ],
 )
 def test_a_pass_that_a_trainer_has_left_is_over(batches, ending, when):
     Path("site-packages").mkdir()

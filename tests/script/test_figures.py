@@ -51,6 +51,26 @@ FAULTS = {
                 ratios.append(len(a) * (model(a).abs().sum() / b.sum()).item())  # cause
             print(f"error {sum(ratios) / 35:.3f}")  # shows
     """,
+    "batch means over the number of samples": """
+        y = torch.full((35, 1), 30.0)
+        loader = DataLoader(TensorDataset(x / 100, y), 16)
+        def evaluate():
+            total = 0.0
+            for a, b in loader:
+                total += F.mse_loss(model(a), b).sum().item()  # cause
+            total /= len(loader.dataset)
+            print(f"loss {total:.3f}")  # shows
+    """,
+    "the same, returned": """
+        val_set = TensorDataset(x / 100, torch.full((35, 1), 30.0))
+        def score(loader):
+            total = 0.0
+            for a, b in loader:
+                total += F.l1_loss(model(a), b).item()  # cause
+            return total / len(val_set)
+        def evaluate():
+            print("loss", score(DataLoader(val_set, 7)))  # shows
+    """,
     "padding that leaks": """
         texts = [torch.randn(1 + i, 4) + 1 for i in range(35)]
         def evaluate():
@@ -90,8 +110,21 @@ def test_figures_that_change_by_themselves_are_left_out(noise):
     assert not report.findings and "Compared the figures of loader under other cuts" in report.scope
 
 
+def test_sums_over_the_number_of_samples_are_right_for_any_number_of_batches():
+    evaluate = """
+        def evaluate():
+            total, batches = 0.0, 0
+            for a, b in loader:
+                total += F.mse_loss(model(a), b, reduction="sum").item()
+                batches += 1
+            print(f"loss {total / len(loader.dataset):.3f} in {batches} batches")
+    """
+    report = dry_run(NET, DATA, evaluate, LOOP, budgets=Budgets())
+    assert not report.findings and "Compared the figures of loader" in report.scope
+
+
 NOT_COMPARED = {
-    "does not take other cuts": "def evaluate():\n    for i, (a, b) in enumerate(loader):\n"
+    "train.py:18 does not take other batch sizes": "def evaluate():\n    for i, (a, b) in enumerate(loader):\n"
     "        assert len(model(a)) == 16 or i == 2\n    print(0.5)\n",
     "counts on the batch size": "def evaluate():\n    out = torch.zeros(64, 1)\n"
     "    for i, (a, b) in enumerate(loader):\n"

@@ -2,6 +2,9 @@
 
 A script with nothing replayed takes one more attempt, if no figure changes. Otherwise the usual cuts are run in the
 same way, and once more with other random numbers, to leave out the figures that change by themselves.
+
+Those cuts keep the number of batches, on which scripts count. Only a loop that may divide a sum of batch means by the
+number of samples is also run on fewer batches.
 """
 
 from __future__ import annotations
@@ -51,13 +54,22 @@ def compare(reruns: Reruns) -> Comparison:
         return Comparison(left_out=_reasons(left_out))
     passes = list(chosen.values())
     other = reruns.make(passes, Cuts.OTHER)
-    is_unchanged = reruns.is_whole and not any(_changes(reruns.first, other, chosen))
+    by_count = {key: each for key, each in chosen.items() if source.divides_by_the_samples(each.loop)}
+    fewer = reruns.make(passes, Cuts.FEWER) if by_count and len(reruns.accounts) == 1 else None
+
+    def changes_from(usual: Attempt) -> list[_Change]:
+        found = list(_changes(usual, other, chosen))
+        if fewer:  # a whole number may count the batches
+            found += [each for each in _changes(usual, fewer, by_count) if not each.old.text.isdigit()]
+        return sorted((each for each in found if each.place.after in chosen), key=lambda change: change.share)
+
+    is_unchanged = reruns.is_whole and not changes_from(reruns.first)
     usual = reruns.first if is_unchanged else reruns.make(passes, Cuts.USUAL)
     for key in list(chosen):
         if reason := why_not_comparable(key, usual, other):
             left_out[key[0]] = reason
             del chosen[key]
-    changes = sorted(_changes(usual, other, chosen), key=lambda change: change.share)
+    changes = changes_from(usual)
     steady = _steady(usual, reruns.make(passes, Cuts.USUAL_WITH_OTHER_DRAWS)) if changes else set()
     worst = {_blamed(chosen[change.place.after]): change for change in changes if change.place in steady}
     found = [_finding(chosen[change.place.after], change) for change in worst.values()]

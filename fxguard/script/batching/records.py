@@ -59,6 +59,7 @@ class Cuts(enum.Enum):
 
     USUAL = enum.auto()
     OTHER = enum.auto()
+    FEWER = enum.auto()  # each two batches are one
     USUAL_WITH_OTHER_DRAWS = enum.auto()
     WITHOUT_REPEATS = enum.auto()  # that a DistributedSampler pads with
 

@@ -61,6 +61,8 @@ class RecutPasses:
             settings.seed(_OTHER_SEED)
         if self.recut.cuts is Cuts.WITHOUT_REPEATS and _ends_in_a_repeat(sampler):
             return filter(None, [*usual[:-1], usual[-1][:-1]])
+        if self.recut.cuts is Cuts.FEWER:
+            return iter([list(itertools.chain(*usual[first : first + 2])) for first in range(0, len(usual), 2)])
         if self.recut.cuts is not Cuts.OTHER:
             return iter(usual)
         indices = itertools.chain.from_iterable(usual)

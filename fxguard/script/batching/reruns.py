@@ -66,7 +66,8 @@ class Reruns:
 
 def why_not_comparable(key: PassKey, usual: Attempt, other: Attempt) -> str:
     if not any(place.after == key for place in figures_of(other)):
-        return "time ran out" if other.status is None else "the script fails on other batches"
+        line = other.stop.plain.location if other.stop and other.stop.plain else "the script"
+        return "time ran out" if other.status is None else f"{line} does not take other batch sizes"
     sums = [
         [each.batching.weights[key] for each in made.accounts if key in each.batching.weights]
         for made in (usual, other)

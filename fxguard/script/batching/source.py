@@ -14,6 +14,7 @@ _REMOVING_REPEATS = re.compile(r"unique|drop_duplicates|dedup|(dict|update)\(zip
 _A_COUNT = re.compile(r"^n$|num_|n_|total|count|size|len|samples")
 _AN_ID = re.compile(r"ids?\b|idx|index|indices|keep|valid|mask")
 _AVERAGING = re.compile(r"mean|avg|loss|criterion|score|acc|metric|/")
+_A_DATA_SETS_LENGTH = re.compile(r"len\(.*(set|data|_ds|sampler)\)")
 _COLLECTING = ("append", "extend", "update", "add", "add_")
 
 
@@ -34,6 +35,22 @@ def adding_up(loop: Location) -> Location:
 def _collects(node: ast.AST) -> bool:
     is_a_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
     return isinstance(node, ast.AugAssign) or (is_a_call and syntax.callee_name(node.value) in _COLLECTING)  # type: ignore[attr-defined]
+
+
+def divides_by_the_samples(loop: Location) -> bool:
+    """Whether the loop adds up figures that it does not weigh, and a sum of them is divided by a data set's length.
+
+    That is right for sums over each batch, and wrong for means, which only another number of batches tells apart.
+    """
+    node = _loop_at(loop)
+    additions = [each for each in ast.walk(node) if isinstance(each, ast.AugAssign)] if node else []
+    unweighted = {ast.unparse(each.target) for each in additions if "*" not in ast.unparse(each.value)}
+    for each in _nodes_around([loop]):
+        if isinstance(each, (ast.AugAssign, ast.BinOp)) and isinstance(each.op, ast.Div):
+            total, count = (each.target, each.value) if isinstance(each, ast.AugAssign) else (each.left, each.right)
+            if ast.unparse(total) in unweighted and _A_DATA_SETS_LENGTH.fullmatch(ast.unparse(count)):
+                return True
+    return False
 
 
 def counts_on_the_batch_size(loop: Location) -> bool:

@@ -284,7 +284,8 @@ class Timeline:
         parts += rank
         if batch:
             which = f"the {ordinal(batch.of.number)} pass over {batch.of.lane.name}"
-            parts.append(f"at the end of {which}" if is_over else f"at batch {batch.position + 1:,} of {which}")
+            place = "at the end" if is_over else f"in the {ordinal(batch.position + 1)} batch"
+            parts.append(f"{place} of {which}")
         elif step.number != trained:
             parts.append(f"in step {step.number + 1:,}")
         news = (_short_batch(batch) or ("" if is_over else step.novelty)) if says_what_is_new else ""
