@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from .core.wording import counted
 from .errors import UsageError, UsageTypeError
 from .sizes import Array, SizeSet, require_within_limit
 
@@ -30,7 +29,7 @@ def steps_in(runs: Runs) -> int:
 def share_read(read: int, total: int | None) -> str:
     """Return in words how much of a loader's data was read. `total` is None if its end was not seen."""
     if total is None:
-        return f"the loader's first {counted(read, 'sample')}"
+        return "the loader's first sample" if read == 1 else f"the loader's first {read:,} samples"
     if read == total:
         return f"all {read:,} of the loader's samples" if read > 1 else "the loader's one sample"
     percent = 100 * read // total

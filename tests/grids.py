@@ -6,6 +6,7 @@ import itertools
 import torch
 
 import fxguard
+from fxguard.report import words
 from support import fails
 
 BATCHES, LENGTHS = range(1, 4), range(1, 25)
@@ -51,4 +52,4 @@ def checked(model, make=signal, dims=SIGNAL, **changes):
 
 
 def verdict_line(report):
-    return " ".join(str(report).rpartition("\n\n")[2].split())
+    return words.verdict(report)

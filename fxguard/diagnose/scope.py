@@ -171,7 +171,10 @@ def _left_out(job: Job, modes: list[bool]) -> Iterator[_Omission]:
         yield _Omission("the limits of CUDA", "CUDA")
     applied = {UnknownFailure.code, *(rule.code for rule in job.rules)}
     if ignored := [rule.code for rule in registry.installed() if rule.code not in applied]:
-        yield _Omission(f"what only {', '.join(ignored)} would find")
+        chosen = [rule.code for rule in job.rules if rule.code != UnknownFailure.code]
+        is_a_selection = 0 < len(chosen) < len(ignored)
+        short = f"rules other than {' and '.join(chosen)}" if is_a_selection else ""
+        yield _Omission(f"what only {', '.join(ignored)} would find", short)
 
 
 def _inputs(example: Example) -> str:

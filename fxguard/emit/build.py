@@ -14,7 +14,7 @@ from ..core import private
 from ..errors import describe
 from .hooks import NodeTarget, op_name
 from .names import ARGUMENTS, DELIVERED, SELF, SOURCE, STAYS_PYTHON, original_class
-from .nodes import python_forward
+from .nodes import ByReference, python_forward
 from .patch import repairs_in
 from .plain import added_names, is_emitted
 from .rewrite import rewrite_graph
@@ -95,7 +95,9 @@ def build_python(module: nn.Module) -> Built:
     graph = fx.Graph()
     args, kwargs = graph.placeholder("*args"), graph.placeholder("**kwargs")
     graph.output(
-        graph.call_function(python_forward, (graph.create_node("get_attr", SELF, name="module"), args, kwargs))
+        graph.call_function(
+            ByReference(python_forward), (graph.create_node("get_attr", SELF, name="module"), args, kwargs)
+        )
     )
     _list_deeper_repairs(graph, module, with_own=True)
     return Built(graph, graph.python_code("self").src)

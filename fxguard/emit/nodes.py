@@ -15,7 +15,7 @@ from .names import FORWARD, original_class
 
 
 class ByReference:
-    """The target for a function that fx would spell by a name which may not lead back to it, or cannot spell."""
+    """The target for a function that fx cannot spell, or would spell by a long name or one that does not lead to it."""
 
     def __init__(self, function: Function) -> None:
         self.function, owner = function, getattr(function, "__self__", function)
@@ -27,6 +27,10 @@ class ByReference:
 
     def __repr__(self) -> str:
         return self.__name__
+
+
+def callee_of(node: fx.Node) -> Any:
+    return node.target.function if isinstance(node.target, ByReference) else node.target
 
 
 def python_forward(module: Any, args: Iterable[Any], kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from ..core import private
 from ..errors import PatchError
 from .hooks import NodeTarget
 from .names import ADDED, CLASS, CODE, FORWARD, SELF, SOURCE, original_class
-from .nodes import python_forward
+from .nodes import callee_of, python_forward
 
 _IN_EVERY_CLASS = {"__module__", "__doc__", "__dict__", "__weakref__", "__abstractmethods__", "_abc_impl"}
 
@@ -93,7 +93,7 @@ def has_only_its_graph(module: nn.Module) -> bool:
 
 
 def is_traced(module: fx.GraphModule) -> bool:
-    return not private.graph_of(module).find_nodes(op="call_function", target=python_forward)
+    return not any(callee_of(node) is python_forward for node in private.graph_of(module).nodes)
 
 
 def bare_class(module: nn.Module) -> type[nn.Module]:

@@ -12,7 +12,7 @@ from ..repair import Repair, Site
 from .hooks import OnResult, RepairedCall, RoutedRepair
 from .layers import RepairedLayer, layer_repairs
 from .names import SELF
-from .nodes import ByReference
+from .nodes import callee_of
 from .patch import repaired_methods
 from .trace.scan import Untraceable
 from .trace.traced import Traced
@@ -47,7 +47,7 @@ def rewrite_call(node: fx.Node, edits: Sequence[RoutedRepair], module: nn.Module
     """`module` makes the call. It is None in a graph of Dynamo's, which may span many."""
     if node.op == "call_module":
         raise Untraceable(f"has a repair around its call of {node.target!r}")
-    callee = node.target.function if isinstance(node.target, ByReference) else node.target
+    callee = callee_of(node)
     _retarget(node, callee, edits, module)
     hook: Any = node.target.hook  # type: ignore[union-attr]
     if isinstance(callee, FunctionType) and hook.helpers and not hook.reaches_a_helper(callee):

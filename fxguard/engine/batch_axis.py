@@ -91,7 +91,7 @@ def _if_better(job: Job, before: Diagnosis) -> Report | None:
         diagnosis = diagnose(replace(job, batches=batches), prove_again=False)
         if diagnosis.lost or _unchecked(diagnosis) - _unchecked(before):
             return None
-        if batches is small and _follows_the_batch(before) and not _follows_the_batch(diagnosis):
+        if batches is small and not _has_rows_or_scalars(diagnosis):
             return None
         report = findings.build(diagnosis)
         if _at_most_sizes(report) or undecided_anywhere(report):
@@ -99,10 +99,11 @@ def _if_better(job: Job, before: Diagnosis) -> Report | None:
     return report
 
 
-def _follows_the_batch(diagnosis: Diagnosis) -> bool:
-    """Whether the shape of some output differs between the sizes that were run."""
+def _has_rows_or_scalars(diagnosis: Diagnosis) -> bool:
+    """Whether some output's shape follows the batch, or each is a scalar, as a loss is."""
     traces = [cover.trace for cover in diagnosis.rounds[0].sweeps[0].covers if cover.real and not cover.raised]
-    return len({tuple(value.shape for value in trace.results.values()) for trace in traces if trace.results}) > 1
+    shapes = {tuple(value.shape for value in trace.results.values()) for trace in traces if trace.results}
+    return len(shapes) > 1 or not any(shape for of_a_run in shapes for shape in of_a_run)
 
 
 def _unchecked(diagnosis: Diagnosis) -> set[str]:

@@ -66,7 +66,7 @@ def test_will_my_run_survive(tmp_path):
     status, out, _ = fxguard(
         "check zoo:dcn --dataset-size 50037 --batch 128 --mode eval -o a.html -o a.sarif", PYTHONIOENCODING="cp437"
     )
-    assert status == 1 and "The last step of each epoch has 117 samples and fails in 2" in out and "no patch: 64" in out
+    assert status == 1 and "The last step of each epoch has 117 samples" in out and "a batch size of 64" in out
     assert (tmp_path / "a.html").read_text("utf-8").startswith("<!doctype") and "FXG102" in (
         tmp_path / "a.sarif"
     ).read_text()

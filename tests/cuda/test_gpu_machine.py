@@ -48,7 +48,7 @@ def test_a_cpu_example_follows_its_model(gpu):
 def test_a_cpu_model_is_checked_there_and_compared_on_the_gpu_too(gpu):
     report = repaired(norm_net(), X)
     assert (report.device, report.target, parity_devices(report)) == ("cpu", "cuda", {"cpu", "cuda:0"})
-    assert "train, cuda:0" in report.render(verbose=True) and "on cpu and cuda:0" in str(report)
+    assert "train, cuda:0" in report.render(verbose=True) and "on cpu and cuda:0" in report.render("html")
 
 
 def test_a_cpu_model_that_makes_cpu_tensors_in_one_mode(gpu):

@@ -124,12 +124,13 @@ def test_an_example_function_is_tried_with_time_first():
         (*zoo("sentiment"), {}),
         (*zoo("lstm_tagger"), {}),
         (nn.Sequential(nn.Linear(4, 4), nn.Softmax(0)), EXAMPLE, {}),
+        (Net(lambda m, x: x.sum(1).topk(6).values), torch.randn(6, 4), {}),
         (recurrent(lambda m, x: m.rnn(x)[0]), STEPS, {"batch_dim": 0}),
     ],
 )
 def test_another_axis_is_not_advised_unless_it_helps(model, example, options):
     report = fxguard.check(model, example, batch=9, **options)
-    assert report.failing and "batch_dim" not in str(report) and not report.other_batch_axis
+    assert report.failing and "axis 1" not in str(report) and not report.other_batch_axis
 
 
 class Encoder(nn.Module):

@@ -71,7 +71,7 @@ class Pooled(nn.Module):
 def test_the_graph_shows_the_rewritten_node_and_is_what_runs():
     patched = patch(Pooled())
     (node,) = [n for n in patched.graph.nodes if getattr(n.target, "__name__", "") == "keep_axes"]
-    assert "fxguard_passes_squeeze_repairs_keep_axes(" in patched.code
+    assert "fxguard_keep_axes(" in patched.code and "fxguard_emit" not in patched.code
     same(fx.Interpreter(patched).run(ONE), ONE.softmax(1))
     next(iter(node.users)).target = "log_softmax"
     patched.recompile()

@@ -320,7 +320,7 @@ def test_a_step_that_draws_on_another_loader_is_refused():
     ("loader", "options", "words"),
     [
         (DataLoader([], 4), {}, "the loader is empty"),
-        (DataLoader(ROWS[:3], 4, drop_last=True), {}, "drop_last=True drops all of its 3 samples"),
+        (DataLoader(ROWS[:3], 4, drop_last=True), {}, "drop_last=True drops its 3 samples"),
         (DataLoader(ROWS, None), {}, "does not batch its samples"),
         (DataLoader([{"x": ROWS[0], "y": 0}], 1), {"loss": LOSS}, "is a mapping: pass step"),
         (DataLoader(ROWS, 4), {"batch_dim": 1}, "batch_dim does not apply to a loader"),

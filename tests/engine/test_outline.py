@@ -33,7 +33,7 @@ def test_a_repaired_model_is_compared_without_a_full_run(monkeypatch):
     report = transform(norm_net())
     assert report.ok and outlined(report) == [(1, "train"), (1, "train"), (2, "train"), (4, "train"), (4, "eval")]
     assert report.parity[0].against == "fp64 formula" and 0 < report.parity[0].outputs.error < 1e-6
-    assert "5 in outline" in " ".join(str(report).split())
+    assert "In 5 of them the calls were compared" in report.render("html")
 
 
 def test_a_small_model_is_compared_in_full(monkeypatch):

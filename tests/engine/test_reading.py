@@ -15,6 +15,7 @@ from fxguard.core.shortcuts import Shortcut
 from fxguard.inputs.loader import data as loaders
 from fxguard.inputs.loader.indexed import reading_order
 from fxguard.isolate.sandbox import isolated
+from fxguard.report import words
 
 
 def check(dataset, shuffle=True, **options):
@@ -23,7 +24,9 @@ def check(dataset, shuffle=True, **options):
 
 
 def verdict(report):
-    return " ".join(str(report).split("\n\n")[-1].split())
+    """The text ends with it."""
+    assert " ".join(str(report).split()).endswith(words.verdict(report, is_short=True))
+    return words.verdict(report, is_short=True)
 
 
 def table(count, bad=None):

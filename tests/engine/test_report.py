@@ -56,15 +56,16 @@ def test_what_format_1_stored_still_opens():
 
 
 def test_text_fits_80_columns_and_holds_no_control_code(report, nasty):
-    for text in (str(report), str(nasty)):
+    verbose = report.render(verbose=True)
+    for text in (str(report), verbose, str(nasty)):
         assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text
-    assert "failing before:  above 64 unless a multiple of 64" in str(report) and "Parity is broken" in str(nasty)
+    assert "failing before:  above 64 unless a multiple of 64" in verbose and "Parity is broken" in str(nasty)
 
 
 @pytest.mark.parametrize("format", ["text", "markdown"])
-def test_parity_is_a_summary_unless_it_fails_or_more_is_asked_for(report, nasty, format):
+def test_parity_is_left_out_unless_it_fails_or_more_is_asked_for(report, nasty, format):
     table = "(relative error/tolerance)"
-    assert table not in report.render(format) and "Parity holds on cpu in" in report.render(format)
+    assert "Parity" not in report.render(format)
     assert table in report.render(format, verbose=True) and table in nasty.render(format)
 
 

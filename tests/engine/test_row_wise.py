@@ -75,4 +75,4 @@ def test_torchs_compiler_is_not_imported_for_it():
 
 def test_a_path_that_only_fake_tensors_take_proves_nothing():
     report = check(Net(lambda m, x: m.fc(x) if isinstance(x, FakeTensor) else m.fc(x).view(len(x), -1)))
-    assert "0 proven from shapes" in " ".join(str(report).split())
+    assert "0 proven from shapes" in report.scope

@@ -62,8 +62,8 @@ def test_a_size_on_replicas_counts_as_run_only_if_each_share_was():
 
 @pytest.mark.parametrize("form", ["text", "markdown", "json", "sarif", "html"])
 def test_every_format_has_it(form):
-    report = dataclasses.replace(check(norm_net(), batch=4), scope="Everything")
-    assert "Everything" in report.render(form)
+    report = dataclasses.replace(check(norm_net(), batch=4), scope="Everything", short_scope="Every")
+    assert "Every" in report.render(form) and "Everything" in report.render(form, verbose=True)
 
 
 def test_a_stored_report_without_one_opens_and_claims_no_more():

@@ -103,7 +103,7 @@ def test_a_healthy_epoch_has_no_note_in_the_short_text():
 
 def test_the_original_is_advised_only_where_nothing_was_repaired():
     def verdict(model):
-        return str(fxguard.transform(model, EXAMPLE, batch=4)[1]).splitlines()[-1]
+        return flat(fxguard.transform(model, EXAMPLE, batch=4)[1]).rpartition("Not checked")[2]
 
     assert "the original will do" in verdict(nn.Linear(4, 2))
     assert "keep the original" in verdict(Net(lambda m, x: x.topk(3, 0).values))

@@ -146,7 +146,7 @@ def test_the_batch_may_be_on_another_axis():
 def test_an_epoch_is_answered_in_its_own_terms():
     report = fxguard.check(norm_net(), X, batch=torch.utils.data.DataLoader(range(129), batch_size=32))
     assert list(report.checked) == [1, 32]
-    assert "last step of each epoch has 1 sample and fails in 1" in report.notes[0] and "31 and 33" in report.notes[1]
+    assert "last step of each epoch has 1 sample, and fails at" in report.notes[0] and "31 or 33" in report.notes[1]
 
 
 def test_a_model_may_set_a_functions_forward_as_importing_dynamo_does():

@@ -106,7 +106,7 @@ def test_an_epoch_fails_at_the_step_that_the_report_names(length, epoch):
         when = f"step {truth % len(steps) + 1} of epoch {truth // len(steps) + 1}"
         assert when in report.findings[0].occasion and any(when in note for note in report.notes), report
         is_avoided = first_failure(Queue(length), [epoch.batch_size] * 200) is None
-        assert ("drop_last=True avoids it." in report.notes) == is_avoided
+        assert any("drop_last=True" in note for note in report.notes) == is_avoided
 
 
 def test_a_long_queue_is_not_walked_step_by_step(monkeypatch):

@@ -195,7 +195,7 @@ def test_mixing_that_is_meant_or_undone_is_not_reported(body):
 def test_a_model_that_takes_time_first_is_clean_once_its_batch_axis_is_named():
     model, x = net(lambda m, x: m.time_first(x)[0]), X.transpose(0, 1).contiguous()
     clean(model, x, batch_dim=1)
-    assert "batch_dim" in fxguard.check(model, x, batch=12, device="cpu").findings[0].suggestion
+    assert "batch_dim=1" in fxguard.check(model, x, batch=12, device="cpu").other_batch_axis
 
 
 @pytest.mark.parametrize("body", [lambda m, x: m.fc(x).cumsum(0), lambda m, x: m.time_first(x)[0].sum()])

@@ -26,7 +26,9 @@ def test_a_stored_report_opens_whole_and_fits_the_schema(name):
     text = (STORED / name).read_bytes()
     report = fxguard.DryRunReport.from_json(text)
     stored, written = json.loads(text), json.loads(report.to_json())
-    assert {**written, "fxguard_version": ""} == {"ranks": [], **stored, "fxguard_version": ""} and report.errors
+    findings = [{"sample_files": [], **finding} for finding in stored["findings"]]
+    with_later_fields = {"ranks": [], "short_scope": "", **stored, "findings": findings}
+    assert {**written, "fxguard_version": ""} == {**with_later_fields, "fxguard_version": ""} and report.errors
     other = referencing.Resource.from_contents(schema("report.schema.json"))
     registry = referencing.Registry().with_resource("report.schema.json", other)
     validator = jsonschema.Draft202012Validator(schema("dry_run.schema.json"), registry=registry)
@@ -56,7 +58,7 @@ def test_the_scripts_text_stays_text(format):
     feeds = tuple(replace(feed, name=evil) for feed in REPORT.feeds)
     text = dry_run_formats.render(replace(REPORT, command=evil, log_end=evil, notes=(evil,), feeds=feeds), format)
     assert "\x1b" not in text.replace("\x1b[2J", "" if format == "html" else "\x1b")
-    assert text.count("<script>") == {"text": 3, "markdown": 1, "html": 0}[format]
+    assert text.count("<script>") == {"text": 2, "markdown": 1, "html": 0}[format]
     assert format != "markdown" or "````text\n<script>" in text
 
 

@@ -132,7 +132,7 @@ def test_an_accepted_finding_on_another_axis():
 
 def test_advice_on_an_epoch_calls_no_accepted_size_safe():
     report = fxguard.check(two_heads(), X, batch=fxguard.Epoch(13, 4), accept="FXG101", device="cpu")
-    assert "Nearest batch sizes that are safe with no patch: 5." in report.notes
+    assert report.notes[1].endswith("or a batch size of 5 for this data set.")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxguard
+import fxguard.nn
 from fxguard import models_zoo
 from projects import forward, imported, needs_columns
 
@@ -49,7 +50,7 @@ def test_the_suggested_edit_mends_the_line(old, new):
             "dcn",
             "`torch.cat([DeformConvFunction.apply(part1, part2, self.weight, self.im2col_step) for part1, part2 in",
         ),
-        ("discriminator", "multiple of 4 with drop_last=True, or handle the rows after `maps[: len(maps) // 4 * 4]`"),
+        ("discriminator", "multiple of 4 rows, or handle the rows after `maps[: len(maps) // 4 * 4]`"),
         ("lstm_tagger", "`words.new_zeros(1, words.size(0), 6)`"),
         pytest.param(
             "momentum_queue",
@@ -67,6 +68,16 @@ def test_a_suggestion_has_the_models_own_names_and_numbers(name, words):
     batch = {"dcn": [65], "unet": 1, "video_scan": [64], "window_attention": 70}.get(name, 12)
     report = fxguard.check(entry.model, entry.example, batch=batch, mode="train", device="cpu", **entry.options)
     assert words in report.findings[0].suggestion
+
+
+def test_a_norm_that_a_constructor_takes_as_an_argument_is_to_be_passed_there():
+    class Block(torch.nn.Sequential):
+        def __init__(self, norm_layer=torch.nn.BatchNorm1d):
+            super().__init__(*map(norm_layer, [4]))
+
+    (finding,) = fxguard.check(Block(), X, batch=4, device="cpu").findings
+    assert "norm_layer=fxguard.nn.BatchNorm1d" in finding.suggestion
+    assert fxguard.check(Block(norm_layer=fxguard.nn.BatchNorm1d), X, batch=4, device="cpu").ok
 
 
 def test_a_model_with_no_source_gets_the_suggestion_in_words():

@@ -258,7 +258,8 @@ class Tracer:
             return self.inline(function, None, *args[1:], **kwargs)
         home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
         has_its_name = any(getattr(owner, name, None) is function for owner in (sys.modules.get(home), torch))
-        target = function if has_its_name or isinstance(function, (NodeTarget, ByReference)) else ByReference(function)
+        is_spelt_well = has_its_name and function is not unpack
+        target = function if is_spelt_well or isinstance(function, (NodeTarget, ByReference)) else ByReference(function)
         is_pure = home.partition(".")[0] in ("torch", "math") or any(function is other for other in _READING)
         if is_pure or isinstance(function, NodeTarget):
             return NodeValue(self, self.node("call_function", target, args, kwargs))
