@@ -5,10 +5,12 @@ OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest
 WORKERS ?= 2
 PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.15
+# CI sets this to --few-cases, which leaves out four in five cases of the tests that have many.
+CASES ?=
 BIN := $(VENV)/bin
 # What a change in torch is likeliest to break. These need no package but pytest. The test that is left out takes
 # features away by itself, so one torch is enough for it.
-CORE := -m "not libraries" --deselect tests/torch_api/test_lost_features.py::test_no_verdict_is_wrong \
+CORE := $(CASES) -m "not libraries" --deselect tests/torch_api/test_lost_features.py::test_no_verdict_is_wrong \
 	tests/torch_api tests/confine/test_writers.py tests/cli/test_shards.py tests/passes/test_batch_norm.py \
 	$(addprefix tests/engine/test_,$(addsuffix .py,api backend lending process_state stored tools)) \
 	$(foreach seed,1 2 3,"tests/script/test_generated.py::test_a_dry_run_meets_the_real_runs_first_failure[$(seed)]") \
@@ -28,7 +30,7 @@ test: $(VENV)/.ready
 	$(BIN)/pytest -n $(WORKERS) -m "not slow and not libraries and not packaging and not zoo_on_gpu"
 
 test-slow: $(VENV)/.ready
-	$(BIN)/pytest -n $(WORKERS) -m "slow and not libraries and not zoo_on_gpu" $(SLOW_OPTIONS)
+	$(BIN)/pytest -n $(WORKERS) -m "slow and not libraries and not zoo_on_gpu" $(CASES)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -55,7 +57,7 @@ test-newest: $(NEWEST)/.ready
 
 # The command of docs/cuda.md, with only the packages that it names. With no GPU it runs on the imitated one.
 test-gpu-path: $(NEWEST)/.ready
-	$(NEWEST)/bin/python -m pytest -q tests/cuda --disable-plugin-autoload
+	$(NEWEST)/bin/python -m pytest -q tests/cuda --disable-plugin-autoload $(CASES)
 
 # Real mmcv, and with it torch 2.10, from conda-forge. Needs micromamba.
 test-mmcv: $(MMCV)/.ready

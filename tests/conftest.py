@@ -81,16 +81,24 @@ def pytest_collectstart():
     torch.manual_seed(0)  # for the tensors that a test module draws when it is imported
 
 
+def pytest_addoption(parser):
+    parser.addoption("--few-cases", action="store_true", help="of a test with `many_cases`, run only the quick cases")
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    cases = Counter()
+def pytest_collection_modifyitems(config, items):
+    cases, further = Counter(), set()
     for item in items:
         if item.get_closest_marker("many_cases") and not item.get_closest_marker("cuda"):
             if cases[item.function] % QUICK_CASE_EVERY:
                 item.add_marker(pytest.mark.slow)
+                further.add(item)
             cases[item.function] += 1
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    if config.getoption("--few-cases"):
+        config.hook.pytest_deselected(items=list(further))
+        items[:] = [item for item in items if item not in further]
 
 
 def pytest_collection_finish():

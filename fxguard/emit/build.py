@@ -94,11 +94,8 @@ def build_python(module: nn.Module) -> Built:
     """One node, which calls the Python forward."""
     graph = fx.Graph()
     args, kwargs = graph.placeholder("*args"), graph.placeholder("**kwargs")
-    graph.output(
-        graph.call_function(
-            ByReference(python_forward), (graph.create_node("get_attr", SELF, name="module"), args, kwargs)
-        )
-    )
+    own = graph.create_node("get_attr", SELF, name="module")
+    graph.output(graph.call_function(ByReference(python_forward), (own, args, kwargs)))
     _list_deeper_repairs(graph, module, with_own=True)
     return Built(graph, graph.python_code("self").src)
 

@@ -22,6 +22,7 @@ PRECISIONS = ["fp32", "tf32", "fp16", "bf16"]
 
 
 @pytest.mark.zoo_on_gpu
+@pytest.mark.many_cases
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", models_zoo.names())

@@ -43,7 +43,7 @@ def test_the_code_is_ordinary_fx_output_with_one_call_changed():
     )
     assert finding.code_before == "squeeze = getitem_2.squeeze()"
     assert finding.code_after == "squeeze = fxguard_keep_axes(getitem_2)"
-    for text in map(report.render, ("text", "markdown", "html")):
+    for text in (report.render("text", verbose=True), report.render("markdown", verbose=True), report.render("html")):
         assert f"- {finding.code_before}\n" in text and f"+ {finding.code_after}" in text and "node squeeze" in text
     assert fxguard.Report.from_json(report.to_json()).findings[0].node == "squeeze"
     assert fxguard.check(model, X, batch=4).findings[0].node == "squeeze"

@@ -10,7 +10,7 @@ from fxguard.diagnose import registry
 from projects import needs_columns
 from texts import HERE, MODELS, SCRIPTS, text_of
 
-MARKS = {"FXG404": [pytest.mark.libraries], **{name: [pytest.mark.slow] for name in SCRIPTS}}
+MARKS = {"FXG404": [pytest.mark.libraries]}
 JARGON = re.compile(r"\bnode \w|outline|fxguard_\w+\(|\b1 (samples|rows|steps)|\bin \d+ \(|proven from shapes")
 
 
@@ -19,7 +19,7 @@ def stored(name):
 
 
 @needs_columns
-@pytest.mark.many_cases
+@pytest.mark.slow
 @pytest.mark.default_policy
 @pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the texts hold the errors of torch 2.14")
 @pytest.mark.parametrize(
