@@ -43,10 +43,8 @@ def find(report: Report, job: Job, epoch: Epoch, others: Iterable[OtherLoader]) 
     for other in others if safe else ():
         safe = _safe_for(other, safe)
         names.append(other.name)
-    below, above = (
-        [size for size in safe if size < epoch.batch_size],
-        [size for size in safe if size > epoch.batch_size],
-    )
+    below = [size for size in safe if size < epoch.batch_size]
+    above = [size for size in safe if size > epoch.batch_size]
     return Remedies(drops_last, below[-1:] + above[:1], names)
 
 

@@ -43,8 +43,9 @@ def of_a_loaders_error(plain: Finding, dataset: Any, indices: Sequence[Any]) -> 
 def of_a_bad_target(plain: Finding, dataset: Any, indices: Sequence[Any]) -> Finding:
     """Return the finding with the sample that has the class which a loss has refused, if its error names one."""
     refused = _BAD_TARGET.search(plain.error)
-    for index in indices if refused else ():
-        assert refused is not None
+    if refused is None:
+        return plain
+    for index in indices:
         try:
             sample = dataset[index]
         except Exception:  # it may only be read in a worker
