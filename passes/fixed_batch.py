@@ -4,13 +4,14 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, Run, SizeSet, Study, Value, Written, union
+from fxguard.rules import Call, Edit, Failure, Fault, Kind, Role, Rule, Run, Site, SizeSet, Study, Value, Written, union
 from fxguard.rules.arguments import requested_shape
 from fxguard.rules.axes import only_batch_axis
 from fxguard.rules.shapes import is_literal, splits_rows
 from fxguard.rules.writing import length
 
 _MAKERS = frozenset({"zeros", "ones", "empty", "rand", "randn", "full", "arange", "eye"})
+_FIRST_INPUT = (0, 0)  # its path in (args, kwargs)
 
 
 class FixedBatch(Rule):
@@ -102,12 +103,24 @@ def _with_its_own_rows(study: Study, call: Call, written: Written) -> Written:
 
 
 def _with_the_inputs_rows(study: Study, call: Call, written: Written) -> Written:
-    is_method = call.name.startswith("new_")
-    if call.name.removeprefix("new_") not in _MAKERS or not written.parameters:
+    if call.name.removeprefix("new_") not in _MAKERS:
         raise LookupError("it takes no shape")
-    batch_axis = next(iter(study.inputs.axes.values()), 0)
-    rows = f"{written.parameters[0]}.size({batch_axis})"
-    return _with_length(written, int(is_method), call.outputs[0].shape.index(study.example.size), rows)
+    first = int(call.name.startswith("new_"))
+    rows = _number_of_rows(study, call, written)
+    return _with_length(written, first, call.outputs[0].shape.index(study.example.size), rows)
+
+
+def _number_of_rows(study: Study, call: Call, written: Written) -> str:
+    """Return an expression that is known to give the batch size at the call's line."""
+    if call.name.startswith("new_"):
+        axis = only_batch_axis(study, call, call.inputs[0])
+        if axis is not None and axis.per_sample == 1:
+            return str(length(written.operand(0, "input"), axis.dim))
+    # What another function is given is not recorded, so its first parameter may be anything.
+    is_in_the_roots_forward = call.site.caller == Site("")
+    if is_in_the_roots_forward and written.parameters and _FIRST_INPUT in study.inputs.axes:
+        return f"{written.parameters[0]}.size({study.inputs.axes[_FIRST_INPUT]})"
+    raise LookupError("no tensor there is known to hold the batch")
 
 
 def _with_length(written: Written, first: int, axis: int, text: str) -> Written:

@@ -50,6 +50,13 @@ class File:
         around = [node for node in self._functions if node.lineno <= line <= last_line(node)]
         return around[-1] if around else self.tree
 
+    def is_method(self, function: Function) -> bool:
+        """Whether the function's first parameter is its object or its class, by whatever name."""
+        is_static = any(dotted_name(decorator) == "staticmethod" for decorator in function.decorator_list)
+        is_in_a_class = any(isinstance(node, ast.ClassDef) and function in node.body for node in self._nodes)
+        is_named_self = [parameter.arg for parameter in function.args.args[:1]] == ["self"]
+        return is_named_self or (is_in_a_class and not is_static)
+
     def called_from(self, scope: Scope) -> list[Function]:
         """Return this file's functions and methods whose names the scope calls."""
         names = {callee_name(node) for node in own_nodes(scope) if isinstance(node, ast.Call)}
@@ -124,7 +131,7 @@ class Expression(NamedTuple):
         origins = [
             (name, Origin(ast.unparse(arm), lines_of(arm))) for name, value in assignments(scope) for arm in arms(value)
         ]
-        inputs = tuple(name for name in parameters if name != "self")
+        inputs = tuple(parameters[1:] if self.file.is_method(scope) else parameters)
         return Written(self.text, imports, inputs, tuple(origins), len(returned(scope)), lines_of(self.node))
 
     def _method(self) -> ast.Attribute | None:

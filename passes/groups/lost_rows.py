@@ -113,9 +113,6 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
             is_a_preview = bool(complete) and call is not None and call.name == "__getitem__"
             as_long = [other for other in runs if rows.length(other) == rows.length(run)]
             is_padded = (rows.length(run) or 0) > rows.per_sample * run.size
-            can_trim = call is not None and is_padded and (rows.axis, rows.per_sample) == (0, 1)
-            trim = "cut the padding off again: write {}"
-            edits = [Edit(call, lambda w: w.then(f"[: len({w.parameters[0]})]"), trim)] if call and can_trim else []
             yield Fault(
                 site,
                 location,
@@ -123,7 +120,6 @@ def _in_outputs(study: Study, runs: list[Run]) -> Iterator[Fault]:
                 f"{tree.spell('Output', rows.path)} does not have a row for each sample",
                 run=run,
                 suggestion=_TRIM if is_padded else _SUGGESTION,
-                edits=edits,
                 warning=is_a_preview or _data_may_decide(run, call, as_long),
             )
 

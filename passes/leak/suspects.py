@@ -68,12 +68,13 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     if name in (*ops.SOFTMAXES, "gumbel_softmax") and _is_batch(study, call, 0, _softmax_axis(call)):
         if _softmax_axis(call) in (-1, call.inputs[0].rank - 1):  # so there is no other axis to give it
             return Mistake(f"{name}() runs across the samples", "give its input a row for each sample")
-        suggestion = "give it the axis of the classes, such as dim=-1"
-        edits = _along_the_last_axis(call, ops.PARAMETERS[name].index("dim") if name == "gumbel_softmax" else 1)
+        suggestion = "give it the axis of the classes"
+        position = ops.PARAMETERS[name].index("dim") if name == "gumbel_softmax" else 1
+        edits = _along_the_other_axis(call, _softmax_axis(call), position)
         return Mistake(f"{name}() runs across the samples", suggestion, edits=edits)
     if name in _RUNNING and _is_batch(study, call, 0, call.argument(1, "dim", 1)):
         suggestion = "give it another axis, unless that is meant"
-        edits = _along_the_last_axis(call, 2 if name == "normalize" else 1)
+        edits = _along_the_other_axis(call, call.argument(1, "dim", 1), 2 if name == "normalize" else 1)
         return Mistake(f"{name}() runs across the samples", suggestion, warning=True, edits=edits)
     if name == ATTENTION and _is_batch(study, call, 1, 0):
         return _time_first(study, call, "Attention")
@@ -97,7 +98,10 @@ def _along_the_batch(study: Study, call: Call) -> Mistake | None:
     return None
 
 
-def _along_the_last_axis(call: Call, position: int) -> list[Edit]:
+def _along_the_other_axis(call: Call, axis: object, position: int) -> list[Edit]:
+    """Return the edits for rows of features. With more axes, as in images, only the author knows which one is meant."""
+    if call.inputs[0].rank != 2 or axis not in (0, -2):
+        return []
     return [
         Edit(call, lambda written: written.with_operand(position, "dim", -1)),
         Edit(Edit.LAYER, lambda written: written.with_operand(0, "dim", -1)),

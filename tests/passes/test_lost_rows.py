@@ -78,9 +78,12 @@ def test_rows_that_a_selection_counts_are_a_warning():
 
 
 def test_padding_that_stays_in_the_output_gets_advice_of_its_own():
-    model = Net(lambda m, x: m.fc(torch.cat([x, x.new_zeros(-len(x) % 4, 4)])))
-    (finding,) = fxguard.check(model, X, batch=12, device="cpu").findings
+    def padded(m, x):
+        return m.fc(torch.cat([x, x.new_zeros(-len(x) % 4, 4)]))
+
+    (finding,) = fxguard.check(Net(padded), X, batch=12, device="cpu").findings
     assert finding.code == "FXG309" and "cut the padding off" in finding.suggestion
+    assert "torch.cat" not in finding.suggestion  # cut there, the padding would never reach the layer
 
 
 def test_an_output_that_comes_from_one_sample_is_a_warning():

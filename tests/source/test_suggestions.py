@@ -8,7 +8,7 @@ import torch
 import fxguard
 import fxguard.nn
 from fxguard import models_zoo
-from projects import forward, imported, needs_columns
+from projects import forward, imported, needs_columns, write
 
 pytestmark = pytest.mark.usefixtures("project")
 X = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
@@ -68,6 +68,41 @@ def test_a_suggestion_has_the_models_own_names_and_numbers(name, words):
     batch = {"dcn": [65], "unet": 1, "video_scan": [64], "window_attention": 70}.get(name, 12)
     report = fxguard.check(entry.model, entry.example, batch=batch, mode="train", device="cpu", **entry.options)
     assert words in report.findings[0].suggestion
+
+
+@pytest.mark.parametrize("expression", ["x.softmax(0)", "F.log_softmax(x, dim=0)", "x.cumsum(0)"])
+def test_no_axis_is_chosen_among_several(expression):
+    model = imported(forward(f"return {expression}")).Net()
+    finding = fxguard.check(model, torch.randn(4, 3, 5, 5), batch=6, device="cpu").findings[0]
+    assert finding.code == "FXG308" and "-1" not in finding.suggestion
+
+
+FIXED_STATE = """
+class Net(nn.Module):
+    def forward({parameters}):
+        return {result}
+
+    def state(self, device):
+        return torch.zeros(4, 3, device=device)
+
+    def state_for(self, width, x):
+        return x.new_zeros(4, width)
+"""
+
+
+@pytest.mark.parametrize(
+    ("parameters", "result", "before_x", "edits"),
+    [
+        ("this, x", "torch.cat([x, torch.zeros(4, 3)], 1)", (), ["torch.zeros(x.size(0), 3)"]),
+        ("self, x", "torch.cat([x, self.state_for(3, x)], 1)", (), ["x.new_zeros(x.size(0), width)"]),
+        ("self, x", "torch.cat([x, self.state(x.device)], 1)", (), []),
+        ("self, scale, x", "torch.cat([x, torch.zeros(4, 3)], 1) * scale", (2.0,), []),
+    ],
+)
+def test_a_batch_size_is_taken_only_from_what_holds_the_batch(parameters, result, before_x, edits):
+    model = imported(write("net.py", FIXED_STATE.format(parameters=parameters, result=result))).Net()
+    (finding,) = fxguard.check(model, (*before_x, X), batch=6, device="cpu").findings
+    assert finding.code == "FXG301" and re.findall("`(.*?)`", finding.suggestion) == edits
 
 
 def test_a_norm_that_a_constructor_takes_as_an_argument_is_to_be_passed_there():
