@@ -83,7 +83,7 @@ def test_padding_that_stays_in_the_output_gets_advice_of_its_own():
 
     (finding,) = fxguard.check(Net(padded), X, batch=12, device="cpu").findings
     assert finding.code == "FXG309" and "cut the padding off" in finding.suggestion
-    assert "torch.cat" not in finding.suggestion  # cut there, the padding would never reach the layer
+    assert "write" not in finding.suggestion  # cut where it is made, the padding would never reach the layer
 
 
 def test_an_output_that_comes_from_one_sample_is_a_warning():
