@@ -156,7 +156,7 @@ def test_a_sample_that_cannot_be_read_is_named(workers):
     """, budgets=LONG)  # fmt: skip
     error = only_error(report)
     assert (error.location.line, error.sample, error.message) == (line_of("cause"), 171, "The loader raises")
-    assert error.error.startswith("ValueError: invalid literal") and "batch 22 of the first pass" in error.when
+    assert error.error.startswith("ValueError: invalid literal") and "22nd batch of the first pass" in error.when
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ def test_a_line_that_fetches_a_batch_for_its_model_is_no_trainer():
             scores = model(next(batches))
             update(scores[5].mean())
     """)  # fmt: skip
-    assert "at batch 5" in report.errors[0].when
+    assert "in the fifth batch" in report.errors[0].when
 
 
 def test_a_backward_that_begins_late_is_computed():
