@@ -66,7 +66,7 @@ class Logging(nn.Linear):
         if self.kind == "a buffer":
             return self.count.item() % 30 == 0
         if self.kind == "after a warm-up":
-            return self.steps > 400 and self.steps % 25 == 0
+            return (self.steps > 400 and self.steps % 25 == 0) or self.steps == 900  # the warm-up is not the largest
         return self.steps == 70
 
     def forward(self, x):

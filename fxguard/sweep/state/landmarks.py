@@ -39,18 +39,25 @@ def find_landmarks(taker: StepTaker, last: StepRecord, counters: Collection[Stat
     policy, usual = taker.program.policy, {call.site for call in last.trace.calls}
     numbers = _numbers_in_tests(last, counters, policy.horizon) if counters else []
     found, steps = list[Landmark](), 0
+
+    def runs_other_code(group: list[StateInteger], value: int) -> bool:
+        nonlocal steps
+        if value > last.state.ceiling(group[0]):
+            return False
+        steps += 1
+        tried = taker.try_from(last, dict.fromkeys(group, value)).trace
+        return bool(tried.error or {call.site for call in tried.calls} - usual)
+
     for group, number, offset in itertools.product(_alike(last, counters), numbers, _OFFSETS):
         if steps >= policy.least_simulated_steps and taker.cost > policy.simulation_cost:
             return Landmarks(found, is_complete=False)
-        beyond = (max(numbers) // number + 1) * number  # for `step > warm_up and step % 50 == 0`
-        for value in dict.fromkeys((number + offset, beyond + offset)):
-            if value > last.state.ceiling(group[0]):
-                continue
-            steps += 1
-            tried = taker.try_from(last, dict.fromkeys(group, value)).trace
-            if tried.error or {call.site for call in tried.calls} - usual:
-                found.append(Landmark(group[0], value, number))
-                break
+        # For `step > warm_up and step % 50 == 0`. Any of the larger numbers may be the warm-up.
+        later = sorted({(other // number + 1) * number + offset for other in numbers if other >= number})
+        if runs_other_code(group, number + offset):
+            found.append(Landmark(group[0], number + offset, number))
+        elif runs_other_code(group, later[-1]):
+            first = next((value for value in later[:-1] if runs_other_code(group, value)), later[-1])
+            found.append(Landmark(group[0], first, number))
     return Landmarks(found, is_complete=True)
 
 
