@@ -11,15 +11,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import itertools
+import time
 from collections.abc import Iterator
 
 from .room import Room
 
 _FROZEN_BY_PYTHON = 1000  # at most; 3.12 freezes some hundreds of objects by itself
-#: A program that does little but check would never have its own garbage collected, so every n-th room does that first.
-_ROOMS_FOR_EACH_COLLECTION = 4
-_rooms = itertools.count(1)
+#: A program that does little but check would never have its own garbage collected, so that is done once it has spent
+#: so long in rooms. Quick checks then pay a twentieth of their time for it, and large models do not pile up.
+_SECONDS_FOR_EACH_COLLECTION = 5.0
+_seconds_in_rooms = 0.0  # since the caller's garbage was last collected
 
 
 @contextlib.contextmanager
@@ -28,13 +29,21 @@ def kept_apart(room: contextlib.AbstractContextManager[Room]) -> Iterator[None]:
 
     A caller's own freeze must not be undone. It makes a collection quick, so its garbage is collected instead.
     """
+    global _seconds_in_rooms
     may_freeze = gc.get_freeze_count() <= _FROZEN_BY_PYTHON
-    if not may_freeze or next(_rooms) % _ROOMS_FOR_EACH_COLLECTION == 0:
+    if not may_freeze or _seconds_in_rooms >= _SECONDS_FOR_EACH_COLLECTION:
         gc.collect()
+        _seconds_in_rooms = 0.0
     with contextlib.ExitStack() as stack:
+        stack.callback(_count_the_time_since, time.perf_counter())
         stack.enter_context(room)  # first, since it looks for open files among the objects that are not frozen
         if may_freeze:
             gc.freeze()
             stack.callback(gc.unfreeze)
         stack.callback(gc.collect)
         yield
+
+
+def _count_the_time_since(start: float) -> None:
+    global _seconds_in_rooms
+    _seconds_in_rooms += time.perf_counter() - start

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fxguard
+from fxguard.confine import garbage
 from support import contents_of, stepping
 
 X = torch.randn(4, 4)
@@ -63,8 +64,8 @@ def test_the_callers_temporary_folder_is_really_removed(tmp_path):
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_the_garbage_of_a_run_writes_nothing(tmp_path, call, is_kept):
     def step(model, x):
-        garbage = Garbage(lambda: (tmp_path / "results").write_text("made up"))
-        model.logger = garbage if is_kept else None
+        logger = Garbage(lambda: (tmp_path / "results").write_text("made up"))
+        model.logger = logger if is_kept else None
         return model(x).sum()
 
     call(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), X, step=step, batch=3)
@@ -72,9 +73,20 @@ def test_the_garbage_of_a_run_writes_nothing(tmp_path, call, is_kept):
     assert not contents_of(tmp_path)
 
 
-def test_a_program_that_only_checks_has_its_garbage_collected_and_its_freeze_kept(is_frozen):
+def test_a_program_that_only_checks_has_its_garbage_collected_and_its_freeze_kept(is_frozen, monkeypatch):
+    monkeypatch.setattr(garbage, "_seconds_in_rooms", 0.0)
+    monkeypatch.setattr(garbage, "_SECONDS_FOR_EACH_COLLECTION", 1e-6)
     finalised = []
     Garbage(lambda: finalised.append(True))
-    for _ in range(4):
+    for _ in range(2):
         check(bool)
     assert finalised and (gc.get_freeze_count() > 1000) == is_frozen
+
+
+def test_quick_checks_do_not_pay_for_collecting_a_whole_process(is_frozen, monkeypatch):
+    monkeypatch.setattr(garbage, "_SECONDS_FOR_EACH_COLLECTION", float("inf"))
+    finalised = []
+    Garbage(lambda: finalised.append(True))
+    for _ in range(5):
+        check(bool)
+    assert bool(finalised) == is_frozen  # with a freeze, a collection is quick
