@@ -45,7 +45,7 @@ class Scorer(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 def loader(count):
-    return DataLoader(TensorDataset(torch.randn(count, 3, 32, 32), torch.rand(count, 1)), 32)
+    return DataLoader(TensorDataset(torch.randn(count, 3, 64, 64), torch.rand(count, 1)), 32)
 
 trainer = lightning.Trainer(accelerator="cpu", max_epochs=4, check_val_every_n_epoch=3, fast_dev_run=is_fast)
 trainer.fit(Scorer(), loader(3201 if fault == "last batch" else 3200), loader(161))
