@@ -56,12 +56,24 @@ class Leak(Rule):
     name = "leak"
 
     def find(self, study: Study) -> Iterator[Fault]:
+        _run_a_second_size(study)
         if _runs_at_one_size(study):
             study.unchecked.append(f"{_UNCHECKED}, since the model runs at one size alone")
         faults = list(_by_other_mates(study))
         yield from faults
         if all(fault.warning for fault in faults):
             yield from unequal_outputs(study)
+
+
+def _run_a_second_size(study: Study) -> None:
+    """Add a run that shows which axes hold the samples, if one size alone was asked for and no proof shows that."""
+    size = study.example.size
+    if size == 1 or any(run.size != size or any(sample_outputs(study, run)) for run in study.runs):
+        return
+    for other in (3 if size == 2 else 2, 1):
+        study.runs.append(study.run(Case(other)))
+        if not study.runs[-1].raised:
+            return
 
 
 def _runs_at_one_size(study: Study) -> bool:

@@ -246,6 +246,26 @@ def test_the_scope_says_when_no_two_rows_can_be_made_to_differ():
     assert "whether samples leak into each other, since the example's rows are alike" in report.scope
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x * m.fc(x[:, 0]).expand(len(x), TOKENS, 4),
+        lambda m, x: m.fc(x).softmax(0) * (x.abs().sum().item() > 0),
+        lambda m, x: m.time_first(x)[0] * (x.abs().sum().item() > 0),
+    ],
+    ids=["runs only at a size that equals a length", "reads its data", "a recurrence that reads its data"],
+)
+def test_a_leak_is_found_when_one_size_alone_is_asked_for(body):
+    report = fxguard.check(net(body), torch.randn(TOKENS, TOKENS, 4), batch=[TOKENS], device="cpu")
+    assert codes(report) == ["FXG308"] and list(report.failing) == [TOKENS]
+
+
+def test_the_scope_says_when_the_one_size_asked_for_is_the_only_one_that_runs():
+    model = net(lambda m, x: m.fc(x[:, 0]) @ x[:, 0] @ x[:, 0])
+    report = fxguard.check(model, X, batch=[4], device="cpu")
+    assert "whether samples leak into each other" in report.short_scope
+
+
 def test_the_scope_says_when_the_model_runs_at_one_size_alone():
     model = net(lambda m, x: (m.fc(x[:, 0]) @ x[:, 0]).softmax(0) * x.sum().item())
     report = fxguard.check(model, X, batch=6, device="cpu")
