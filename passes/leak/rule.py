@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -153,20 +154,23 @@ class _CannotRun(Exception):
 def _telling_trail(study: Study, run: Run, sites: set[Any], a: int, b: int) -> Trail:
     """Compare the outputs of batches of these two rows, and only if those differ, every tensor on the way.
 
-    A sort leaves (a, b, b) as it is or (b, a, a), so a model that may sort gets both. Two rows may tie, so if it is
-    cheap it gets others in place of b too.
+    A sort leaves (a, b, b) as it is or (b, a, a), so a model that may sort gets both. Two rows may tie, or always come
+    in the example's order, so if it is cheap it also gets each row with its neighbour.
     """
     size = _size_to_try(study, run, sites)
     pairs = [(a, b)]
     if may_sort(study, run):
         is_cheap = study.example.trace.cost <= study.policy.sorting_cost and b != Case.STRANGER
-        others = [row for row in range(min(study.inputs.size, _MOST_ROWS)) if is_cheap and row not in (a, b)]
-        pairs += [(b, a), *(pair for row in others for pair in ((a, row), (row, a)))]
+        rows = range(min(study.inputs.size, _MOST_ROWS) if is_cheap else 0)
+        neighbours = [pair for one, other in itertools.pairwise(rows) for pair in ((one, other), (other, one))]
+        pairs = list(dict.fromkeys([(a, b), (b, a), *neighbours]))
     trails = []
     for first, other in pairs:
         trails.append(_trail(study, size, first, other, of_outputs_alone=True))
         if trails[-1].mixed_outputs() or trails[-1].moved_outputs():
-            return _trail(study, size, first, other, of_outputs_alone=False)
+            whole = _trail(study, size, first, other, of_outputs_alone=False)
+            if whole.mixed_outputs() or not whole.has_moved_inputs():
+                return whole
     return trails[0]
 
 

@@ -81,6 +81,11 @@ class Trail:
         """Those whose rows are whole, and in another order than the samples."""
         return [output.value for output in self.outputs if self.is_moved(output.value)]
 
+    def has_moved_inputs(self) -> bool:
+        """Whether the batch itself is in another order than was asked for, as where its lengths must stay sorted."""
+        inputs = {value for call in self.run.calls for value in call.inputs if value.role is Role.INPUT}
+        return any(map(self.is_moved, inputs))
+
     def is_moved(self, value: Value) -> bool:
         found = self.owners_of(value)
         return found is not None and found.are_moved

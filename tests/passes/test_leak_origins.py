@@ -273,3 +273,14 @@ def test_sample_weights_against_a_column(name):
     example = torch.randn(4, 4), torch.rand(4), torch.rand(4)
     report = fxguard.check(nn.Linear(4, 1), example, step=step, batch=5, device="cpu")
     assert codes(report) == ["FXG305"] and list(report.failing) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("keys", "is_put_back"), [([1, 0, 2], False), ([0, 2, 1], False), ([0, 2, 1], True)])
+def test_a_sort_is_found_in_an_example_whose_lengths_keep_its_rows_in_order(keys, is_put_back):
+    def body(m, x, lengths):
+        order = x[:, 0].argsort()
+        return m.fc(x[order])[order.argsort()] if is_put_back else m.fc(x[order])
+
+    x = torch.tensor([[0.0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1]])[keys]
+    report = fxguard.check(Net(body), (x, torch.tensor([2, 2, 1])), batch=6, device="cpu")
+    assert codes(report) == ([] if is_put_back else ["FXG308"])
