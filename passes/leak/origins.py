@@ -126,8 +126,11 @@ class MixingOrigins:
         return self.trail.has_other_numbers(call) or (has_drawn and not call.inputs)
 
     def _mixes(self, call: Call) -> bool:
-        """Whether some slice of a result plainly depends on two samples."""
-        return any(found and found.are_plainly_mixed for found in map(self.trail.owners_of, _results(call)))
+        """Whether some slice of a result depends on two samples, by more than the call's rounding can explain."""
+        owners = [found for found in map(self.trail.owners_of, _results(call)) if found]
+        if call.name in _EXPANDING:  # it only copies
+            return not all((found.like_a | found.like_b).all() for found in owners)
+        return any(found.are_plainly_mixed for found in owners)
 
     def _has_a_wrong_offset(self, call: Call) -> bool:
         """Whether an index spoils a tensor in which each sample has several rows, and which was sound until then."""

@@ -284,3 +284,10 @@ def test_a_sort_is_found_in_an_example_whose_lengths_keep_its_rows_in_order(keys
     x = torch.tensor([[0.0, 1, 2, 3], [1, 0, 3, 2], [2, 3, 0, 1]])[keys]
     report = fxguard.check(Net(body), (x, torch.tensor([2, 2, 1])), batch=6, device="cpu")
     assert codes(report) == ([] if is_put_back else ["FXG308"])
+
+
+def test_an_expand_is_blamed_however_alike_the_rows_are():
+    model = Net(lambda m, x: x * x[:, 0].expand(len(x), 3, 4)).double()
+    x = 1 + 1e-6 * torch.arange(36, dtype=torch.float64).view(3, 3, 4)
+    report = fxguard.check(model, x, batch=[1, 3], device="cpu")
+    assert codes(report) == ["FXG308"] and report.findings[0].message.startswith("expand()")
