@@ -57,7 +57,7 @@ def test_a_swin_transformer():
     swin = pytest.importorskip("torchvision.models.swin_transformer")
     model = swin.SwinTransformer([4, 4], 8, [2, 2], [1, 2], [7, 7], stochastic_depth_prob=0.0, num_classes=3)
     report = hold(model, images, 64, range(1, 129), "batch _ length length")
-    assert verdict_line(report).endswith("Still fails when length is at most 3.")
+    assert verdict_line(report) == "Nothing was repaired, so keep the original. Still fails when length is at most 3."
 
 
 @pytest.mark.parametrize(

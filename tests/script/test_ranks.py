@@ -241,7 +241,8 @@ def test_a_failure_on_one_rank_is_repaired_on_all():
     """
     report = dry_run(on_ranks(NET, WRAPPED, loop))
     error = only_error(report)
-    assert (error.rule, report.finished) == ("batch-norm", True) and "rank 1, in the 11th batch" in error.when
+    assert (error.rule, report.finished) == ("batch-norm", True)
+    assert "on rank 1, in the 11th batch" in error.when
 
 
 def test_a_late_failure_on_one_rank_is_confirmed_with_the_others_computed_too():
